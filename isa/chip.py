@@ -1,0 +1,269 @@
+"""The chip schema: every size, rate and feature that lowering and timing may depend on."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from . import limits
+from .errors import ArgumentError, shown, unknown
+
+_PREFIXES = {"": 1, **{p: 1000 ** (i + 1) for i, p in enumerate("kmgt")}}
+_PREFIXES |= {f"{p}i": 1024 ** (i + 1) for i, p in enumerate("kmgt")}
+
+
+def _quantity(suffix: str, example: str) -> Callable[[Any], Any]:
+    pattern = re.compile(rf"([\d_]*\.?\d+(?:e[+-]?\d\d?)?)\s*(?:([kmgt]i?)?{suffix})?")
+
+    def parse(value: Any) -> Any:
+        if not isinstance(value, str):
+            return _not_bool(value)
+        match = pattern.fullmatch(value.strip().lower()[:64])
+        if not match:
+            raise ValueError(f"must be a number with a unit, such as {example}")
+        return round(float(match[1]) * _PREFIXES[match[2] or ""])
+
+    return parse
+
+
+def _not_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _names(value: Any) -> Any:
+    items = re.findall(r"[\w-]+", value) if isinstance(value, str) else value
+    return tuple(str(item).lower() for item in items) if isinstance(items, list | tuple) else value
+
+
+_Number = BeforeValidator(_not_bool)
+Size = Annotated[int, BeforeValidator(_quantity("b", "512KiB")), Field(ge=0, le=2**50)]
+Bandwidth = Annotated[float, BeforeValidator(_quantity("b/s", "1.6TB/s")), Field(ge=1e6, le=1e21)]
+Cores = Annotated[int, _Number, Field(ge=1, le=limits.CORES)]
+Rate = Annotated[float, _Number, Field(ge=1e-3, le=1e9)]
+Delay = Annotated[float, _Number, Field(ge=0, le=1e9)]
+Feature = Literal[
+    "coupled",  # the cube and the vector unit share a core
+    "fixpipe",  # L0C goes straight to GM or L1
+    "l0c_to_ub",
+    "ub_to_l1",  # and back
+    "nd2nz",
+    "dn2nz",
+    "plain_layouts",  # cube kernels take plain tensors, so no TransData is needed
+    "conv3d",
+    "saturate",  # casts clamp to the largest finite value
+]
+Route = Literal[
+    "1d_as_matmul",
+    "2d_as_3d",
+    "1x1_batch_1",
+    "kernel_is_feature_map",
+    "stride_is_kernel",
+    "patches_as_1x1",
+    "c04",
+    "pre_dilation",
+    "post_dilation",
+]
+CubeType = Literal["float16", "bfloat16", "float32", "hf32", "float8_e4m3fn", "hifloat8"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Cube(_Part):
+    cores: Cores
+    dtypes: Annotated[tuple[CubeType, ...], BeforeValidator(_names)]
+    hf32_mantissa_bits: Annotated[int, Field(ge=1, le=22)]
+    startup: Delay
+    macs_16bit: Rate
+    macs_8bit: Rate
+    macs_hf32: Rate
+    macs_fp32: Rate
+
+
+class Vector(_Part):
+    cores: Cores
+    least_cycles: Delay
+    unary_rate: Rate
+    binary_rate: Rate
+    cast_elements: Rate
+    sum_cycles_16bit: Rate
+    sum_cycles_fp32: Rate
+    transpose_cycles: Rate
+    gather_cycles: Rate
+
+
+class Operands(_Part):
+    size: Annotated[Size, Field(ge=512, le=limits.BUFFER_BYTES)]
+
+
+class Buffer(_Part):
+    size: Annotated[Size, Field(ge=1024, le=limits.BUFFER_BYTES)]
+
+
+class UnifiedBuffer(Buffer):
+    bank_groups: Annotated[int, Field(ge=1, le=1024)]
+
+
+class L2(_Part):
+    size: Size
+    line: Annotated[Size, Field(ge=1, le=65536)]
+    read_bandwidth: Bandwidth
+    write_bandwidth: Bandwidth
+
+
+class Hbm(_Part):
+    size: Annotated[Size, Field(ge=1)]
+    bandwidth: Bandwidth
+    mixed_efficiency: Annotated[float, Field(ge=0.01, le=1)]
+    cube_core_rate: Rate
+
+
+class Link(_Part):
+    startup: Delay
+    rate: Rate
+
+
+class Mte(_Part):
+    ragged_burst_cycles: Delay
+    atomic_factor: Annotated[float, Field(ge=1, le=1e3)]
+    load3d_stride_cycles: Delay
+    transpose_32bit_cycles: Delay
+
+
+class Scalar(_Part):
+    issue_cycles: Delay
+    flags: Annotated[int, Field(ge=4, le=64)]
+
+
+class Launch(_Part):
+    base_ns: Delay
+    cube_core_ns: Delay
+    vector_core_ns: Delay
+
+
+class Chip(_Part):
+    """An accelerator. Get one from `load_chip`, and vary it with `replace`."""
+
+    name: str
+    base: str | None = None
+    clock_mhz: Annotated[float, _Number, Field(ge=1, le=1e6)]
+    features: Annotated[tuple[Feature, ...], BeforeValidator(_names)]
+    routes: Annotated[tuple[Route, ...], BeforeValidator(_names)]
+    cube: Cube
+    vector: Vector
+    l0a: Operands
+    l0b: Operands
+    l0c: Buffer
+    l1: Buffer
+    ub: UnifiedBuffer
+    l2: L2
+    hbm: Hbm
+    gm_to_l1: Link
+    nd2nz: Link
+    gm_to_ub: Link
+    ub_to_gm: Link
+    l1_to_l0a: Link
+    l1_to_l0b: Link
+    l0c_to_gm: Link
+    l0c_to_ub: Link
+    ub_to_l1: Link
+    mte: Mte
+    scalar: Scalar
+    launch: Launch
+
+    def __repr__(self) -> str:
+        return f"<Chip {self.name}>"
+
+    __str__ = __repr__
+
+    def __getitem__(self, key: str) -> Any:
+        return parameters(self)[chip_key(key)]
+
+    def replace(self, changes: Mapping[str, Any]) -> "Chip":
+        """A copy with some keys changed, such as `{"l1.size": "1MiB"}`."""
+        if not isinstance(changes, Mapping):
+            raise ArgumentError(f"changes is {shown(changes)}, but must map chip keys to values")
+        values = parameters(self) | {chip_key(key): value for key, value in changes.items()}
+        return make_chip(self.name, self.base, values)
+
+
+def _keys() -> Iterator[str]:
+    for name, field in Chip.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, _Part):
+            yield from (f"{name}.{inner}" for inner in field.annotation.model_fields)
+        elif name not in ("name", "base"):
+            yield name
+
+
+KEYS = tuple(_keys())
+
+
+def chip_key(key: object) -> str:
+    name = str(key).strip().lower()
+    if name not in KEYS:
+        raise unknown("chip key", key, KEYS)
+    return name
+
+
+def parameters(chip: Chip) -> dict[str, Any]:
+    """Every key of the chip with its value."""
+    values: dict[str, Any] = {}
+    for key in KEYS:
+        part, _, inner = key.partition(".")
+        values[key] = getattr(getattr(chip, part), inner) if inner else getattr(chip, part)
+    return values
+
+
+def make_chip(name: str, base: str | None, values: Mapping[str, Any]) -> Chip:
+    tree: dict[str, Any] = {"name": name, "base": base}
+    for key in KEYS:
+        if key not in values:
+            raise ArgumentError(f'{key} is missing; give it, or start from base = "ascend910b2"')
+        part, _, inner = key.partition(".")
+        (tree.setdefault(part, {}) if inner else tree)[inner or part] = values[key]
+    try:
+        chip = Chip.model_validate(tree)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(part for part in first["loc"] if isinstance(part, str))
+        rule = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise ArgumentError(f"{key} is {shown(values[key])}, but {rule}") from None
+    _check_features(chip.features)
+    return chip
+
+
+def _check_features(features: tuple[Feature, ...]) -> None:
+    have = set(features)
+    if "plain_layouts" in have and not have >= {"nd2nz", "dn2nz", "fixpipe"}:
+        raise ArgumentError("features has plain_layouts, which also needs nd2nz, dn2nz and fixpipe")
+    if "fixpipe" not in have and not have >= {"coupled", "l0c_to_ub"}:
+        raise ArgumentError("features has no way out of L0C: add fixpipe, or coupled and l0c_to_ub")
+
+
+def buffer_size(chip: Chip, memory: str) -> int:
+    size: int = getattr(chip, memory).size
+    return size
+
+
+def per_cycle(chip: Chip, bandwidth: float) -> float:
+    """A bandwidth in bytes per cycle."""
+    return bandwidth / (chip.clock_mhz * 1e6)
+
+
+def launch_cycles(chip: Chip, unit: str, cores: Any) -> Any:
+    """What starting a kernel on `cores` cores (a number or an array of them) costs."""
+    each = chip.launch.cube_core_ns if unit == "cube" else chip.launch.vector_core_ns
+    return (chip.launch.base_ns + each * (cores - 1)) * chip.clock_mhz / 1000
+
+
+def macs_per_cycle(chip: Chip, dtype: str) -> float:
+    """One cube core's peak."""
+    if dtype in ("float16", "bfloat16"):
+        return chip.cube.macs_16bit
+    return {"hf32": chip.cube.macs_hf32, "float32": chip.cube.macs_fp32}.get(
+        dtype, chip.cube.macs_8bit
+    )

@@ -1,0 +1,92 @@
+"""Number formats: their names and sizes, and how the hardware rounds to them."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import ArgumentError, import_extra, shown
+
+Array = NDArray[Any]
+
+SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloat8": 1}
+# HF32 is no storage type: it is float32 that the cube rounds on the way in.
+CUBE_SIZES = SIZES | {"hf32": 4}
+_ALIASES = {
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "float": "float32",
+    "fp8": "float8_e4m3fn",
+    "e4m3fn": "float8_e4m3fn",
+    "hif8": "hifloat8",
+}
+
+
+def canonical(dtype: Any, what: str = "dtype") -> str:
+    """Our name for a dtype given as a name, a NumPy dtype or a scalar type."""
+    if isinstance(dtype, np.dtype | type):
+        dtype = np.dtype(dtype).name
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name not in SIZES:
+        raise ArgumentError(
+            f"{what} is {shown(dtype)}, which the chips do not have; "
+            f"convert it to one of {', '.join(SIZES)}"
+        )
+    return name
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    source = import_extra("en_dtypes", "hifloat8") if name == "hifloat8" else ml_dtypes
+    dtype: np.dtype[Any] = np.dtype(getattr(source, name, name))
+    return dtype
+
+
+def promote(*names: str) -> str:
+    """The narrowest type that holds every value of all the given types."""
+    widest = {name for name in names if SIZES[name] == max(SIZES[n] for n in names)}
+    if len(widest) == 1:
+        return widest.pop()
+    return "float16" if SIZES[widest.pop()] == 1 else "float32"
+
+
+@cache
+def _value_table(name: str) -> Array:
+    size = SIZES[name]
+    with np.errstate(invalid="ignore"):
+        return np.arange(256**size, dtype=f"u{size}").view(numpy_dtype(name)).astype(np.float32)
+
+
+def widen(bits: Array, name: str) -> Array:
+    """The float32 values of elements given as unsigned integers."""
+    if SIZES[name] == 4:
+        return bits.view(np.float32)
+    # A table of all bit patterns is twice as fast as astype on float16.
+    return _value_table(name).take(bits, mode="wrap")
+
+
+def narrow(values: Array, name: str, saturate: bool) -> Array:
+    """The bits of float32 `values` rounded to nearest, ties to even."""
+    if name != "float32":
+        if saturate:
+            values = np.clip(values, -_largest(name), _largest(name))
+        values = values.astype(numpy_dtype(name))
+    return values.view(f"u{SIZES[name]}")
+
+
+@cache
+def _largest(name: str) -> float:
+    table = _value_table(name)
+    return float(table[np.isfinite(table)].max())
+
+
+def round_hf32(values: Array, mantissa_bits: int) -> Array:
+    """float32 `values` with the mantissa rounded to `mantissa_bits`, ties away from zero."""
+    dropped = 23 - mantissa_bits
+    bits = (values.view(np.uint32) + np.uint32(1 << dropped - 1)) >> dropped << dropped
+    return np.where(np.isnan(values), values, bits.view(np.float32))

@@ -1,0 +1,184 @@
+"""The cube's multiply-accumulate, and the two ways that its results leave L0C.
+
+L0C holds float32 row by row, with rows and columns padded to 16. Only these instructions touch it,
+so its fractal order on silicon would change neither a number nor a cycle.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..chip import Chip, macs_per_cycle
+from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
+from ..errors import ArgumentError, shown, unknown
+from ..memory import Address, Memories, Region, blocks
+from ..spec import BLOCK, N0, ceil_div, round_up
+from .base import Cost, Instruction, gm_cost, require_dtype, require_feature, require_memory
+
+
+@dataclass(slots=True, eq=False)
+class Mmad(Instruction):
+    """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
+
+    `a` is m x k in L0A and `b` is n x k in L0B.
+    """
+
+    mnemonic: ClassVar[str] = "mmad"
+    dst: Address
+    a: Address
+    b: Address
+    dtype: str
+    m: int
+    n: int
+    k: int
+    accumulate: bool = False
+
+    @property
+    def pipe(self) -> str:
+        return "cube"
+
+    def _padded(self) -> tuple[int, int, int]:
+        k1 = ceil_div(self.k * CUBE_SIZES[self.dtype], BLOCK)
+        return round_up(self.m, N0), round_up(self.n, N0), k1
+
+    def reads(self) -> tuple[Region, ...]:
+        m, n, k1 = self._padded()
+        operands = Region(self.a, m * k1 * BLOCK), Region(self.b, n * k1 * BLOCK)
+        return operands + self.writes() if self.accumulate else operands
+
+    def writes(self) -> tuple[Region, ...]:
+        m, n, _ = self._padded()
+        return (Region(self.dst, m * n * 4),)
+
+    def _operand(self, memories: Memories, start: Address, rows: int, k1: int) -> Array:
+        matrix = memories.view(start, "V32", (k1, rows)).T.copy()
+        bits = matrix.view(f"u{CUBE_SIZES[self.dtype]}")[:, : self.k]
+        if self.dtype == "hf32":
+            return round_hf32(bits.view(np.float32), memories.chip.cube.hf32_mantissa_bits)
+        return widen(bits, self.dtype)
+
+    def execute(self, memories: Memories) -> None:
+        m, n, k1 = self._padded()
+        a, b = self._operand(memories, self.a, m, k1), self._operand(memories, self.b, n, k1)
+        result = memories.view(self.dst, np.float32, (m, n))
+        if self.accumulate:
+            result += a @ b.T
+        else:
+            np.matmul(a, b.T, out=result)
+
+    def cost(self, chip: Chip) -> Cost:
+        m, n, k1 = self._padded()
+        macs = m * n * k1 * BLOCK // CUBE_SIZES[self.dtype]
+        return Cost(chip.cube.startup + macs / macs_per_cycle(chip, self.dtype), macs=macs)
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("dst", self.dst, "l0c")
+        require_memory("a", self.a, "l0a")
+        require_memory("b", self.b, "l0b")
+        if self.dtype not in chip.cube.dtypes:
+            raise ArgumentError(
+                f"dtype is {shown(self.dtype)}, but the cube of {chip.name} takes "
+                f"{', '.join(chip.cube.dtypes)}"
+            )
+
+
+@dataclass(slots=True, eq=False)
+class Fixpipe(Instruction):
+    """Move a rows x cols matrix out of L0C, rounding it to `dtype`; `atomic` adds it to GM.
+
+    Element (i, j) of repeat r is src[r*src_step + i*src_stride][j].
+    From dst + r*dst_step it goes to
+      layout nd:  [i*dst_stride][j]
+      layout nz:  [j//c0*dst_pitch + i*dst_stride][j%c0]
+      layout dn:  [j*dst_pitch][i]
+    """
+
+    mnemonic: ClassVar[str] = "fixpipe"
+    dst: Address
+    src: Address
+    dtype: str
+    rows: int
+    cols: int
+    src_stride: int
+    dst_stride: int = 0
+    layout: str = "nd"
+    dst_pitch: int = 0
+    c0: int = 16
+    repeats: int = 1
+    dst_step: int = 0
+    src_step: int = 0
+    atomic: bool = False
+
+    @property
+    def pipe(self) -> str:
+        return "fixpipe"
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.atomic
+
+    def reads(self) -> tuple[Region, ...]:
+        loops = (self.repeats, self.src_step), (self.rows, self.src_stride)
+        return (blocks(self.src, self.cols * 4, loops),)
+
+    def writes(self) -> tuple[Region, ...]:
+        size = SIZES[self.dtype]
+        repeats, rows = (self.repeats, self.dst_step), (self.rows, self.dst_stride)
+        if self.layout == "nd":
+            return (blocks(self.dst, self.cols * size, (repeats, rows)),)
+        if self.layout == "dn":
+            return (blocks(self.dst, self.rows * size, (repeats, (self.cols, self.dst_pitch))),)
+        c1 = (self.cols // self.c0, self.dst_pitch)
+        return (blocks(self.dst, self.c0 * size, (repeats, rows, c1)),)
+
+    def execute(self, memories: Memories) -> None:
+        shape, strides = (self.repeats, self.rows, self.cols), (self.src_step, self.src_stride, 4)
+        values, (target,) = memories.view(self.src, np.float32, shape, strides), self.writes()
+        bits = narrow(values, self.dtype, memories.saturate)
+        if self.layout == "dn":
+            bits = bits.swapaxes(1, 2)
+        elif self.layout == "nz":
+            bits = bits.reshape(self.repeats, self.rows, -1, self.c0)
+        if self.atomic:
+            before = widen(memories.region(target, bits.itemsize), self.dtype)
+            bits = narrow(before + widen(bits, self.dtype), self.dtype, memories.saturate)
+        memories.write(target, bits)
+
+    def cost(self, chip: Chip) -> Cost:
+        (target,), memory = self.writes(), self.dst.memory
+        if memory == "gm":
+            return gm_cost(chip, "l0c_to_gm", "l0c>gm", target, 1, self.atomic)
+        link = chip.l0c_to_ub if memory == "ub" else chip.l0c_to_gm
+        nbytes = target.runs * target.nbytes
+        return Cost(link.startup + nbytes / link.rate, 1, f"l0c>{memory}", nbytes)
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("src", self.src, "l0c")
+        require_memory("dst", self.dst, *(("gm",) if self.atomic else ("gm", "l1", "ub")))
+        require_dtype(self.dtype)
+        if self.pipe == "fixpipe":
+            require_feature(chip, "fixpipe", "fixpipe; use vdrain and copy")
+        if self.dst.memory == "ub":
+            require_feature(chip, "l0c_to_ub", "path from L0C to UB")
+        if self.layout not in ("nd", "nz", "dn"):
+            raise unknown("layout", self.layout, ("nd", "nz", "dn"))
+        if self.layout == "dn":
+            require_feature(chip, "dn2nz", "transposing store")
+        if self.layout == "nz" and self.cols % self.c0:
+            raise ArgumentError(f"cols is {self.cols}, but layout nz needs a multiple of {self.c0}")
+
+
+@dataclass(slots=True, eq=False)
+class Vdrain(Fixpipe):
+    """As fixpipe, on the vector pipe and into UB: the way out of L0C on coupled cores."""
+
+    mnemonic: ClassVar[str] = "vdrain"
+
+    @property
+    def pipe(self) -> str:
+        return "vector"
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("dst", self.dst, "ub")
+        Fixpipe.check_operands(self, chip)

@@ -1,0 +1,195 @@
+"""MTE1: loads from L1 into the cube's operand buffers.
+
+A matrix in L1, L0A or L0B lies in column blocks, [cols / C0][rows][C0]. In L0 its rows are padded
+with zeros to a multiple of 16, so that each block is a stack of fractals.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+
+from ..chip import Chip
+from ..dtypes import SIZES, Array
+from ..errors import ArgumentError
+from ..memory import Address, Memories, Region
+from ..spec import BLOCK, FRACTAL, N0, ceil_div, round_up
+from .base import Cost, Instruction, require_dtype, require_memory
+
+MAX_WINDOW = 255  # load3d's kernel, padding and dilation
+MAX_STRIDE = 63
+
+
+@dataclass(slots=True, eq=False)
+class _Load(Instruction):
+    dst: Address
+    src: Address
+    dtype: str
+
+    @property
+    def pipe(self) -> str:
+        return "mte1"
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("dst", self.dst, "l0a", "l0b")
+        require_memory("src", self.src, "l1")
+        require_dtype(self.dtype)
+
+    def _cost(self, chip: Chip, transpose: bool, issues: int, extra: float = 0) -> Cost:
+        (target,), memory = self.writes(), self.dst.memory
+        link = chip.l1_to_l0a if memory == "l0a" else chip.l1_to_l0b
+        nbytes = target.nbytes * target.runs
+        if transpose and SIZES[self.dtype] == 4:
+            extra += chip.mte.transpose_32bit_cycles
+        cycles = link.startup + nbytes / link.rate + extra * (nbytes // FRACTAL)
+        return Cost(cycles, issues, f"l1>{memory}", nbytes)
+
+
+def _place(target: Array, source: Array, cols: int, transpose: bool) -> None:
+    """Write column blocks [repeats][c1][rows][C0] to `target`, in the same form and zero-padded."""
+    repeats, _, rows, c0 = source.shape
+    if transpose:
+        padded = target.shape[1] * c0
+        if padded > rows:
+            grown = np.zeros((repeats, source.shape[1], padded, c0), source.dtype)
+            grown[:, :, :rows] = source
+            source = grown
+        turned = source.reshape(repeats, -1, padded // c0, c0, c0).transpose(0, 2, 1, 4, 3)
+        source, rows = turned.reshape(repeats, padded // c0, -1, c0)[:, :, :cols], cols
+    if rows < target.shape[2]:
+        target[:, :, rows:] = 0
+    target[:, :, :rows] = source
+
+
+@dataclass(slots=True, eq=False)
+class Load2d(_Load):
+    """Load a rows x cols matrix, or its transpose, into L0A or L0B.
+
+    `src_pitch` and `dst_pitch` are the bytes between column blocks; `dst_pitch` 0 packs them.
+    """
+
+    mnemonic: ClassVar[str] = "load2d"
+    rows: int
+    cols: int
+    src_pitch: int
+    transpose: bool = False
+    dst_pitch: int = 0
+    repeats: int = 1
+    dst_step: int = 0
+    src_step: int = 0
+
+    def reads(self) -> tuple[Region, ...]:
+        c1 = ceil_div(self.cols * SIZES[self.dtype], BLOCK)
+        loops = (self.repeats, self.src_step), (c1, self.src_pitch)
+        return (Region(self.src, self.rows * BLOCK, loops),)
+
+    def writes(self) -> tuple[Region, ...]:
+        rows, cols = (self.cols, self.rows) if self.transpose else (self.rows, self.cols)
+        run, c1 = round_up(rows, N0) * BLOCK, ceil_div(cols * SIZES[self.dtype], BLOCK)
+        loops = (self.repeats, self.dst_step), (c1, self.dst_pitch or run)
+        return (Region(self.dst, run, loops),)
+
+    def execute(self, memories: Memories) -> None:
+        size = SIZES[self.dtype]
+        source = memories.region(self.reads()[0], size)
+        target = memories.region(self.writes()[0], size)
+        source = source.reshape(*source.shape[:2], -1, BLOCK // size)
+        target = target.reshape(*target.shape[:2], -1, BLOCK // size)
+        _place(target, source, self.cols, self.transpose)
+
+    def cost(self, chip: Chip) -> Cost:
+        return self._cost(chip, self.transpose, self.repeats)
+
+
+@dataclass(slots=True, eq=False)
+class Load3d(_Load):
+    """Load part of the im2col matrix of an image [c1][height][width][C0], or its transpose.
+
+    Row p of the matrix is window p, counted along rows of `out_width` windows. Its column blocks
+    count through (c1, kernel row, kernel column). The load takes `rows` rows from `first_row` and
+    `blocks` column blocks from `first_block`. Pixels outside the image read as zero.
+    """
+
+    mnemonic: ClassVar[str] = "load3d"
+    signed: ClassVar[tuple[str, ...]] = ("first_row", "first_block", "top", "left", "height")
+    height: int
+    width: int
+    out_width: int
+    rows: int
+    blocks: int
+    first_row: int = 0
+    first_block: int = 0
+    kernel_h: int = 1
+    kernel_w: int = 1
+    stride_h: int = 1
+    stride_w: int = 1
+    dilation_h: int = 1
+    dilation_w: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+    transpose: bool = False
+
+    def reads(self) -> tuple[Region, ...]:
+        taps, plane = self.kernel_h * self.kernel_w, self.height * self.width * BLOCK
+        first, last = self.first_block // taps, (self.first_block + self.blocks - 1) // taps
+        return (Region(self.src + first * plane, (last - first + 1) * plane),) if plane else ()
+
+    def writes(self) -> tuple[Region, ...]:
+        c0 = BLOCK // SIZES[self.dtype]
+        rows, c1 = self.rows, self.blocks
+        if self.transpose:
+            rows, c1 = self.blocks * c0, ceil_div(self.rows, c0)
+        return (Region(self.dst, c1 * round_up(rows, N0) * BLOCK),)
+
+    def execute(self, memories: Memories) -> None:
+        size, taps = SIZES[self.dtype], self.kernel_h * self.kernel_w
+        c0, (plane, tap) = BLOCK // size, divmod(self.first_block, taps)
+        index = _im2col_index(
+            (self.height, self.width, self.out_width),
+            (self.first_row, self.rows, tap, self.blocks),
+            (self.kernel_h, self.stride_h, self.dilation_h, self.pad_top),
+            (self.kernel_w, self.stride_w, self.dilation_w, self.pad_left),
+        )
+        pixels = memories.spaces["l1"].view(f"u{size}").reshape(-1, c0)
+        first = self.src.offset // BLOCK + plane * self.height * self.width if self.height else 0
+        source = pixels[first:].take(index, axis=0, mode="clip")
+        c1 = ceil_div(self.rows, c0) if self.transpose else self.blocks
+        target = memories.region(self.writes()[0], size).reshape(1, c1, -1, c0)
+        _place(target, source[None], self.blocks * c0, self.transpose)
+
+    def cost(self, chip: Chip) -> Cost:
+        # The 16 rows of a fractal lie further apart in L1 as the stride grows.
+        return self._cost(
+            chip, self.transpose, 1, chip.mte.load3d_stride_cycles * (self.stride_w - 1)
+        )
+
+    def check_operands(self, chip: Chip) -> None:
+        _Load.check_operands(self, chip)
+        for name in ("kernel_h", "kernel_w", "dilation_h", "dilation_w", "pad_top", "pad_left"):
+            _require_range(name, getattr(self, name), MAX_WINDOW)
+        for name in ("stride_h", "stride_w"):
+            _require_range(name, getattr(self, name), MAX_STRIDE)
+        for name in ("height", "width", "out_width", "first_row", "first_block"):
+            _require_range(name, getattr(self, name), 2**31)
+
+
+def _require_range(name: str, value: int, most: int) -> None:
+    if not 0 <= value <= most:
+        raise ArgumentError(f"{name} is {value}, but load3d takes 0 to {most}")
+
+
+@lru_cache(maxsize=512)
+def _im2col_index(
+    image: tuple[int, ...], part: tuple[int, ...], down: tuple[int, ...], across: tuple[int, ...]
+) -> Array:
+    """Each [column block][row]'s pixel. Padding points past the end, which clips to zeros."""
+    (height, width, out_width), (first_row, rows, first_block, count) = image, part
+    window_y, window_x = np.divmod(np.arange(first_row, first_row + rows), out_width)
+    plane, tap = np.divmod(
+        np.arange(first_block, first_block + count)[:, None], down[0] * across[0]
+    )
+    y = window_y * down[1] + (tap // across[0] * down[2] - down[3])
+    x = window_x * across[1] + (tap % across[0] * across[2] - across[3])
+    inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    return np.where(inside, (plane * height + y) * width + x, 2**40)

@@ -1,0 +1,17 @@
+"""The stated limits. They lie above real use, and are checked before memory is spent."""
+
+MIB = 2**20
+
+RANK = 8
+CORES = 1024
+BUFFER_BYTES = 256 * MIB
+CHIP_FILE_BYTES = 1 * MIB
+TABLE_FILE_BYTES = 16 * MIB
+PROFILE_FILE_BYTES = 256 * MIB
+PROGRAM_FILE_BYTES = 256 * MIB
+ONNX_FILE_BYTES = 2048 * MIB
+LINE_CHARACTERS = 65_536
+LAYERS = 100_000
+# Tile steps (an mmad with its loads, or a vector tile) that one core makes in one kernel.
+STEPS_PER_CORE = 4_000_000
+SWEEP_POINTS = 100_000

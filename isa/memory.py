@@ -1,0 +1,112 @@
+"""Addresses, the byte regions that instructions touch, and the bytes themselves."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .chip import Chip, buffer_size
+from .dtypes import Array
+from .spec import BLOCK, FRACTAL, round_up
+
+ALIGNMENT = {"l1": BLOCK, "ub": BLOCK, "l0a": FRACTAL, "l0b": FRACTAL, "l0c": BLOCK}
+BUFFERS = tuple(ALIGNMENT)
+NAN_BYTE = 0xFF  # repeated, a NaN in float16, bfloat16, float32 and e4m3fn
+
+Loops = tuple[tuple[int, int], ...]
+
+
+class Address:
+    """A byte in an on-chip buffer or in a GM tensor. Add a number of bytes to move it."""
+
+    __slots__ = ("memory", "offset", "space")
+
+    def __init__(self, space: str, offset: int = 0) -> None:
+        self.space = space  # a buffer's name or a tensor's
+        self.offset = offset
+        self.memory = space if space in ALIGNMENT else "gm"
+
+    def __add__(self, nbytes: int) -> "Address":
+        return Address(self.space, self.offset + nbytes)
+
+    def __repr__(self) -> str:
+        return f"{self.space}[{self.offset}]"
+
+
+class Region(NamedTuple):
+    """Runs of `nbytes` bytes, repeated by (count, stride) loops, the outermost first."""
+
+    start: Address
+    nbytes: int
+    loops: Loops = ()
+
+    @property
+    def runs(self) -> int:
+        runs = 1
+        for count, _ in self.loops:
+            runs *= count
+        return runs
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The first byte touched, and one past the last."""
+        low = high = self.start.offset
+        for count, stride in self.loops:
+            if stride < 0:
+                low += (count - 1) * stride
+            else:
+                high += (count - 1) * stride
+        return low, high + self.nbytes
+
+    def merged(self) -> "Region":
+        """The same bytes in the longest runs, with the remaining loops by rising stride."""
+        run, rest = self.nbytes, []
+        for stride, count in sorted([(abs(s), n) for n, s in self.loops if n > 1]):
+            if stride == run:
+                run *= count
+            else:
+                rest.append((count, stride))
+        return Region(Address(self.start.space, self.span[0]), run, tuple(rest))
+
+
+def blocks(start: Address, nbytes: int, loops: Loops = ()) -> Region:
+    """A region, with its runs grown to whole 32-byte blocks if it is on the chip."""
+    return Region(start, nbytes if start.memory == "gm" else round_up(nbytes, BLOCK), loops)
+
+
+class Memories:
+    """The bytes that one core sees: its own buffers, and the kernel's tensors in GM."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.saturate = "saturate" in chip.features
+        self.spaces: dict[str, Array] = {}
+        for name in BUFFERS:
+            # One more block, always zero, is where load3d reads its padding.
+            self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, np.uint8)
+
+    def poison(self, name: str, nbytes: int) -> None:
+        self.spaces[name][:nbytes] = NAN_BYTE
+
+    def view(
+        self,
+        start: Address,
+        dtype: Any,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...] | None = None,
+    ) -> Array:
+        return np.ndarray(shape, dtype, self.spaces[start.space], start.offset, strides)
+
+    def region(self, region: Region, itemsize: int = 1) -> Array:
+        """The region as unsigned integers: an axis for each loop, then one along the run."""
+        start, nbytes, loops = region
+        shape = (*[count for count, _ in loops], nbytes // itemsize)
+        return self.view(start, f"u{itemsize}", shape, (*[step for _, step in loops], itemsize))
+
+    def write(self, region: Region, values: Array) -> None:
+        """Store runs of `values`, and zeros in what they leave of the region's runs."""
+        target = self.region(region, values.itemsize)
+        length = values.shape[-1]
+        if length < target.shape[-1]:
+            target[..., length:] = 0
+            target = target[..., :length]
+        target[...] = values

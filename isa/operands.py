@@ -1,0 +1,37 @@
+"""An instruction's operands, and the values that each takes from Python or from assembly text."""
+
+from dataclasses import Field, fields
+from functools import cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from . import dtypes
+from .errors import ArgumentError, shown, whole
+from .instructions import MNEMONICS
+from .memory import Address
+
+
+@cache
+def operands(mnemonic: str) -> dict[str, Field[Any]]:
+    return {field.name: field for field in fields(MNEMONICS[mnemonic])}
+
+
+def convert(operand: Field[Any], value: Any) -> Any:
+    """`value` as the operand's type, or an error that says what it takes."""
+    name, kind = operand.name, operand.type
+    if kind is int:
+        return whole(name, value, None)
+    if kind is Address and isinstance(value, Address):
+        return Address(value.space, whole(f"the offset of {name}", value.offset, None))
+    if kind is bool and isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
+        return bool(value)
+    if kind is float and isinstance(value, Real):
+        return float(value)
+    if kind is str and (name.endswith("dtype") or name == "atomic") and value not in ("", "hf32"):
+        return dtypes.canonical(value, name)
+    if kind is str and isinstance(value, str):
+        return value.lower()
+    wanted = {Address: "an address", bool: "true or false", float: "a number", str: "a name"}
+    raise ArgumentError(f"{name} is {shown(value)}, but must be {wanted[kind]}")  # type: ignore[index]
