@@ -1,0 +1,136 @@
+"""One convolution being lowered: its operands in the forms that kernels want, and the launches."""
+
+from npusim.isa.errors import ArgumentError
+from npusim.isa.spec import (
+    ACTIVATION_FORMATS,
+    CHANNELS_LAST,
+    WEIGHT_FORMATS,
+    TensorSpec,
+    from_logical,
+    packing,
+)
+
+from .. import steps
+from ..cube.conv import convolution
+from ..cube.filter import filter_gradient
+from ..graph import Graph, Tensor
+from ..precision import precision
+from ..shapes import ConvShape
+from ..vector.boxes import off_diagonal
+from ..vector.relayout import relayout
+
+
+class Case:
+    def __init__(self, graph: Graph, shape: ConvShape, math_type: str, **tensors: Tensor) -> None:
+        if shape.rank == 3 and not graph.has("conv3d"):
+            raise ArgumentError(
+                f"{graph.chip.name} has no 3-D convolution; use 2-D ones, or a chip with the "
+                "conv3d feature, such as ascend910b2"
+            )
+        self.graph, self.rank = graph, shape.rank
+        self.types = precision(graph.chip, [tensor.dtype for tensor in tensors.values()], math_type)
+        self.shape, self.given = shape, tensors
+        self.transposed = self.deterministic = False
+        self.kernels = "Conv3D" if shape.rank == 3 else "Conv2D"
+        self._cast: dict[str, Tensor] = {}
+        self._laid_out: dict[str, Tensor] = {}
+
+    def make_2d(self) -> None:
+        """Give a 1-D case its second axis, as the vendor does."""
+        if self.rank == 1:
+            shape = self.shape
+            as_height = shape.groups > 1 and not self.transposed and shape.dilation != (45,)
+            self.shape = shape.with_axis(1 if as_height else 0)
+            self.given = {
+                name: t.view((*t.shape, 1) if as_height else (*t.shape[:2], 1, t.shape[2]))
+                for name, t in self.given.items()
+            }
+
+    def restore_rank(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor.view((*tensor.shape[:2], tensor.shape[2] * tensor.shape[3]))
+            if self.rank == 1
+            else tensor
+        )
+
+    @property
+    def channels_first(self) -> bool:
+        return not any(
+            t.spec.is_fractal or t.spec.format in CHANNELS_LAST for t in self.given.values()
+        )
+
+    def cast(self, name: str) -> Tensor:
+        if name not in self._cast:
+            self._cast[name] = steps.cast(self.graph, self.given[name], self.types.stored)
+        return self._cast[name]
+
+    def operand(self, name: str) -> Tensor:
+        """An input in the type and the layout that the cube kernels take."""
+        if name not in self._laid_out:
+            self._laid_out[name] = self.lay_out(
+                self.cast(name), self.shape.groups if name == "w" else None
+            )
+        return self._laid_out[name]
+
+    def lay_out(self, tensor: Tensor, weight_groups: int | None = None) -> Tensor:
+        if self.graph.has("plain_layouts"):
+            return steps.plain(self.graph, tensor)
+        formats = WEIGHT_FORMATS if weight_groups else ACTIVATION_FORMATS
+        return steps.to_format(self.graph, tensor, formats[len(tensor.shape)], weight_groups or 1)
+
+    def _result(
+        self,
+        shape: tuple[int, ...],
+        dtype: str,
+        source: Tensor,
+        model: TensorSpec | None,
+        groups: int | None,
+    ) -> Tensor:
+        """A kernel's output: blocked like `source`, or straight in `model`'s plain format."""
+        if source.spec.is_fractal:
+            format = (WEIGHT_FORMATS if groups else ACTIVATION_FORMATS)[len(shape)]
+            return self.graph.new(
+                TensorSpec(shape, dtype, format, groups=groups or 1, c0=source.spec.c0)
+            )
+        return self.graph.new(
+            from_logical(shape, dtype, None if model is None or model.is_fractal else model.format)
+        )
+
+    def forward(
+        self, shape: ConvShape, x: Tensor, w: Tensor, model: TensorSpec | None, dtype: str = ""
+    ) -> Tensor:
+        y = self._result(shape.y, dtype or self.types.stored, x, model, None)
+        self._convolve(self.kernels, shape, y, x, w, False)
+        return y
+
+    def input_gradient(self, shape: ConvShape, dy: Tensor, w: Tensor, model: TensorSpec) -> Tensor:
+        dx = self._result(shape.x, self.types.stored, dy, model, None)
+        self._convolve(f"{self.kernels}BackpropInput", shape, dx, dy, w, True)
+        return dx
+
+    def _convolve(
+        self, name: str, shape: ConvShape, dst: Tensor, src: Tensor, w: Tensor, gradient: bool
+    ) -> None:
+        graph, specs = self.graph, (dst.spec, src.spec, w.spec)
+        code = convolution(
+            name, graph.chip, self.types.cube, shape, specs, gradient, self.shape.macs, graph.wishes
+        )
+        graph.launch(code, dst=dst, src=src, w=w)
+
+    def filter_gradient(
+        self, shape: ConvShape, dy: Tensor, x: Tensor, model: TensorSpec | None
+    ) -> Tensor:
+        graph, dw = self.graph, self._result(shape.w, "float32", x, model, shape.groups)
+        # Without a split, one core adds up each sum, always in the same order.
+        wishes = graph.wishes._replace(split_k=1) if self.deterministic else graph.wishes
+        name = f"{self.kernels}BackpropFilter"
+        code = filter_gradient(
+            name, graph.chip, self.types.cube, shape, (dw.spec, dy.spec, x.spec), wishes
+        )
+        if code.tiling["split_k"] > 1:
+            steps.write_constant(graph, "MemSet", dw)
+        graph.launch(code, dw=dw, dy=dy, x=x)
+        if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
+            # The kernel fills whole blocks, products between groups included.
+            graph.launch(relayout("MemSet", graph.chip, "float32", off_diagonal(dw.spec)), dst=dw)
+        return dw

@@ -1,0 +1,349 @@
+"""The convolution ops: their arguments, and the checks that their shapes fit together."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npusim.isa.errors import ArgumentError, shown, whole
+from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
+
+from .. import steps
+from ..arguments import Ints, Padding, as_tuple, flag, ints, pad_pairs, padding, per_axis
+from ..basic import require_activation
+from ..graph import Graph, Tensor
+from ..op import Op
+from ..precision import math_type
+from ..shapes import ConvShape, Sizes
+from .case import Case
+from .routes import lower_gradients
+
+
+class _Conv(Op):
+    stride: Ints
+    padding: Padding
+    dilation: Ints
+    groups: int
+    cube_math_type: str | int
+
+    def __post_init__(self) -> None:
+        self._set(
+            stride=ints("stride", self.stride, 1),
+            padding=padding("padding", self.padding),
+            dilation=ints("dilation", self.dilation, 1),
+            groups=whole("groups", self.groups, 1),
+            cube_math_type=math_type(self.cube_math_type),
+        )
+
+    def _geometry(self, x: Sizes, w: Sizes, groups: int) -> ConvShape:
+        """The forward convolution of these channels-first shapes, its output not yet checked."""
+        rank = len(x) - 2
+        stride, dilation = (
+            per_axis("stride", self.stride, rank),
+            per_axis("dilation", self.dilation, rank),
+        )
+        shape = ConvShape(
+            x[0],
+            x[1],
+            w[0],
+            groups,
+            x[2:],
+            (),
+            w[2:],
+            stride,
+            dilation,
+            *pad_pairs("padding", self.padding, rank),
+        )
+        sides = zip(shape.input, shape.before, shape.after, shape.reach, stride, strict=True)
+        return shape._replace(
+            output=tuple(max(0, (n + b + a - reach) // s + 1) for n, b, a, reach, s in sides)
+        )
+
+    def _shape(self, x: Sizes, w: Sizes, groups: int, dy: Sizes | None = None) -> ConvShape:
+        if w[0] % groups or x[1] % groups:
+            raise ArgumentError(
+                f"groups is {groups}, but must divide the {x[1]} input and the {w[0]} output "
+                "channels"
+            )
+        if x[1] != w[1] * groups:
+            raise ArgumentError(
+                f"x {x} has {x[1]} channels, but w {w} with groups {groups} takes {w[1] * groups}"
+            )
+        shape = self._geometry(x, w, groups)
+        if not all(shape.output) and all(shape.input):
+            raise ArgumentError(
+                f"x {x} is too small for {shape.describe()}; pad it more, or use a smaller kernel"
+            )
+        if dy is not None and dy != shape.y:
+            raise ArgumentError(
+                f"dy has shape {dy}, but x {x} and w {w} with {shape.describe()} give {shape.y}"
+            )
+        return shape
+
+    def _case(self, graph: Graph, shape: ConvShape, **tensors: Tensor) -> Case:
+        if "w" in tensors:
+            tensors["w"] = graph.regroup(tensors["w"], shape.groups)
+        return Case(graph, shape, str(self.cube_math_type), **tensors)
+
+
+def _require_weight(w: Tensor, rank: int) -> None:
+    if len(w.shape) != rank:
+        raise ArgumentError(
+            f"w has shape {w.spec.shape}, but must have {rank} axes like the other inputs"
+        )
+    if w.spec.format in (*ACTIVATION_FORMATS.values(), "FRACTAL_NZ"):
+        raise ArgumentError(f"w is {w.spec.format}, but must be plain or FRACTAL_Z")
+
+
+@dataclass(frozen=True)
+class Convolution(_Conv):
+    """The forward convolution, in 1-D, 2-D or 3-D."""
+
+    inputs = ("x", "w")
+    outputs = ("y",)
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+    cube_math_type: str | int = "keep_dtype"
+
+    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+        x, w = tensors
+        require_activation("x", x, (3, 4, 5))
+        _require_weight(w, len(x.shape))
+        case = self._case(graph, self._shape(x.shape, w.shape, self.groups), x=x, w=w)
+        case.make_2d()
+        model = from_logical(case.shape.y, case.types.promoted, case.given["x"].spec.format)
+        if x.is_empty or w.is_empty:
+            return (case.restore_rank(steps.fill(graph, model)),)
+        y = case.forward(case.shape, case.operand("x"), case.operand("w"), model)
+        return (case.restore_rank(steps.like(graph, y, model)),)
+
+
+@dataclass(frozen=True)
+class ConvolutionBackward(_Conv):
+    """The gradients of a convolution, as torch.ops.aten.convolution_backward gives them."""
+
+    inputs = ("dy", "x", "w")
+    outputs = ("dx", "dw", "db")
+    _routed = True
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+    cube_math_type: str | int = "keep_dtype"
+    transposed: bool = False
+    output_padding: Ints = 0
+    output_mask: Sequence[bool] = (True, True, True)
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.output_mask, tuple | list) or len(self.output_mask) != 3:
+            raise ArgumentError(
+                f"output_mask is {shown(self.output_mask)}, but must be three booleans, for dx, "
+                "dw and db"
+            )
+        self._set(
+            transposed=flag("transposed", self.transposed),
+            output_padding=ints("output_padding", self.output_padding, 0),
+            output_mask=tuple(flag("an entry of output_mask", on) for on in self.output_mask),
+            deterministic=flag("deterministic", self.deterministic),
+        )
+        if any(as_tuple(self.output_padding)) and not self.transposed:
+            raise ArgumentError(
+                f"output_padding is {self.output_padding}, but must be 0 unless transposed=True"
+            )
+
+    def _transposed_shape(self, dy: Sizes, x: Sizes, w: Sizes) -> ConvShape:
+        if x[1] != w[0] or w[0] % self.groups:
+            raise ArgumentError(
+                f"x {x} has {x[1]} channels, which must equal the first axis of w {w} and divide "
+                f"into groups {self.groups}"
+            )
+        shape = self._geometry(dy, w, self.groups)._replace(output=x[2:])
+        extra = per_axis("output_padding", self.output_padding, shape.rank)
+        if any(e >= max(s, d) for e, s, d in zip(extra, shape.stride, shape.dilation, strict=True)):
+            raise ArgumentError(
+                f"output_padding is {self.output_padding}, but must be less than the stride or "
+                "the dilation"
+            )
+        expected = (x[0], w[1] * self.groups, *map(int.__add__, _smallest_input(shape), extra))
+        if dy != expected:
+            raise ArgumentError(
+                f"dy has shape {dy}, but x {x} and w {w}, transposed with {shape.describe()}, "
+                f"give {expected}"
+            )
+        return shape
+
+    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor | None]:
+        dy, x, w = tensors
+        require_activation("x", x, (3, 4, 5))
+        require_activation("dy", dy, (len(x.shape),))
+        _require_weight(w, len(x.shape))
+        if self.transposed:
+            shape = self._transposed_shape(dy.shape, x.shape, w.shape)
+        else:
+            shape = self._shape(x.shape, w.shape, self.groups, dy.shape)
+        case = self._case(graph, shape, dy=dy, x=x, w=w)
+        case.transposed, case.deterministic = self.transposed, self.deterministic
+        case.kernels = "Conv3D" if "2d_as_3d" in graph.chip.routes else case.kernels
+        case.make_2d()
+        channel = len(dy.shape) - 1 if dy.spec.format in CHANNELS_LAST else 1
+        db = (
+            steps.sum_over(graph, dy, [a for a in range(len(dy.shape)) if a != channel])
+            if self.output_mask[2]
+            else None
+        )
+        wanted = {
+            "d" + name: case.given[name].spec
+            for name, on in zip("xw", self.output_mask, strict=False)
+            if on
+        }
+        found = {name: case.restore_rank(t) for name, t in lower_gradients(case, wanted).items()}
+        return found.get("dx"), found.get("dw"), db
+
+
+def _smallest_input(shape: ConvShape) -> Sizes:
+    sides = zip(shape.output, shape.stride, shape.before, shape.after, shape.reach, strict=True)
+    return tuple(
+        (n - 1) * stride - before - after + reach for n, stride, before, after, reach in sides
+    )
+
+
+@dataclass(frozen=True)
+class Conv2DBackpropInput(_Conv):
+    """dx alone.
+
+    `input_size` defaults to the smallest that fits; w may be [G, Co/G, Ci/G, kh, kw].
+    """
+
+    inputs = ("dy", "w")
+    outputs = ("dx",)
+    _routed = True
+    input_size: Ints | None = None
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+    cube_math_type: str | int = "keep_dtype"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            input_size=None if self.input_size is None else ints("input_size", self.input_size, 0)
+        )
+
+    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+        (dy, w), groups = tensors, self.groups
+        require_activation("dy", dy, (4,))
+        if len(w.shape) == 5 and w.spec.format in ("ND", "NCDHW"):
+            if groups not in (1, w.shape[0]) or not w.shape[0]:
+                raise ArgumentError(f"groups is {groups}, but the 5-D w {w.shape} has {w.shape[0]}")
+            groups, w = w.shape[0], w.view((w.shape[0] * w.shape[1], *w.shape[2:]))
+        _require_weight(w, 4)
+        if self.input_size is None:
+            sizes = _smallest_input(
+                self._geometry(dy.shape, w.shape, groups)._replace(output=dy.shape[2:])
+            )
+            if min(sizes) < 1:
+                raise ArgumentError(
+                    f"padding is {self.padding}, which leaves an input of {sizes}; give input_size"
+                )
+        else:
+            sizes = as_tuple(self.input_size)
+        x = (
+            sizes
+            if len(sizes) == 4
+            else (dy.shape[0], w.shape[1] * groups, *per_axis("input_size", sizes, 2))
+        )
+        case = self._case(graph, self._shape(x, w.shape, groups, dy.shape), dy=dy, w=w)
+        model = from_logical(x, case.types.promoted, dy.spec.format)
+        return (lower_gradients(case, {"dx": model}, special=False)["dx"],)
+
+
+@dataclass(frozen=True)
+class Conv2DBackpropFilter(_Conv):
+    """dw alone, in float32. For NHWC inputs it is [Co, kh, kw, Ci/G]."""
+
+    inputs = ("dy", "x")
+    outputs = ("dw",)
+    _routed = True
+    kernel_size: Ints
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+    cube_math_type: str | int = "keep_dtype"
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(
+            kernel_size=ints("kernel_size", self.kernel_size, 1),
+            deterministic=flag("deterministic", self.deterministic),
+        )
+
+    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+        dy, x = tensors
+        require_activation("dy", dy, (4,))
+        require_activation("x", x, (4,))
+        w = (dy.shape[1], x.shape[1] // self.groups, *per_axis("kernel_size", self.kernel_size, 2))
+        case = self._case(graph, self._shape(x.shape, w, self.groups, dy.shape), dy=dy, x=x)
+        case.deterministic = self.deterministic
+        c0 = TensorSpec((), case.types.stored).c0 if not graph.has("plain_layouts") else None
+        model = from_logical(
+            w, "float32", "FRACTAL_Z" if x.spec.is_fractal else x.spec.format, self.groups, c0
+        )
+        return (lower_gradients(case, {"dw": model}, special=False)["dw"],)
+
+
+@dataclass(frozen=True)
+class ConvTbcBackward(Op):
+    """The gradients of torch.conv_tbc: x is [time, batch, Ci] and w is [kernel, Ci, Co]."""
+
+    inputs = ("dy", "x", "w")
+    outputs = ("dx", "dw", "db")
+    _routed = True
+    pad: int = 0
+    cube_math_type: str | int = "keep_dtype"
+
+    def __post_init__(self) -> None:
+        self._set(pad=whole("pad", self.pad), cube_math_type=math_type(self.cube_math_type))
+
+    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor | None]:
+        for name, tensor in zip(self.inputs, tensors, strict=True):
+            if len(tensor.shape) != 3:
+                raise ArgumentError(f"{name} has shape {tensor.spec.shape}, but must have 3 axes")
+        dy, x, w = (steps.plain(graph, tensor) for tensor in tensors)
+        expected = (x.shape[0] + 2 * self.pad - w.shape[0] + 1, x.shape[1], w.shape[2])
+        if x.shape[2] != w.shape[1]:
+            raise ArgumentError(
+                f"x {x.shape} has {x.shape[2]} channels, but w {w.shape} takes {w.shape[1]}"
+            )
+        if dy.shape != expected:
+            raise ArgumentError(
+                f"dy has shape {dy.shape}, but x {x.shape} and w {w.shape} with pad {self.pad} "
+                f"give {expected}"
+            )
+        if any(tensor.is_empty for tensor in tensors):
+            db = steps.sum_over(graph, dy, (0, 1))
+            return steps.fill(graph, tensors[1].spec), steps.fill(graph, tensors[2].spec), db
+        if graph.has("plain_layouts") and graph.has("conv3d"):  # time is H, and the batch is W
+            views = [t.view((1, 1, *t.shape), "NDHWC") for t in (dy, x)] + [
+                w.view((1, w.shape[0], 1, *w.shape[1:]), "DHWCN")
+            ]
+            dx, dw, bias = ConvolutionBackward(
+                padding=(0, self.pad, 0), cube_math_type=self.cube_math_type
+            )._lower(graph, *views)
+            assert dx and dw
+            dx, dw = dx.view(x.shape), dw.view(w.shape)
+        else:
+            views = [
+                steps.transpose(graph, t, perm)
+                for t, perm in ((dy, (1, 2, 0)), (x, (1, 2, 0)), (w, (2, 1, 0)))
+            ]
+            dx, dw, bias = ConvolutionBackward(
+                padding=self.pad, cube_math_type=self.cube_math_type
+            )._lower(graph, *views)
+            assert dx and dw
+            dx, dw = steps.transpose(graph, dx, (2, 0, 1)), steps.transpose(graph, dw, (2, 1, 0))
+        return steps.like(graph, dx, tensors[1].spec), steps.like(graph, dw, tensors[2].spec), bias

@@ -1,0 +1,230 @@
+"""The routes of a convolution's backward, in the vendor's order of priority."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import NamedTuple, get_args
+
+from npusim.isa.chip import Route as ChipRoute
+from npusim.isa.errors import ArgumentError, unknown
+from npusim.isa.spec import TensorSpec
+
+from .. import steps
+from ..graph import Tensor
+from . import gradients as g
+from .case import Case
+
+Rule = tuple[str, Callable[[Case], bool]]  # what must hold, in words and as a test
+
+
+class Way(NamedTuple):
+    """How a route gets one gradient, and the inputs that it needs in cube layout or only cast."""
+
+    build: Callable[[Case, TensorSpec], Tensor]
+    laid_out: tuple[str, ...] = ()
+    cast: tuple[str, ...] = ()
+    when: tuple[Rule, ...] = ()
+
+
+class Route(NamedTuple):
+    name: str
+    rules: tuple[Rule, ...]
+    dx: Way | None = None
+    dw: Way | None = None
+
+
+# The vendor's tuning for single shapes, as (dy, x).
+C04_SHAPES = (((1024, 1024, 14, 14), (1024, 3, 224, 224)),)
+NO_PRE_DILATION = (((8, 1280, 64, 64), (8, 3, 896, 896), (14, 14)),)  # and the stride
+ONE_IMAGE_BYTES = 128 * 2**20
+
+_NOT_TRANSPOSED: Rule = "not transposed", lambda c: not c.transposed
+_ONE_GROUP: Rule = "groups 1", lambda c: c.shape.groups == 1
+_NO_DILATION: Rule = "no dilation", lambda c: max(c.shape.dilation) == 1
+_NO_PADDING: Rule = "no padding", lambda c: not any(c.shape.before + c.shape.after)
+_CHANNELS_FIRST: Rule = "plain channels-first inputs", lambda c: c.channels_first
+_TWO_D: Rule = "1-D or 2-D", lambda c: c.shape.rank == 2
+_NOT_BF16: Rule = "not bfloat16", lambda c: c.types.stored != "bfloat16"
+_WHOLE: Rule = "kernel size = input size", lambda c: c.shape.kernel == c.shape.input
+_MATMULABLE: tuple[Rule, ...] = (
+    _NOT_TRANSPOSED,
+    _ONE_GROUP,
+    _NO_PADDING,
+    _NO_DILATION,
+    _CHANNELS_FIRST,
+    ("not 8-bit", lambda c: TensorSpec((), c.types.stored).itemsize > 1),
+)
+_PATCHES: tuple[Rule, ...] = (
+    ("stride = kernel", lambda c: c.shape.stride == c.shape.kernel),
+    (
+        "input = output x kernel",
+        lambda c: c.shape.input == tuple(map(int.__mul__, c.shape.output, c.shape.kernel)),
+    ),
+)
+
+
+def _one_image_fits(case: Case) -> bool:
+    co, ci, pixels = case.shape.filters, case.shape.channels, prod(case.shape.output)
+    return (
+        TensorSpec((co * ci + ci * pixels + pixels * co,), case.types.stored).nbytes
+        <= ONE_IMAGE_BYTES
+    )
+
+
+_MATMUL_DX, _MATMUL_DW = Way(g.matmul_dx, cast=("dy", "w")), Way(g.matmul_dw, cast=("dy", "x"))
+_PATCHES_DW = Way(g.patches_dw, ("dy",), ("x",))
+_EMPTY = Way(lambda case, model: steps.fill(case.graph, model))
+
+ROUTES = (
+    Route(
+        "empty",
+        (("dy, x or w has no elements", lambda c: any(t.is_empty for t in c.given.values())),),
+        _EMPTY,
+        _EMPTY,
+    ),
+    Route(
+        "1d_as_matmul",
+        (("1-D", lambda c: c.rank == 1), *_MATMULABLE, _WHOLE),
+        _MATMUL_DX,
+        _MATMUL_DW,
+    ),
+    Route("1d_as_2d", (("1-D", lambda c: c.rank == 1),)),
+    Route("2d_as_3d", (_TWO_D,)),
+    Route(
+        "1x1_batch_1",
+        (
+            *_MATMULABLE,
+            ("kernel and stride 1", lambda c: max(c.shape.kernel + c.shape.stride) == 1),
+            ("batch 1", lambda c: c.shape.batch == 1),
+            ("more than one pixel", lambda c: prod(c.shape.output) > 1),
+            ("dy, x and w within 128 MiB", _one_image_fits),
+        ),
+        Way(g.one_image_dx, cast=("dy", "w")),
+    ),
+    Route("kernel_is_feature_map", (*_MATMULABLE, _WHOLE), _MATMUL_DX, _MATMUL_DW),
+    Route(
+        "stride_is_kernel",
+        (
+            *_MATMULABLE,
+            *_PATCHES,
+            (
+                "stride_h > 2 or unlike stride_w",
+                lambda c: c.shape.stride[-2:] not in ((1, 1), (2, 2)),
+            ),
+        ),
+        Way(g.patches_dx, cast=("dy", "w")),
+    ),
+    Route(
+        "patches_as_1x1",
+        (
+            *_MATMULABLE,
+            *_PATCHES,
+            ("stride_h and stride_w >= 8", lambda c: min(c.shape.stride[-2:]) >= 8),
+        ),
+        dw=_PATCHES_DW,
+    ),
+    Route(
+        "c04",
+        (
+            _NOT_TRANSPOSED,
+            _ONE_GROUP,
+            _NO_DILATION,
+            ("float16 or bfloat16", lambda c: c.types.stored in ("float16", "bfloat16")),
+            (
+                "dy 1024x1024x14x14 with x 1024x3x224x224",
+                lambda c: (c.shape.y, c.shape.x) in C04_SHAPES,
+            ),
+            ("a chip with nd2nz", lambda c: c.graph.has("nd2nz")),
+        ),
+        Way(g.c04_dx, ("dy",), ("w",)),
+        _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST)),
+    ),
+    Route(
+        "pre_dilation",
+        (
+            _NOT_TRANSPOSED,
+            _TWO_D,
+            _NOT_BF16,
+            ("a kernel side > 1", lambda c: max(c.shape.kernel) > 1),
+            ("a stride > 2", lambda c: max(c.shape.stride) > 2),
+            (
+                "not dy 8x1280x64x64 with x 8x3x896x896 and stride 14",
+                lambda c: (c.shape.y, c.shape.x, c.shape.stride) not in NO_PRE_DILATION,
+            ),
+        ),
+        Way(g.pre_dilation_dx, ("dy", "w")),
+    ),
+    Route(
+        "post_dilation",
+        (
+            _NOT_TRANSPOSED,
+            _TWO_D,
+            _NOT_BF16,
+            ("a 1x1 kernel", lambda c: max(c.shape.kernel) == 1),
+            ("a stride > 1", lambda c: max(c.shape.stride) > 1),
+        ),
+        Way(g.post_dilation_dx, ("dy", "w")),
+    ),
+    Route(
+        "transposed",
+        (("transposed", lambda c: c.transposed),),
+        Way(g.transposed_dx, ("dy", "w")),
+        Way(g.transposed_dw, ("dy", "x")),
+    ),
+    Route("plain", (_NOT_TRANSPOSED,), Way(g.plain_dx, ("dy", "w")), Way(g.plain_dw, ("dy", "x"))),
+    Route(
+        "composed",
+        (_NOT_TRANSPOSED,),
+        Way(g.composed_dx, ("dy",), ("w",)),
+        Way(g.composed_dw, cast=("dy", "x")),
+    ),
+)
+_BY_NAME = {route.name: route for route in ROUTES}
+
+
+def _objection(case: Case, route: Route) -> str | None:
+    chip = case.graph.chip
+    if route.name in get_args(ChipRoute) and route.name not in chip.routes:
+        return f"it is not among the routes of {chip.name} ({', '.join(chip.routes) or 'none'})"
+    return next((f"it needs: {words}" for words, holds in route.rules if not holds(case)), None)
+
+
+def _candidates(case: Case, special: bool) -> Sequence[Route]:
+    name = case.graph.route
+    if name is None and special:
+        return ROUTES
+    forced = []
+    if name is not None:
+        if not isinstance(name, str) or name not in _BY_NAME:
+            raise unknown("route", name, _BY_NAME)
+        if objection := _objection(case, _BY_NAME[name]):
+            raise ArgumentError(
+                f"route {name!r} does not apply to x {case.shape.x} with {case.shape.describe()}: "
+                f"{objection}"
+            )
+        forced.append(_BY_NAME[name])
+    return [_BY_NAME["empty"], *forced, _BY_NAME["transposed"], _BY_NAME["plain"]]
+
+
+def lower_gradients(
+    case: Case, wanted: Mapping[str, TensorSpec], special: bool = True
+) -> dict[str, Tensor]:
+    """Each of "dx" and "dw" in `wanted`, in the format and type given there.
+
+    Without `special`, only a forced route replaces the plain kernel.
+    """
+    routes = [route for route in _candidates(case, special) if not _objection(case, route)]
+    ways: dict[str, Way] = {}
+    for gradient in wanted:
+        offered = (getattr(route, gradient) for route in routes)
+        ways[gradient] = next(
+            way for way in offered if way and all(holds(case) for _, holds in way.when)
+        )
+    for name in case.given:
+        if any(name in way.laid_out for way in ways.values()):
+            case.operand(name)
+        elif any(name in way.cast for way in ways.values()):
+            case.cast(name)
+    return {
+        name: steps.like(case.graph, ways[name].build(case, model), model)
+        for name, model in wanted.items()
+    }

@@ -1,0 +1,294 @@
+"""Forward convolution and the input gradient: im2col of an activation, times the weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import product
+from math import prod
+from typing import Any
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core, Queue
+from npusim.isa.instructions import Instruction, Load2d
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+
+from ..loops import balanced, chunk, chunks, unravel
+from ..shapes import ConvShape
+from .gemm import Axis, Gemm, Held, Segment, Step, tile_sides
+from .skeleton import cube_code
+from .tiler import Wishes, choose, fits_l0
+from .views import Activation, Weights
+from .windows import (
+    Side,
+    Slide,
+    backward,
+    forward,
+    im2col,
+    load_image,
+    pixel_signature,
+    rectangle,
+    rectangles,
+    span,
+    tap_parts,
+)
+
+Slides = Sequence[Sequence[Slide]]  # for depth, height and width, each phase's
+
+
+@lru_cache(maxsize=512)
+def convolution(
+    name: str,
+    chip: Chip,
+    dtype: str,
+    shape: ConvShape,
+    specs: tuple[TensorSpec, ...],
+    gradient: bool,
+    macs: int,
+    wishes: Wishes,
+) -> Code:
+    """y from x, or if `gradient` dx from dy. `specs` are those of dst, src and w."""
+    dst, src = Activation("dst", specs[0]), Activation("src", specs[1])
+    weights = Weights("w", specs[2], shape.groups, shape.filters, shape.channels)
+    depth, height, width = shape.axes()
+    if gradient:
+        # Phases across would scatter single elements into a channels-first dx.
+        ways = (
+            [False, True]
+            if shape.stride[-1] > 1 and (dst.blocked or dst.channel == dst.size)
+            else [False]
+        )
+        options = [
+            (backward(*depth, True), backward(*height, True), backward(*width, phased))
+            for phased in ways
+        ]
+    else:
+        options = [(forward(*depth, True), forward(*height, True), forward(*width, False))]
+    problem = partial(_Convolution, shape, dst, src, weights, gradient)
+    gemms = [
+        problem(slides, *tile)
+        for slides in options
+        for tile in _tiles(chip, slides, src.c0, weights, gradient, wishes)
+    ]
+    return cube_code(name, chip, dtype, choose(name, chip, dtype, gemms, wishes), macs)
+
+
+def _unit_bytes(
+    slides: Slides, pixels: Sequence[int], taps: Sequence[int], n: int, c0: int
+) -> tuple[int, int]:
+    """L1 bytes for one block of summed channels, of the image and of the weights."""
+    image = prod(
+        axis[0].length(size, count)
+        for axis, size, count in zip(slides[1:], pixels, taps, strict=True)
+    )
+    return image * BLOCK, prod(taps) * round_up(n, c0) * BLOCK
+
+
+def _tiles(
+    chip: Chip, slides: Slides, c0: int, weights: Weights, gradient: bool, wishes: Wishes
+) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
+    """Candidates: the rows and columns of pixels, of taps, and the result's channels."""
+    height, width = (len(axis[0].outputs) for axis in slides[1:])
+    kernel = [max(1, *(len(slide.taps) for slide in axis)) for axis in slides[1:]]
+    widest = [max(axis, key=lambda slide: slide.pad) for axis in slides[1:]]
+    tiny = [rectangle(height, width, most) for most in (8, 4, 2, 1)]
+    for shapes in (rectangles(height, width, wishes.m), tiny):
+        found = False
+        sides = tile_sides(weights.channels if gradient else weights.filters, wishes.n, max(N0, c0))
+        for pixels, n in product(shapes, sides):
+            if not fits_l0(chip, prod(pixels), n):
+                continue
+            for taps in tap_parts(*kernel):
+                buffers = 2 if prod(taps) > 1 else 1
+                if buffers * sum(_unit_bytes(slides, pixels, taps, n, c0)) <= chip.l1.size and all(
+                    map(Slide.suits_load3d, widest, pixels, taps)
+                ):
+                    found = True
+                    yield pixels, taps, n
+                    break
+        if found:
+            return
+
+
+class _Convolution(Gemm):
+    """Axes: group block, phase, image, pixels, result channels.
+
+    The sum runs over taps and channels.
+    """
+
+    out: Activation
+
+    def __init__(
+        self,
+        shape: ConvShape,
+        dst: Activation,
+        src: Activation,
+        weights: Weights,
+        gradient: bool,
+        slides: Slides,
+        pixels: tuple[int, int],
+        taps: tuple[int, int],
+        n: int,
+    ) -> None:
+        self.out, self.src, self.weights, self.gradient, self.slides = (
+            dst,
+            src,
+            weights,
+            gradient,
+            slides,
+        )
+        self.tile, self.taps, self.m, self.n = (1, *pixels), (1, *taps), prod(pixels), n
+        flip = -1 if gradient else 1
+        self.length, self.made = (weights.channels, weights.filters)[
+            ::flip
+        ]  # channels in a group block
+        self.all_summed, self.all_made = (shape.channels, shape.filters)[::flip]
+        self.grid = [
+            ceil_div(len(axis[0].outputs), size)
+            for axis, size in zip(slides, self.tile, strict=True)
+        ]
+        self.phases = [len(axis) for axis in slides]
+        counts = [[len(slide.taps) for slide in axis] for axis in slides]
+        kernel = [max(1, *axis) for axis in counts]
+        evenness = prod(max(sum(axis), 1) / len(axis) for axis in counts) / prod(kernel)
+        columns, uneven = ceil_div(self.made, n), self.all_made % self.made
+        self.axes = [
+            Axis(
+                weights.blocks,
+                "ab",
+                (lambda block: block == weights.blocks - 1) if uneven else None,
+            ),
+            Axis(prod(self.phases), "ab", int, evenness),
+            Axis(shape.batch, "a"),
+            Axis(prod(self.grid), "a", pixel_signature(slides, self.tile, self.taps)),
+            Axis(columns, "b", lambda i: (len(chunk(self.made, n, i)), len(chunk(uneven, n, i)))),
+        ]
+        self.segments_per_tile = prod(map(ceil_div, kernel, self.taps))
+        self.unit, self.unit_blocks = src.c0, prod(taps)
+        self.a_bytes, self.b_bytes = _unit_bytes(slides, pixels, taps, n, src.c0)
+        phase = pixel = 0
+        for axis, tiles in zip(counts, self.grid, strict=True):
+            phase, pixel = (
+                phase * len(axis) + axis.index(max(axis)),
+                pixel * tiles + (tiles - 1) // 2,
+            )
+        self.typical = (0, phase, 0, pixel, 0)
+
+    def _tile(self, place: Sequence[int]) -> tuple[list[Slide], list[range], range]:
+        """The slide and the windows along each axis, and the result's channels within the block."""
+        slides = [
+            axis[i] for axis, i in zip(self.slides, unravel(place[1], self.phases), strict=True)
+        ]
+        windows = [
+            chunk(len(s.outputs), n, i)
+            for s, n, i in zip(slides, self.tile, unravel(place[3], self.grid), strict=True)
+        ]
+        return (
+            slides,
+            windows,
+            chunk(min(self.made, self.all_made - place[0] * self.made), self.n, place[4]),
+        )
+
+    def extent(self, place: Sequence[int]) -> tuple[int, int]:
+        _, windows, made = self._tile(place)
+        return prod(map(len, windows)), len(made)
+
+    def segments(self, place: Sequence[int]) -> Iterator[Segment]:
+        block, (slides, windows, made) = place[0], self._tile(place)
+        length = min(self.length, self.all_summed - block * self.length)
+        parts = [
+            [
+                (found, slide.taps[p.start : p.stop])
+                for p in chunks(len(slide.taps), taps)
+                if (found := span(slide, own, p))
+            ]
+            for slide, own, taps in zip(slides, windows, self.taps, strict=True)
+        ]
+        for (deep, zs), (down, ys), (across, xs) in product(*parts):
+            a = tuple(place[:4]), deep.pixels.start, down, across, (zs, ys, xs)
+            yield Segment(a, (block, made, zs, ys, xs), (down.side, across.side, len(made)), length)
+
+    def load_a(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        (block, _, image, _), z, down, across, _ = what
+        first = block * self.length
+        load_image(
+            core,
+            dst,
+            self.src,
+            image,
+            range(first + part.start, first + part.stop),
+            z,
+            down,
+            across,
+        )
+
+    def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        block, made, zs, ys, xs = what
+        if self.gradient:  # in GM's order, for long bursts; load2d reverses the taps
+            self.weights.load_taps(core, dst, block, part, made, zs.start, ys[::-1], xs[::-1])
+        else:
+            self.weights.load_taps(core, dst, block, made, part, zs.start, ys, xs)
+
+    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+        down, across, _ = shape
+        taps, c0 = down.taps * across.taps, self.unit
+        for channels in chunks(size, balanced(size, most_blocks // taps * c0, c0)):
+            for part in chunks(taps, balanced(taps, most_blocks)):
+                yield (
+                    ceil_div(len(channels), c0) * len(part) * c0,
+                    partial(self._feed, shape, a, b, channels, part),
+                )
+
+    def _feed(
+        self,
+        shape: tuple[Side, Side, int],
+        a: Held,
+        b: Held,
+        channels: range,
+        part: range,
+        l0a: Address,
+        l0b: Address,
+    ) -> tuple[Instruction, Instruction]:
+        (down, across, n), c0, dtype = shape, self.unit, self.src.dtype
+        taps, count = down.taps * across.taps, ceil_div(len(channels), c0) * len(part)
+        first = (a.start + channels.start) // c0 * taps + part.start
+        image = im2col(
+            l0a,
+            a.address,
+            dtype,
+            down,
+            across,
+            range(down.windows * across.windows),
+            range(first, first + count),
+            False,
+        )
+        if not self.gradient:
+            src = b.address + ((b.start + channels.start) // c0 * taps + part.start) * n * BLOCK
+            return image, Load2d(l0b, src, dtype, n, count * c0, n * BLOCK)
+        tap, block = b.size * BLOCK, round_up(n, N0) * BLOCK
+        src = b.address + ((taps - 1 - part.start) * tap + (b.start + channels.start) * BLOCK)
+        return image, Load2d(
+            l0b,
+            src,
+            dtype,
+            len(channels),
+            n,
+            taps * tap,
+            True,
+            len(part) * block,
+            len(part),
+            block,
+            -tap,
+        )
+
+    def store(
+        self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool
+    ) -> None:
+        (slides, windows, made), out = self._tile(place), self.out
+        zs, ys, xs = (
+            slide.outputs[own.start : own.stop] for slide, own in zip(slides, windows, strict=True)
+        )
+        row = round_up(len(made), N0) * 4
+        loops = (len(ys), ys.step * out.row, len(xs) * row), (len(xs), xs.step * out.col, row)
+        dst = out.at(place[2], place[0] * self.made + made.start, zs.start, ys.start, xs.start)
+        out.store(core, staging, dst, src, len(made), loops, atomic)

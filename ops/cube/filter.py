@@ -1,0 +1,258 @@
+"""The filter gradient: dy transposed, times im2col of x, summed over every pixel of the batch."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import product
+from math import prod
+from typing import Any
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core, Queue
+from npusim.isa.instructions import Instruction, Load2d
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+
+from ..loops import balanced, chunk, chunks, unravel
+from ..shapes import ConvShape
+from .gemm import Axis, Gemm, Held, Segment, Step, side_limits, tile_sides
+from .skeleton import cube_code
+from .tiler import Wishes, choose, fits_l0
+from .views import Activation, Weights
+from .windows import Slide, forward, im2col, load_image, pixel_signature, rectangle, span, tap_parts
+
+Columns = tuple[int, int, int]  # a tile's channel blocks, kernel rows and kernel columns
+
+
+@lru_cache(maxsize=512)
+def filter_gradient(
+    name: str,
+    chip: Chip,
+    dtype: str,
+    shape: ConvShape,
+    specs: tuple[TensorSpec, ...],
+    wishes: Wishes,
+) -> Code:
+    """dw from dy and x, whose `specs` are in that order.
+
+    With a split sum, dw must start as zeros.
+    """
+    dw = Weights("dw", specs[0], shape.groups, shape.filters, shape.channels)
+    dy, x = Activation("dy", specs[1]), Activation("x", specs[2])
+    slides = [
+        forward(*axis, skip)[0]
+        for axis, skip in zip(shape.axes(), (True, True, False), strict=True)
+    ]
+    kernel, c1 = (len(slides[1].taps), len(slides[2].taps)), ceil_div(dw.channels, x.c0)
+    columns = dict.fromkeys(
+        _columns(c1, kernel, most // x.c0) for most in side_limits(wishes.n, max(N0, x.c0))
+    )
+    columns.update({} if wishes.n else {(1, 1, 1): None})
+    gemms = [
+        _Filter(shape, dw, dy, x, slides, m, cols, pixels)
+        for m, cols in product(tile_sides(dw.filters, wishes.m, max(N0, x.c0)), columns)
+        if fits_l0(chip, m, prod(cols) * x.c0)
+        for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, wishes)
+    ]
+    return cube_code(name, chip, dtype, choose(name, chip, dtype, gemms, wishes), shape.macs)
+
+
+def _columns(c1: int, kernel: tuple[int, int], most: int) -> Columns:
+    """At most `most` column blocks that lie together in FRACTAL_Z."""
+    if prod(kernel) <= most:
+        return balanced(c1, most // prod(kernel)), *kernel
+    return 1, *next(taps for taps in tap_parts(*kernel) if prod(taps) <= most)
+
+
+def _l1_bytes(
+    slides: Sequence[Slide], filter_blocks: int, cols: Columns, pixels: Sequence[int]
+) -> tuple[int, int]:
+    image = slides[1].length(pixels[0], cols[1]) * slides[2].length(pixels[1], cols[2])
+    return filter_blocks * prod(pixels) * BLOCK, cols[0] * image * BLOCK
+
+
+def _pixel_tiles(
+    chip: Chip, slides: Sequence[Slide], filter_blocks: int, cols: Columns, wishes: Wishes
+) -> list[tuple[int, int]]:
+    """The largest rectangle of pixels that fits L1, and one that starts the cube sooner."""
+    height, width = len(slides[1].outputs), len(slides[2].outputs)
+    most = min(
+        height * width,
+        chip.l1.size // (2 * BLOCK * (filter_blocks + cols[0])) or 1,
+        wishes.k_l1 or 2**62,
+    )
+    while True:
+        pixels = rectangle(height, width, most)
+        nbytes = sum(_l1_bytes(slides, filter_blocks, cols, pixels))
+        if nbytes * (2 if most > 1 else 1) <= chip.l1.size and all(
+            map(Slide.suits_load3d, slides[1:], pixels, cols[1:])
+        ):
+            smaller = (
+                [rectangle(height, width, most // 4)] if most >= 512 and not wishes.k_l1 else []
+            )
+            return [pixels, *smaller]
+        if most == 1:
+            return []
+        most = max(1, min(most, prod(pixels)) * 3 // 4)
+
+
+class _Filter(Gemm):
+    """Axes: group block, filters, columns (kernel depth, channels, taps); summed: image, pixels."""
+
+    out: Weights
+
+    def __init__(
+        self,
+        shape: ConvShape,
+        dw: Weights,
+        dy: Activation,
+        x: Activation,
+        slides: Sequence[Slide],
+        m: int,
+        cols: Columns,
+        pixels: tuple[int, int],
+    ) -> None:
+        self.shape, self.out, self.dy, self.x, self.slides = shape, dw, dy, x, slides
+        self.m, self.n, self.tile, self.taps = m, prod(cols) * x.c0, (1, *pixels), (1, *cols[1:])
+        self.channels = cols[0] * x.c0
+        parts = [
+            ceil_div(len(slide.taps), taps) for slide, taps in zip(slides, self.taps, strict=True)
+        ]
+        self.columns = [ceil_div(dw.channels, self.channels), *parts]
+        self.grid = [
+            ceil_div(len(slide.outputs), size)
+            for slide, size in zip(slides, self.tile, strict=True)
+        ]
+        uneven = shape.filters % dw.filters
+        self.axes = [
+            Axis(dw.blocks, "ab", (lambda block: block == dw.blocks - 1) if uneven else None),
+            Axis(
+                ceil_div(dw.filters, m),
+                "a",
+                lambda i: (len(chunk(dw.filters, m, i)), len(chunk(uneven, m, i))),
+            ),
+            Axis(prod(self.columns), "b", self._column_signature),
+            Axis(shape.batch, "k"),
+            Axis(
+                prod(self.grid),
+                "k",
+                pixel_signature([[slide] for slide in slides], self.tile, self.taps),
+            ),
+        ]
+        self.segments_per_tile = self.length = self.unit = (
+            1  # a segment is one rectangle, never cut
+        )
+        self.unit_blocks = ceil_div(prod(pixels), x.c0)
+        self.a_bytes, self.b_bytes = _l1_bytes(slides, ceil_div(m, x.c0), cols, pixels)
+        pixel = column = 0
+        for tiles, count in zip(self.grid, parts, strict=True):
+            pixel, column = pixel * tiles + (tiles - 1) // 2, column * count + (count - 1) // 2
+        self.typical = (0, 0, column, 0, pixel)
+
+    def _column_signature(self, index: int) -> Hashable:
+        block, *taps = unravel(index, self.columns)
+        totals = self.out.channels, self.shape.channels % self.out.channels
+        return *(len(chunk(total, self.channels, block)) for total in totals), *taps
+
+    def _tile(self, place: Sequence[int]) -> tuple[range, range, list[range]]:
+        """The filters and channels within the group block, and the taps along each axis."""
+        dw, block, (channel, *parts) = self.out, place[0], unravel(place[2], self.columns)
+        filters = chunk(min(dw.filters, self.shape.filters - block * dw.filters), self.m, place[1])
+        channels = chunk(
+            min(dw.channels, self.shape.channels - block * dw.channels), self.channels, channel
+        )
+        return (
+            filters,
+            channels,
+            [
+                chunk(len(s.taps), n, i)
+                for s, n, i in zip(self.slides, self.taps, parts, strict=True)
+            ],
+        )
+
+    def extent(self, place: Sequence[int]) -> tuple[int, int]:
+        filters, channels, taps = self._tile(place)
+        return len(filters), round_up(len(channels), self.x.c0) * prod(map(len, taps))
+
+    def segments(self, place: Sequence[int]) -> Iterator[Segment]:
+        filters, channels, taps = self._tile(place)
+        windows = [
+            chunk(len(s.outputs), n, i)
+            for s, n, i in zip(self.slides, self.tile, unravel(place[4], self.grid), strict=True)
+        ]
+        deep, down, across = map(span, self.slides, windows, taps)
+        if deep and down and across:
+            a = place[0], place[3], filters, windows
+            b = place[0], place[3], channels, deep.pixels.start, down, across, place[2], place[4]
+            yield Segment(a, b, (down.side, across.side, len(filters), len(channels)), 1)
+
+    def load_a(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        (block, image, filters, (zs, ys, xs)), dy = what, self.dy
+        src = dy.at(image, block * self.out.filters + filters.start, zs.start, ys.start, xs.start)
+        rows = (len(ys), len(xs) * BLOCK, dy.row), (len(xs), BLOCK, dy.col)
+        dy.load(core, dst, src, len(filters), len(ys) * len(xs) * BLOCK, rows)
+
+    def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        block, image, channels, z, down, across, *_ = what
+        first = block * self.out.channels
+        load_image(
+            core,
+            dst,
+            self.x,
+            image,
+            range(first + channels.start, first + channels.stop),
+            z,
+            down,
+            across,
+        )
+
+    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+        (down, across, filters, channels), dtype, c0 = shape, self.x.dtype, self.x.c0
+        pixels, blocks = (
+            down.windows * across.windows,
+            range(ceil_div(channels, c0) * down.taps * across.taps),
+        )
+
+        def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
+            dy = Load2d(
+                l0a, a.address + part.start * BLOCK, dtype, len(part), filters, pixels * BLOCK, True
+            )
+            return dy, im2col(l0b, b.address, dtype, down, across, part, blocks, True)
+
+        for part in chunks(pixels, balanced(pixels, most_blocks * c0, c0)):
+            yield len(part), partial(loads, part)
+
+    def store(
+        self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool
+    ) -> None:
+        (filters, channels, (zs, ys, xs)), dw, c0 = self._tile(place), self.out, self.x.c0
+        taps = len(ys) * len(xs)
+        row = round_up(round_up(len(channels), c0) * taps, N0) * 4
+        at = partial(dw.at, place[0], filters.start, z=zs.start, y=ys.start, x=xs.start)
+        if dw.blocked:
+            loops = ((round_up(len(filters), N0), dw.filter, row),)
+            dw.by_tap.store(
+                core,
+                staging,
+                at(channels.start),
+                src,
+                round_up(len(channels), c0) * taps,
+                loops,
+                atomic,
+            )
+            return
+        rows = (
+            (len(filters), dw.filter, row),
+            (len(ys), dw.row, len(xs) * c0 * 4),
+            (len(xs), dw.col, c0 * 4),
+        )
+        for part in chunks(len(channels), c0 if taps > 1 else len(channels)):
+            dw.store(
+                core,
+                staging,
+                at(channels.start + part.start),
+                src + part.start * taps * 4,
+                len(part),
+                rows,
+                atomic,
+            )

@@ -1,0 +1,102 @@
+"""What the tiled matmul asks of a problem: how to load A and B and how to store C."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from npusim.isa.core import Core, Queue
+from npusim.isa.instructions import Instruction
+from npusim.isa.memory import Address
+from npusim.isa.spec import N0
+
+from ..loops import balanced
+from .views import View
+
+
+class Axis(NamedTuple):
+    """One loop over tiles. `varies` is what changes along it: "a", "b", "ab", or "k" for a sum."""
+
+    tiles: int
+    varies: str
+    signature: Callable[[int], Hashable] | None = None  # tiles that cost the same have the same one
+    evenness: float = 1.0  # the mean tile's work over the largest's
+
+
+class Segment(NamedTuple):
+    """A stretch of a tile's sum, `length` elements long, that the skeleton may cut further."""
+
+    a: Any  # what load_a needs; equal values mean equal data
+    b: Any
+    shape: Any  # what `steps` needs, free of GM offsets
+    length: int
+
+
+class Held(NamedTuple):
+    """An operand in L1: `size` elements of the sum, of which the stage starts at `start`."""
+
+    address: Address
+    start: int
+    size: int
+
+
+# The elements of the sum in one mmad, and the loads that put them in the given L0A and L0B.
+Step = tuple[int, Callable[[Address, Address], tuple[Instruction, Instruction]]]
+
+
+class Gemm:
+    """A problem cut into tiles of m x n."""
+
+    m: int
+    n: int
+    axes: Sequence[Axis]  # the sums last
+    out: View
+    segments_per_tile: int  # for each turn of the summed axes
+    length: int  # of the longest segment
+    unit: int  # elements by which a segment may be cut in L1
+    unit_blocks: int  # L0 column blocks that a unit becomes
+    a_bytes: int  # L1 bytes for a unit
+    b_bytes: int
+    typical: Sequence[int]  # the place of a full tile, for estimates
+
+    def extent(self, place: Sequence[int]) -> tuple[int, int]:
+        """The rows and columns of the tile at a place on the axes. 0 if there is none."""
+        raise NotImplementedError
+
+    def segments(self, place: Sequence[int]) -> Iterator[Segment]:
+        raise NotImplementedError
+
+    def load_a(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        raise NotImplementedError
+
+    def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        raise NotImplementedError
+
+    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+        """Cut `size` elements of the sum into mmads."""
+        raise NotImplementedError
+
+    def store(
+        self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool
+    ) -> None:
+        raise NotImplementedError
+
+
+def side_limits(wish: int | None, smallest: int = N0) -> list[int]:
+    """Upper bounds to try for one side of a tile."""
+    return (
+        [max(wish, smallest)]
+        if wish
+        else [n for n in (1024, 512, 256, 128, 64, 32, 16) if n >= smallest]
+    )
+
+
+def tile_sides(total: int, wish: int | None, multiple: int) -> list[int]:
+    if wish:
+        return [min(total, max(wish // multiple, 1) * multiple)]
+    return sorted(
+        {balanced(total, most, multiple) for most in side_limits(None, multiple)}, reverse=True
+    )
+
+
+def last_differs(count: int, total: int, size: int) -> Callable[[int], Hashable] | None:
+    """The signature of an axis whose last tile may be short."""
+    return (lambda index: index == count - 1) if total % size else None

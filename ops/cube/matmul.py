@@ -1,0 +1,142 @@
+"""MatMul's loads and stores."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core, Queue
+from npusim.isa.instructions import Instruction, Load2d
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+
+from ..loops import balanced, chunk, chunks, unravel
+from ..strides import logical_strides
+from .gemm import Axis, Gemm, Held, Segment, Step, last_differs, tile_sides
+from .skeleton import cube_code
+from .tiler import Wishes, choose, fits_l0
+from .views import View
+
+
+@lru_cache(maxsize=512)
+def matmul(
+    chip: Chip,
+    dtype: str,
+    a: TensorSpec,
+    b: TensorSpec,
+    c: TensorSpec,
+    transposed: tuple[bool, bool],
+    wishes: Wishes,
+) -> Code:
+    batch, (m, n) = c.shape[:-2], c.shape[-2:]
+    left, right = _Matrix("a", a, batch, transposed[0]), _Matrix("b", b, batch, not transposed[1])
+    out, align = _Matrix("c", c, batch, False), max(N0, a.c0)
+    gemms = (
+        _MatMul(left, right, out, rows, cols)
+        for rows in tile_sides(m, wishes.m, align)
+        for cols in tile_sides(n, wishes.n, align)
+        if fits_l0(chip, rows, cols)
+    )
+    name = "BatchMatMul" if batch else "MatMul"
+    return cube_code(
+        name, chip, dtype, choose(name, chip, dtype, gemms, wishes), prod(c.shape) * left.k
+    )
+
+
+class _Matrix(View):
+    """An operand as (side, k). `turned` says that GM has k along the rows."""
+
+    def __init__(self, name: str, spec: TensorSpec, batch: Sequence[int], turned: bool) -> None:
+        *strides, self.row, channel = logical_strides(spec)
+        super().__init__(name, spec, channel)
+        self.batch, self.turned = batch, turned
+        self.strides = [
+            stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=False)
+        ]
+        self.side, self.k = spec.shape[-2:][:: -1 if turned else 1]
+
+    def at(self, item: int, row: int, col: int) -> Address:
+        digits = reversed(unravel(item, self.batch))
+        start = sum(i * stride for i, stride in zip(digits, reversed(self.strides), strict=False))
+        return self.address(start + row * self.row, col)
+
+    def unit_bytes(self, side: int) -> int:
+        return (round_up(side, self.c0) if self.turned else side) * BLOCK
+
+    def load_tile(self, core: Core, dst: Address, what: tuple[int, range], part: range) -> None:
+        rows, cols = (part, what[1]) if self.turned else (what[1], part)
+        src = self.at(what[0], rows.start, cols.start)
+        self.load(core, dst, src, len(cols), len(rows) * BLOCK, ((len(rows), BLOCK, self.row),))
+
+    def feed(self, dst: Address, held: Held, side: int, part: range) -> Instruction:
+        start = held.start + part.start
+        if self.turned:
+            return Load2d(
+                dst,
+                held.address + start * BLOCK,
+                self.dtype,
+                len(part),
+                side,
+                held.size * BLOCK,
+                True,
+            )
+        return Load2d(
+            dst,
+            held.address + start // self.c0 * side * BLOCK,
+            self.dtype,
+            side,
+            len(part),
+            side * BLOCK,
+        )
+
+
+class _MatMul(Gemm):
+    out: _Matrix
+
+    def __init__(self, a: _Matrix, b: _Matrix, c: _Matrix, m: int, n: int) -> None:
+        self.a, self.b, self.out, self.m, self.n = a, b, c, m, n
+        rows, cols = ceil_div(a.side, m), ceil_div(b.side, n)
+        self.axes = [
+            Axis(prod(c.batch), "".join(x.name for x in (a, b) if any(x.strides)) or "ab"),
+            Axis(rows, "a", last_differs(rows, a.side, m)),
+            Axis(cols, "b", last_differs(cols, b.side, n)),
+        ]
+        self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, a.k, a.c0, 1
+        self.a_bytes, self.b_bytes, self.typical = a.unit_bytes(m), b.unit_bytes(n), (0, 0, 0)
+
+    def _sides(self, place: Sequence[int]) -> tuple[range, range]:
+        return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])
+
+    def extent(self, place: Sequence[int]) -> tuple[int, int]:
+        rows, cols = self._sides(place)
+        return len(rows), len(cols)
+
+    def segments(self, place: Sequence[int]) -> Iterator[Segment]:
+        rows, cols = self._sides(place)
+        a, b = (place[0] if any(x.strides) else 0 for x in (self.a, self.b))
+        yield Segment((a, rows), (b, cols), (len(rows), len(cols)), self.length)
+
+    def load_a(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        self.a.load_tile(core, dst, what, part)
+
+    def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        self.b.load_tile(core, dst, what, part)
+
+    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+        def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
+            return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
+
+        for part in chunks(size, balanced(size, most_blocks * self.unit, self.unit)):
+            yield len(part), partial(loads, part)
+
+    def store(
+        self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool
+    ) -> None:
+        (rows, cols), out = self._sides(place), self.out
+        count = round_up(len(rows), N0) if out.blocked else len(rows)
+        loops = ((count, out.row, round_up(len(cols), N0) * 4),)
+        out.store(
+            core, staging, out.at(place[0], rows.start, cols.start), src, len(cols), loops, atomic
+        )

@@ -1,0 +1,180 @@
+"""The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
+from itertools import product
+from math import prod
+from typing import Any
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core, Queue, finished
+from npusim.isa.dtypes import CUBE_SIZES
+from npusim.isa.instructions import Clear, Instruction, Mmad
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
+
+from ..loops import chunk, chunks, like_cores, unravel
+from .gemm import Held, Segment
+from .tiler import Plan, staging_queue
+
+Blocks = dict[Hashable, tuple[list[Instruction], int]]
+
+
+def cube_code(name: str, chip: Chip, dtype: str, plan: Plan, macs: int) -> Code:
+    axes, cores = plan.gemm.axes, prod(plan.parts)
+    shares = [ceil_div(axis.tiles, parts) for axis, parts in zip(axes, plan.parts, strict=True)]
+    blocks: Blocks = {}
+
+    def ranges(index: int) -> list[range]:
+        return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
+
+    def stream(index: int) -> list[Instruction]:
+        return _CoreProgram(chip, dtype, plan, blocks).emit(ranges(index))
+
+    @cache
+    def groups() -> list[list[int]]:
+        kinds = []
+        for axis, share in zip(axes, shares, strict=True):
+            seen: dict[Hashable, int] = {}
+            keys = (
+                tuple(map(axis.signature, p)) if axis.signature else len(p)
+                for p in chunks(axis.tiles, share)
+            )
+            kinds.append([seen.setdefault(key, len(seen)) for key in keys])
+        return like_cores(product(*kinds))
+
+    return Code(name, "cube", cores, stream, groups, macs, plan.describe(dtype), plan.steps)
+
+
+class _Operand:
+    """An operand's buffers in L1. A tile that is asked for twice running is loaded once."""
+
+    def __init__(
+        self,
+        core: Core,
+        queue: Queue,
+        load: Callable[[Core, Address, Any, range], None],
+        length: int,
+    ) -> None:
+        self.core, self.queue, self.load, self.length = core, queue, load, length
+        self.key: Hashable = None
+        self.address = Address("l1")
+
+    def hold(self, what: Any, total: int, start: int) -> Held:
+        part = chunk(total, self.length, start // self.length)
+        if (what, part) != self.key:
+            if self.key:
+                self.queue.free()
+            self.key = what, part
+            self.load(self.core, self.queue.alloc(), what, part)
+            self.queue.push()
+            self.address = self.queue.pop()
+        return Held(self.address, start - part.start, len(part))
+
+
+class _CoreProgram:
+    def __init__(self, chip: Chip, dtype: str, plan: Plan, blocks: Blocks) -> None:
+        self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
+        core = self.core = Core(chip)
+        gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
+        self.a, self.b = (
+            _Operand(
+                core,
+                core.queue("l1", units * nbytes, "mte2", "mte1", depth),
+                load,
+                units * gemm.unit,
+            )
+            for (units, depth), nbytes, load in (
+                (plan.a, gemm.a_bytes, gemm.load_a),
+                (plan.b, gemm.b_bytes, gemm.load_b),
+            )
+        )
+        # L0A and L0B are filled and used together, so one queue's flags serve both.
+        self.l0 = core.queue("l0a", m * plan.blocks * BLOCK, "mte1", "cube", plan.l0_depth)
+        self.l0b = [core.alloc("l0b", n * plan.blocks * BLOCK) for _ in range(plan.l0_depth)]
+        self.staging = staging_queue(core, gemm)
+        self.l0c = core.queue(
+            "l0c", m * n * 4, "cube", "vector" if self.staging else "fixpipe", plan.l0c_depth
+        )
+
+    def emit(self, ranges: Sequence[range]) -> list[Instruction]:
+        for place, sums in self._tiles(ranges):
+            m, n = self.gemm.extent(place)
+            if not m or not n:
+                continue
+            with self.l0c.write() as acc:
+                started = False
+                for turn in product(*sums):
+                    for segment in self.gemm.segments((*place, *turn)):
+                        self._multiply(segment, acc, m, n, started)
+                        started = True
+                if not started:
+                    self._zero(acc, m, n)
+            with self.l0c.read() as acc:
+                self.gemm.store(self.core, self.staging, acc, place, self.plan.split_k > 1)
+        return finished(self.core)
+
+    def _tiles(self, ranges: Sequence[range]) -> Iterator[tuple[list[int], Sequence[range]]]:
+        """The loops that leave the resident operand as it is go innermost."""
+        varies = [axis.varies for axis in self.gemm.axes if axis.varies != "k"]
+        inner = "a" if self.plan.resident == "b" else "b"
+        order = sorted(
+            range(len(varies)), key=lambda axis: (varies[axis] != "ab", varies[axis] == inner)
+        )
+        back = [order.index(axis) for axis in range(len(order))]
+        for turn in product(*(ranges[axis] for axis in order)):
+            yield [turn[position] for position in back], ranges[len(varies) :]
+
+    def _multiply(self, segment: Segment, acc: Address, m: int, n: int, started: bool) -> None:
+        stage, l0, stream = min(self.a.length, self.b.length), self.l0, self.core.stream
+        for start in range(0, segment.length, stage):
+            a = self.a.hold(segment.a, segment.length, start)
+            b = self.b.hold(segment.b, segment.length, start)
+            size, accumulate = min(stage, segment.length - start), started or start > 0
+            # What follows stays on the chip, so it repeats to the byte from tile to tile.
+            turn = l0.pushed if l0.pushed < l0.depth else l0.depth + l0.pushed % l0.depth
+            key = (
+                segment.shape,
+                a.address.offset,
+                a[1:],
+                b.address.offset,
+                b[1:],
+                size,
+                acc.offset,
+                m,
+                n,
+                accumulate,
+                turn,
+            )
+            if known := self.blocks.get(key):
+                stream += known[0]
+                l0.pushed = l0.freed = l0.pushed + known[1]
+                continue
+            first, pushed = len(stream), l0.pushed
+            for k, loads in self.gemm.steps(segment.shape, a, b, size, self.plan.blocks):
+                self._step(loads, acc, m, n, k, accumulate)
+                accumulate = True
+            self.blocks[key] = stream[first:], l0.pushed - pushed
+
+    def _step(
+        self,
+        loads: Callable[[Address, Address], Sequence[Instruction]],
+        acc: Address,
+        m: int,
+        n: int,
+        k: int,
+        accumulate: bool,
+    ) -> None:
+        l0 = self.l0
+        l0b, l0a = self.l0b[l0.pushed % l0.depth], l0.alloc()
+        self.core.stream += loads(l0a, l0b)
+        l0.push()
+        self.core.emit(Mmad(acc, l0.pop(), l0b, self.dtype, m, n, k, accumulate))
+        l0.free()
+
+    def _zero(self, acc: Address, m: int, n: int) -> None:
+        """No product lands on this tile, and only an mmad can write L0C."""
+        a, b = (round_up(rows, N0) * BLOCK for rows in (m, n))
+        k = BLOCK // CUBE_SIZES[self.dtype]
+        self._step(lambda l0a, l0b: (Clear(l0a, a), Clear(l0b, b)), acc, m, n, k, False)

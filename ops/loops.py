@@ -1,0 +1,123 @@
+"""Loop nests: cutting them into tiles, over cores, and down to what one instruction takes."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+from npusim.isa.core import Core
+from npusim.isa.dtypes import Array
+from npusim.isa.errors import ArgumentError
+from npusim.isa.instructions import Copy
+from npusim.isa.memory import Address
+from npusim.isa.spec import ceil_div, round_up
+
+Loop = tuple[int, int, int]  # count, destination stride, source stride
+ONCE: Loop = (1, 0, 0)
+
+
+class DoesNotFit(ArgumentError):
+    """Not even the smallest tile of a kernel fits the chip's buffers."""
+
+
+def balanced(total: int, most: int, multiple: int = 1) -> int:
+    """The least tile size that cuts `total` into as few tiles as a size of `most` does."""
+    most = max(most // multiple * multiple, multiple)
+    return min(round_up(ceil_div(total, ceil_div(total, most)), multiple), total)
+
+
+def chunk(total: int, size: int, index: int) -> range:
+    return range(index * size, min(total, (index + 1) * size))
+
+
+def chunks(total: int, size: int) -> list[range]:
+    return [range(start, min(total, start + size)) for start in range(0, total, size)]
+
+
+def unravel(index: int, counts: Sequence[int]) -> list[int]:
+    digits = []
+    for count in reversed(counts):
+        index, digit = divmod(index, count)
+        digits.append(digit)
+    return digits[::-1]
+
+
+def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for core, key in enumerate(keys):
+        groups[key].append(core)
+    return list(groups.values())
+
+
+@lru_cache(maxsize=1024)
+def splits(counts: tuple[int, ...], cores: int) -> tuple[Array, Array]:
+    """Every useful way to cut a grid over at most `cores` cores.
+
+    Returns the parts and the items in a part, each as [axis][way].
+    """
+    ways: list[tuple[int, ...]] = [(1,)]  # the cores used, then the parts
+    for count in counts:
+        useful = sorted(
+            {ceil_div(count, ceil_div(count, n)) for n in range(1, min(count, cores) + 1)}
+        )
+        ways = [(w[0] * n, *w[1:], n) for w in ways for n in useful if w[0] * n <= cores]
+    parts = np.array(ways, float).T[1:]
+    return parts, np.ceil(np.array(counts, float)[:, None] / parts)
+
+
+@lru_cache(maxsize=4096)
+def fuse(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
+    """The same nest in the fewest loops, the longest first."""
+    fused: list[Loop] = []
+    for count, dst, src in sorted((x for x in loops if x[0] > 1), key=lambda x: abs(x[1])):
+        if fused and (dst, src) == (fused[-1][0] * fused[-1][1], fused[-1][0] * fused[-1][2]):
+            fused[-1] = (fused[-1][0] * count, *fused[-1][1:])
+        else:
+            fused.append((count, dst, src))
+    return tuple(sorted(fused, key=lambda loop: -loop[0]))
+
+
+def offsets(loops: Sequence[Loop]) -> list[tuple[int, int]]:
+    """The destination and source offset of every turn."""
+    turns = product(*([(i * dst, i * src) for i in range(count)] for count, dst, src in loops))
+    return [(sum(dst for dst, _ in turn), sum(src for _, src in turn)) for turn in turns]
+
+
+@lru_cache(maxsize=4096)
+def _copy_plan(
+    nbytes: int, loops: tuple[Loop, ...]
+) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+    rest = list(fuse(loops))
+    for loop in rest:
+        if loop[1] == loop[2] == nbytes:
+            nbytes *= loop[0]
+            rest.remove(loop)
+            break
+    inner, outer = [*rest, ONCE, ONCE][:2]
+    return (nbytes, *inner, *outer), offsets(rest[2:])
+
+
+def strided_copy(
+    core: Core, dst: Address, src: Address, nbytes: int, loops: tuple[Loop, ...], atomic: str = ""
+) -> None:
+    """Copy runs of `nbytes` over any nest of loops, in as few instructions as it takes."""
+    (nbytes, count, dst_stride, src_stride, repeats, dst_step, src_step), turns = _copy_plan(
+        nbytes, loops
+    )
+    for to, at in turns:
+        core.emit(
+            Copy(
+                dst + to,
+                src + at,
+                nbytes,
+                count,
+                dst_stride,
+                src_stride,
+                repeats,
+                dst_step,
+                src_step,
+                atomic,
+            )
+        )

@@ -1,0 +1,59 @@
+"""cube_math_type: the type that the cube computes in."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from npusim.isa.chip import Chip
+from npusim.isa.dtypes import SIZES, promote
+from npusim.isa.errors import ArgumentError, unknown
+
+MATH_TYPES = ("keep_dtype", "allow_fp32_down_precision", "use_fp16", "use_hf32")
+
+
+class Precision(NamedTuple):
+    promoted: str  # of the inputs
+    stored: str  # what they are cast to
+    cube: str  # `stored`, or hf32
+
+
+def math_type(value: object) -> str:
+    """The name of a cube math type, given by name or by the vendor's number."""
+    name = (
+        MATH_TYPES[value]
+        if type(value) is int and 0 <= value < len(MATH_TYPES)
+        else str(value).lower()
+    )
+    if name not in MATH_TYPES:
+        raise unknown("cube_math_type", value, MATH_TYPES)
+    return name
+
+
+def precision(chip: Chip, dtypes: Sequence[str], mode: str) -> Precision:
+    have, promoted = chip.cube.dtypes, promote(*dtypes)
+    for dtype in dtypes:
+        if SIZES[dtype] == 1 and (dtype not in have or "plain_layouts" not in chip.features):
+            raise ArgumentError(
+                f"the cube of {chip.name} does not take {dtype}; cast the inputs to float16, "
+                "or use a chip with it and with plain layouts, such as ascend950"
+            )
+    if mode == "use_hf32" and "hf32" not in have:
+        raise ArgumentError(
+            f'{chip.name} has no HF32; use cube_math_type="allow_fp32_down_precision" or "use_fp16"'
+        )
+    cube = promoted
+    if mode == "use_fp16" and SIZES[promoted] > 1:
+        cube = "float16"
+        if "bfloat16" in dtypes:
+            warnings.warn(
+                "use_fp16 casts bfloat16 to float16, which overflows past 65504", stacklevel=2
+            )
+    elif promoted == "float32" and mode != "keep_dtype":
+        cube = "hf32" if "hf32" in have else "float16"
+    if cube not in have:
+        ways = '"allow_fp32_down_precision" or "use_fp16"' if cube == "float32" else '"use_fp16"'
+        raise ArgumentError(
+            f"the cube of {chip.name} takes {', '.join(have)}, not {cube}; use "
+            f"cube_math_type={ways}, or cast the inputs"
+        )
+    return Precision(promoted, "float32" if cube == "hf32" else cube, cube)

@@ -1,0 +1,137 @@
+"""An activation as planes of pixels with C0 channels each, whatever its layout in GM."""
+
+from typing import NamedTuple
+
+from npusim.isa.core import Core
+from npusim.isa.instructions import Vtranspose
+from npusim.isa.memory import Address
+from npusim.isa.spec import BLOCK, CHANNELS_LAST, TensorSpec, ceil_div, logical_shape, round_up
+
+from ..loops import Loop, strided_copy
+from ..strides import as_3d, logical_strides
+
+
+class Patch(NamedTuple):
+    """A rectangle of one plane. Planes count through (image, channel block)."""
+
+    plane: int
+    rows: range
+    cols: range
+    depth: int = 0
+
+    @property
+    def pixels(self) -> int:
+        return len(self.rows) * len(self.cols)
+
+
+class Planes:
+    """Kernels compute on [rows][cols][C0].
+
+    A channels-first tensor is turned on its way through UB.
+    """
+
+    def __init__(self, name: str, spec: TensorSpec) -> None:
+        self.name, self.spec, self.c0 = name, spec, spec.c0
+        images, self.channels, *sizes = logical_shape(spec)
+        self.image, self.channel, *strides = logical_strides(spec)
+        self.sizes, self.strides = as_3d(sizes, 1), as_3d(strides, 0)
+        self.c1 = ceil_div(self.channels, spec.c0)
+        self.count = images * self.c1
+        self.turned = not spec.is_fractal and spec.format not in CHANNELS_LAST
+
+    def lanes(self, plane: int) -> int:
+        """The channels that are moved with each pixel."""
+        return (
+            self.c0
+            if self.spec.is_fractal
+            else min(self.c0, self.channels - plane % self.c1 * self.c0)
+        )
+
+    def buffer_bytes(self, rows: int, cols: int) -> int:
+        """What a patch takes as it is loaded or stored."""
+        return self.c0 * rows * self._pitch(cols) if self.turned else rows * cols * BLOCK
+
+    def scratch_bytes(self, rows: int, cols: int) -> int:
+        return rows * cols * BLOCK if self.turned else 0
+
+    def _pitch(self, cols: int) -> int:
+        return round_up(cols * self.spec.itemsize, BLOCK)
+
+    def _burst(self, patch: Patch) -> tuple[Address, int, tuple[Loop, ...]]:
+        """The patch in GM: its address, a run, and loops of (count, UB stride, GM stride)."""
+        (image, block), (rows, cols) = (
+            divmod(patch.plane, self.c1),
+            (len(patch.rows), len(patch.cols)),
+        )
+        depth, row, col = self.strides
+        start = image * self.image + block * (1 if self.spec.is_fractal else self.c0) * self.channel
+        address = Address(
+            self.name, start + patch.depth * depth + patch.rows.start * row + patch.cols.start * col
+        )
+        lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
+        if self.turned:
+            return (
+                address,
+                cols * self.spec.itemsize,
+                ((lanes, rows * pitch, self.channel), (rows, pitch, row)),
+            )
+        return address, lanes * self.spec.itemsize, ((rows, cols * BLOCK, row), (cols, BLOCK, col))
+
+    def load(self, core: Core, buffer: Address, patch: Patch) -> None:
+        address, nbytes, loops = self._burst(patch)
+        strided_copy(core, buffer, address, nbytes, loops)
+
+    def store(self, core: Core, buffer: Address, patch: Patch) -> None:
+        address, nbytes, loops = self._burst(patch)
+        strided_copy(core, address, buffer, nbytes, tuple((n, gm, ub) for n, ub, gm in loops))
+
+    def pixels_of(self, core: Core, buffer: Address, scratch: Address, patch: Patch) -> Address:
+        """Where the pixels of a loaded patch are."""
+        if not self.turned:
+            return buffer
+        rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
+        lanes = self.lanes(patch.plane)
+        core.emit(
+            Vtranspose(
+                scratch,
+                buffer,
+                self.spec.dtype,
+                lanes,
+                cols,
+                BLOCK,
+                rows * pitch,
+                rows,
+                cols * BLOCK,
+                pitch,
+            )
+        )
+        return scratch
+
+    def pixels_for(self, buffer: Address, scratch: Address) -> Address:
+        """Where to compute a patch. `settle` then readies it for `store`."""
+        return scratch if self.turned else buffer
+
+    def settle(self, core: Core, buffer: Address, scratch: Address, patch: Patch) -> None:
+        if self.turned:
+            rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
+            lanes = self.lanes(patch.plane)
+            core.emit(
+                Vtranspose(
+                    buffer,
+                    scratch,
+                    self.spec.dtype,
+                    cols,
+                    lanes,
+                    rows * pitch,
+                    BLOCK,
+                    rows,
+                    pitch,
+                    cols * BLOCK,
+                )
+            )
+
+
+def landing(count: int, stride: int, offset: int, within: range) -> range:
+    """Those i of range(count) for which i * stride + offset lies `within`."""
+    first = max(0, ceil_div(within.start - offset, stride))
+    return range(first, max(first, min(count, ceil_div(within.stop - offset, stride))))

@@ -1,0 +1,241 @@
+"""Max pooling, forward: each window's maximum, and the mask of where it first occurs.
+
+No padding is ever stored: each tap works on the windows in which it falls inside the image. That
+is the same as padding with minus infinity.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from math import inf, prod
+from typing import NamedTuple
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core
+from npusim.isa.instructions import Vdup, Veq, Vmax, Vmul
+from npusim.isa.instructions.vector import Binary, Vsub
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
+
+from ..loops import balanced, chunk, chunks, strided_copy
+from .planes import Patch, Planes, landing
+from .tiled import TiledKernel, fit_ub, worthwhile_cores
+
+
+class PoolAxis(NamedTuple):
+    size: int
+    out: int
+    kernel: int
+    stride: int
+    pad: int  # in front
+
+    def windows(self, tap: int, pixels: range) -> range:
+        """The windows in which `tap` falls on one of `pixels`."""
+        return landing(self.out, self.stride, tap - self.pad, pixels)
+
+    def pixel(self, window: int, tap: int) -> int:
+        return window * self.stride + tap - self.pad
+
+
+class Grid(NamedTuple):
+    """An operand of a vector instruction: pixels in UB, `across` and `down` bytes apart."""
+
+    start: Address
+    across: int
+    down: int
+
+
+def grid(
+    pixels: Address,
+    patch: Patch,
+    row: int,
+    col: int,
+    steps: Sequence[int] = (1, 1),
+    nbytes: int = BLOCK,
+) -> Grid:
+    """Every `steps`th pixel of a patch, from (row, col)."""
+    first = (row - patch.rows.start) * len(patch.cols) + col - patch.cols.start
+    return Grid(pixels + first * nbytes, steps[1] * nbytes, steps[0] * len(patch.cols) * nbytes)
+
+
+def apply(
+    core: Core, kind: type[Binary], dtype: str, part: Patch, dst: Grid, a: Grid, b: Grid
+) -> None:
+    rows, cols = len(part.rows), len(part.cols)
+    across, down = (dst.across, a.across, b.across), (dst.down, a.down, b.down)
+    if all(step == cols * stride for stride, step in zip(across, down, strict=True)):
+        rows, cols = 1, rows * cols
+    core.emit(kind(dst.start, a.start, b.start, dtype, cols, rows, *across, *down))
+
+
+def mask_rows(axes: Sequence[PoolAxis], part: Patch, tap: Sequence[int]) -> Address:
+    """Where `part` starts in the mask of one tap."""
+    down, across = axes
+    plane = (part.plane * down.kernel + tap[0]) * across.kernel + tap[1]
+    return Address(
+        "mask", ((plane * down.out + part.rows.start) * across.out + part.cols.start) * BLOCK
+    )
+
+
+def pool_cores(chip: Chip, planes: Planes, axes: Sequence[PoolAxis]) -> int:
+    touched = planes.count * prod(axis.out * axis.kernel for axis in axes) * BLOCK
+    return worthwhile_cores(
+        chip, 4 * touched / chip.vector.binary_rate + planes.spec.nbytes / chip.gm_to_ub.rate
+    )
+
+
+@lru_cache(maxsize=512)
+def max_pool(chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]) -> Code:
+    kernel = _MaxPool(chip, x, y, axes)
+    return kernel.code(rows=kernel.tile[0], cols=kernel.tile[1])
+
+
+class _MaxPool(TiledKernel):
+    """A tile is rows x cols windows. If their taps do not all fit in UB, they come in parts."""
+
+    name = "MaxPool"
+
+    def __init__(
+        self, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]
+    ) -> None:
+        self.chip, self.x, self.y, self.axes = chip, Planes("x", x), Planes("y", y), axes
+        down, across = axes
+        self.cores = pool_cores(chip, self.x, axes)
+        rows = balanced(down.out, down.out * self.x.count // self.cores)
+        self.tile, self.depth = fit_ub(
+            self.name, chip, [rows, across.out, down.kernel, across.kernel], self._footprint
+        )
+        self.grid = [
+            self.x.count,
+            ceil_div(down.out, self.tile[0]),
+            ceil_div(across.out, self.tile[1]),
+        ]
+        self.steps = down.kernel * across.kernel
+
+    def _reach(self, tile: Sequence[int]) -> list[int]:
+        return [
+            min(a.size, (n - 1) * a.stride + taps)
+            for a, n, taps in zip(self.axes, tile[:2], tile[2:], strict=True)
+        ]
+
+    def _footprint(self, tile: Sequence[int], depth: int) -> int:
+        reach, windows = self._reach(tile), tile[0] * tile[1] * BLOCK
+        queued = self.x.buffer_bytes(*reach) + self.y.buffer_bytes(*tile[:2]) + windows
+        return (
+            depth * queued
+            + self.x.scratch_bytes(*reach)
+            + self.y.scratch_bytes(*tile[:2])
+            + windows
+        )
+
+    def _patch(self, plane: int, *place: int) -> Patch:
+        rows, cols = (
+            chunk(a.out, n, i) for a, n, i in zip(self.axes, self.tile, place, strict=False)
+        )
+        return Patch(plane, rows, cols)
+
+    def signature(self, *place: int) -> Hashable:
+        tile = self._patch(*place)
+        edges = [
+            (len(w), min(0, a.pixel(w[0], 0)), max(0, a.pixel(w[-1], a.kernel) - a.size))
+            for a, w in zip(self.axes, (tile.rows, tile.cols), strict=True)
+        ]
+        return self.x.lanes(tile.plane), *edges
+
+    def _parts(self, tile: Patch) -> list[tuple[Patch, Sequence[range]]]:
+        """The taps in row-major parts, each with the pixels that it reaches."""
+        parts: list[tuple[Patch, Sequence[range]]] = []
+        for taps in product(
+            *(chunks(a.kernel, n) for a, n in zip(self.axes, self.tile[2:], strict=True))
+        ):
+            rows, cols = (
+                range(max(0, a.pixel(w[0], t[0])), min(a.size, a.pixel(w[-1], t[-1]) + 1))
+                for a, w, t in zip(self.axes, (tile.rows, tile.cols), taps, strict=True)
+            )
+            parts.append((Patch(tile.plane, rows, cols), taps))
+        return parts
+
+    def _taps(
+        self, tile: Patch, reach: Patch, taps: Sequence[range], pixels: Address
+    ) -> Iterator[tuple[Sequence[int], Patch, Grid]]:
+        """Each tap, the windows in which it is inside the image, and its pixel in each."""
+        down, across = self.axes
+        for tap in product(*taps):
+            inside = (a.windows(t, range(a.size)) for a, t in zip(self.axes, tap, strict=True))
+            rows, cols = (
+                range(max(a.start, b.start), min(a.stop, b.stop))
+                for a, b in zip(inside, (tile.rows, tile.cols), strict=True)
+            )
+            first = down.pixel(rows.start, tap[0]), across.pixel(cols.start, tap[1])
+            yield (
+                tap,
+                Patch(tile.plane, rows, cols),
+                grid(pixels, reach, *first, (down.stride, across.stride)),
+            )
+
+    def start(self, core: Core) -> Callable[..., None]:
+        x, y, dtype, reach = self.x, self.y, self.x.spec.dtype, self._reach(self.tile)
+        windows = self.tile[0] * self.tile[1] * BLOCK
+        loads = core.queue("ub", x.buffer_bytes(*reach), "mte2", "vector", self.depth)
+        results = core.queue("ub", y.buffer_bytes(*self.tile[:2]), "vector", "mte3", self.depth)
+        masks = core.queue("ub", windows, "vector", "mte3", self.depth)
+        x_scratch, y_scratch = (
+            core.alloc("ub", x.scratch_bytes(*reach)),
+            core.alloc("ub", y.scratch_bytes(*self.tile[:2])),
+        )
+        unclaimed = core.alloc("ub", windows)  # 1 until a tap has taken the window's maximum
+
+        def load(patch: Patch) -> Address:
+            if loads.pushed > loads.freed:
+                loads.free()
+            with loads.write() as buffer:
+                x.load(core, buffer, patch)
+            return x.pixels_of(core, loads.pop(), x_scratch, patch)
+
+        def write_mask(
+            tile: Patch, tap: Sequence[int], part: Patch, values: Grid, maxima: Address
+        ) -> None:
+            with masks.write() as mask:
+                if part.pixels < tile.pixels:
+                    core.emit(Vdup(mask, 0.0, dtype, tile.pixels))
+                if part.pixels:
+                    corner = part.rows.start, part.cols.start
+                    apply(
+                        core,
+                        Veq,
+                        dtype,
+                        part,
+                        grid(mask, tile, *corner),
+                        values,
+                        grid(maxima, tile, *corner),
+                    )
+                    core.emit(Vmul(mask, mask, unclaimed, dtype, tile.pixels))
+                    core.emit(Vsub(unclaimed, unclaimed, mask, dtype, tile.pixels))
+            with masks.read() as mask:
+                row = len(tile.cols) * BLOCK
+                loops = ((len(tile.rows), self.axes[1].out * BLOCK, row),)
+                strided_copy(core, mask_rows(self.axes, tile, tap), mask, row, loops)
+
+        def emit(*place: int) -> None:
+            tile = self._patch(*place)
+            parts, pixels = self._parts(tile), x_scratch
+            with results.write() as buffer:
+                maxima = y.pixels_for(buffer, y_scratch)
+                core.emit(Vdup(maxima, -inf, dtype, tile.pixels))
+                core.emit(Vdup(unclaimed, 1.0, dtype, tile.pixels))
+                for patch, taps in parts:
+                    pixels = load(patch) if patch.pixels else pixels
+                    for _, part, values in self._taps(tile, patch, taps, pixels):
+                        if part.pixels:
+                            so_far = grid(maxima, tile, part.rows.start, part.cols.start)
+                            apply(core, Vmax, dtype, part, so_far, so_far, values)
+                y.settle(core, buffer, y_scratch, tile)
+            with results.read() as buffer:
+                y.store(core, buffer, tile)
+            for patch, taps in parts:
+                pixels = load(patch) if patch.pixels and len(parts) > 1 else pixels
+                for tap, part, values in self._taps(tile, patch, taps, pixels):
+                    write_mask(tile, tap, part, values, maxima)
+
+        return emit

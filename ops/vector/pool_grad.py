@@ -1,0 +1,216 @@
+"""Max pooling, backward. A core owns a tile of dx, so overlapping windows need no atomic adds."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+
+from npusim.isa.chip import Chip
+from npusim.isa.core import Core
+from npusim.isa.instructions import Vadd, Vcast, Vdup, Veq, Vmul, Vsel
+from npusim.isa.memory import Address
+from npusim.isa.program import Code
+from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
+
+from ..loops import balanced, chunk, chunks, strided_copy
+from .planes import Patch, Planes
+from .pool import Grid, PoolAxis, apply, grid, mask_rows, pool_cores
+from .tiled import TiledKernel, fit_ub
+
+Tap = tuple[Sequence[int], Patch]  # a tap, and the windows in which it falls on the tile
+
+
+@lru_cache(maxsize=512)
+def max_pool_grad(
+    chip: Chip, dx: TensorSpec, dy: TensorSpec, axes: tuple[PoolAxis, PoolAxis], masked: bool
+) -> Code:
+    """From dy and mask if `masked`, else from dy, x and y, which have the specs of dx and dy."""
+    kernel = _MaxPoolGrad(chip, dx, dy, axes, masked)
+    variant = "mask" if masked else "all-max" if kernel.adds else "all-max, no overlap"
+    return kernel.code(variant=variant, rows=kernel.tile[0], cols=kernel.tile[1])
+
+
+class _MaxPoolGrad(TiledKernel):
+    def __init__(
+        self,
+        chip: Chip,
+        dx: TensorSpec,
+        dy: TensorSpec,
+        axes: tuple[PoolAxis, PoolAxis],
+        masked: bool,
+    ) -> None:
+        self.name = "MaxPoolGradWithMask" if masked else "MaxPoolGrad"
+        self.chip, self.axes, self.masked, self.dtype = chip, axes, masked, dx.dtype
+        self.dx, self.x, self.dy, self.y = (
+            Planes("dx", dx),
+            Planes("x", dx),
+            Planes("dy", dy),
+            Planes("y", dy),
+        )
+        self.adds = any(axis.kernel > axis.stride for axis in axes)
+        self.widening = 4 // dx.itemsize  # sums are kept in float32
+        down, across = axes
+        self.cores = pool_cores(chip, self.dx, axes)
+        rows = balanced(down.size, down.size * self.dx.count // self.cores)
+        self.tile, self.depth = fit_ub(
+            self.name, chip, [rows, across.size, down.kernel, across.kernel], self._footprint
+        )
+        self.grid = [
+            self.dx.count,
+            ceil_div(down.size, self.tile[0]),
+            ceil_div(across.size, self.tile[1]),
+        ]
+        self.steps = down.kernel * across.kernel
+
+    def _sizes(self, tile: Sequence[int]) -> tuple[list[int], dict[str, int]]:
+        """The bytes of the three queues (dx, dy with y, and x or the mask), and of the scratch."""
+        pairs = list(zip(self.axes, tile[:2], tile[2:], strict=True))
+        reach = [min(a.out, ceil_div(n + taps - 1, a.stride)) for a, n, taps in pairs]
+        one_tap = (
+            ceil_div(tile[0], self.axes[0].stride) * ceil_div(tile[1], self.axes[1].stride) * BLOCK
+        )
+        big, small = self.dx.buffer_bytes(*tile[:2]), self.dy.buffer_bytes(*reach)
+        scratch = {"dx": self.dx.scratch_bytes(*tile[:2]), "dy": self.dy.scratch_bytes(*reach)}
+        if not self.masked:
+            scratch |= {"x": scratch["dx"], "y": scratch["dy"]}
+        if self.adds:
+            scratch |= {
+                "term": one_tap,
+                "wide": one_tap * self.widening,
+                "sum": tile[0] * tile[1] * BLOCK * self.widening,
+            }
+        return [big, small, one_tap] if self.masked else [big, 2 * small, big], scratch
+
+    def _footprint(self, tile: Sequence[int], depth: int) -> int:
+        queues, scratch = self._sizes(tile)
+        return depth * sum(queues) + sum(scratch.values())
+
+    def _patch(self, plane: int, *place: int) -> Patch:
+        rows, cols = (
+            chunk(a.size, n, i) for a, n, i in zip(self.axes, self.tile, place, strict=False)
+        )
+        return Patch(plane, rows, cols)
+
+    def signature(self, *place: int) -> Hashable:
+        tile = self._patch(*place)
+        sides = [
+            (
+                len(pixels),
+                pixels.start % a.stride,
+                *(len(a.windows(tap, pixels)) for tap in range(a.kernel)),
+            )
+            for a, pixels in zip(self.axes, (tile.rows, tile.cols), strict=True)
+        ]
+        return self.dx.lanes(tile.plane), *sides
+
+    def _parts(self, tile: Patch) -> Iterator[tuple[Patch, list[Tap]]]:
+        """The taps in parts, each with all the windows that it needs."""
+        down, across = self.axes
+        for part in product(chunks(down.kernel, self.tile[2]), chunks(across.kernel, self.tile[3])):
+            rows = {i: w for i in part[0] if (w := down.windows(i, tile.rows))}
+            cols = {j: w for j in part[1] if (w := across.windows(j, tile.cols))}
+            if rows and cols:
+                high, wide = (
+                    range(min(w.start for w in s.values()), max(w.stop for w in s.values()))
+                    for s in (rows, cols)
+                )
+                taps: list[Tap] = [
+                    ((i, j), Patch(tile.plane, rows[i], cols[j])) for i in rows for j in cols
+                ]
+                yield Patch(tile.plane, high, wide), taps
+
+    def _under(self, pixels: Address, tile: Patch, tap: Tap, nbytes: int = BLOCK) -> Grid:
+        """The pixels of the tile on which a tap falls."""
+        (down, across), ((i, j), part) = self.axes, tap
+        first = down.pixel(part.rows.start, i), across.pixel(part.cols.start, j)
+        return grid(pixels, tile, *first, (down.stride, across.stride), nbytes)
+
+    def _accumulate(self, core: Core, scratch: dict[str, Address], tile: Patch, tap: Tap) -> None:
+        part, pixel, term = tap[1], BLOCK * self.widening, scratch["term"]
+        if self.widening > 1:
+            term = scratch["wide"]
+            core.emit(Vcast(term, scratch["term"], "float32", self.dtype, part.pixels * self.dx.c0))
+        for block in range(0, pixel, BLOCK):
+            total = self._under(scratch["sum"] + block, tile, tap, pixel)
+            apply(
+                core,
+                Vadd,
+                "float32",
+                part,
+                total,
+                total,
+                Grid(term + block, pixel, len(part.cols) * pixel),
+            )
+
+    def start(self, core: Core) -> Callable[..., None]:
+        dtype, (queued, sizes) = self.dtype, self._sizes(self.tile)
+        stores = core.queue("ub", queued[0], "vector", "mte3", self.depth)
+        gradients = core.queue("ub", queued[1], "mte2", "vector", self.depth)
+        selectors = core.queue("ub", queued[2], "mte2", "vector", self.depth)
+        scratch = {name: core.alloc("ub", nbytes) for name, nbytes in sizes.items()}
+
+        def from_mask(term: Grid, tap: Tap, dy: Grid) -> None:
+            part, row = tap[1], len(tap[1].cols) * BLOCK
+            with selectors.write() as mask:
+                loops = ((len(part.rows), row, self.axes[1].out * BLOCK),)
+                strided_copy(core, mask, mask_rows(self.axes, part, tap[0]), row, loops)
+            with selectors.read() as mask:
+                apply(core, Vmul, dtype, part, term, Grid(mask, BLOCK, row), dy)
+
+        def scatter(tile: Patch, dx: Address, x: Address | None) -> None:
+            for reach, taps in self._parts(tile):
+                with gradients.write() as buffer:
+                    self.dy.load(core, buffer, reach)
+                    if x:
+                        self.y.load(core, buffer + queued[1] // 2, reach)
+                with gradients.read() as buffer:
+                    dy = self.dy.pixels_of(core, buffer, scratch["dy"], reach)
+                    y = x and self.y.pixels_of(core, buffer + queued[1] // 2, scratch["y"], reach)
+                    for tap in taps:
+                        part, corner = tap[1], (tap[1].rows.start, tap[1].cols.start)
+                        term = (
+                            grid(scratch["term"], part, *corner)
+                            if self.adds
+                            else self._under(dx, tile, tap)
+                        )
+                        if x and y:
+                            apply(
+                                core,
+                                Veq,
+                                dtype,
+                                part,
+                                term,
+                                self._under(x, tile, tap),
+                                grid(y, reach, *corner),
+                            )
+                            apply(core, Vsel, dtype, part, term, term, grid(dy, reach, *corner))
+                        else:
+                            from_mask(term, tap, grid(dy, reach, *corner))
+                        if self.adds:
+                            self._accumulate(core, scratch, tile, tap)
+
+        def emit(*place: int) -> None:
+            tile = self._patch(*place)
+            with stores.write() as buffer:
+                dx = self.dx.pixels_for(buffer, scratch["dx"])
+                core.emit(
+                    Vdup(
+                        scratch.get("sum", dx),
+                        0.0,
+                        dtype,
+                        tile.pixels * (self.widening if self.adds else 1),
+                    )
+                )
+                if self.masked:
+                    scatter(tile, dx, None)
+                else:
+                    with selectors.write() as loaded:
+                        self.x.load(core, loaded, tile)
+                    with selectors.read() as loaded:
+                        scatter(tile, dx, self.x.pixels_of(core, loaded, scratch["x"], tile))
+                if self.adds:
+                    core.emit(Vcast(dx, scratch["sum"], dtype, "float32", tile.pixels * self.dx.c0))
+                self.dx.settle(core, buffer, scratch["dx"], tile)
+            with stores.read() as buffer:
+                self.dx.store(core, buffer, tile)
+
+        return emit
