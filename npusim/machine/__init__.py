@@ -1,0 +1,1 @@
+"""The machine: the executor, the timing engine and the checker. It knows no operator."""

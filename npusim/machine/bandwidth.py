@@ -1,0 +1,90 @@
+"""GM transfers in flight, sharing the bandwidth of HBM and L2."""
+
+from collections.abc import Callable
+from math import ceil
+from typing import Any
+
+import simpy
+
+_SLACK = 1e-6  # cycles; keeps rounding noise from costing a whole one
+
+
+class Flow:
+    """One transfer on each of `cores` cores. `hbm` and `l2` are its shares at full speed."""
+
+    __slots__ = ("cores", "done", "hbm", "l2", "left", "speed")
+
+    def __init__(
+        self, cycles: int, hbm: float, l2: float, cores: int, done: Callable[[], None]
+    ) -> None:
+        self.left = float(cycles)
+        self.hbm, self.l2, self.cores, self.done = hbm, l2, cores, done
+        self.speed = 1.0
+
+
+class SharedMemory:
+    def __init__(self, env: simpy.Environment, record: bool) -> None:
+        self.env = env
+        self.hbm_load: list[tuple[int, float]] = []  # (cycle, share of the bandwidth in use)
+        self._record = record
+        self._flows: list[Flow] = []
+        self._settled = 0
+        self._alarm: simpy.Timeout | None = None
+        self._finishing = False
+
+    def start(self, at: int, flow: Flow) -> None:
+        if self._finishing and at == self._settled:
+            self._flows.append(flow)
+        else:
+            self.env.timeout(at - self.env.now, flow).callbacks.append(self._arrive)
+
+    def _arrive(self, event: Any) -> None:
+        self._settle()
+        self._flows.append(event.value)
+        self._share()
+
+    def _ring(self, event: Any) -> None:
+        if event is not self._alarm:
+            return
+        self._settle()
+        finished = [flow for flow in self._flows if flow.left <= _SLACK]
+        self._flows = [flow for flow in self._flows if flow.left > _SLACK]
+        self._finishing = True
+        for flow in finished:
+            flow.done()
+        self._finishing = False
+        self._share()
+
+    def _settle(self) -> None:
+        elapsed, self._settled = int(self.env.now) - self._settled, int(self.env.now)
+        for flow in self._flows:
+            flow.left -= elapsed * flow.speed
+
+    def _share(self) -> None:
+        flows, hbm, l2 = self._flows, 0.0, 0.0
+        for flow in flows:
+            flow.speed = 1.0
+            hbm += flow.hbm * flow.cores
+            l2 += flow.l2 * flow.cores
+        if hbm > 1:
+            _throttle(flows, [flow.hbm for flow in flows])
+        if l2 > 1:
+            _throttle(flows, [flow.l2 * flow.speed for flow in flows])
+        if self._record:
+            self.hbm_load.append((self._settled, sum(f.hbm * f.cores * f.speed for f in flows)))
+        if flows:
+            soonest = min([(flow.left - _SLACK) / flow.speed for flow in flows])
+            self._alarm = self.env.timeout(max(0, ceil(soonest)))
+            self._alarm.callbacks.append(self._ring)
+
+
+def _throttle(flows: list[Flow], wants: list[float]) -> None:
+    """Max-min fairness: modest transfers get what they want, and the rest split what is left."""
+    left, cores = 1.0, sum([flow.cores for flow in flows])
+    for index in sorted(range(len(flows)), key=wants.__getitem__):
+        flow, want, fair = flows[index], wants[index], left / cores
+        if want > fair:
+            flow.speed *= fair / want
+            want = fair
+        left -= want * flow.cores
+        cores -= flow.cores

@@ -1,0 +1,73 @@
+"""The numbers: every core's instructions, run on bytes."""
+
+import os
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from npusim.isa.chip import Chip, buffer_size
+from npusim.isa.dtypes import Array, numpy_dtype
+from npusim.isa.errors import ArgumentError
+from npusim.isa.instructions.base import buffers_of
+from npusim.isa.memory import NAN_BYTE, Memories
+from npusim.isa.program import Kernel, Program, gm_bytes, lifetimes
+
+from .order import legal_order
+
+
+def execute(
+    program: Program, chip: Chip, inputs: Sequence[Array], core_done: Callable[[], None]
+) -> tuple[Array | None, ...]:
+    gm: dict[str, Array] = {}
+    for name, array in zip(program.input_names, inputs, strict=True):
+        dense = np.ascontiguousarray(array, numpy_dtype(program.tensors[name].dtype))
+        gm[name] = dense.reshape(-1).view(np.uint8)
+        gm[name].flags.writeable = False
+    outputs = {name for name in program.output_names if name}
+    gm |= {name: _poisoned(program, name) for name in outputs}
+    memories = Memories(chip)
+    with np.errstate(all="ignore"):  # the hardware overflows in silence
+        for kernel, born, dead in lifetimes(program):
+            gm |= {name: _poisoned(program, name) for name in born}
+            memories.spaces |= {local: gm[name] for local, name in kernel.tensors.items()}
+            _run_kernel(kernel, memories, program.lowered, core_done)
+            for local in kernel.tensors:
+                del memories.spaces[local]
+            for name in dead:
+                del gm[name]
+    return tuple(
+        gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
+        if name and spec
+        else None
+        for name, spec in zip(program.output_names, program.outputs, strict=True)
+    )
+
+
+def _poisoned(program: Program, name: str) -> Array:
+    return np.full(program.tensors[name].nbytes, NAN_BYTE, np.uint8)
+
+
+def _run_kernel(
+    kernel: Kernel, memories: Memories, lowered: bool, core_done: Callable[[], None]
+) -> None:
+    code, chip = kernel.code, memories.chip
+    for core in range(code.cores):
+        for name in buffers_of(chip, code.unit):
+            memories.poison(name, buffer_size(chip, name))
+        stream = code.stream(core)
+        if not lowered:  # lowering never waits for a flag before it sets it
+            stream = [stream[place] for place in legal_order(stream)[0]]
+        for instruction in stream:
+            instruction.execute(memories)
+        core_done()
+
+
+def require_host_memory(program: Program) -> None:
+    if not hasattr(os, "sysconf"):
+        return
+    have, need = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), gm_bytes(program)
+    if need > have:
+        raise ArgumentError(
+            f"the numbers need {need:,} bytes, but this computer has {have:,}; "
+            "use a smaller batch, or pass TensorSpecs to get the timing only"
+        )

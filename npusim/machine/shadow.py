@@ -1,0 +1,85 @@
+"""For the checker: who last read and wrote each part of a memory."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+
+from npusim.isa.dtypes import Array
+from npusim.isa.memory import Region
+
+Spans = tuple[Array, Array]  # starts and ends
+Cells = slice | Array
+EARLIER = "an earlier core"
+_CONFLICTS = {
+    "read": ("write", "add"),
+    "add": ("write", "read"),
+    "write": ("write", "add", "read"),
+}
+
+
+def spans(region: Region) -> Spans:
+    start, nbytes, loops = region.merged()
+    starts = np.array([start.offset])
+    for count, stride in loops:
+        if stride:
+            starts = (starts[:, None] + np.arange(count) * stride).ravel()
+    return starts, starts + nbytes
+
+
+class Shadow:
+    """Cuts a memory into cells at every edge of an access, so its size does not matter."""
+
+    def __init__(self, accesses: Iterable[Region], written: Spans) -> None:
+        by_shape = {(r.start.offset, r.nbytes, r.loops): r for r in accesses}
+        found = {key: spans(region) for key, region in by_shape.items()}
+        self.edges = np.unique(np.concatenate([*written, *(e for s in found.values() for e in s)]))
+        self._cells = {key: self._cover(runs) for key, runs in found.items()}
+        self.written = np.zeros(max(len(self.edges) - 1, 0), bool)
+        self.written[self._cover(written)] = True
+        # By (kind of access, pipe): the stamp of the last such access to each cell.
+        self._last: dict[tuple[str, str], Array] = {}
+
+    def _cover(self, runs: Spans) -> Cells:
+        low, high = (np.searchsorted(self.edges, edge) for edge in runs)
+        if len(low) == 1:
+            return slice(int(low[0]), int(high[0]))
+        lengths = high - low
+        cells: Array = np.repeat(high - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+        return cells
+
+    def cells(self, region: Region) -> Cells:
+        return self._cells[region.start.offset, region.nbytes, region.loops]
+
+    def bytes_of(self, cells: Cells, chosen: Array) -> tuple[int, int]:
+        """The first run of bytes among the chosen cells."""
+        picked = np.unique(np.arange(len(self.written))[cells][chosen])
+        run = picked[picked - picked[0] == np.arange(len(picked))]
+        return int(self.edges[run[0]]), int(self.edges[run[-1] + 1])
+
+    def conflicts(
+        self, cells: Cells, kind: str, pipe: str, finished: Mapping[str, int]
+    ) -> Iterator[tuple[str, int, tuple[int, int]]]:
+        """(kind, stamp, bytes) of earlier accesses that may not have finished by this one."""
+        for (other, other_pipe), stamps in self._last.items():
+            if other_pipe != pipe and other in _CONFLICTS[kind]:
+                latest = int(stamps[cells].max())
+                if latest > finished.get(other_pipe, -1):
+                    yield other, latest, self.bytes_of(cells, stamps[cells] == latest)
+
+    def record(self, cells: Cells, kind: str, pipe: str, stamp: int) -> None:
+        if (kind, pipe) not in self._last:
+            self._last[kind, pipe] = np.full(len(self.written), -1)
+        self._last[kind, pipe][cells] = stamp
+        if kind != "read":
+            self.written[cells] = True
+
+    def next_core(self) -> None:
+        """No flag orders one core against another, so all that came before is unfinished."""
+        merged: dict[tuple[str, str], Array] = {}
+        for (kind, _), stamps in self._last.items():
+            merged[kind, EARLIER] = np.maximum(stamps, merged.get((kind, EARLIER), -1))
+        self._last = merged
+
+    def written_spans(self) -> Spans:
+        steps = np.diff(np.concatenate([[0], self.written, [0]]))[: len(self.edges)]
+        return self.edges[steps == 1], self.edges[steps == -1]

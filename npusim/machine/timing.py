@@ -1,0 +1,168 @@
+"""The time: kernels one after another, each on SimPy with one core for each group of like cores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from math import ceil
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import simpy
+
+from npusim.isa import limits
+from npusim.isa.chip import Chip, launch_cycles, per_cycle
+from npusim.isa.errors import ArgumentError
+from npusim.isa.instructions import PIPES, Cost
+from npusim.isa.program import Code, Kernel, Program, lifetimes
+from npusim.traces.kernel import CoreEvents, Events, KernelResult
+
+from .bandwidth import SharedMemory
+from .checker import CheckError
+from .l2 import L2, Traffic, hbm_efficiency, miss_rates
+from .pipes import CoreRun, CoreWork
+
+Residency = tuple[tuple[str, int, int], ...]  # each tensor's name in the code, size, bytes in L2
+_timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]]]] = (
+    WeakKeyDictionary()
+)
+
+
+def require_steps(program: Program) -> None:
+    for kernel in program.kernels:
+        if kernel.code.steps > limits.STEPS_PER_CORE:
+            raise ArgumentError(
+                f"{kernel.name} would take {kernel.code.steps:,} tile steps on a core; the limit "
+                "is "
+                f"{limits.STEPS_PER_CORE:,}. Use a smaller batch, larger buffers or another route"
+            )
+
+
+def time_program(program: Program, chip: Chip, warm: bool) -> list[KernelResult]:
+    sizes = {name: spec.nbytes for name, spec in program.tensors.items()}
+    l2 = L2(chip.l2.size)
+    if warm:  # an allocator hands out recently used memory, so the outputs' lines are there too
+        l2.preload(
+            {name: sizes[name] for name in (*program.input_names, *program.output_names) if name}
+        )
+    results = []
+    for kernel, _, dead in lifetimes(program):
+        names = kernel.tensors
+        held = tuple((local, sizes[n], l2.resident.get(n, 0)) for local, n in names.items())
+        known = _timed.setdefault(kernel.code, {})
+        if (chip, held) not in known:
+            run = KernelRun(kernel.code, chip, held)
+            known[chip, held] = run.summary(), run.traffic
+        result, traffic = known[chip, held]
+        l2.touch({names[n]: min(t.size, t.read + t.written) for n, t in traffic.items()})
+        for name in dead:
+            l2.drop(name)
+        events = partial(_events, kernel, chip, held)
+        results.append(replace(result, layer=kernel.layer, _kernel=kernel, _events=events))
+    return results
+
+
+def _events(kernel: Kernel, chip: Chip, held: Residency) -> Events:
+    """Per-instruction times are not kept: a trace plays the kernel again."""
+    return KernelRun(kernel.code, chip, held, record=True).events()
+
+
+class KernelRun:
+    def __init__(self, code: Code, chip: Chip, held: Residency, record: bool = False) -> None:
+        self.code, self.chip = code, chip
+        self.groups = code.groups()
+        self.launch = round(launch_cycles(chip, code.unit, code.cores))
+        works = [CoreWork(code.stream(group[0]), chip) for group in self.groups]
+        self.moved: Counter[tuple[str, str]] = Counter()
+        for group, work in zip(self.groups, works, strict=True):
+            self.moved.update({key: nbytes * len(group) for key, nbytes in work.moved.items()})
+        self.traffic = {
+            n: Traffic(size, self._bytes(n, False), self._bytes(n, True)) for n, size, _ in held
+        }
+        self.misses = miss_rates(chip, self.traffic, {name: nbytes for name, _, nbytes in held})
+        self.hbm_read, self.hbm_written = (
+            sum(
+                self._bytes(name, write) * rate
+                for (name, w), rate in self.misses.items()
+                if w == write
+            )
+            for write in (False, True)
+        )
+        efficiency = hbm_efficiency(chip, self.hbm_read, self.hbm_written)
+        self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
+        self.memory = SharedMemory(simpy.Environment(), record)
+        demand = cache(self._demand)
+        self.runs = [
+            CoreRun(work, len(group), self.memory, demand, record)
+            for group, work in zip(self.groups, works, strict=True)
+        ]
+        self.memory.env.run()
+        if any(run.end is None for run in self.runs):
+            raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
+
+    def _bytes(self, name: str, write: bool) -> int:
+        return sum(
+            n for (path, t), n in self.moved.items() if t == name and path.endswith("gm") == write
+        )
+
+    def _demand(self, cost: Cost) -> tuple[int, float, float]:
+        chip, write = self.chip, cost.path.endswith("gm")
+        missed, cycles = cost.nbytes * self.misses[cost.tensor, write], cost.cycles
+        if cost.path.startswith("gm>l"):
+            cycles = max(cycles, missed / chip.hbm.cube_core_rate)
+        alone = ceil(cycles - 1e-6) or 1
+        l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
+        return alone, missed / self.hbm_rate / alone, cost.wire_bytes / l2_rate / alone
+
+    def summary(self) -> KernelResult:
+        code, runs = self.code, self.runs
+        waiting: dict[str, Counter[str]] = defaultdict(Counter)
+        for run in runs:
+            for pipe, causes in run.waiting().items():
+                waiting[pipe].update({cause: n * run.cores for cause, n in causes.items() if n})
+        paths: Counter[str] = Counter()
+        for (path, _), nbytes in self.moved.items():
+            paths[path] += nbytes
+        cycles = self.launch + max(run.end or 0 for run in runs)
+        issued = sum(run.work.macs * run.cores for run in runs)
+        read = sum(traffic.read for traffic in self.traffic.values())
+        return KernelResult(
+            name=code.name,
+            layer="",
+            unit=code.unit,
+            cores=code.cores,
+            cycles=cycles,
+            time_us=cycles / self.chip.clock_mhz,
+            macs=issued if code.macs is None else code.macs,
+            busy={pipe: sum(r.busy[pipe] * r.cores for r in runs) / code.cores for pipe in PIPES},
+            waiting={pipe: _mean(waiting[pipe], code.cores) for pipe in PIPES if waiting[pipe]},
+            bytes=dict(sorted(paths.items())),
+            hbm_bytes=round(self.hbm_read + self.hbm_written),
+            l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
+            tiling=dict(code.tiling),
+            launch_cycles=self.launch,
+            _issued_macs=issued,
+            _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
+            _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
+        )
+
+    def events(self) -> Events:
+        cores = [
+            self._core_events(group, run) for group, run in zip(self.groups, self.runs, strict=True)
+        ]
+        load = [(self.launch + at, share * self.hbm_rate) for at, share in self.memory.hbm_load]
+        return Events(cores, load)
+
+    def _core_events(self, group: Sequence[int], run: CoreRun) -> CoreEvents:
+        stream = self.code.stream(group[0])
+        logs = dict(zip(PIPES, map(iter, run.times), strict=True))
+        logs["scalar"] = ((start, start) for start, _ in run.issuing[1:])  # the barriers
+        times = [next(logs[instruction.pipe]) for instruction in stream]
+        start, end = np.array(times, np.int64).reshape(-1, 2).T + self.launch
+        issuing = [(self.launch + at, self.launch + at + n) for at, n in run.issuing if n]
+        return CoreEvents(tuple(group), stream, start, end, issuing)
+
+
+def _mean(totals: Mapping[str, int], cores: int) -> dict[str, float]:
+    return {cause: cycles / cores for cause, cycles in sorted(totals.items())}

@@ -1,0 +1,123 @@
+"""What one kernel did, and what bounds it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from npusim.isa.dtypes import Array
+from npusim.isa.instructions import Barrier, Flag, Instruction
+from npusim.isa.program import Kernel
+
+_PATHS_OF = {
+    "mte1": ("l1>",),
+    "mte2": ("gm>",),
+    "mte3": ("ub>",),
+    "fixpipe": ("l0c>",),
+}
+
+
+class CoreEvents(NamedTuple):
+    """When each instruction of the first of a group of like cores ran, from the kernel's start."""
+
+    cores: tuple[int, ...]
+    stream: Sequence[Instruction]
+    start: Array
+    end: Array
+    issuing: list[tuple[int, int]]  # when the scalar pipe was busy
+
+    def work(self) -> list[int]:
+        """The places of the instructions that take time, which flags and barriers do not."""
+        return [i for i, x in enumerate(self.stream) if not isinstance(x, Flag | Barrier)]
+
+
+class Events(NamedTuple):
+    groups: list[CoreEvents]
+    hbm_load: list[tuple[int, float]]  # (cycle, bytes per cycle from then on)
+
+    @property
+    def slowest(self) -> CoreEvents:
+        return max(self.groups, key=lambda group: group.end.max(initial=0))
+
+
+@dataclass(frozen=True)
+class KernelResult:
+    """One launch. Times by pipe are in cycles, as a mean over the cores used."""
+
+    name: str
+    layer: str
+    unit: str
+    cores: int
+    cycles: int
+    time_us: float
+    macs: int  # useful ones
+    busy: dict[str, float] = field(repr=False)
+    waiting: dict[str, dict[str, float]] = field(repr=False)  # by pipe, then by what it waited for
+    bytes: dict[str, int] = field(repr=False)  # by path, such as "gm>l1", over all cores
+    hbm_bytes: int = field(repr=False)
+    l2_hit_rate: float = field(repr=False)  # of the bytes read
+    tiling: dict[str, Any] = field(repr=False)
+    launch_cycles: int = field(repr=False)
+    _issued_macs: int = field(repr=False)
+    _hbm_cycles: float = field(repr=False)
+    _mean_core_cycles: float = field(repr=False, compare=False)
+    _kernel: Kernel | None = field(default=None, repr=False, compare=False)
+    _events: Callable[[], Events] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def padding_share(self) -> float:
+        """The share of the cube's work that went to padding and to inserted zeros."""
+        return max(0.0, 1 - self.macs / self._issued_macs) if self._issued_macs else 0.0
+
+    @property
+    def bound(self) -> str:
+        """launch, uneven cores, HBM, cube, vector, scalar, or a transfer path such as "gm>l1"."""
+        body = self.cycles - self.launch_cycles
+        pipe = max(self.busy, key=self.busy.__getitem__)
+        if self.launch_cycles >= body:
+            return "launch"
+        if self._hbm_cycles >= 0.75 * body and pipe not in ("cube", "vector"):
+            return "HBM"
+        if self._mean_core_cycles < 0.7 * body:
+            return "uneven cores"
+        paths = [path for path in self.bytes if path.startswith(_PATHS_OF.get(pipe, ()))]
+        return max(paths, key=self.bytes.__getitem__, default=pipe)
+
+    @cached_property
+    def peak_buffers(self) -> dict[str, int]:
+        """The highest byte that a core touches in each on-chip buffer."""
+        peaks: dict[str, int] = {}
+        for instruction in self._instructions():
+            for region in instruction.writes():
+                if region.start.memory != "gm":
+                    peaks[region.start.memory] = max(
+                        peaks.get(region.start.memory, 0), region.span[1]
+                    )
+        return dict(sorted(peaks.items()))
+
+    def _instructions(self) -> Iterator[Instruction]:
+        code = launched(self).code
+        for group in code.groups():
+            yield from set(code.stream(group[0]))
+
+
+def launched(result: KernelResult) -> Kernel:
+    assert result._kernel is not None
+    return result._kernel
+
+
+def replays(kernels: Sequence[KernelResult]) -> tuple[list[KernelResult], list[int]]:
+    """The distinct launches among `kernels`, and which of them each one repeats."""
+    distinct = {kernel._events: kernel for kernel in kernels}
+    number = {key: index for index, key in enumerate(distinct)}
+    return list(distinct.values()), [number[kernel._events] for kernel in kernels]
+
+
+def events(result: KernelResult) -> Events:
+    assert result._events is not None
+    return result._events()
+
+
+def as_dict(result: KernelResult) -> dict[str, Any]:
+    names = [f.name for f in fields(result) if not f.name.startswith("_")]
+    return {name: getattr(result, name) for name in (*names, "bound", "padding_share")}

@@ -1,0 +1,225 @@
+"""Chrome/Perfetto JSON: a process for each core, a thread for each pipe, and a kernel track."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count, islice
+from typing import Any
+
+from npusim.isa.disassembler import instruction_text
+from npusim.isa.errors import ArgumentError, shown, unknown
+from npusim.isa.files import PathLike, replacing
+from npusim.isa.instructions import PIPES, Flag, Instruction, SetFlag, WaitFlag
+
+from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
+from .result import Result, with_starts
+
+VERSION = 1
+BUDGET_BYTES = 46_000_000
+_KERNEL_BYTES = 500  # of a slice on the kernel track, without its layer's name
+_SAMPLE_BYTES = 100  # of a counter's sample
+
+
+def save_trace(result: Result, path: PathLike, full: Iterable[str] | bool) -> None:
+    layers = dict.fromkeys(kernel.layer for kernel in result.kernels)
+    if not isinstance(full, bool | Iterable):
+        raise ArgumentError(f"full is {shown(full)}, but must be layer names, or True for all")
+    chosen = (
+        set(layers if full else ())
+        if isinstance(full, bool)
+        else {full}
+        if isinstance(full, str)
+        else set(full)
+    )
+    for name in chosen - set(layers):
+        raise unknown("layer", name, layers)
+    trace = _Trace(result, chosen)
+    with replacing(path) as temporary, temporary.open("w", encoding="ascii") as file:
+        file.write('{"displayTimeUnit":"ns","traceEvents":[\n')
+        file.writelines(
+            (",\n" if index else "") + event for index, event in enumerate(trace.events())
+        )
+        about = {
+            "version": VERSION,
+            "chip": result.chip.name,
+            "left_out": trace.left_out(),
+            "not_simulated": dict(result.skipped),
+        }
+        file.write(f'\n],"otherData":{json.dumps(about)}}}\n')
+
+
+def _event(**fields: Any) -> str:
+    return json.dumps(fields, separators=(",", ":"))
+
+
+def _core_bytes(group: CoreEvents) -> int:
+    """An upper estimate, from one instruction of each kind."""
+    samples = {type(x): x for x in group.stream}
+    sizes = {
+        kind: 250 if isinstance(x, Flag) else 190 + len(instruction_text(x, {}))
+        for kind, x in samples.items()
+    }
+    return 200 + sum(sizes[type(x)] for x in group.stream)
+
+
+class _Trace:
+    def __init__(self, result: Result, chosen: set[str]) -> None:
+        self.result, self.chosen, self.mhz = result, chosen, result.chip.clock_mhz
+        distinct, self.which = replays(result.kernels)
+        self.recorded = [events(kernel) for kernel in distinct]
+        self.sizes = [
+            sum(_core_bytes(g) * len(g.cores) for g in r.groups) + _SAMPLE_BYTES * len(r.hbm_load)
+            for r in self.recorded
+        ]
+        self.allowance = self._allowance()
+        self.cut = 0
+        self._flows = count(1)
+        self._named: set[tuple[int, int]] = set()
+        self._texts: dict[Instruction, str] = {}
+
+    def _allowance(self) -> float:
+        """The most bytes that any one kernel may take, for all to fit the budget."""
+        kernels = self.result.kernels
+        left = BUDGET_BYTES - sum(
+            _KERNEL_BYTES + len(json.dumps(k.layer + k.name)) for k in kernels
+        )
+        sizes = sorted(
+            self.sizes[i]
+            for i, k in zip(self.which, kernels, strict=True)
+            if k.layer not in self.chosen
+        )
+        for done, size in enumerate(sizes):
+            if size * (len(sizes) - done) > left:
+                return max(0, left / (len(sizes) - done))
+            left -= size
+        return float("inf")
+
+    def left_out(self) -> str:
+        if not self.cut:
+            return ""
+        return (
+            f"{self.cut} of {len(self.result.kernels)} kernels are left out in part, to stay "
+            "under 50 MB: each shows "
+            "its slowest core only, as far as its `shown` says. Ask for layers in full with "
+            "full=[...] or --full."
+        )
+
+    def events(self) -> Iterator[str]:
+        yield from self._names(0, 0, self.result.chip.name, "kernels")
+        for (start, kernel), index in zip(with_starts(self.result), self.which, strict=True):
+            whole = kernel.layer in self.chosen or self.sizes[index] <= self.allowance
+            yield from self._kernel(kernel, start, self.recorded[index], whole)
+        if self.cut:
+            yield _event(
+                ph="i", s="g", pid=0, tid=0, ts=0, name="left out", args={"note": self.left_out()}
+            )
+
+    def _names(self, pid: int, tid: int, process: str, thread: str) -> Iterator[str]:
+        if (pid, -1) not in self._named:
+            yield _event(ph="M", pid=pid, name="process_name", args={"name": process})
+            yield _event(ph="M", pid=pid, name="process_sort_index", args={"sort_index": pid})
+        if (pid, tid) not in self._named:
+            yield _event(ph="M", pid=pid, tid=tid, name="thread_name", args={"name": thread})
+        self._named |= {(pid, -1), (pid, tid)}
+
+    def _times(self, start: int, end: int) -> tuple[float, float]:
+        """Viewers round ts and dur to nanoseconds apart; that must not make neighbours overlap."""
+        ts, stop = start / self.mhz, end / self.mhz
+        room = round(stop * 1000) - round(ts * 1000)
+        return round(ts, 7), round(min(stop - ts, (room + 0.499) / 1000), 7)
+
+    def _kernel(
+        self, kernel: KernelResult, origin: int, recorded: Events, whole: bool
+    ) -> Iterator[str]:
+        code, slowest, load = launched(kernel).code, recorded.slowest, recorded.hbm_load
+        most = len(slowest.stream)
+        if not whole:
+            self.cut += 1
+            most = min(most, int(most * 0.95 * self.allowance / _core_bytes(slowest)))
+            load = [(0, kernel.hbm_bytes / kernel.cycles)]
+        shown = (
+            "all"
+            if whole
+            else f"core {slowest.cores[0]}: {most} of {len(slowest.stream)} instructions"
+        )
+        ts, dur = self._times(origin, origin + kernel.cycles)
+        args = {
+            "layer": kernel.layer,
+            "cores": kernel.cores,
+            "cycles": kernel.cycles,
+            "bound": kernel.bound,
+            "shown": shown,
+        }
+        yield _event(
+            ph="X", pid=0, tid=0, cat="kernel", name=kernel.name, ts=ts, dur=dur, args=args
+        )
+        for at, rate in [*load, (kernel.cycles, 0)]:
+            gbps = round(rate * self.mhz / 1000, 3)
+            yield _event(
+                ph="C",
+                pid=0,
+                name="HBM bandwidth",
+                ts=round((origin + at) / self.mhz, 7),
+                args={"GB/s": gbps},
+            )
+        self._texts.clear()
+        for group in recorded.groups if whole else [slowest] if most else []:
+            for core in group.cores if whole else group.cores[:1]:
+                stream = group.stream if core == group.cores[0] else code.stream(core)
+                yield from self._core(
+                    kernel, origin, core, group, stream if whole else stream[:most]
+                )
+
+    def _core(
+        self,
+        kernel: KernelResult,
+        origin: int,
+        core: int,
+        group: CoreEvents,
+        stream: Sequence[Instruction],
+    ) -> Iterator[str]:
+        chip = self.result.chip
+        unit = "" if "coupled" in chip.features else kernel.unit + " "
+        pid = 1 + core + (chip.cube.cores if unit == "vector " else 0)
+        tids = {
+            pipe: pid * 10 + PIPES.index(pipe)
+            for pipe in ("scalar", *(x.pipe for x in dict.fromkeys(stream)))
+        }
+        for pipe, tid in tids.items():
+            yield from self._names(pid, tid, f"{unit}core {core}", pipe)
+
+        def slice_(pipe: str, name: str, start: int, end: int, more: str = "") -> str:
+            ts, dur = self._times(origin + start, origin + end)
+            where = f'"pid":{pid},"tid":{tids[pipe]},"cat":"{pipe}"'
+            args = f'{{"cycles":{end - start}{more}}}'
+            return f'{{"ph":"X",{where},"name":"{name}","ts":{ts},"dur":{dur},"args":{args}}}'
+
+        for start, end in islice(group.issuing, len(stream)):
+            yield slice_("scalar", "issue", start, end)
+        arrows = self._arrows(stream)
+        for place, (x, start, end) in enumerate(
+            zip(stream, group.start.tolist(), group.end.tolist(), strict=False)
+        ):
+            if isinstance(x, Flag):  # an instant: the time spent waiting is not busy time
+                yield slice_(x.pipe, x.mnemonic, end, end, f',"id":{x.id}')
+                if place in arrows:
+                    phase = '"ph":"s"' if isinstance(x, SetFlag) else '"ph":"f","bp":"e"'
+                    ts = self._times(origin + end, origin + end)[0]
+                    where = f'"pid":{pid},"tid":{tids[x.pipe]},"ts":{ts}'
+                    yield f'{{{phase},{where},"cat":"flag","name":"flag","id":{arrows[place]}}}'
+            else:
+                if x not in self._texts:
+                    self._texts[x] = json.dumps(instruction_text(x, launched(kernel).tensors))
+                yield slice_(x.pipe, x.mnemonic, start, end, f',"text":{self._texts[x]}')
+
+    def _arrows(self, stream: Sequence[Instruction]) -> dict[int, int]:
+        """The flow id of each flag instruction whose partner is in the stream too."""
+        sets: dict[object, deque[int]] = defaultdict(deque)
+        for place, x in enumerate(stream):
+            if isinstance(x, SetFlag):
+                sets[x.key].append(place)
+        arrows = {}
+        for place, x in enumerate(stream):
+            if isinstance(x, WaitFlag) and sets[x.key]:
+                arrows[place] = arrows[sets[x.key].popleft()] = next(self._flows)
+        return arrows

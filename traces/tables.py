@@ -1,0 +1,150 @@
+"""A result as text: the kernel table, the layer table, and why a kernel is slow."""
+
+import csv
+import html
+import io
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from typing import Any
+
+from npusim.isa.chip import Chip, buffer_size
+
+from .kernel import KernelResult
+from .result import Result
+
+Rows = list[list[str]]
+
+
+def printable(text: str) -> str:
+    """Users' text without the characters that would steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def text_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[str] = ()
+) -> str:
+    """Columns are aligned to the right, except those named in `left`."""
+    table = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    table.insert(1, ["-" * width for width in widths])
+    specs = [f"{'<' if name in left else '>'}{n}" for name, n in zip(header, widths, strict=True)]
+    return "\n".join("  ".join(map(format, row, specs)).rstrip() for row in table)
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """CSV in which no text can be taken for a spreadsheet formula."""
+    text = io.StringIO()
+    for row in (header, *rows):
+        csv.writer(text).writerow(
+            "'" + cell if isinstance(cell, str) and _is_formula(cell) else cell for cell in row
+        )
+    return text.getvalue()
+
+
+def _is_formula(text: str) -> bool:
+    return text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if nbytes < 1024 or unit == "GiB":
+            break
+        nbytes /= 1024
+    return f"{nbytes:.4g} {unit}"
+
+
+def _kernel_rows(result: Result) -> tuple[list[str], Rows]:
+    header = [
+        "layer",
+        "kernel",
+        "cores",
+        "cycles",
+        "time us",
+        "GMAC",
+        "cube",
+        "vector",
+        "mte2",
+        "bound",
+    ]
+    rows = [
+        [k.layer, k.name, str(k.cores), f"{k.cycles:,}", f"{k.time_us:.2f}"]
+        + [f"{k.macs / 1e9:.3f}" if k.macs else ""]
+        + [f"{k.busy[p] / k.cycles:.0%}" if k.busy[p] else "" for p in ("cube", "vector", "mte2")]
+        + [k.bound]
+        for k in result.kernels
+    ]
+    first = 0 if any(kernel.layer for kernel in result.kernels) else 1
+    return header[first:], [row[first:] for row in rows]
+
+
+def total_line(result: Result) -> str:
+    line = f"total on {result.chip.name}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
+    skipped = ", ".join(f"{name} x{count}" for name, count in result.skipped.items())
+    return printable(line) + (f"\nnot simulated: {printable(skipped)}" if skipped else "")
+
+
+def kernel_table(result: Result) -> str:
+    return (
+        text_table(*_kernel_rows(result), ("layer", "kernel", "bound")) + "\n" + total_line(result)
+    )
+
+
+def layer_table(result: Result) -> str:
+    rows = []
+    for layer, group in groupby(result.kernels, lambda kernel: kernel.layer):
+        kernels = list(group)
+        time, slowest = sum(k.time_us for k in kernels), max(kernels, key=lambda k: k.cycles)
+        macs = sum(k.macs for k in kernels)
+        shares = [f"{time:.2f}", f"{time / result.time_us:.1%}", f"{macs / 1e9:.2f}"]
+        rows.append([layer, str(len(kernels)), *shares, f"{slowest.name} ({slowest.bound})"])
+    header = ["layer", "kernels", "time us", "share", "GMAC", "slowest kernel"]
+    return text_table(header, rows, ("layer", "slowest kernel")) + "\n" + total_line(result)
+
+
+def kernel_csv(result: Result) -> str:
+    names = ["layer", "name", "cores", "cycles", "time_us", "macs", "bound", "hbm_bytes"]
+    pipes = list(result.kernels[0].busy) if result.kernels else []
+    rows = ([getattr(k, name) for name in names] + list(k.busy.values()) for k in result.kernels)
+    return csv_text(names + [f"busy_{pipe}" for pipe in pipes], rows)
+
+
+def html_table(result: Result) -> str:
+    header, rows = _kernel_rows(result)
+    lines = [
+        "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in [("th", header), *(("td", row) for row in rows)]
+    ]
+    return f"<table><caption>{html.escape(total_line(result))}</caption>{''.join(lines)}</table>"
+
+
+def explanation(kernel: KernelResult, chip: Chip) -> str:
+    title = printable(f"{kernel.layer}: {kernel.name}" if kernel.layer else kernel.name)
+    rows = []
+    for pipe, busy in kernel.busy.items():
+        if busy:
+            waits = sorted(kernel.waiting.get(pipe, {}).items(), key=lambda item: -item[1])
+            causes = ", ".join(f"{cause} {cycles:,.0f}" for cause, cycles in waits)
+            rows.append([pipe, f"{busy:,.0f}", f"{busy / kernel.cycles:.0%}", causes])
+    moved = ", ".join(f"{path} {size_text(nbytes)}" for path, nbytes in kernel.bytes.items())
+    buffers = ", ".join(
+        f"{name} {size_text(used)} of {size_text(buffer_size(chip, name))}"
+        for name, used in kernel.peak_buffers.items()
+    )
+    lines = [
+        f"{title}: {kernel.cycles:,} cycles on {kernel.cores} {kernel.unit} cores, bound by "
+        f"{kernel.bound}",
+        text_table(["pipe", "busy", "share", "waited for"], rows, ("pipe", "waited for")),
+        f"launch: {kernel.launch_cycles:,} cycles",
+        f"bytes: {moved or 'none'}",
+        f"HBM: {size_text(kernel.hbm_bytes)}; L2 hit rate {kernel.l2_hit_rate:.0%}",
+        f"peak buffer use: {buffers or 'none'}",
+    ]
+    if kernel.busy["cube"]:
+        lines.append(f"cube work lost to padding: {kernel.padding_share:.0%}")
+    if kernel.tiling:
+        lines.append(
+            printable("tiling: " + ", ".join(f"{k}={v}" for k, v in kernel.tiling.items()))
+        )
+    if max(kernel.busy.values()) < 0.6 * kernel._mean_core_cycles:
+        lines.append("no pipe is busy 60% of the time: they wait for each other; try deeper queues")
+    return "\n".join(lines)

@@ -1,0 +1,116 @@
+"""The timeline picture: the kernels, each pipe of the slowest core, and the HBM's load."""
+
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+from matplotlib.patches import Patch
+
+from npusim.isa.dtypes import Array
+from npusim.isa.files import PathLike
+
+from .colours import PIPE_COLOURS, kernel_colours
+from .figures import literal, new_figure, save_figure
+from .kernel import Events, events, replays
+from .result import Result, with_starts
+
+_BINS = 1300  # about one to a pixel
+
+
+def plot_timeline(result: Result, path: PathLike) -> None:
+    figure = new_figure(path, 13, 5.6)
+    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[1, 6, 1.4])
+    distinct, which = replays(result.kernels)
+    recorded = [_busy_spans(events(kernel)) for kernel in distinct]
+    spans: dict[tuple[str, str], list[Array]] = defaultdict(list)
+    for (start, kernel), index in zip(with_starts(result), which, strict=True):
+        for pipe, found in recorded[index].items():
+            spans["" if pipe == "hbm" else kernel.unit, pipe].append(found + [start, start, 0])
+    edges, width = np.linspace(0, max(result.cycles, 1), _BINS + 1), max(result.time_us, 1e-3)
+    load = _mean_level(spans.pop(("", "hbm"), []), edges) * result.chip.clock_mhz / 1000
+    rows = [
+        (unit, pipe)
+        for unit in ("cube", "vector")
+        for pipe in PIPE_COLOURS
+        if (unit, pipe) in spans
+    ]
+    for y, row in enumerate(rows):
+        strip = np.tile(to_rgba(PIPE_COLOURS[row[1]]), (1, _BINS, 1))
+        strip[0, :, 3] = _mean_level(spans[row], edges).clip(0, 1)
+        middle.imshow(
+            strip, aspect="auto", extent=(0, width, y + 0.38, y - 0.38), interpolation="antialiased"
+        )
+    middle.set_yticks(range(len(rows)), [f"{unit} core: {pipe}" for unit, pipe in rows])
+    middle.set_ylim(max(len(rows), 1) - 0.5, -0.5)
+    middle.set_title(
+        "Pipes of each kernel's slowest core; paler means busy for part of the time",
+        fontsize=9,
+        loc="left",
+    )
+    bottom.stairs(load, edges / result.chip.clock_mhz, fill=True, color="#555555")
+    bottom.set(
+        xlim=(0, width),
+        ylim=(0, 1.05 * result.chip.hbm.bandwidth / 1e9),
+        xlabel="time, µs",
+        ylabel="HBM, GB/s",
+    )
+    _draw_kernels(top, middle, result)
+    top.set_title(
+        f"{literal(result.chip.name)}: {len(result.kernels)} kernels, {result.time_us:,.1f} µs",
+        loc="left",
+    )
+    save_figure(figure, path)
+
+
+def _busy_spans(recorded: Events) -> dict[str, Array]:
+    """Rows of (start, end, level), for each pipe and for the HBM."""
+    core = recorded.slowest
+    found: dict[str, list[tuple[float, ...]]] = defaultdict(list)
+    for place in core.work():
+        found[core.stream[place].pipe].append((core.start[place], core.end[place], 1))
+    found["scalar"] = [(start, end, 1) for start, end in core.issuing]
+    found["hbm"] = [
+        (at, until, rate)
+        for (at, rate), (until, _) in zip(recorded.hbm_load, recorded.hbm_load[1:], strict=False)
+    ]
+    return {pipe: np.array(rows, float) for pipe, rows in found.items() if rows}
+
+
+def _mean_level(spans: list[Array], edges: Array) -> Array:
+    start, end, level = np.concatenate([np.zeros((1, 3)), *spans]).T
+    after = np.cumsum((end - start) * level)
+    times, totals = (
+        np.stack([start, end], 1).ravel(),
+        np.stack([after - (end - start) * level, after], 1).ravel(),
+    )
+    mean: Array = np.diff(np.interp(edges, times, totals)) / np.diff(edges)
+    return mean
+
+
+def _draw_kernels(axes: Axes, pipes: Axes, result: Result) -> None:
+    colours, few = (
+        kernel_colours(kernel.name for kernel in result.kernels),
+        len(result.kernels) <= 40,
+    )
+    bars = [
+        (start / result.chip.clock_mhz, kernel.time_us) for start, kernel in with_starts(result)
+    ]
+    faces = [colours[kernel.name] for kernel in result.kernels]
+    axes.broken_barh(bars, (0, 1), facecolors=faces, edgecolor="white", linewidth=few)
+    for (start, length), kernel in zip(bars, result.kernels, strict=True):
+        if few:
+            pipes.axvline(start, color="#dddddd", linewidth=0.6, zorder=0)
+        if length / result.time_us > 0.0062 * len(kernel.name):
+            axes.text(
+                start + length / 2, 0.5, literal(kernel.name), ha="center", va="center", fontsize=8
+            )
+    axes.set_ylim(0, 1)
+    axes.set_yticks([0.5], ["kernel"])
+    handles = [
+        Patch(color=colour, label=literal(name, 24)) for name, colour in list(colours.items())[:16]
+    ]
+    if handles:
+        axes.figure.legend(
+            handles=handles, loc="outside lower center", ncols=8, frameon=False, fontsize=8
+        )
