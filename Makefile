@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint wheel-check
+
+# The backward pass of ResNet-50's layer3 3x3 convolution, with numbers.
+demo: .venv/.core
+	$(BIN)/npusim run ConvolutionBackward 8x256x14x14 8x256x14x14 256x256x3x3 \
+		--arg padding=1 --numbers --out out/demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: .venv/.dev
+	.ci/check-install wheel
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@ .venv/.core

@@ -1,0 +1,35 @@
+"""A cycle-approximate simulator of an Ascend-style accelerator: the numbers and the timing."""
+
+from npusim import isa, ops, pytorch
+from npusim.isa import Builder, Chip, Program, TensorSpec
+from npusim.isa.assembler import load_program
+from npusim.isa.chipfile import load_chip
+from npusim.isa.errors import Error
+from npusim.networks.loading import load_network
+from npusim.networks.network import Network
+from npusim.ops.op import lower
+from npusim.running import check, run
+from npusim.sweeps.sweeping import sweep
+from npusim.traces import Result
+from npusim.version import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "Builder",
+    "Chip",
+    "Error",
+    "Network",
+    "Program",
+    "Result",
+    "TensorSpec",
+    "check",
+    "isa",
+    "load_chip",
+    "load_network",
+    "load_program",
+    "lower",
+    "ops",
+    "pytorch",
+    "run",
+    "sweep",
+]

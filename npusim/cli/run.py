@@ -1,0 +1,207 @@
+"""npusim run."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Argument, Option
+
+import npusim.running
+from npusim.isa.chip import Chip
+from npusim.isa.errors import ArgumentError, unknown
+from npusim.isa.files import write_text
+from npusim.isa.layouts import unpack
+from npusim.isa.program import Program
+from npusim.networks.builtin import BUILT_IN
+from npusim.networks.loading import load_network
+from npusim.networks.network import Network
+from npusim.ops.op import Op, lower
+from npusim.running import DEFAULT_CHIP
+from npusim.traces import Result
+from npusim.traces.tables import kernel_csv, layer_table, total_line
+
+from . import options, workloads
+
+
+def run(
+    workload: Annotated[
+        str, Argument(help="A built-in network, a .csv, .onnx or .npu file, or an op's name.")
+    ],
+    inputs: Annotated[
+        list[str] | None,
+        Argument(help="For an op or a program: shapes such as 8x64x56x56, or .npy files."),
+    ] = None,
+    chip: options.Chip = None,
+    changes: options.Changes = None,
+    batch: options.Batch = None,
+    dtype: options.Dtype = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+    l2: options.L2 = "cold",
+    forward: options.Forward = False,
+    fractal: options.Fractal = False,
+    no_input_grad: options.NoInputGrad = False,
+    arguments: Annotated[
+        list[str] | None,
+        Option("--arg", metavar="KEY=VALUE", help="An op's argument, such as stride=2."),
+    ] = None,
+    route: Annotated[str | None, Option(help="Force a route of an op.")] = None,
+    tiling: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Bound an op's tiles, such as m=128.")
+    ] = None,
+    numbers: Annotated[bool, Option("--numbers", help="Compute on seeded random inputs.")] = False,
+    no_check: Annotated[
+        bool, Option("--no-check", help="Run a program even if it has races.")
+    ] = False,
+    save_program: Annotated[
+        Path | None, Option(metavar="FILE.npu", help="Save an op's assembly text.")
+    ] = None,
+    kernels: Annotated[
+        bool, Option("--kernels", help="List a network's kernels, not its layers.")
+    ] = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Say why each kernel takes as long as it does.")
+    ] = False,
+    full: Annotated[
+        list[str] | None, Option(metavar="LAYER", help="Trace this layer in full, or all.")
+    ] = None,
+    compare: Annotated[
+        str | None,
+        Option(metavar="CHIP", help="Also run on this chip, side by side in the report."),
+    ] = None,
+) -> None:
+    """Simulate a network, an op or a program.
+
+    npusim run resnet50 --batch 32
+
+    npusim run ConvolutionBackward dy.npy x.npy w.npy --arg stride=2 --arg padding=1 --out grads
+    """
+    is_op, is_program = workload.lower() in workloads.OPS, workloads.is_program(workload)
+    kind = "an op" if is_op else "a program" if is_program else "a network"
+    if not is_op:
+        _refuse(
+            kind,
+            {
+                "--arg": arguments,
+                "--route": route,
+                "--tiling": tiling,
+                "--save-program": save_program,
+            },
+        )
+    if is_op or is_program:
+        _refuse(
+            kind,
+            {
+                "--batch": batch is not None,
+                "--forward": forward,
+                "--fractal": fractal,
+                "--no-input-grad": no_input_grad,
+            },
+        )
+        subject: Op | Program | Network = workloads.op_or_program(workload, arguments)
+    else:
+        if (
+            workload.isidentifier()
+            and workload.lower() not in BUILT_IN
+            and not Path(workload[:255]).exists()
+        ):
+            raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
+        _refuse(kind, {"an input": inputs, "--numbers": numbers})
+        subject = load_network(
+            workload, batch, dtype, forward=forward, input_grad=not no_input_grad, fractal=fractal
+        )
+    target = workloads.chip_from(
+        chip or (subject.chip if isinstance(subject, Program) else DEFAULT_CHIP), changes
+    )
+    given = [workloads.read_input(word, dtype) for word in inputs or ()]
+    wishes = {
+        key: workloads.literal(value) for key, value in workloads.pairs("--tiling", tiling).items()
+    }
+
+    def prepared(chip: Chip) -> Program | Network:
+        if isinstance(subject, Op):
+            return lower(
+                subject, *(spec for spec, _ in given), chip=chip, route=route, tiling=wishes or None
+            )
+        return subject
+
+    program, arrays, files = (
+        prepared(target),
+        [],
+        [word for word, (_, a) in zip(inputs or (), given, strict=True) if a is not None],
+    )
+    if isinstance(program, Program):
+        if given and [spec.shape for spec, _ in given] != [spec.shape for spec in program.inputs]:
+            raise ArgumentError(
+                f"the inputs have shapes {[s.shape for s, _ in given]}, but the program takes "
+                f"{[s.shape for s in program.inputs]}"
+            )
+        _protect_inputs(program, files, out or Path("out"))
+        arrays = workloads.input_arrays(
+            program, [array for _, array in given] or [None] * len(program.inputs), numbers
+        )
+    check = False if no_check else None
+    result = npusim.running.run(program, *arrays, chip=target, l2=l2, check=check)
+    second = workloads.chip_from(compare, None) if compare else None
+    other = (
+        npusim.running.run(prepared(second), chip=second, l2=l2, check=check) if second else None
+    )
+    written = _save_views(result, other, out, full) if out else []
+    notes = [total_line(other).partition("\n")[0]] if other else []
+    if isinstance(program, Program):
+        notes += _outputs(program, result, out or (Path("out") if files else None))
+        if save_program:
+            program.save(save_program)
+    if as_json:
+        print(json.dumps(result.to_dict()))
+        return
+    by_layer = isinstance(subject, Network) and not kernels
+    print(
+        *[result.explain(), ""] * explain,
+        layer_table(result) if by_layer else result,
+        *notes,
+        *written,
+        sep="\n",
+    )
+
+
+def _refuse(kind: str, given: dict[str, object]) -> None:
+    for name in (name for name, value in given.items() if value):
+        raise ArgumentError(f"{name} does not apply to {kind}; leave it out")
+
+
+def _protect_inputs(program: Program, files: Sequence[str], out: Path) -> None:
+    sources = {Path(word[: word.lower().rindex(".npy") + 4]).resolve() for word in files}
+    for name in filter(None, program.output_names):
+        if (out / f"{name}.npy").resolve() in sources:
+            raise ArgumentError(
+                f"the output {out / name}.npy would replace an input; choose another --out"
+            )
+
+
+def _outputs(program: Program, result: Result, out: Path | None) -> list[str]:
+    notes = []
+    for name, spec, stored in zip(
+        program.output_names, program.outputs, result.outputs or (), strict=False
+    ):
+        if name and spec and stored is not None:
+            array = unpack(stored, spec) if spec.is_fractal else stored
+            largest = np.abs(array.astype(np.float32)).max(initial=0)
+            notes.append(f"{name}: {spec.dtype} {spec.shape}, largest magnitude {largest:.4g}")
+            if out:
+                workloads.save_array(out / f"{name}.npy", array)
+                notes[-1] += f", in {out / name}.npy"
+    return notes
+
+
+def _save_views(
+    result: Result, other: Result | None, out: Path, full: Sequence[str] | None
+) -> list[str]:
+    result.save_trace(out / "trace.json", "all" in (full or ()) or full or ())
+    result.plot_timeline(out / "timeline.png")
+    result.save_report(out / "report.html", other)
+    write_text(out / "result.json", json.dumps(result.to_dict(), indent=1) + "\n")
+    write_text(out / "kernels.csv", kernel_csv(result))
+    return [f"wrote trace.json, timeline.png, report.html, result.json and kernels.csv in {out}"]

@@ -1,0 +1,133 @@
+"""From the words on a command line to chips, ops, programs and their inputs."""
+
+import ast
+import inspect
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npusim import ops
+from npusim.isa.assembler import load_program
+from npusim.isa.chip import Chip
+from npusim.isa.chipfile import load_chip
+from npusim.isa.dtypes import Array, canonical, numpy_dtype
+from npusim.isa.errors import ArgumentError, shown, unknown
+from npusim.isa.files import replacing
+from npusim.isa.layouts import pack
+from npusim.isa.program import Program
+from npusim.isa.spec import TensorSpec
+from npusim.machine.executor import require_host_memory
+from npusim.ops.op import Op
+
+OPS = {name.lower(): getattr(ops, name) for name in ops.__all__}
+
+
+def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
+    found = {}
+    for word in words or ():
+        key, equals, value = word.partition("=")
+        if not equals or not key.strip():
+            raise ArgumentError(f"{option} is {shown(word)}, but must be KEY=VALUE")
+        found[key.strip()] = value.strip()
+    return found
+
+
+def literal(text: str) -> Any:
+    """A number, a boolean or a tuple such as 2,1, if the text is one; else the text."""
+    try:
+        return ast.literal_eval(re.sub(r"\b(true|false)\b", lambda m: m[0].title(), text[:1000]))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return float(text) if text.lower() in ("inf", "-inf", "nan") else text
+
+
+def chip_from(name: str | Chip, changes: Sequence[str] | None) -> Chip:
+    return load_chip(name).replace(pairs("--set", changes)) if changes else load_chip(name)
+
+
+def is_program(workload: str) -> bool:
+    return Path(workload).suffix.lower() == ".npu"
+
+
+def op_or_program(workload: str, arguments: Sequence[str] | None) -> Op | Program:
+    if is_program(workload):
+        return load_program(workload)
+    kind = OPS[workload.lower()]
+    values, known = (
+        {k.lower(): literal(v) for k, v in pairs("--arg", arguments).items()},
+        inspect.signature(kind).parameters,
+    )
+    for name in values.keys() - known.keys():
+        raise unknown(f"argument of {kind.__name__}", name, known)
+    if missing := [
+        name for name, p in known.items() if p.default is p.empty and name not in values
+    ]:
+        raise ArgumentError(f"{kind.__name__} needs --arg {missing[0]}=VALUE")
+    op: Op = kind(**values)
+    return op
+
+
+def read_input(word: str, dtype: str | None) -> tuple[TensorSpec, Array | None]:
+    """SHAPE[:FORMAT] or FILE.npy[:FORMAT]. A file holds the logical array, which is packed here."""
+    source, format = (
+        (match[1], match[2]) if (match := re.fullmatch(r"(.+):(\w+)", word)) else (word, None)
+    )
+    if re.fullmatch(r"\d{1,18}([x,]\d{1,18})*", source.lower()):
+        return TensorSpec(
+            [int(n) for n in re.split("[x,]", source.lower())], dtype or "float16", format
+        ), None
+    if not source.lower().endswith(".npy"):
+        raise ArgumentError(
+            f"the input {shown(word)} is neither a shape such as 8x64x56x56 nor a .npy file"
+        )
+    try:
+        array = np.lib.format.open_memmap(
+            source, mode="r"
+        )  # nothing is read before it is known to fit
+    except Exception as error:  # a damaged header fails in many ways
+        raise ArgumentError(
+            f"cannot read {source} as a .npy file of numbers: "
+            f"{getattr(error, 'strerror', None) or shown(str(error))}"
+        ) from None
+    if array.dtype.kind not in "fiub":
+        raise ArgumentError(
+            f"{source} holds {array.dtype}; save it as float16 or float32, and give --dtype"
+        )
+    if dtype is None and array.dtype.name not in ("float16", "float32"):
+        raise ArgumentError(
+            f"{source} holds {array.dtype.name}, which the chips do not have; give --dtype "
+            "float16 or float32"
+        )
+    return TensorSpec(array.shape, dtype or array.dtype.name, format), array
+
+
+def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool) -> list[Array]:
+    """The files' values, with seeded random ones for the rest; none for a timing-only run."""
+    if not numbers and all(array is None for array in given):
+        return []
+    if not numbers and any(array is None for array in given):
+        raise ArgumentError(
+            "some inputs are files and some are shapes; give all as files, or add --numbers"
+        )
+    require_host_memory(program)
+    rng, arrays = np.random.default_rng(0), []
+    for spec, array in zip(program.inputs, given, strict=True):
+        values = rng.standard_normal(spec.shape, np.float32) if array is None else array
+        with np.errstate(over="ignore"):
+            arrays.append(
+                pack(values, spec)
+                if spec.is_fractal
+                else np.asarray(values, numpy_dtype(canonical(spec.dtype)))
+            )
+    return arrays
+
+
+def save_array(path: Path, array: Array) -> None:
+    """.npy has no name for bfloat16 and the 8-bit types; float32 holds them exactly."""
+    with replacing(path) as temporary:
+        np.save(
+            temporary,
+            array if array.dtype.name == "float16" else array.astype(np.float32, copy=False),
+        )

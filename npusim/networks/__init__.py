@@ -1,0 +1,1 @@
+"""Networks: lists of ops with their specs, and the front ends that make them."""

@@ -1,0 +1,224 @@
+"""Layer tables: SCALE-Sim's, whose columns go by position, and ours, whose columns have names."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from npusim.isa import limits
+from npusim.isa.csvfile import column_name, read_rows, whole_number
+from npusim.isa.dtypes import canonical
+from npusim.isa.errors import ArgumentError, shown, unknown, whole
+from npusim.isa.files import PathLike
+from npusim.ops import ConvolutionBackward
+from npusim.ops.arguments import pad_pairs, per_axis
+
+from .model import Conv, Model, Node, Pool, Product
+
+VERSION = 1
+_CONV = ("name", "height", "width", "kernel_h", "kernel_w", "channels", "filters", "stride")
+_GEMM = ("name", "m", "n", "k")
+_EXTRA = (
+    "op",
+    "batch",
+    "padding",
+    "dilation",
+    "groups",
+    "type",
+    "kernel",
+    "output_padding",
+    "bias",
+    "dx",
+    "version",
+)
+_ALIASES = {
+    "layer": "name",
+    "layer_name": "name",
+    "ifmap_height": "height",
+    "ifmap_width": "width",
+    "filter_height": "kernel_h",
+    "filter_width": "kernel_w",
+    "kernel_size": "kernel",
+    "in_channels": "channels",
+    "num_filter": "filters",
+    "num_filters": "filters",
+    "out_channels": "filters",
+    "strides": "stride",
+    "batch_size": "batch",
+    "pad": "padding",
+    "dtype": "type",
+}
+_OPS = ("conv", "conv_transpose", "maxpool", "linear")
+_WORDS = {
+    "yes": True,
+    "true": True,
+    "y": True,
+    "1": True,
+    "no": False,
+    "false": False,
+    "n": False,
+    "0": False,
+}
+
+
+def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
+    nodes: list[Node] = []
+    columns: Sequence[str] = ()
+    header: list[str] = []
+    header_line = line = 1
+    for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
+        try:
+            numbers = sum(bool(re.fullmatch(r"[-+\d.,x ]*\d", cell)) for cell in cells[1:])
+            if not columns and numbers < (1 if len(header) >= 4 else 3):  # a title, or the header
+                header, header_line = cells, line
+                continue
+            if not columns:
+                line, data_line = header_line, line
+                columns = _named_columns(header)
+                line, named = data_line, bool(columns)
+                columns = columns or (
+                    _GEMM if len(header or cells) < len(_CONV) - 1 and numbers < 5 else _CONV
+                )
+            if len(nodes) == limits.LAYERS:
+                raise ArgumentError(f"a table has at most {limits.LAYERS:,} layers")
+            if named and len(cells) > len(columns):
+                raise ArgumentError(
+                    f"the row has {len(cells)} cells, but the header has {len(columns)}"
+                )
+            row = _Row(dict(zip(columns, cells, strict=False)), f"layer{len(nodes)}", batch, dtype)
+            nodes.append(
+                row.named() if named else row.scalesim() if columns is _CONV else row.product()
+            )
+        except ArgumentError as error:
+            raise ArgumentError(f"{path}, line {line}: {error}") from None
+    if not nodes:
+        raise ArgumentError(
+            f"{path}, line {line}: there is no layer; a row is {', '.join(_CONV)}, or "
+            f"{', '.join(_GEMM)}"
+        )
+    return Model(nodes, {})
+
+
+def _named_columns(header: Sequence[str]) -> Sequence[str]:
+    """Our table's columns, or none if this is SCALE-Sim's: ours has one that SCALE-Sim's lacks."""
+    names = [_ALIASES.get(name, name) for name in map(column_name, header)]
+    if not set(names) & set(_EXTRA):
+        return ()
+    known = dict.fromkeys((*_CONV, *_GEMM, *_EXTRA))
+    for index, name in enumerate(names):
+        if name and name not in known and not name.startswith(("note", "comment")):
+            raise unknown("column", header[index], known)
+        if name and name in names[:index]:
+            raise ArgumentError(f"the column {name} is there twice")
+    return names
+
+
+class _Row:
+    def __init__(
+        self, cells: Mapping[str, str], name: str, batch: int | None, dtype: str | None
+    ) -> None:
+        self.cells = {column: cell for column, cell in cells.items() if cell}
+        self.name = self.cells.get("name", name)
+        self.batch = batch or self.number("batch", 1)
+        self.dtype = dtype or canonical(self.cells.get("type", "float16"), "type")
+
+    def number(self, column: str, default: int | None = None) -> int:
+        if column not in self.cells:
+            if default is None:
+                raise ArgumentError(
+                    f"{column} is missing, but must be a whole number of at least 1"
+                )
+            return default
+        value = whole_number(self.cells[column])
+        return whole(column, self.cells[column] if value is None else value, 1)
+
+    def numbers(self, column: str, default: int, least: int = 1) -> tuple[int, ...]:
+        """One number for both axes, or several joined by x."""
+        words = re.split(r"\s*[x×]\s*", self.cells.get(column, str(default)).lower())
+        return tuple(
+            whole(column, word if (n := whole_number(word)) is None else n, least) for word in words
+        )
+
+    def switch(self, column: str, default: bool) -> bool:
+        word = self.cells.get(column, str(default)).lower().removesuffix(".0")
+        if word not in _WORDS:
+            raise ArgumentError(f"{column} is {shown(word)}, but must be yes or no")
+        return _WORDS[word]
+
+    def product(self) -> Product:
+        m, n, k = map(self.number, "mnk")
+        return Product(self.name, m * self.batch, n, k, self.dtype, dx=self.switch("dx", True))
+
+    def scalesim(self) -> Conv:
+        height, width, kernel_h, kernel_w, channels, filters, stride = map(self.number, _CONV[1:])
+        if kernel_h > height or kernel_w > width:
+            raise ArgumentError(
+                f"the filter is {kernel_h}x{kernel_w}, but must fit the {height}x{width} input"
+            )
+        groups = channels if re.search(r"DP|(?<![a-zA-Z])[Dd]p|[Dd]p(?![a-zA-Z])", self.name) else 1
+        filters = filters if filters == channels else filters * groups
+        # SCALE-Sim rounds the output size up, which is padding at the far ends.
+        padding = (0, (kernel_h - height) % stride, 0, (kernel_w - width) % stride)
+        op = ConvolutionBackward(stride, padding, groups=groups, output_mask=(True, True, False))
+        return Conv(
+            self.name,
+            (self.batch, channels, height, width),
+            (filters, channels // groups, kernel_h, kernel_w),
+            op,
+            self.dtype,
+        )
+
+    def named(self) -> Node:
+        if self.number("version", VERSION) != VERSION:
+            raise ArgumentError(
+                f"version is {shown(self.cells['version'])}, but this npusim reads {VERSION}"
+            )
+        kind = column_name(self.cells.get("op", "linear" if "m" in self.cells else "conv"))
+        if kind not in _OPS:
+            raise unknown("op", self.cells["op"], _OPS)
+        if kind == "linear":
+            return self.product()
+        x = (self.batch, self.number("channels"), self.number("height"), self.number("width"))
+        kernel = (
+            per_axis("kernel", self.numbers("kernel", 1), 2)
+            if "kernel" in self.cells
+            else (self.number("kernel_h"), self.number("kernel_w"))
+        )
+        node = (
+            self._pool(x, kernel)
+            if kind == "maxpool"
+            else self._conv(x, kernel, kind == "conv_transpose")
+        )
+        node.backward()  # refuses a kernel larger than its input, while the line is known
+        return node
+
+    def _pool(self, x: tuple[int, ...], kernel: tuple[int, ...]) -> Pool:
+        stride = (
+            per_axis("stride", self.numbers("stride", 1), 2) if "stride" in self.cells else kernel
+        )
+        (top, left), (bottom, right) = pad_pairs("padding", self.numbers("padding", 0, 0), 2)
+        return Pool(
+            self.name,
+            x,
+            kernel,
+            stride,
+            (top, bottom, left, right),
+            self.dtype,
+            self.switch("dx", True),
+        )
+
+    def _conv(self, x: tuple[int, ...], kernel: tuple[int, ...], transposed: bool) -> Conv:
+        groups, filters = self.number("groups", 1), self.number("filters")
+        if x[1] % groups or filters % groups:
+            raise ArgumentError(
+                f"groups is {groups}, but must divide the {x[1]} channels and the {filters} filters"
+            )
+        op = ConvolutionBackward(
+            self.numbers("stride", 1),
+            self.numbers("padding", 0, 0),
+            self.numbers("dilation", 1),
+            groups,
+            transposed=transposed,
+            output_padding=self.numbers("output_padding", 0, 0),
+            output_mask=(self.switch("dx", True), True, self.switch("bias", False)),
+        )
+        w = (x[1], filters // groups) if transposed else (filters, x[1] // groups)
+        return Conv(self.name, x, (*w, *kernel), op, self.dtype)

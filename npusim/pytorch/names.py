@@ -1,0 +1,94 @@
+"""Which module an autograd node belongs to."""
+
+import gc
+from bisect import bisect_right
+from typing import Any
+
+import torch
+
+
+class ModuleNames:
+    """Follows the forward pass if it runs in the context, and else the node's parameters."""
+
+    def __init__(self, model: Any) -> None:
+        self._modules: dict[Any, str] = {}
+        self._parameters: dict[int, str] = {}
+        self._stack: list[str] = []
+        # Autograd numbers its nodes as it makes them: from each number on, whose they are.
+        self._numbers: list[int] = []
+        self._names: list[str] = []
+        self._searched = False
+        if model is not None:
+            self._learn(model)
+
+    def hooks(self) -> list[Any]:
+        modules = torch.nn.modules.module
+        return [
+            modules.register_module_forward_pre_hook(self._enter),
+            modules.register_module_forward_hook(self._leave, always_call=True),
+        ]
+
+    def _learn(self, root: Any) -> None:
+        for name, module in root.named_modules():
+            self._modules.setdefault(module, name or type(module).__name__)
+            for parameter in module.parameters(recurse=False):
+                self._parameters.setdefault(id(parameter), self._modules[module])
+
+    def _enter(self, module: Any, _: Any) -> None:
+        if module not in self._modules:
+            self._learn(module)
+        self._stack.append(self._modules[module])
+        self._mark()
+
+    def _leave(self, *_: Any) -> None:
+        del self._stack[-1:]
+        self._mark()
+
+    def _mark(self) -> None:
+        self._numbers.append(torch.autograd._get_sequence_nr())
+        self._names.append(self._stack[-1] if self._stack else "")
+
+    def of(self, node: Any) -> str:
+        if node is None:
+            return ""
+        index = bisect_right(self._numbers, node._sequence_nr())
+        if index and self._names[index - 1]:
+            return self._names[index - 1]
+        parameter = _weight_of(node)
+        if parameter is not None and id(parameter) not in self._parameters:
+            self._search(parameter)
+        pools = [
+            name for module, name in self._modules.items() if isinstance(module, torch.nn.MaxPool2d)
+        ]
+        if "MaxPool" in node.name() and len(pools) == 1:
+            return pools[0]
+        return self._parameters.get(id(parameter), str(node.name()))
+
+    def _search(self, parameter: Any) -> None:
+        """A parameter does not know its module, so look for the largest live one that holds it."""
+        if not self._searched:
+            self._searched = True
+            live = [
+                x
+                for x in gc.get_objects()
+                if issubclass(type(x), torch.nn.Module) and "_modules" in vars(x)
+            ]
+            children = {id(child) for module in live for child in module.children()}
+            roots = [module for module in live if id(module) not in children]
+            self._roots = sorted(roots, key=lambda root: -sum(1 for _ in root.modules()))
+        for root in self._roots:
+            if any(own is parameter for own in root.parameters()):
+                self._learn(root)
+                return
+
+
+def _weight_of(node: Any) -> Any:
+    """The leaf that feeds the node through nothing but casts and views."""
+    for source, _ in node.next_functions:
+        while source is not None and source.name().startswith(
+            ("ToCopy", "TBack", "Transpose", "View", "Expand", "Permute")
+        ):
+            source = source.next_functions[0][0]
+        if isinstance(getattr(source, "variable", None), torch.nn.Parameter):
+            return source.variable
+    return None

@@ -1,0 +1,1 @@
+"""Replaying the kernels of a vendor profile on the simulator."""

@@ -1,0 +1,1 @@
+"""What-if sweeps: one network on many variants of a chip."""

@@ -1,0 +1,118 @@
+"""No speed-up may change a number or a cycle: each is compared with the plain way."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import npusim
+from npusim import TensorSpec, ops
+from npusim.isa import dtypes
+from npusim.ops.cube import conv, skeleton, tiler
+from npusim.traces.kernel import as_dict
+from tests import helpers as h
+
+
+def some_program(seed):
+    rng = np.random.default_rng(seed)
+    chip = h.pick(rng, [h.eager, h.tiny])(h.pick(rng, h.GENERATIONS))
+    chip = chip.replace({"hbm.bandwidth": "100GB/s", "cube.cores": 7, "vector.cores": 9})
+    arguments, x, w = h.random_conv(rng, chip)
+    op, dtype = ops.ConvolutionBackward(**arguments), h.some_dtype(rng, chip)
+    image = (3, 20, *rng.integers(5, 30, 2).tolist())
+    pooled = (3, 20, (image[2] + 1) // 2, (image[3] + 1) // 2)
+    op, *shapes = {
+        0: (ops.MatMul(), (3, 70, 100), (100, 50)),
+        1: (ops.MaxPool(3, 2, 1), image),
+        2: (ops.MaxPoolGrad(3, 2, 1), pooled, image, pooled),
+        3: (ops.Dilation(3, 1), image),
+    }.get(seed % 12, (op, h.output_shape(op, x, w), x, w))
+    return npusim.lower(op, *(TensorSpec(shape, dtype) for shape in shapes), chip=chip)
+
+
+def summary(result):
+    return [as_dict(kernel) for kernel in result.kernels]
+
+
+@pytest.mark.parametrize("seed", range(72))
+def test_timing_one_core_of_each_group_equals_timing_them_all(seed):
+    program = some_program(seed)
+    apart = tuple(
+        replace(k, code=replace(k.code, groups=lambda n=k.cores: [[core] for core in range(n)]))
+        for k in program.kernels
+    )
+    assert summary(npusim.run(replace(program, kernels=apart))) == summary(npusim.run(program))
+
+
+def test_like_cores_are_grouped():
+    specs = [
+        TensorSpec(s, "float16") for s in ((32, 256, 14, 14), (32, 256, 14, 14), (256, 256, 3, 3))
+    ]
+    for kernel in npusim.lower(ops.ConvolutionBackward(padding=1), *specs).kernels:
+        assert len(kernel.code.groups()) <= max(1, kernel.cores // 2)
+
+
+class Forgetful(dict):
+    def __setitem__(self, key, value):
+        pass
+
+
+@pytest.mark.parametrize("seed", range(4, 12))
+def test_reused_inner_loops_equal_emitting_them_anew(seed, monkeypatch):
+    program = some_program(seed)
+    text, plain = str(program), skeleton._CoreProgram
+    monkeypatch.setattr(skeleton, "_CoreProgram", lambda *args: plain(*args[:-1], Forgetful()))
+    assert str(program) == text
+
+
+@pytest.mark.parametrize("size", [7, 14, 56])
+def test_pruning_the_tile_search_loses_no_better_tiling(size, monkeypatch):
+    specs = TensorSpec((8, 128, size, size), "float16"), TensorSpec((256, 128, 3, 3), "float16")
+    pruned = npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code
+    conv.convolution.cache_clear()
+    monkeypatch.setattr(tiler, "_lower_bound", lambda *args: 0.0)
+    assert npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code.tiling == pruned.tiling
+
+
+def test_a_repeated_layer_is_timed_as_it_is_alone():
+    op, specs = (
+        ops.ConvolutionBackward(),
+        [TensorSpec(s, "float16") for s in ((2, 8, 9, 9), (2, 4, 9, 9), (8, 4, 1, 1))],
+    )
+    twice = npusim.run(npusim.Network([("a", op, specs), ("b", op, specs)]))
+    program = npusim.lower(op, *specs)
+    uncached = replace(
+        program, kernels=tuple(replace(k, code=replace(k.code)) for k in program.kernels)
+    )
+    assert [k.cycles for k in twice.kernels] == 2 * [k.cycles for k in npusim.run(uncached).kernels]
+
+
+def test_the_timing_cache_tells_chips_and_l2_states_apart():
+    program = npusim.lower(ops.Cast("float16"), TensorSpec((2**22,), "float32"))
+    slow = program.chip.replace({"hbm.bandwidth": "100GB/s"})
+    assert (
+        npusim.run(program, l2="warm").cycles
+        < npusim.run(program).cycles
+        < npusim.run(program, chip=slow).cycles
+    )
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "hifloat8"])
+def test_widening_equals_astype_for_every_bit_pattern(name):
+    bits = np.arange(256 ** dtypes.SIZES[name], dtype=f"u{dtypes.SIZES[name]}")
+    with np.errstate(invalid="ignore"):
+        expected = bits.view(dtypes.numpy_dtype(name)).astype(np.float32)
+        finite = np.isfinite(expected)
+        np.testing.assert_array_equal(dtypes.widen(bits, name), expected)
+        np.testing.assert_array_equal(
+            dtypes.widen(np.tile(bits[finite], 9), name), np.tile(expected[finite], 9)
+        )
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_timing_only_run_has_the_cycles_of_a_run_with_numbers(seed):
+    program = some_program(seed)
+    arrays = [np.ones(spec.shape, dtypes.numpy_dtype(spec.dtype)) for spec in program.inputs]
+    timed, computed = npusim.run(program), npusim.run(program, *arrays)
+    assert timed.outputs is None and computed.outputs is not None
+    assert summary(timed) == summary(computed)
