@@ -131,7 +131,8 @@ class Mte(_Part):
     ragged_burst_cycles: Delay
     atomic_factor: Annotated[float, Field(ge=1, le=1e3)]
     load3d_stride_cycles: Delay
-    transpose_32bit_cycles: Delay
+    load3d_cycles: Delay
+    transpose_startup: Delay
 
 
 class Scalar(_Part):

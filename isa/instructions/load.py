@@ -36,14 +36,12 @@ class _Load(Instruction):
         require_memory("src", self.src, "l1")
         require_dtype(self.dtype)
 
-    def _cost(self, chip: Chip, transpose: bool, issues: int, extra: float = 0) -> Cost:
+    def _cost(self, chip: Chip, issues: int, per_issue: float, per_fractal: float) -> Cost:
         (target,), memory = self.writes(), self.dst.memory
         link = chip.l1_to_l0a if memory == "l0a" else chip.l1_to_l0b
         nbytes = target.nbytes * target.runs
-        if transpose and SIZES[self.dtype] == 4:
-            extra += chip.mte.transpose_32bit_cycles
-        cycles = link.startup + nbytes / link.rate + extra * (nbytes // FRACTAL)
-        return Cost(cycles, issues, f"l1>{memory}", nbytes)
+        extra = per_issue * issues + per_fractal * (nbytes // FRACTAL)
+        return Cost(link.startup + nbytes / link.rate + extra, issues, f"l1>{memory}", nbytes)
 
 
 def _place(target: Array, source: Array, cols: int, transpose: bool) -> None:
@@ -99,7 +97,7 @@ class Load2d(_Load):
         _place(target, source, self.cols, self.transpose)
 
     def cost(self, chip: Chip) -> Cost:
-        return self._cost(chip, self.transpose, self.repeats)
+        return self._cost(chip, self.repeats, chip.mte.transpose_startup * self.transpose, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -160,9 +158,8 @@ class Load3d(_Load):
 
     def cost(self, chip: Chip) -> Cost:
         # The 16 rows of a fractal lie further apart in L1 as the stride grows.
-        return self._cost(
-            chip, self.transpose, 1, chip.mte.load3d_stride_cycles * (self.stride_w - 1)
-        )
+        strided = chip.mte.load3d_stride_cycles * (self.stride_w - 1)
+        return self._cost(chip, 1, 0, chip.mte.load3d_cycles + strided)
 
     def check_operands(self, chip: Chip) -> None:
         _Load.check_operands(self, chip)

@@ -181,6 +181,12 @@ def _l1_plans(chip: Chip, dtype: str, plan: Plan, wishes: Wishes) -> Iterator[Pl
     if wishes.resident in (None, "none"):
         for stage in stages(size // depth, both):
             yield plan._replace(a=(stage, depth), b=(stage, depth))
+        # A power of two keeps rows on whole L2 lines, and may leave room to double one operand.
+        stage = 1 << max(size // depth // both, 1).bit_length() - 1
+        if step <= stage < units and gemm.unit_blocks == 1 and not wishes.k_l1:
+            for a, b in ((2, 1), (1, 2), (1, 1)):
+                if depth * stage * (a * gemm.a_bytes + b * gemm.b_bytes) <= size:
+                    yield plan._replace(a=(a * stage, depth), b=(b * stage, depth))
     for resident, kept, passing in (
         ("a", gemm.a_bytes, gemm.b_bytes),
         ("b", gemm.b_bytes, gemm.a_bytes),
@@ -194,9 +200,8 @@ def _l1_plans(chip: Chip, dtype: str, plan: Plan, wishes: Wishes) -> Iterator[Pl
             continue
         copies = 2 if 2 * (units * kept + min(step, units) * passing) <= size else 1
         for stage in stages((size - copies * units * kept) // 2, passing):
-            pair = (units, copies), (stage, 2)
-            a, b = pair if resident == "a" else pair[::-1]
-            yield plan._replace(a=a, b=b, resident=resident)
+            pair = ((units, copies), (stage, 2))[:: 1 if resident == "a" else -1]
+            yield plan._replace(a=pair[0], b=pair[1], resident=resident)
 
 
 class _Sample(NamedTuple):
