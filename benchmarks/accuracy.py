@@ -14,26 +14,52 @@ PIPES = ("cube", "vector", "mte1", "mte2", "mte3", "fixpipe", "scalar")
 
 def row_table(pairs: Pairs) -> str:
     table = [
-        [row.chip.removeprefix("ascend"), row.kernel, " ".join("x".join(map(str, s.shape)) for s in row.specs[:2])]
-        + [f"{kernel.cores}/{row.cores}", f"{kernel.time_us:.1f}/{row.time_us:.1f}", f"{kernel.time_us / row.time_us - 1:+.0%}"]
-        + [f"{busy_us(kernel, p):.1f}/{row.busy_us[p]:.1f}" if p in row.busy_us else "" for p in PIPES]
+        [
+            row.chip.removeprefix("ascend"),
+            row.kernel,
+            " ".join("x".join(map(str, s.shape)) for s in row.specs[:2]),
+        ]
+        + [
+            f"{kernel.cores}/{row.cores}",
+            f"{kernel.time_us:.1f}/{row.time_us:.1f}",
+            f"{kernel.time_us / row.time_us - 1:+.0%}",
+        ]
+        + [
+            f"{busy_us(kernel, p):.1f}/{row.busy_us[p]:.1f}" if p in row.busy_us else ""
+            for p in PIPES
+        ]
         for row, kernel in pairs
     ]
-    return text_table(["chip", "kernel", "inputs", "cores", "time us", "error", *PIPES], table, ("chip", "kernel", "inputs"))
+    return text_table(
+        ["chip", "kernel", "inputs", "cores", "time us", "error", *PIPES],
+        table,
+        ("chip", "kernel", "inputs"),
+    )
 
 
 def error_table(pairs: Pairs) -> str:
     table = []
     for field in ("chip", "kernel"):
         for name in sorted({getattr(row, field) for row, _ in pairs}):
-            table.append([name, *_errors([pair for pair in pairs if getattr(pair[0], field) == name])])
+            table.append(
+                [name, *_errors([pair for pair in pairs if getattr(pair[0], field) == name])]
+            )
     table.append(["all", *_errors(pairs)])
-    return text_table(["median / mean error", "rows", "cube kernels", "vector kernels", "cube busy time"], table, ("median / mean error",))
+    return text_table(
+        ["median / mean error", "rows", "cube kernels", "vector kernels", "cube busy time"],
+        table,
+        ("median / mean error",),
+    )
 
 
 def _errors(pairs: Pairs) -> list[str]:
-    times = [[k.time_us / row.time_us - 1 for row, k in pairs if row.unit == unit] for unit in ("cube", "vector")]
-    busy = [busy_us(k, "cube") / row.busy_us["cube"] - 1 for row, k in pairs if "cube" in row.busy_us]
+    times = [
+        [k.time_us / row.time_us - 1 for row, k in pairs if row.unit == unit]
+        for unit in ("cube", "vector")
+    ]
+    busy = [
+        busy_us(k, "cube") / row.busy_us["cube"] - 1 for row, k in pairs if "cube" in row.busy_us
+    ]
     return [str(len(pairs)), *map(error_text, (*times, busy))]
 
 
@@ -45,16 +71,36 @@ def scatter(pairs: Pairs, path: str) -> None:
     axes.plot(ends, ends, color="#777777", linewidth=0.8)
     for index, chip in enumerate(sorted({row.chip for row, _ in pairs})):
         for unit, marker in (("cube", "s"), ("vector", "o")):
-            points = [(row.time_us, k.time_us) for row, k in pairs if (row.chip, row.unit) == (chip, unit)]
-            axes.scatter(*zip(*points, strict=True), s=22, c=f"C{index}", marker=marker, label=f"{chip}, {unit}")
-    axes.set(xscale="log", yscale="log", xlabel="measured, µs", ylabel="simulated, µs", xlim=ends, ylim=ends)
+            points = [
+                (row.time_us, k.time_us) for row, k in pairs if (row.chip, row.unit) == (chip, unit)
+            ]
+            axes.scatter(
+                *zip(*points, strict=True),
+                s=22,
+                c=f"C{index}",
+                marker=marker,
+                label=f"{chip}, {unit}",
+            )
+    axes.set(
+        xscale="log",
+        yscale="log",
+        xlabel="measured, µs",
+        ylabel="simulated, µs",
+        xlim=ends,
+        ylim=ends,
+    )
     axes.legend(fontsize=8)
     save_figure(figure, path)
 
 
 def main() -> None:
     pairs, path = [(row, row.simulate()) for row in rows()], [*sys.argv[1:], "out/accuracy.png"][0]
-    print("Each cell is simulated/measured; pipes are busy times in us.", row_table(pairs), error_table(pairs), sep="\n\n")
+    print(
+        "Each cell is simulated/measured; pipes are busy times in us.",
+        row_table(pairs),
+        error_table(pairs),
+        sep="\n\n",
+    )
     scatter(pairs, path)
     print(f"\nwrote {path}")
 

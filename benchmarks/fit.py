@@ -65,7 +65,10 @@ def _errors(index: int, changes: tuple[tuple[str, float], ...]) -> tuple[float, 
 def errors(index: int, values: Values) -> tuple[float, float]:
     """Of the time, and of the pipes' busy times as a share of it."""
     row = ROWS[index]
-    return _errors(index, tuple((p.key, v) for p, v in values.items() if row.chip in p.chips and row.unit in p.units))
+    return _errors(
+        index,
+        tuple((p.key, v) for p, v in values.items() if row.chip in p.chips and row.unit in p.units),
+    )
 
 
 def fit(parameters: Sequence[Parameter], indices: Sequence[int]) -> Values:
@@ -102,7 +105,10 @@ def main() -> None:
         results = list(pool.map(fit_generation, GENERATIONS, [folds] * len(GENERATIONS)))
     for p, value in (item for values, _, _ in results for item in values.items()):
         preset = npusim.load_chip(p.chips[0])[p.key]
-        print(f"{p.chips[0]}: {p.key} = {value:g}" + ("" if value == preset else f"  (the preset has {preset:g})"))
+        print(
+            f"{p.chips[0]}: {p.key} = {value:g}"
+            + ("" if value == preset else f"  (the preset has {preset:g})")
+        )
     for column, title in [(1, "fitted on"), (2, "left out")][: 2 if folds else 1]:
         found = {i: e for result in results for i, e in result[column].items()}
         for unit in ("cube", "vector"):

@@ -30,7 +30,9 @@ class Row(NamedTuple):
         return "cube" if self.kernel in CUBE_KERNELS else "vector"
 
     def simulate(self, changes: Mapping[str, float] | None = None) -> KernelResult:
-        chip = npusim.load_chip(self.chip).replace({**(changes or {}), f"{self.unit}.cores": self.cores})
+        chip = npusim.load_chip(self.chip).replace(
+            {**(changes or {}), f"{self.unit}.cores": self.cores}
+        )
         result = npusim.run(self.op, *self.specs, chip=chip, l2=self.l2)
         (kernel,) = (kernel for kernel in result.kernels if kernel.name == self.kernel)
         return kernel
@@ -40,11 +42,18 @@ def rows() -> list[Row]:
     with (Path(__file__).parent / "silicon" / "kernels.csv").open(newline="") as file:
         return [
             Row(
-                line["chip"], line["kernel"], int(line["cores"]), line["l2"],
+                line["chip"],
+                line["kernel"],
+                int(line["cores"]),
+                line["l2"],
                 getattr(ops, line["op"])(**json.loads(line["args"])),
                 tuple(TensorSpec(*spec) for spec in json.loads(line["inputs"])),
                 float(line["time_us"]),
-                {key[5:-3]: float(value) for key, value in line.items() if key.startswith("busy_") and value},
+                {
+                    key[5:-3]: float(value)
+                    for key, value in line.items()
+                    if key.startswith("busy_") and value
+                },
             )
             for line in csv.DictReader(file)
         ]

@@ -1,4 +1,7 @@
-"""Times SCALE-Sim 3.0 on one 56x56, 64 to 64, 3x3 layer. speed.py runs it in its own environment."""
+"""Times SCALE-Sim 3.0 on one 56x56, 64 to 64, 3x3 layer.
+
+speed.py runs it in its own environment.
+"""
 
 import configparser
 import json
@@ -25,7 +28,12 @@ CONFIG = {
     "layout": {
         operand + key: value
         for operand in ("Ifmap", "Filter")
-        for key, value in {"CustomLayout": False, "SRAMBankBandwidth": 10, "SRAMBankNum": 10, "SRAMBankPort": 2}.items()
+        for key, value in {
+            "CustomLayout": False,
+            "SRAMBankBandwidth": 10,
+            "SRAMBankNum": 10,
+            "SRAMBankPort": 2,
+        }.items()
     },
     "sparsity": {"SparsitySupport": False},
 }
@@ -33,7 +41,9 @@ CONFIG = {
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        config, topology, layout = (Path(folder, name) for name in ("chip.cfg", "layer.csv", "layout.csv"))
+        config, topology, layout = (
+            Path(folder, name) for name in ("chip.cfg", "layer.csv", "layout.csv")
+        )
         parser = configparser.ConfigParser()
         parser.read_dict(CONFIG)
         with config.open("w") as file:

@@ -29,9 +29,10 @@ class UserCore(Core):
     def __init__(self, chip: Chip) -> None:
         super().__init__(chip)
         self.origins: list[str] = []
+        self.emit = self._emit_from_here
 
-    def emit(self, instruction: Instruction) -> None:
-        super().emit(instruction)
+    def _emit_from_here(self, instruction: Instruction) -> None:
+        self.stream.append(instruction)
         self.origins.append(_caller())
 
     def __getattr__(self, mnemonic: str) -> Callable[..., None]:

@@ -1,8 +1,9 @@
 """One core's instruction stream, with buffer allocation and queues that handle the flags."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from .chip import Chip, buffer_size
 from .errors import ArgumentError, unknown, whole
@@ -15,12 +16,10 @@ class Core:
     def __init__(self, chip: Chip) -> None:
         self.chip = chip
         self.stream: list[Instruction] = []
+        self.emit: Callable[[Instruction], None] = self.stream.append
         self._used = dict.fromkeys(ALIGNMENT, 0)
         self._flags: Counter[tuple[str, str]] = Counter()
         self._queues: list[Queue] = []
-
-    def emit(self, instruction: Instruction) -> None:
-        self.stream.append(instruction)
 
     def alloc(self, memory: str, nbytes: int) -> Address:
         """Reserve `nbytes` of l1, l0a, l0b, l0c or ub for the rest of the kernel."""
@@ -52,7 +51,7 @@ class Core:
                 f"the queues need {first + count} flags from {src} to {dst}, but "
                 f"{self.chip.name} has {self.chip.scalar.flags}; use fewer or shallower queues"
             )
-        return [(SetFlag(src, dst, i), WaitFlag(src, dst, i)) for i in range(first, first + count)]
+        return [_flag(src, dst, i) for i in range(first, first + count)]
 
     def _unclaimed_places(self) -> list[int]:
         """Where each buffer is released for the last time, last first. Nothing waits for those."""
@@ -66,6 +65,11 @@ class Core:
                 pending.remove(instruction.key)
                 places.append(place)
         return places
+
+
+@lru_cache(maxsize=1024)
+def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
+    return SetFlag(src, dst, id), WaitFlag(src, dst, id)
 
 
 def finished(core: Core) -> list[Instruction]:

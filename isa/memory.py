@@ -1,5 +1,6 @@
 """Addresses, the byte regions that instructions touch, and the bytes themselves."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from .spec import BLOCK, FRACTAL, round_up
 ALIGNMENT = {"l1": BLOCK, "ub": BLOCK, "l0a": FRACTAL, "l0b": FRACTAL, "l0c": BLOCK}
 BUFFERS = tuple(ALIGNMENT)
 NAN_BYTE = 0xFF  # repeated, a NaN in float16, bfloat16, float32 and e4m3fn
+
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
 Loops = tuple[tuple[int, int], ...]
 
@@ -80,6 +83,7 @@ class Memories:
         self.chip = chip
         self.saturate = "saturate" in chip.features
         self.spaces: dict[str, Array] = {}
+        self.prepared: dict[object, Callable[[], object]] = {}
         for name in BUFFERS:
             # One more block, always zero, is where load3d reads its padding.
             self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, np.uint8)
@@ -99,8 +103,8 @@ class Memories:
     def region(self, region: Region, itemsize: int = 1) -> Array:
         """The region as unsigned integers: an axis for each loop, then one along the run."""
         start, nbytes, loops = region
-        shape = (*[count for count, _ in loops], nbytes // itemsize)
-        return self.view(start, f"u{itemsize}", shape, (*[step for _, step in loops], itemsize))
+        shape, strides = zip(*loops, (nbytes // itemsize, itemsize), strict=True)
+        return np.ndarray(shape, _BITS[itemsize], self.spaces[start.space], start.offset, strides)
 
     def write(self, region: Region, values: Array) -> None:
         """Store runs of `values`, and zeros in what they leave of the region's runs."""

@@ -85,39 +85,29 @@ def offsets(loops: Sequence[Loop]) -> list[tuple[int, int]]:
     return [(sum(dst for dst, _ in turn), sum(src for _, src in turn)) for turn in turns]
 
 
-@lru_cache(maxsize=4096)
-def _copy_plan(
-    nbytes: int, loops: tuple[Loop, ...]
-) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
-    rest = list(fuse(loops))
-    for loop in rest:
-        if loop[1] == loop[2] == nbytes:
-            nbytes *= loop[0]
-            rest.remove(loop)
-            break
-    inner, outer = [*rest, ONCE, ONCE][:2]
-    return (nbytes, *inner, *outer), offsets(rest[2:])
+class CopyPlan:
+    """Copies runs of `nbytes` over any nest of loops, in as few instructions as it takes."""
+
+    def __init__(self, nbytes: int, loops: tuple[Loop, ...]) -> None:
+        rest = list(fuse(loops))
+        for loop in rest:
+            if loop[1] == loop[2] == nbytes:
+                nbytes *= loop[0]
+                rest.remove(loop)
+                break
+        inner, outer = [*rest, ONCE, ONCE][:2]
+        self._operands, self._further = (nbytes, *inner, *outer), offsets(rest[2:])[1:]
+
+    def emit(self, core: Core, dst: Address, src: Address, atomic: str = "") -> None:
+        core.emit(Copy(dst, src, *self._operands, atomic))
+        for to, at in self._further:
+            core.emit(Copy(dst + to, src + at, *self._operands, atomic))
+
+
+_copy_plan = lru_cache(maxsize=4096)(CopyPlan)
 
 
 def strided_copy(
     core: Core, dst: Address, src: Address, nbytes: int, loops: tuple[Loop, ...], atomic: str = ""
 ) -> None:
-    """Copy runs of `nbytes` over any nest of loops, in as few instructions as it takes."""
-    (nbytes, count, dst_stride, src_stride, repeats, dst_step, src_step), turns = _copy_plan(
-        nbytes, loops
-    )
-    for to, at in turns:
-        core.emit(
-            Copy(
-                dst + to,
-                src + at,
-                nbytes,
-                count,
-                dst_stride,
-                src_stride,
-                repeats,
-                dst_step,
-                src_step,
-                atomic,
-            )
-        )
+    _copy_plan(nbytes, loops).emit(core, dst, src, atomic)

@@ -1,5 +1,6 @@
 """What every instruction tells the executor, the timing engine, the checker and the assembler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from math import gcd
 from typing import ClassVar, NamedTuple
@@ -74,6 +75,23 @@ class Instruction:
             low, high = region.span
             if region.runs * region.nbytes > high - low:
                 raise ArgumentError(f"the runs written from {region.start} overlap; widen a stride")
+
+
+@dataclass(slots=True, eq=False)
+class Recurring(Instruction):
+    """An on-chip instruction that tile loops run again and again, so its views are kept."""
+
+    def prepare(self, memories: Memories) -> Callable[[], object]:
+        """What applies the instruction's effect on memory."""
+        raise NotImplementedError
+
+    def execute(self, memories: Memories) -> None:
+        known = memories.prepared
+        if self not in known:
+            if len(known) > 4096:
+                known.clear()
+            known[self] = self.prepare(memories)
+        known[self]()
 
 
 def pipes_of(chip: Chip, unit: str) -> tuple[str, ...]:

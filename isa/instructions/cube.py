@@ -4,6 +4,7 @@ L0C holds float32 row by row, with rows and columns padded to 16. Only these ins
 so its fractal order on silicon would change neither a number nor a cycle.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,11 +15,19 @@ from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
 from ..errors import ArgumentError, shown, unknown
 from ..memory import Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div, round_up
-from .base import Cost, Instruction, gm_cost, require_dtype, require_feature, require_memory
+from .base import (
+    Cost,
+    Instruction,
+    Recurring,
+    gm_cost,
+    require_dtype,
+    require_feature,
+    require_memory,
+)
 
 
 @dataclass(slots=True, eq=False)
-class Mmad(Instruction):
+class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
     `a` is m x k in L0A and `b` is n x k in L0B.
@@ -51,21 +60,26 @@ class Mmad(Instruction):
         m, n, _ = self._padded()
         return (Region(self.dst, m * n * 4),)
 
-    def _operand(self, memories: Memories, start: Address, rows: int, k1: int) -> Array:
-        matrix = memories.view(start, "V32", (k1, rows)).T.copy()
-        bits = matrix.view(f"u{CUBE_SIZES[self.dtype]}")[:, : self.k]
-        if self.dtype == "hf32":
-            return round_hf32(bits.view(np.float32), memories.chip.cube.hf32_mantissa_bits)
-        return widen(bits, self.dtype)
+    def prepare(self, memories: Memories) -> Callable[[], object]:
+        (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
+        a, b = memories.view(self.a, "V32", (k1, m)).T, memories.view(self.b, "V32", (k1, n)).T
+        result, bits = (
+            memories.view(self.dst, np.float32, (m, n)),
+            np.dtype(f"u{CUBE_SIZES[dtype]}"),
+        )
+        mantissa = memories.chip.cube.hf32_mantissa_bits
 
-    def execute(self, memories: Memories) -> None:
-        m, n, k1 = self._padded()
-        a, b = self._operand(memories, self.a, m, k1), self._operand(memories, self.b, n, k1)
-        result = memories.view(self.dst, np.float32, (m, n))
+        def values(blocks: Array) -> Array:
+            matrix = blocks.copy().view(bits)[:, :k]
+            return (
+                round_hf32(matrix.view(np.float32), mantissa)
+                if dtype == "hf32"
+                else widen(matrix, dtype)
+            )
+
         if self.accumulate:
-            result += a @ b.T
-        else:
-            np.matmul(a, b.T, out=result)
+            return lambda: np.add(result, values(a) @ values(b).T, out=result)
+        return lambda: np.matmul(values(a), values(b).T, out=result)
 
     def cost(self, chip: Chip) -> Cost:
         m, n, k1 = self._padded()

@@ -4,8 +4,9 @@ A matrix in L1, L0A or L0B lies in column blocks, [cols / C0][rows][C0]. In L0 i
 with zeros to a multiple of 16, so that each block is a stack of fractals.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,14 +16,14 @@ from ..dtypes import SIZES, Array
 from ..errors import ArgumentError
 from ..memory import Address, Memories, Region
 from ..spec import BLOCK, FRACTAL, N0, ceil_div, round_up
-from .base import Cost, Instruction, require_dtype, require_memory
+from .base import Cost, Recurring, require_dtype, require_memory
 
 MAX_WINDOW = 255  # load3d's kernel, padding and dilation
 MAX_STRIDE = 63
 
 
 @dataclass(slots=True, eq=False)
-class _Load(Instruction):
+class _Load(Recurring):
     dst: Address
     src: Address
     dtype: str
@@ -44,20 +45,30 @@ class _Load(Instruction):
         return Cost(link.startup + nbytes / link.rate + extra, issues, f"l1>{memory}", nbytes)
 
 
-def _place(target: Array, source: Array, cols: int, transpose: bool) -> None:
-    """Write column blocks [repeats][c1][rows][C0] to `target`, in the same form and zero-padded."""
+def _turned(target: Array, source: Array, cols: int) -> list[tuple[Array, Array]]:
+    """Views that transpose [repeats][c1][rows][C0]: whole squares of C0, and the edges."""
     repeats, _, rows, c0 = source.shape
-    if transpose:
-        padded = target.shape[1] * c0
-        if padded > rows:
-            grown = np.zeros((repeats, source.shape[1], padded, c0), source.dtype)
-            grown[:, :, :rows] = source
-            source = grown
-        turned = source.reshape(repeats, -1, padded // c0, c0, c0).transpose(0, 2, 1, 4, 3)
-        source, rows = turned.reshape(repeats, padded // c0, -1, c0)[:, :, :cols], cols
-    if rows < target.shape[2]:
-        target[:, :, rows:] = 0
-    target[:, :, :rows] = source
+    pairs = []
+    for k1, k_count, k0 in (0, rows // c0, c0), (rows // c0, 1, rows % c0):
+        for n1, n_count, n0 in (0, cols // c0, c0), (cols // c0, 1, cols % c0):
+            if k_count * k0 * n_count * n0:
+                into = target[:, k1 : k1 + k_count, n1 * c0 : n1 * c0 + n_count * n0, :k0]
+                taken = source[:, n1 : n1 + n_count, k1 * c0 : k1 * c0 + k_count * k0, :n0]
+                squares = taken.reshape(repeats, n_count, k_count, k0, n0).transpose(0, 2, 1, 4, 3)
+                pairs.append((into.reshape(squares.shape), squares))
+    return pairs
+
+
+def _copier(target: Array, pairs: list[tuple[Array, Array]]) -> Callable[[], None]:
+    padded = sum(into.size for into, _ in pairs) < target.size
+
+    def copy() -> None:
+        if padded:
+            target.fill(0)
+        for into, taken in pairs:
+            into[...] = taken
+
+    return copy
 
 
 @dataclass(slots=True, eq=False)
@@ -88,13 +99,15 @@ class Load2d(_Load):
         loops = (self.repeats, self.dst_step), (c1, self.dst_pitch or run)
         return (Region(self.dst, run, loops),)
 
-    def execute(self, memories: Memories) -> None:
+    def prepare(self, memories: Memories) -> Callable[[], object]:
         size = SIZES[self.dtype]
         source = memories.region(self.reads()[0], size)
         target = memories.region(self.writes()[0], size)
         source = source.reshape(*source.shape[:2], -1, BLOCK // size)
         target = target.reshape(*target.shape[:2], -1, BLOCK // size)
-        _place(target, source, self.cols, self.transpose)
+        if self.transpose:
+            return _copier(target, _turned(target, source, self.cols))
+        return _copier(target, [(target[:, :, : self.rows], source)])
 
     def cost(self, chip: Chip) -> Cost:
         return self._cost(chip, self.repeats, chip.mte.transpose_startup * self.transpose, 0)
@@ -110,7 +123,7 @@ class Load3d(_Load):
     """
 
     mnemonic: ClassVar[str] = "load3d"
-    signed: ClassVar[tuple[str, ...]] = ("first_row", "first_block", "top", "left", "height")
+    signed: ClassVar[tuple[str, ...]] = ("first_row", "first_block", "top", "left")
     height: int
     width: int
     out_width: int
@@ -131,7 +144,7 @@ class Load3d(_Load):
     def reads(self) -> tuple[Region, ...]:
         taps, plane = self.kernel_h * self.kernel_w, self.height * self.width * BLOCK
         first, last = self.first_block // taps, (self.first_block + self.blocks - 1) // taps
-        return (Region(self.src + first * plane, (last - first + 1) * plane),) if plane else ()
+        return (Region(self.src + first * plane, (last - first + 1) * plane),)
 
     def writes(self) -> tuple[Region, ...]:
         c0 = BLOCK // SIZES[self.dtype]
@@ -140,21 +153,29 @@ class Load3d(_Load):
             rows, c1 = self.blocks * c0, ceil_div(self.rows, c0)
         return (Region(self.dst, c1 * round_up(rows, N0) * BLOCK),)
 
-    def execute(self, memories: Memories) -> None:
+    def prepare(self, memories: Memories) -> Callable[[], object]:
         size, taps = SIZES[self.dtype], self.kernel_h * self.kernel_w
         c0, (plane, tap) = BLOCK // size, divmod(self.first_block, taps)
         index = _im2col_index(
             (self.height, self.width, self.out_width),
-            (self.first_row, self.rows, tap, self.blocks),
+            (self.first_row, self.rows, c0 if self.transpose else N0, tap, self.blocks),
             (self.kernel_h, self.stride_h, self.dilation_h, self.pad_top),
             (self.kernel_w, self.stride_w, self.dilation_w, self.pad_left),
         )
-        pixels = memories.spaces["l1"].view(f"u{size}").reshape(-1, c0)
-        first = self.src.offset // BLOCK + plane * self.height * self.width if self.height else 0
-        source = pixels[first:].take(index, axis=0, mode="clip")
-        c1 = ceil_div(self.rows, c0) if self.transpose else self.blocks
-        target = memories.region(self.writes()[0], size).reshape(1, c1, -1, c0)
-        _place(target, source[None], self.blocks * c0, self.transpose)
+        first = self.src.offset // BLOCK + plane * self.height * self.width
+        pixels = memories.spaces["l1"].view(f"u{size}").reshape(-1, c0)[first:]
+        target = memories.region(self.writes()[0], size)
+        if not self.transpose:
+            return partial(pixels.take, index, 0, target.reshape(self.blocks, -1, c0), "clip")
+        target = target.reshape(ceil_div(self.rows, c0), -1, c0)
+        spare, squares = target[:, self.blocks * c0 :], target[:, : self.blocks * c0]
+        squares = squares.reshape(-1, self.blocks, c0, c0).transpose(1, 0, 3, 2)
+
+        def turn() -> None:
+            spare.fill(0)
+            squares[...] = pixels.take(index, 0, mode="clip").reshape(squares.shape)
+
+        return turn
 
     def cost(self, chip: Chip) -> Cost:
         # The 16 rows of a fractal lie further apart in L1 as the stride grows.
@@ -181,12 +202,13 @@ def _im2col_index(
     image: tuple[int, ...], part: tuple[int, ...], down: tuple[int, ...], across: tuple[int, ...]
 ) -> Array:
     """Each [column block][row]'s pixel. Padding points past the end, which clips to zeros."""
-    (height, width, out_width), (first_row, rows, first_block, count) = image, part
-    window_y, window_x = np.divmod(np.arange(first_row, first_row + rows), out_width)
+    (height, width, out_width), (first_row, rows, multiple, first_block, count) = image, part
+    window_y, window_x = np.divmod(first_row + np.arange(round_up(rows, multiple)), out_width)
     plane, tap = np.divmod(
         np.arange(first_block, first_block + count)[:, None], down[0] * across[0]
     )
     y = window_y * down[1] + (tap // across[0] * down[2] - down[3])
     x = window_x * across[1] + (tap % across[0] * across[2] - across[3])
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    inside[:, rows:] = False
     return np.where(inside, (plane * height + y) * width + x, 2**40)

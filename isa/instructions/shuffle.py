@@ -1,5 +1,6 @@
 """Vector instructions that change the size or the place of elements, UB to UB."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ from ..chip import Chip
 from ..dtypes import SIZES, narrow, widen
 from ..memory import Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div
-from .base import Cost, require_dtype
+from .base import Cost, Recurring, require_dtype
 from .vector import VECTOR, VectorInstruction, bank_conflicts
 
 
@@ -72,7 +73,7 @@ class Vsum(VectorInstruction):
 
 
 @dataclass(slots=True, eq=False)
-class Vtranspose(VectorInstruction):
+class Vtranspose(VectorInstruction, Recurring):
     """dst[r*dst_step + j*dst_stride][i] = src[r*src_step + i*src_stride][j], 16 blocks at a time"""
 
     mnemonic: ClassVar[str] = "vtranspose"
@@ -94,9 +95,17 @@ class Vtranspose(VectorInstruction):
         loops = (self.repeats, self.dst_step), (self.cols, self.dst_stride)
         return (blocks(self.dst, self.rows * SIZES[self.dtype], loops),)
 
-    def execute(self, memories: Memories) -> None:
-        source = memories.region(self.reads()[0], SIZES[self.dtype])[..., : self.cols]
-        memories.write(self.writes()[0], source.swapaxes(1, 2).copy())
+    def prepare(self, memories: Memories) -> Callable[[], object]:
+        source, target = (
+            memories.region(r, SIZES[self.dtype]) for r in self.reads() + self.writes()
+        )
+        turned = source[..., : self.cols].swapaxes(1, 2)
+
+        def turn() -> None:
+            target[..., : self.rows] = turned
+            target[..., self.rows :] = 0
+
+        return turn
 
     def cost(self, chip: Chip) -> Cost:
         # A pass turns 16 rows of one block, or for 32-bit types just as well 8 rows of two.

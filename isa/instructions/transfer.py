@@ -9,7 +9,7 @@ from ..chip import Chip
 from ..dtypes import SIZES, narrow, widen
 from ..errors import ArgumentError
 from ..memory import Address, Memories, Region, blocks
-from ..spec import BLOCK, ceil_div
+from ..spec import BLOCK, ceil_div, round_up
 from .base import Cost, Instruction, gm_cost, require_dtype, require_feature, require_memory
 
 # (from, to): the pipe, the chip's link, and the feature that the path needs
@@ -51,23 +51,30 @@ class Copy(Instruction):
     def is_atomic(self) -> bool:
         return bool(self.atomic)
 
-    def _source_loops(self) -> tuple[tuple[int, int], ...]:
-        return (self.repeats, self.src_step), (self.count, self.src_stride)
-
     def reads(self) -> tuple[Region, ...]:
-        return (blocks(self.src, self.nbytes, self._source_loops()),)
+        loops = (self.repeats, self.src_step), (self.count, self.src_stride)
+        return (blocks(self.src, self.nbytes, loops),)
 
     def writes(self) -> tuple[Region, ...]:
         loops = (self.repeats, self.dst_step), (self.count, self.dst_stride)
         return (blocks(self.dst, self.nbytes, loops),)
 
     def execute(self, memories: Memories) -> None:
-        (target,), size = self.writes(), SIZES.get(self.atomic, 1)
-        values = memories.region(Region(self.src, self.nbytes, self._source_loops()), size)
+        nbytes, shape = self.nbytes, (self.repeats, self.count)
+        padded = nbytes if self.dst.memory == "gm" else round_up(nbytes, BLOCK)
+        source = memories.view(self.src, f"S{nbytes}", shape, (self.src_step, self.src_stride))
+        target = memories.view(self.dst, f"S{padded}", shape, (self.dst_step, self.dst_stride))
         if self.atomic:
-            total = widen(values, self.atomic) + widen(memories.region(target, size), self.atomic)
-            values = narrow(total, self.atomic, memories.saturate)
-        memories.write(target, values)
+            source, target = (
+                runs[..., None].view(f"u{SIZES[self.atomic]}") for runs in (source, target)
+            )
+            source = narrow(
+                widen(source, self.atomic) + widen(target, self.atomic),
+                self.atomic,
+                memories.saturate,
+            )
+        # A run is one byte string, which NumPy copies whole and pads with zeros.
+        target[...] = source
 
     def cost(self, chip: Chip) -> Cost:
         source, target = self.src.memory, self.dst.memory

@@ -51,6 +51,7 @@ def _run_kernel(
     kernel: Kernel, memories: Memories, lowered: bool, core_done: Callable[[], None]
 ) -> None:
     code, chip = kernel.code, memories.chip
+    memories.prepared.clear()
     for core in range(code.cores):
         for name in buffers_of(chip, code.unit):
             memories.poison(name, buffer_size(chip, name))

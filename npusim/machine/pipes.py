@@ -1,12 +1,16 @@
 """One core in time: in-order pipes that run ahead until a flag or a GM transfer holds them."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
 from math import ceil
+from operator import attrgetter
 from typing import Any
 
 from npusim.isa.chip import Chip
-from npusim.isa.instructions import PIPES, Barrier, Cost, Flag, Instruction, SetFlag
+from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag
+from npusim.isa.memory import Address
+from npusim.isa.operands import operands
 
 from .bandwidth import Flow, SharedMemory
 
@@ -15,50 +19,74 @@ Step = tuple[int, Any, int]  # kind; cycles, flag or cost; the cycle at which it
 Demand = Callable[[Cost], tuple[int, float, float]]  # cycles alone, share of HBM, share of L2
 
 
+# The pipe, the step, the scalar cycles (a flag takes none) and the cost.
+_Price = tuple[int, Step, int | None, Cost]
+
+
+@cache
+def _shape_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
+    """Gets all that an instruction's cost may depend on: everything but its offsets."""
+    fields = operands(mnemonic).values()
+    return attrgetter(
+        "mnemonic", *(f"{f.name}.space" if f.type is Address else f.name for f in fields)
+    )
+
+
+class Prices:
+    """What a kernel's instructions cost on a chip, worked out once for each shape."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.flags: dict[tuple[str, str, int], int] = {}
+        self.list: list[_Price] = []
+        self._places: dict[Hashable, int] = {}
+
+    def place(self, instruction: Instruction) -> int:
+        shape = _shape_of(instruction.mnemonic)(instruction)
+        place = self._places.get(shape)
+        if place is None:
+            place = self._places[shape] = len(self.list)
+            self.list.append(self._price(instruction))
+        return place
+
+    def _price(self, instruction: Instruction) -> _Price:
+        pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
+        if isinstance(instruction, Flag):
+            flag = self.flags.setdefault(instruction.key, len(self.flags))
+            return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag, 0), None, cost
+        step = (_MOVE, cost, 0) if cost.tensor else (_RUN, ceil(cost.cycles), 0)
+        return pipe, step, round(cost.issues * self.chip.scalar.issue_cycles), cost
+
+
 class CoreWork:
     """A stream reduced to what timing needs: each pipe's steps between barriers, and totals."""
 
-    def __init__(self, stream: Sequence[Instruction], chip: Chip) -> None:
+    def __init__(self, stream: Sequence[Instruction], prices: Prices) -> None:
+        places = list(map({x: prices.place(x) for x in dict.fromkeys(stream)}.__getitem__, stream))
+        self.flags = prices.flags
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
         self.macs = 0
-        self.flags: dict[tuple[str, str, int], int] = {}
+        for place, count in Counter(places).items():
+            pipe, (kind, cycles, _), issue, cost = prices.list[place]
+            self.busy["scalar"] += (issue or 0) * count
+            self.busy[PIPES[pipe]] += cycles * count if kind == _RUN else 0
+            self.macs += cost.macs * count
+            if cost.path:
+                self.moved[cost.path, cost.tensor] += cost.nbytes * count
         self.phases: list[tuple[list[list[Step]], int]] = []
-        entries = {x: self._entry(x, count, chip) for x, count in Counter(stream).items()}
         steps: list[list[Step]] = [[] for _ in PIPES]
         clock = 0
-        for pipe, step, issue in map(entries.__getitem__, stream):
+        for pipe, step, issue, _ in map(prices.list.__getitem__, places):
             if issue is None:
                 steps[pipe].append(step)
             elif pipe:
                 clock += issue
                 steps[pipe].append((step[0], step[1], clock))
-            else:
+            else:  # a barrier
                 self.phases.append((steps, clock))
                 steps, clock = [[] for _ in PIPES], 0
         self.phases.append((steps, clock))
-        self.busy["scalar"] = sum(clock for _, clock in self.phases)
-
-    def _entry(
-        self, instruction: Instruction, count: int, chip: Chip
-    ) -> tuple[int, Step, int | None]:
-        name = instruction.pipe
-        pipe = PIPES.index(name)
-        if isinstance(instruction, Flag):
-            flag = self.flags.setdefault(instruction.key, len(self.flags))
-            return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag, 0), None
-        if isinstance(instruction, Barrier):
-            return 0, (_RUN, 0, 0), 0
-        cost = instruction.cost(chip)
-        self.macs += cost.macs * count
-        if cost.path:
-            self.moved[cost.path, cost.tensor] += cost.nbytes * count
-        issue = round(cost.issues * chip.scalar.issue_cycles)
-        if cost.tensor:
-            return pipe, (_MOVE, cost, 0), issue
-        cycles = ceil(cost.cycles)
-        self.busy[name] += cycles * count
-        return pipe, (_RUN, cycles, 0), issue
 
 
 class CoreRun:

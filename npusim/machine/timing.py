@@ -21,7 +21,7 @@ from npusim.traces.kernel import CoreEvents, Events, KernelResult
 from .bandwidth import SharedMemory
 from .checker import CheckError
 from .l2 import L2, Traffic, hbm_efficiency, miss_rates
-from .pipes import CoreRun, CoreWork
+from .pipes import CoreRun, CoreWork, Prices
 
 Residency = tuple[tuple[str, int, int], ...]  # each tensor's name in the code, size, bytes in L2
 _timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]]]] = (
@@ -73,7 +73,8 @@ class KernelRun:
         self.code, self.chip = code, chip
         self.groups = code.groups()
         self.launch = round(launch_cycles(chip, code.unit, code.cores))
-        works = [CoreWork(code.stream(group[0]), chip) for group in self.groups]
+        prices = Prices(chip)
+        works = [CoreWork(code.stream(group[0]), prices) for group in self.groups]
         self.moved: Counter[tuple[str, str]] = Counter()
         for group, work in zip(self.groups, works, strict=True):
             self.moved.update({key: nbytes * len(group) for key, nbytes in work.moved.items()})

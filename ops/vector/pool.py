@@ -111,7 +111,7 @@ class _MaxPool(TiledKernel):
             ceil_div(down.out, self.tile[0]),
             ceil_div(across.out, self.tile[1]),
         ]
-        self.steps = down.kernel * across.kernel
+        self.steps, self.period = down.kernel * across.kernel, self.x.c1
 
     def _reach(self, tile: Sequence[int]) -> list[int]:
         return [

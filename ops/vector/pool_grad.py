@@ -59,7 +59,7 @@ class _MaxPoolGrad(TiledKernel):
             ceil_div(down.size, self.tile[0]),
             ceil_div(across.size, self.tile[1]),
         ]
-        self.steps = down.kernel * across.kernel
+        self.steps, self.period = down.kernel * across.kernel, self.dx.c1
 
     def _sizes(self, tile: Sequence[int]) -> tuple[list[int], dict[str, int]]:
         """The bytes of the three queues (dx, dy with y, and x or the mask), and of the scratch."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from itertools import cycle, islice, product
 from math import prod, sqrt
 from typing import Any
 
@@ -50,6 +51,7 @@ class TiledKernel:
     grid: Sequence[int]  # tiles along each axis
     cores: int
     steps: int = 1  # loads in a tile
+    period: int = 0  # if set, signatures repeat after so many places on the first axis
 
     def start(self, core: Core) -> Callable[..., None]:
         """Allocate a core's buffers. Returns what emits the tile at a place in the grid."""
@@ -76,6 +78,13 @@ class TiledKernel:
 
         @cache
         def groups() -> list[list[int]]:
-            return like_cores(tuple(self.signature(*p) for p in places(i)) for i in range(cores))
+            kinds: dict[Hashable, int] = {}
+            repeating = product(range(self.period or self.grid[0]), *map(range, self.grid[1:]))
+            tiles = cycle(
+                kinds.setdefault(self.signature(*place), len(kinds)) for place in repeating
+            )
+            return like_cores(
+                tuple(islice(tiles, len(chunk(total, each, i)))) for i in range(cores)
+            )
 
         return Code(self.name, "vector", cores, stream, groups, 0, tiling, each * self.steps)
