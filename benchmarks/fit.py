@@ -26,13 +26,13 @@ class Parameter(NamedTuple):
     ladder: tuple[float, ...]
 
 
-# No more than 350: one MatMul on 16 cores takes only 6.3 us longer than its busiest pipe.
 _LAUNCH = (25, 50, 75, 100, 150, 200, 250, 300, 350)
 _ISSUE = (10, 20, 30, 40, 50, 60, 80, 100)
 _STARTUP = (0, 15, 30, 45, 60, 80, 100)
 GENERATIONS = {
     "910B": (
-        Parameter("launch.cube_core_ns", B, ("cube",), _LAUNCH),
+        # Under 345: a MatMul on 16 cores takes only 6.3 us longer than its busiest pipe.
+        Parameter("launch.cube_core_ns", B, ("cube",), _LAUNCH[:-1]),
         Parameter("launch.vector_core_ns", B[:1], ("vector",), _LAUNCH),
         Parameter("launch.vector_core_ns", B[1:], ("vector",), _LAUNCH),
         Parameter("scalar.issue_cycles", B, ("cube", "vector"), _ISSUE),

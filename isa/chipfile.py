@@ -39,6 +39,8 @@ def sources(preset: str) -> dict[str, str]:
     lines = read_lines(_FOLDER / f"{preset}.toml", limits.CHIP_FILE_BYTES)
     found = (re.match(r"([\w.]+) = [^#]*#? ?(.*)", line) for line in lines)
     own = {match[1]: match[2] for match in found if match and match[1] in KEYS}
+    if base and _preset(base).features != _preset(preset).features:  # another generation
+        return dict.fromkeys(KEYS, f"assumed: as on {base}") | own
     return (sources(base) if base else {}) | own
 
 

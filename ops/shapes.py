@@ -48,6 +48,12 @@ class ConvShape(NamedTuple):
     def reach(self) -> Sizes:
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
+    @property
+    def unstrided_output(self) -> Sizes:
+        """The output's size if the stride were 1."""
+        sides = zip(self.input, self.before, self.after, self.reach, strict=True)
+        return tuple(n + before + after - reach + 1 for n, before, after, reach in sides)
+
     def axes(self) -> list[tuple[int, int, int, int, int, int]]:
         """(input, output, kernel, stride, dilation, padding before) of depth, height and width."""
         ones = [

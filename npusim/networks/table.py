@@ -67,7 +67,9 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
     for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
         try:
             numbers = sum(bool(re.fullmatch(r"[-+\d.,x ]*\d", cell)) for cell in cells[1:])
-            if not columns and numbers < (1 if len(header) >= 4 else 3):  # a title, or the header
+            if (
+                not columns and numbers < 3 and not _is_header(header, numbers)
+            ):  # a title, or the header
                 header, header_line = cells, line
                 continue
             if not columns:
@@ -95,6 +97,12 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
             f"{', '.join(_GEMM)}"
         )
     return Model(nodes, {})
+
+
+def _is_header(cells: Sequence[str], numbers_below: int) -> bool:
+    """Whether the row below these cells is a layer, though it has too few numbers to be a good one."""
+    known = sum(name in (*_CONV, *_GEMM, *_EXTRA, *_ALIASES) for name in map(column_name, cells))
+    return known >= 3 or (len(cells) >= 4 and numbers_below > 0)
 
 
 def _named_columns(header: Sequence[str]) -> Sequence[str]:

@@ -34,11 +34,7 @@ def c04_dx(case: Case, model: TensorSpec) -> Tensor:
 
 
 def pre_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
-    shape = case.shape
-    sizes = tuple(
-        n + b + a - r + 1
-        for n, b, a, r in zip(shape.input, shape.before, shape.after, shape.reach, strict=True)
-    )
+    shape, sizes = case.shape, case.shape.unstrided_output
     dy = case.lay_out(steps.dilate(case.graph, case.operand("dy"), shape.stride, (0, 0), sizes))
     return case.input_gradient(
         shape._replace(output=sizes, stride=(1, 1)), dy, case.operand("w"), model

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npusim.isa.errors import ArgumentError, shown, whole
-from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
+from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, ceil_div, from_logical
 
 from .. import steps
 from ..arguments import Ints, Padding, as_tuple, flag, ints, pad_pairs, padding, per_axis
@@ -52,10 +52,8 @@ class _Conv(Op):
             dilation,
             *pad_pairs("padding", self.padding, rank),
         )
-        sides = zip(shape.input, shape.before, shape.after, shape.reach, stride, strict=True)
-        return shape._replace(
-            output=tuple(max(0, (n + b + a - reach) // s + 1) for n, b, a, reach, s in sides)
-        )
+        output = (max(0, n) for n in map(ceil_div, shape.unstrided_output, stride))
+        return shape._replace(output=tuple(output))
 
     def _shape(self, x: Sizes, w: Sizes, groups: int, dy: Sizes | None = None) -> ConvShape:
         if w[0] % groups or x[1] % groups:

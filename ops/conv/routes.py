@@ -70,6 +70,13 @@ def _one_image_fits(case: Case) -> bool:
     )
 
 
+def _spread_fits(case: Case) -> bool:
+    spread = TensorSpec(
+        (*case.shape.y[:2], *case.shape.unstrided_output), case.types.stored, "NC1HWC0"
+    )
+    return 2 * spread.nbytes <= case.graph.chip.hbm.size
+
+
 _MATMUL_DX, _MATMUL_DW = Way(g.matmul_dx, cast=("dy", "w")), Way(g.matmul_dw, cast=("dy", "x"))
 _PATCHES_DW = Way(g.patches_dw, ("dy",), ("x",))
 _EMPTY = Way(lambda case, model: steps.fill(case.graph, model))
@@ -146,6 +153,7 @@ ROUTES = (
             _NOT_BF16,
             ("a kernel side > 1", lambda c: max(c.shape.kernel) > 1),
             ("a stride > 2", lambda c: max(c.shape.stride) > 2),
+            ("the spread dy within half the HBM", _spread_fits),
             (
                 "not dy 8x1280x64x64 with x 8x3x896x896 and stride 14",
                 lambda c: (c.shape.y, c.shape.x, c.shape.stride) not in NO_PRE_DILATION,

@@ -59,18 +59,21 @@ class _Operand:
     ) -> None:
         self.core, self.queue, self.load, self.length = core, queue, load, length
         self.key: Hashable = None
-        self.address = Address("l1")
+        self.address, self.part = Address("l1"), range(0)
 
-    def hold(self, what: Any, total: int, start: int) -> Held:
+    def fetch(self, what: Any, total: int, start: int) -> bool:
+        """Load the part of a segment that has element `start`, unless it is there."""
         part = chunk(total, self.length, start // self.length)
-        if (what, part) != self.key:
-            if self.key:
-                self.queue.free()
-            self.key = what, part
-            self.load(self.core, self.queue.alloc(), what, part)
-            self.queue.push()
-            self.address = self.queue.pop()
-        return Held(self.address, start - part.start, len(part))
+        if (what, part) == self.key:
+            return False
+        if self.key:
+            self.queue.free()
+        self.key, self.part, self.address = (what, part), part, self.queue.alloc()
+        self.load(self.core, self.address, what, part)
+        return True
+
+    def held(self, start: int) -> Held:
+        return Held(self.address, start - self.part.start, len(self.part))
 
 
 class _CoreProgram:
@@ -126,11 +129,21 @@ class _CoreProgram:
         for turn in product(*(ranges[axis] for axis in order)):
             yield [turn[position] for position in back], ranges[len(varies) :]
 
+    def _fetch(self, segment: Segment, start: int) -> None:
+        new_a = self.a.fetch(segment.a, segment.length, start)
+        new_b = self.b.fetch(segment.b, segment.length, start)
+        if new_a and new_b:  # MTE2 runs in order, so B's flag covers A too
+            self.a.queue.pushed += 1
+        if new_a or new_b:
+            last = self.b.queue if new_b else self.a.queue
+            last.push()
+            last.pop()
+
     def _multiply(self, segment: Segment, acc: Address, m: int, n: int, started: bool) -> None:
         stage, l0, stream = min(self.a.length, self.b.length), self.l0, self.core.stream
         for start in range(0, segment.length, stage):
-            a = self.a.hold(segment.a, segment.length, start)
-            b = self.b.hold(segment.b, segment.length, start)
+            self._fetch(segment, start)
+            a, b = self.a.held(start), self.b.held(start)
             size, accumulate = min(stage, segment.length - start), started or start > 0
             # What follows stays on the chip, so it repeats to the byte from tile to tile.
             turn = l0.pushed if l0.pushed < l0.depth else l0.depth + l0.pushed % l0.depth

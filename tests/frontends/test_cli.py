@@ -1,0 +1,149 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import npusim
+from examples import race, vector_add
+from npusim import ops
+from tests import helpers as h
+from tests.frontends.test_replay import profile
+
+
+def cli(*words, cwd=None, code=0):
+    done = subprocess.run(
+        [sys.executable, "-m", "npusim", *map(str, words)], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == code and "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_resnet50_prints_each_layer_and_the_total():
+    lines = cli("run", "resnet50", "--batch", 32).stdout.splitlines()
+    assert sum("conv" in line.split()[0] or "downsample" in line for line in lines) == 53
+    assert f"{npusim.run(npusim.load_network('resnet50', 32)).cycles:,} cycles" in lines[-2]
+
+
+def test_an_op_from_files_writes_its_gradients(tmp_path):
+    op = ops.ConvolutionBackward((2, 1), 1)
+    arrays = h.conv_inputs(np.random.default_rng(0), op, (2, 3, 7, 7), (4, 3, 3, 3))
+    for name, array in zip(("dy", "x", "w"), arrays, strict=True):
+        np.save(tmp_path / name, array)
+    words = (
+        "run ConvolutionBackward dy.npy x.npy w.npy --arg stride=2,1 --arg padding=1 --set "
+        "cube.cores=2 --json"
+    )
+    printed = json.loads(cli(*words.split(), cwd=tmp_path).stdout)
+    for name, expected in zip(("dx", "dw", "db"), h.conv_gradients(op, *arrays), strict=True):
+        h.assert_exact(np.load(tmp_path / "out" / f"{name}.npy"), expected)
+    result = npusim.run(
+        op, *arrays, chip=npusim.load_chip("ascend910b2").replace({"cube.cores": 2})
+    )
+    assert printed == json.loads(json.dumps(result.to_dict()))
+
+
+def test_a_saved_program_runs_and_checks(tmp_path):
+    vector_add.build().save(tmp_path / "add.npu")
+    race.build().save(tmp_path / "race.npu")
+    assert (
+        "waited for"
+        in cli(
+            "run",
+            "add.npu",
+            "--explain",
+            "--numbers",
+            "--out",
+            "o",
+            "--compare",
+            "ascend950",
+            cwd=tmp_path,
+        ).stdout
+    )
+    assert {path.name for path in (tmp_path / "o").iterdir()} >= {
+        "c.npy",
+        "trace.json",
+        "timeline.png",
+        "report.html",
+    }
+    assert "no faults" in cli("check", tmp_path / "add.npu").stdout
+    assert "race.npu, line 12" in cli("check", tmp_path / "race.npu", code=1).stdout
+    assert "race" in cli("run", tmp_path / "race.npu", code=1).stderr
+
+
+def test_the_listing_of_a_chip_is_a_chip_file(tmp_path):
+    assert "ascend910b4" in cli("chips").stdout
+    (tmp_path / "copy.toml").write_text(cli("chips", "ascend950").stdout)
+    copy = npusim.load_chip(tmp_path / "copy.toml")
+    assert copy.model_dump(exclude={"name", "base"}) == npusim.load_chip("ascend950").model_dump(
+        exclude={"name", "base"}
+    )
+
+
+def test_replay_prints_measured_beside_simulated(tmp_path):
+    assert (
+        "75.0% of the profile's time" in cli("replay", profile(tmp_path), "--out", tmp_path).stdout
+    )
+    assert (tmp_path / "replay.csv").read_text().count("\n") == 6
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("run resnet", "did you mean 'resnet50'"),
+        ("run nothing.csv", "cannot read nothing.csv"),
+        ("run resnet18 --batch 0", "batch is 0"),
+        ("run resnet18 --batch 99999999", "HBM"),
+        ("run resnet18 --set l1.size", "KEY=VALUE"),
+        ("run resnet18 --route plain", "does not apply"),
+        ("run MatMul 4x4 four", "neither a shape"),
+        ("run MatMul 4x4 4x4 --arg transpose=1", "did you mean"),
+        ("run Cast 4", "needs --arg dtype"),
+        ("run Cast pickled.npy --arg dtype=float16", "cannot read pickled.npy"),
+        ("run Cast doubles.npy --arg dtype=float16", "give --dtype"),
+        ("run Cast b.npy --arg dtype=float16 --out .", "would replace an input"),
+        ("sweep resnet18", "nothing to sweep"),
+    ],
+)
+def test_an_error_is_one_line(tmp_path, words, message):
+    for name, array in {
+        "pickled": np.array([{}]),
+        "doubles": np.ones(2),
+        "b": np.ones(2, "f4"),
+    }.items():
+        np.save(tmp_path / name, array)
+    (line,) = cli(*words.split(), cwd=tmp_path, code=1).stderr.splitlines()
+    assert message in line
+
+
+def test_importing_and_help_load_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "npusim", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "npusim" in loaded and not loaded & {"matplotlib", "torch", "onnx", "distributed"}
+
+
+def test_progress_shows_on_a_terminal():
+    ours, theirs = pty.openpty()
+    code = (
+        "import npusim.progress as p, npusim; p.DELAY_SECONDS = 0; "
+        "npusim.run(npusim.load_network('alexnet'))"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-c", code], stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(theirs)
+        shown = b""
+        try:
+            while piece := os.read(ours, 4096):
+                shown += piece
+        except OSError:  # Linux's end of file on a terminal
+            pass
+    os.close(ours)
+    assert process.returncode == 0 and b"alexnet" in shown and b"%" in shown

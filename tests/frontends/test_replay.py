@@ -1,0 +1,153 @@
+import csv
+import io
+
+import pytest
+
+import npusim
+from npusim import TensorSpec, ops
+from npusim.replay.replaying import replay
+
+HEADER = [
+    "Name",
+    "Type",
+    "Duration(us)",
+    "Block Dim",
+    "HF32 Eligible",
+    "Input Shapes",
+    "Input Data Types",
+    "Input Formats",
+]
+HEADER += ["Output Shapes", "Output Data Types", "Output Formats"]
+X, Y, W = "2,1,32,32,8", "2,3,16,16,8", "25,2,16,8"
+ROWS = [
+    [
+        "t",
+        "TransData",
+        "10.5",
+        "4",
+        "NO",
+        '"2,3,32,32"',
+        "FLOAT",
+        "NCHW",
+        f'"{X}"',
+        "FLOAT",
+        "NC1HWC0",
+    ],
+    [
+        "c",
+        "Conv2D",
+        "20",
+        "2",
+        "YES",
+        f'"{X};{W};24"',
+        "FLOAT;FLOAT;FLOAT",
+        "NC1HWC0;FRACTAL_Z;NCHW",
+        f'"{Y}"',
+        "FLOAT",
+        "NC1HWC0",
+    ],
+    [
+        "i",
+        "Conv2DBackpropInput",
+        "20",
+        "2",
+        "NO",
+        f'"4;{W};{Y}"',
+        "INT32;FLOAT;FLOAT",
+        "NCHW;FRACTAL_Z;NC1HWC0",
+        f'"{X}"',
+        "FLOAT",
+        "NC1HWC0",
+    ],
+    [
+        "f",
+        "Conv2DBackpropFilter",
+        "20",
+        "2",
+        "NO",
+        f'"{X};4;{Y}"',
+        "FLOAT;INT32;FLOAT",
+        "NC1HWC0;NCHW;NC1HWC0",
+        f'"{W}"',
+        "FLOAT",
+        "FRACTAL_Z",
+    ],
+    [
+        "=m",
+        "MatMulV2",
+        "4.5",
+        "1",
+        "NO",
+        '"8,64;32,64"',
+        "DT_BF16;DT_BF16",
+        "FORMAT_ND;FORMAT_ND",
+        '"8,32"',
+        "DT_BF16",
+        "FORMAT_ND",
+    ],
+    ["r", "Relu", "20", "4", "NO", '"8"', "FLOAT", "ND", '"8"', "FLOAT", "ND"],
+    ["z", "Cast", "5", "1", "NO", '"8"', "INT64", "ND", '"8"', "INT32", "ND"],
+]
+CHIP = npusim.load_chip("ascend910b2")
+
+
+def profile(tmp_path, rows=(HEADER, *ROWS), prefix="", **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(rows)
+    (tmp_path / "kernel_details.csv").write_bytes((prefix + text.getvalue()).encode())
+    return tmp_path / "kernel_details.csv"
+
+
+def test_kernels_are_simulated_with_what_was_inferred(tmp_path):
+    result = replay(profile(tmp_path), CHIP)
+    assert {k["inferred"] for k in result.kernels[1:4]} == {
+        "3 to 24 channels, kernel 5x5, stride 2, padding 2"
+    }
+    specs = (
+        TensorSpec((2, 3, 32, 32), "float32", "NC1HWC0"),
+        TensorSpec((24, 3, 5, 5), "float32", "FRACTAL_Z"),
+    )
+    direct = npusim.run(
+        ops.Convolution(2, 2, cube_math_type="use_hf32"),
+        *specs,
+        chip=CHIP.replace({"cube.cores": 2}),
+        l2="warm",
+    )
+    assert (result.kernels[1]["measured_us"], result.kernels[1]["simulated_us"]) == (
+        20,
+        direct.time_us,
+    )
+    assert result.kernels[4]["inferred"] == "b transposed" and ",'=m," in result.csv()
+    assert [(s["type"], s["share"]) for s in result.to_dict()["skipped"]] == [
+        ("Relu", 0.2),
+        ("Cast", 0.05),
+    ]
+
+
+def test_a_what_if_chip_changes_the_simulated_time(tmp_path):
+    times = [
+        replay(profile(tmp_path), chip).to_dict()["simulated_us"]
+        for chip in (CHIP, CHIP.replace({"clock_mhz": 900}))
+    ]
+    assert times[1] > 1.3 * times[0]
+
+
+def test_op_summary_and_spreadsheet_forms_read_alike(tmp_path):
+    clean = [k["simulated_us"] + k["measured_us"] for k in replay(profile(tmp_path), CHIP).kernels]
+    header = ["OP NAME", "OP Type", "Task Duration(us)", *HEADER[3:]]
+    rows = [[*row[:2], row[2].replace(".", ","), *row[3:]] for row in ROWS]
+    path = profile(tmp_path, [header, [], *rows], "\ufeffMy profile\n", delimiter=";")
+    assert [k["simulated_us"] + k["measured_us"] for k in replay(path, CHIP).kernels] == clean
+
+
+@pytest.mark.parametrize(
+    "rows, words",
+    [
+        ([HEADER[:3], ROWS[0][:3]], "line 1: the header lacks Input Shapes"),
+        ([HEADER, ["t", "Cast", "soon"]], "line 2: the duration is 'soon'"),
+        ([HEADER], "no kernel"),
+    ],
+)
+def test_a_bad_profile_is_refused(tmp_path, rows, words):
+    with pytest.raises(npusim.Error, match=words):
+        replay(profile(tmp_path, rows), CHIP)

@@ -1,0 +1,182 @@
+"""Each route's kernels, just inside and just outside its condition."""
+
+import numpy as np
+import pytest
+
+import npusim
+from npusim import TensorSpec
+from npusim.ops import ConvolutionBackward as Backward
+from npusim.ops.conv.routes import ROUTES
+from tests import helpers as h
+
+A, B, C = h.GENERATIONS
+WORDS = {
+    "T": "TransData",
+    "I2": "Conv2DBackpropInput",
+    "F2": "Conv2DBackpropFilter",
+    "I3": "Conv3DBackpropInput",
+    "F3": "Conv3DBackpropFilter",
+}
+PLAIN, DIRECT, MATMULS = "T T T I2 T F2 T Cast", "I3 F3 Cast", "MatMul MatMul"
+PRE, POST = "T T T Dilation I2 T F2 T Cast", "T T T I2 Dilation T F2 T Cast"
+PATCHES = "BatchMatMul Transpose F3 Cast"
+SMALL = [
+    ("plain", A, {}, (2, 3, 6, 6), (4, 3, 3, 3), PLAIN),
+    ("plain", B, {}, (2, 3, 6, 6), (4, 3, 3, 3), PLAIN),
+    ("plain", B, {}, (2, 3, 4, 4, 4), (4, 3, 2, 2, 2), "T T T I3 T F3 T Cast"),
+    ("2d_as_3d", C, {}, (2, 3, 6, 6), (4, 3, 3, 3), DIRECT),
+    ("1d_as_matmul", C, {}, (2, 3, 5), (4, 3, 5), MATMULS),
+    ("1d_as_2d", C, {}, (2, 3, 6), (4, 3, 5), DIRECT),
+    ("1d_as_2d", C, {"padding": 1}, (2, 3, 5), (4, 3, 5), DIRECT),
+    ("1d_as_2d", A, {"groups": 3}, (2, 3, 9), (3, 1, 5), PLAIN),
+    ("kernel_is_feature_map", B, {}, (2, 3, 4, 5), (4, 3, 4, 5), MATMULS),
+    ("kernel_is_feature_map", C, {}, (2, 3, 2, 4, 5), (4, 3, 2, 4, 5), MATMULS),
+    (None, B, {}, (2, 3, 4, 6), (4, 3, 4, 5), PLAIN),
+    (None, B, {"groups": 3}, (2, 3, 4, 5), (3, 1, 4, 5), PLAIN),
+    (None, B, {"padding": (0, 1)}, (2, 3, 4, 5), (4, 3, 4, 5), PLAIN),
+    (None, A, {}, (2, 3, 4, 5), (4, 3, 4, 5), PLAIN),
+    ("1x1_batch_1", C, {}, (1, 3, 4, 4), (4, 3, 1, 1), "MatMul F3 Cast"),
+    (None, C, {}, (2, 3, 4, 4), (4, 3, 1, 1), DIRECT),
+    (None, C, {}, (1, 3, 1, 1), (4, 3, 1, 1), MATMULS),
+    (None, B, {}, (1, 3, 4, 4), (4, 3, 1, 1), PLAIN),
+    ("stride_is_kernel", C, {"stride": 3}, (2, 3, 6, 9), (4, 3, 3, 3), PATCHES),
+    ("stride_is_kernel", C, {"stride": (2, 1)}, (2, 3, 6, 9), (4, 3, 2, 1), PATCHES),
+    ("stride_is_kernel", C, {"stride": (2, 3, 3)}, (2, 3, 4, 6, 9), (4, 3, 2, 3, 3), PATCHES),
+    (None, C, {"stride": 2}, (2, 3, 6, 8), (4, 3, 2, 2), DIRECT),
+    (None, C, {"stride": 3}, (2, 3, 7, 9), (4, 3, 3, 3), DIRECT),
+    (
+        "patches_as_1x1",
+        C,
+        {"stride": 8},
+        (2, 3, 16, 24),
+        (4, 3, 8, 8),
+        "BatchMatMul Transpose Transpose F3 Cast",
+    ),
+    (None, C, {"stride": (8, 7)}, (2, 3, 16, 21), (4, 3, 8, 7), PATCHES),
+    ("pre_dilation", B, {"stride": 3}, (2, 3, 10, 9), (4, 3, 1, 2), PRE),
+    (None, B, {"stride": 2}, (2, 3, 10, 9), (4, 3, 1, 2), PLAIN),
+    (None, B, {"stride": 3, "dtype": "bfloat16"}, (2, 3, 10, 9), (4, 3, 1, 2), PLAIN),
+    (None, A, {"stride": 3}, (2, 3, 10, 9), (4, 3, 1, 2), PLAIN),
+    ("post_dilation", B, {"stride": (1, 2), "padding": 3}, (2, 3, 6, 6), (4, 3, 1, 1), POST),
+    ("post_dilation", B, {"stride": 3}, (2, 3, 6, 6), (4, 3, 1, 1), POST),
+    (None, B, {"stride": 2, "dtype": "bfloat16"}, (2, 3, 6, 6), (4, 3, 1, 1), PLAIN),
+    (
+        "transposed",
+        B,
+        {"stride": 3, "transposed": True},
+        (2, 3, 4, 4),
+        (3, 4, 4, 4),
+        "T T T Conv2D T F2 T Cast",
+    ),
+    (
+        "transposed",
+        C,
+        {"stride": 8, "transposed": True},
+        (2, 3, 2, 2),
+        (3, 4, 8, 8),
+        "Conv3D F3 Cast",
+    ),
+]
+LARGE = [
+    (B, {"stride": 16}, (1024, 3, 224, 224), (1024, 3, 16, 16), "T T I2 T Transpose T F2 T Cast"),
+    (B, {"stride": 16, "padding": 1}, (1024, 3, 224, 224), (1024, 3, 16, 16), PLAIN),
+    (B, {"stride": 16}, (256, 3, 224, 224), (1024, 3, 16, 16), PRE),
+    (B, {"stride": 16}, (1023, 3, 224, 224), (1024, 3, 16, 16), PLAIN),
+    (B, {"stride": 14}, (8, 3, 896, 896), (1280, 3, 14, 14), PLAIN),
+    (B, {"stride": 14}, (7, 3, 896, 896), (1280, 3, 14, 14), PRE),
+    (C, {}, (1, 4096, 96, 64), (4096, 4096, 1, 1), "MatMul F3 Cast"),
+    (C, {}, (1, 4096, 96, 65), (4096, 4096, 1, 1), DIRECT),
+]
+
+
+def sequence(program):
+    """Without MemSet, which depends on the tiling, and with db's ReduceSum checked to be first."""
+    first, *rest = (name for name in h.names(program) if name != "MemSet")
+    short = {name: word for word, name in WORDS.items()}
+    assert first == "ReduceSum"
+    return " ".join(short.get(name, name) for name in rest)
+
+
+def problem(arguments, x, w):
+    op = Backward(**{key: value for key, value in arguments.items() if key != "dtype"})
+    return op, [
+        TensorSpec(shape, arguments.get("dtype", "float16"))
+        for shape in (h.output_shape(op, x, w), x, w)
+    ]
+
+
+@pytest.mark.parametrize("chip, arguments, x, w, expected", [case[1:] for case in SMALL] + LARGE)
+def test_kernel_names_and_order(chip, arguments, x, w, expected):
+    op, specs = problem(arguments, x, w)
+    assert sequence(npusim.lower(op, *specs, chip=chip)) == expected
+
+
+@pytest.mark.parametrize("route, chip, arguments, x, w", [case[:5] for case in SMALL])
+def test_every_route_that_applies_gives_pytorchs_gradients(route, chip, arguments, x, w):
+    op, specs = problem(arguments, x, w)
+    arrays, applied = [h.integers(np.random.default_rng(0), s.shape, s.dtype) for s in specs], []
+    for name in (None, *(row.name for row in ROUTES)):
+        try:
+            npusim.lower(op, *specs, chip=chip, route=name)
+        except npusim.Error as error:
+            assert "it needs" in str(error) or "not among the routes" in str(error)
+        else:
+            h.assert_gradients(op, arrays, chip=chip, route=name)
+            applied.append(name)
+    assert route in applied
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+def test_the_c04_route_gives_pytorchs_gradients(monkeypatch, padding):
+    """The vendor's one shape is too large to compute, so a small one stands in."""
+    op, specs = problem({"stride": 3, "padding": padding}, (2, 3, 9, 12), (20, 3, 3, 3))
+    monkeypatch.setattr("npusim.ops.conv.routes.C04_SHAPES", ((specs[0].shape, specs[1].shape),))
+    assert "FRACTAL_Z_C04" in [spec.format for spec in npusim.lower(op, *specs).tensors.values()]
+    h.assert_gradients(op, [h.integers(np.random.default_rng(0), spec.shape) for spec in specs])
+
+
+def test_the_composed_route_uses_only_forward_convolutions():
+    op, specs = problem({"stride": 2}, (2, 3, 7, 7), (4, 3, 3, 3))
+    expected = "Dilation Transpose Conv3D Tile Conv3D ReduceSum Transpose Cast"
+    assert sequence(npusim.lower(op, *specs, chip=C, route="composed")) == expected
+
+
+@pytest.mark.parametrize(
+    "mask, expected",
+    [
+        ((True, False, False), ["TransData", "TransData", "Conv2DBackpropInput", "TransData"]),
+        (
+            (False, True, False),
+            ["TransData", "TransData", "Conv2DBackpropFilter", "TransData", "Cast"],
+        ),
+        ((False, False, True), ["ReduceSum"]),
+        ((False, False, False), []),
+    ],
+)
+def test_an_output_that_is_off_costs_no_kernel(mask, expected):
+    op, specs = problem({"output_mask": mask}, (2, 3, 6, 6), (4, 3, 3, 3))
+    assert h.names(npusim.run(op, *specs)) == expected
+
+
+def test_casts_come_before_each_transdata_and_fractal_inputs_need_none():
+    op, specs = problem(
+        {"cube_math_type": "use_fp16", "dtype": "float32"}, (2, 3, 6, 6), (4, 3, 3, 3)
+    )
+    assert sequence(npusim.lower(op, *specs)) == "Cast T Cast T Cast T I2 T Cast F2 T"
+    fractal = [
+        TensorSpec(s.shape, "float16", f)
+        for s, f in zip(specs, ("NC1HWC0", "NC1HWC0", "FRACTAL_Z"), strict=True)
+    ]
+    program = npusim.lower(op, *fractal)
+    assert sequence(program) == "I2 F2 Cast" and program.outputs[:2] == tuple(fractal[1:])
+
+
+@pytest.mark.parametrize(
+    "groups, dilation, as_height", [(1, 1, False), (2, 1, True), (2, 45, False)]
+)
+def test_a_grouped_1d_length_becomes_the_height(groups, dilation, as_height):
+    op, specs = problem({"groups": groups, "dilation": dilation}, (1, 2, 100), (2, 2 // groups, 2))
+    blocked = [
+        spec.shape for spec in npusim.lower(op, *specs).tensors.values() if spec.format == "NC1HWC0"
+    ]
+    assert ((1, 2, 100, 1) if as_height else (1, 2, 1, 100)) in blocked

@@ -1,0 +1,109 @@
+"""Perfetto's trace processor is a separate download, so the format is checked strictly here."""
+
+import json
+from collections import Counter, defaultdict
+
+import pytest
+
+import npusim
+from npusim import TensorSpec, ops
+from npusim.traces import perfetto
+from tests import helpers as h
+
+FIELDS = {
+    "M": {"name": str, "pid": int, "args": dict},
+    "X": {"name": str, "cat": str, "pid": int, "tid": int, "ts": float, "dur": float, "args": dict},
+    "C": {"name": str, "pid": int, "ts": float, "args": dict},
+    "s": {"name": str, "cat": str, "pid": int, "tid": int, "ts": float, "id": int},
+    "f": {"name": str, "cat": str, "pid": int, "tid": int, "ts": float, "id": int, "bp": str},
+    "i": {"name": str, "pid": int, "s": str},
+}
+
+
+def saved(result, tmp_path, **options):
+    """The trace, once it has passed the rules of the Trace Event Format that Perfetto enforces."""
+    result.save_trace(tmp_path / "trace.json", **options)
+    trace = json.loads((tmp_path / "trace.json").read_text(), parse_constant=pytest.fail)
+    tracks, flows = defaultdict(list), defaultdict(dict)
+    for event in trace["traceEvents"]:
+        assert all(isinstance(event[key], kind) for key, kind in FIELDS[event["ph"]].items()), event
+        if event["ph"] == "X":
+            assert event["dur"] >= 0
+            tracks[event["pid"], event["tid"]].append(
+                (round(event["ts"] * 1000), round(event["dur"] * 1000))
+            )
+        elif event["ph"] in "sf":
+            assert event["ph"] not in flows[event["id"]]
+            assert (round(event["ts"] * 1000), 0) == tracks[event["pid"], event["tid"]][-1], (
+                "a flow needs its slice"
+            )
+            flows[event["id"]][event["ph"]] = event["ts"]
+    named = {(e["pid"], e["tid"]) for e in trace["traceEvents"] if e["name"] == "thread_name"}
+    assert named == set(tracks)
+    for slices in map(sorted, tracks.values()):
+        assert all(
+            ts + dur <= later for (ts, dur), (later, _) in zip(slices, slices[1:], strict=False)
+        )
+    assert all(flow["s"] <= flow["f"] for flow in flows.values())
+    return trace
+
+
+def layer(chip):
+    shapes = (4, 48, 20, 20), (4, 32, 20, 20), (48, 32, 3, 3)
+    return npusim.run(
+        ops.ConvolutionBackward(padding=1), *(TensorSpec(s, "float16") for s in shapes), chip=chip
+    )
+
+
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+def test_slices_add_up_to_the_busy_times(tmp_path, chip):
+    result = layer(chip)
+    events = saved(result, tmp_path)["traceEvents"]
+    threads = {
+        (e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"
+    }
+    micros, cycles = Counter(), Counter()
+    for event in (e for e in events if e["ph"] == "X"):
+        micros[threads[event["pid"], event["tid"]]] += event["dur"]
+        cycles[threads[event["pid"], event["tid"]]] += event["args"]["cycles"]
+    assert cycles["kernels"] == result.cycles
+    for pipe in result.kernels[0].busy:
+        busy = sum(kernel.busy[pipe] * kernel.cores for kernel in result.kernels)
+        assert cycles[pipe] == round(busy)
+        assert micros[pipe] * result.chip.clock_mhz == pytest.approx(busy, rel=2e-3)
+    assert sum(e["ph"] == "s" for e in events) == sum(e["name"] == "wait_flag" for e in events) > 0
+
+
+def test_the_hbm_counter_integrates_to_the_hbm_bytes(tmp_path):
+    result = layer("ascend910b2")
+    samples = [
+        (e["ts"], e["args"]["GB/s"])
+        for e in saved(result, tmp_path)["traceEvents"]
+        if e["ph"] == "C"
+    ]
+    moved = sum(
+        (end - at) * rate * 1000 for (at, rate), (end, _) in zip(samples, samples[1:], strict=False)
+    )
+    assert moved == pytest.approx(sum(kernel.hbm_bytes for kernel in result.kernels), rel=0.01)
+    assert max(rate for _, rate in samples) <= result.chip.hbm.bandwidth / 1e9 + 0.01
+
+
+def test_resnet50_stays_under_50_mb_and_says_what_is_left_out(tmp_path):
+    trace = saved(npusim.run(npusim.load_network("resnet50", batch=32)), tmp_path)
+    assert (tmp_path / "trace.json").stat().st_size < 50e6
+    assert (
+        "left out" in trace["otherData"]["left_out"]
+        and trace["otherData"]["not_simulated"]["ReLU"] == 49
+    )
+    assert "MaxPoolGradWithMask" in {event["name"] for event in trace["traceEvents"]}
+
+
+def test_chosen_layers_come_in_full(tmp_path, monkeypatch):
+    monkeypatch.setattr(perfetto, "BUDGET_BYTES", 100_000)
+    specs = [TensorSpec((1024, 1024), "float16")] * 2
+    result = npusim.run(npusim.Network([(name, ops.MatMul(), specs) for name in ('"a"\n', "b")]))
+    events = saved(result, tmp_path, full=["b"])["traceEvents"]
+    shown = {e["args"]["layer"]: e["args"]["shown"] for e in events if e.get("cat") == "kernel"}
+    assert shown["b"] == "all" and shown['"a"\n'].startswith("core ")
+    with pytest.raises(npusim.Error, match="unknown layer 'c'"):
+        result.save_trace(tmp_path / "trace.json", full=["c"])

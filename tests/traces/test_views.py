@@ -1,0 +1,61 @@
+import csv
+import io
+
+import pytest
+from matplotlib.image import imread
+
+import npusim
+from npusim import TensorSpec, ops
+from npusim.traces.tables import kernel_csv
+
+
+def result(name="fc"):
+    specs = [TensorSpec(shape, "float16") for shape in ((24, 64), (64, 32))]
+    return npusim.run(npusim.Network([(name, ops.MatMul(), specs)]))
+
+
+def test_printing_gives_a_table_of_kernels():
+    lines = str(result()).splitlines()
+    assert (
+        lines[2].split()[:4] == ["fc", "MatMul", "1", f"{result().cycles:,}"]
+        and "total" in lines[-1]
+    )
+
+
+def test_the_explanation_has_the_figures():
+    text = result().explain()
+    for words in (
+        "bound by",
+        "waited for",
+        "gm>l1 7 KiB",
+        "L2 hit rate 0%",
+        "l0c 4 KiB of 128 KiB",
+        "padding: 25%",
+        "m=24",
+    ):
+        assert words in text
+
+
+def test_names_stay_text():
+    assert "<b>" not in result("<b>")._repr_html_() and "&lt;b&gt;" in result("<b>")._repr_html_()
+    assert "\x1b" not in str(result("\x1b[2J"))
+    for name in ("=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t1"):
+        assert list(csv.reader(io.StringIO(kernel_csv(result(name)))))[1][0] == "'" + name
+
+
+def test_the_timeline_shows_the_cube_at_work(tmp_path):
+    npusim.run(ops.MatMul(), *[TensorSpec((1024, 1024), "float16")] * 2).plot_timeline(
+        tmp_path / "t.png"
+    )
+    pixels = (imread(tmp_path / "t.png")[..., :3] * 255).round()
+    assert (pixels == (0xD5, 0x5E, 0)).all(-1).mean() > 0.01
+
+
+@pytest.mark.parametrize("save", ["save_trace", "save_report", "plot_timeline"])
+def test_a_path_that_cannot_be_written_is_an_error(tmp_path, save):
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "folder.png").mkdir()
+    for path in (tmp_path / "file" / "out.png", tmp_path / "folder.png"):
+        with pytest.raises(npusim.Error, match="cannot write"):
+            getattr(result(), save)(path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "folder.png"]
