@@ -46,7 +46,9 @@ def column_name(header: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """The whole number in a cell, such as 1024, 1024.0 or 1,024; None if it holds none."""
+    """The whole number in a cell, such as 1024, 1024.0, 1,024 or 1.024E+03, or None."""
+    if re.fullmatch(r"\d(\.\d{1,15})?[eE]\+?\d\d?", cell) and float(cell).is_integer():
+        return int(float(cell))
     match = re.fullmatch(
         r"'?([+-]?(?:\d{1,15}|\d{1,3}(?:[, \xa0\u202f']\d{3}){1,4}))(?:[.,]0{1,2})?", cell
     )

@@ -31,7 +31,9 @@ def instruction_text(instruction: Instruction, tensors: Mapping[str, str]) -> st
 
 
 def program_lines(program: "Program") -> Iterator[str]:
-    steps = sum(kernel.code.steps * kernel.cores for kernel in program.kernels)
+    steps = sum(
+        max(kernel.code.tiles, kernel.code.mmads) * kernel.cores for kernel in program.kernels
+    )
     if steps * 128 > limits.PROGRAM_FILE_BYTES:  # no step takes fewer characters
         raise ArgumentError(
             f"the program's {steps:,} tile steps are more than the "

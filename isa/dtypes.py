@@ -1,9 +1,9 @@
 """Number formats: their names and sizes, and how the hardware rounds to them."""
 
+import importlib
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,8 +42,12 @@ def canonical(dtype: Any, what: str = "dtype") -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    source = import_extra("en_dtypes", "hifloat8") if name == "hifloat8" else ml_dtypes
-    dtype: np.dtype[Any] = np.dtype(getattr(source, name, name))
+    source: Any = np
+    if name == "hifloat8":
+        source = import_extra("en_dtypes", "hifloat8")
+    elif not hasattr(np, name):  # imported late, as it takes longer than all the rest of npusim
+        source = importlib.import_module("ml_dtypes")
+    dtype: np.dtype[Any] = np.dtype(getattr(source, name))
     return dtype
 
 

@@ -12,6 +12,7 @@ PROGRAM_FILE_BYTES = 256 * MIB
 ONNX_FILE_BYTES = 2048 * MIB
 LINE_CHARACTERS = 65_536
 LAYERS = 100_000
-# Tile steps (an mmad with its loads, or a vector tile) that one core makes in one kernel.
-STEPS_PER_CORE = 4_000_000
+# In one lowered kernel. With its loads and flags, an mmad is 7 instructions and a tile about as many.
+MMADS_PER_CORE = 5_000_000
+TILES_PER_CORE = 250_000
 SWEEP_POINTS = 100_000

@@ -24,7 +24,9 @@ class Code:
     groups: Callable[[], Sequence[Sequence[int]]]
     macs: int | None = 0  # useful ones; None counts every one that the cube does
     tiling: Mapping[str, Any] = field(default_factory=dict)
-    steps: int = 0  # tile steps on the busiest core, known before any is emitted
+    # The busiest core's tiles loaded from GM and mmads, known before any is emitted.
+    tiles: int = 0
+    mmads: int = 0
     origins: Sequence[Sequence[str]] = ()  # by core, where each instruction was written
 
 

@@ -170,6 +170,6 @@ def gm_cost(
     wire = max(nbytes, runs * (round_up(run, align) + line - align))
     port = getattr(chip, link)
     cycles = max(wire / port.rate, bursts) * (chip.mte.atomic_factor if atomic else 1)
-    if region.nbytes % BLOCK and bursts > 1:
+    if region.nbytes % BLOCK and bursts > 1 and "ub" in link:  # the others convert as they move
         cycles += bursts * chip.mte.ragged_burst_cycles
     return Cost(port.startup + cycles, issues, path, nbytes, region.start.space, wire)

@@ -1,11 +1,13 @@
 """One core in time: in-order pipes that run ahead until a flag or a GM transfer holds them."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from math import ceil
 from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from npusim.isa.chip import Chip
 from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag
@@ -15,12 +17,13 @@ from npusim.isa.operands import operands
 from .bandwidth import Flow, SharedMemory
 
 _RUN, _WAIT, _SET, _MOVE = range(4)
-Step = tuple[int, Any, int]  # kind; cycles, flag or cost; the cycle at which it is issued
+Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
+Steps = Iterable[tuple[Step, int]]  # each with the cycle at which it is issued
 Demand = Callable[[Cost], tuple[int, float, float]]  # cycles alone, share of HBM, share of L2
 
 
-# The pipe, the step, the scalar cycles (a flag takes none) and the cost.
-_Price = tuple[int, Step, int | None, Cost]
+# The pipe, the step, the scalar cycles and the cost.
+_Price = tuple[int, Step, int, Cost]
 
 
 @cache
@@ -53,40 +56,43 @@ class Prices:
         pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
         if isinstance(instruction, Flag):
             flag = self.flags.setdefault(instruction.key, len(self.flags))
-            return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag, 0), None, cost
-        step = (_MOVE, cost, 0) if cost.tensor else (_RUN, ceil(cost.cycles), 0)
+            return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag), 0, cost
+        step = (_MOVE, cost) if cost.tensor else (_RUN, ceil(cost.cycles))
         return pipe, step, round(cost.issues * self.chip.scalar.issue_cycles), cost
 
 
 class CoreWork:
-    """A stream reduced to what timing needs: each pipe's steps between barriers, and totals."""
+    """A stream reduced to what timing needs: each instruction's price, and the totals."""
 
     def __init__(self, stream: Sequence[Instruction], prices: Prices) -> None:
-        places = list(map({x: prices.place(x) for x in dict.fromkeys(stream)}.__getitem__, stream))
-        self.flags = prices.flags
+        distinct = {x: prices.place(x) for x in dict.fromkeys(stream)}
+        self.prices, self.flags = prices.list, prices.flags
+        self.places = np.fromiter(map(distinct.__getitem__, stream), np.int32, len(stream))
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
         self.macs = 0
-        for place, count in Counter(places).items():
-            pipe, (kind, cycles, _), issue, cost = prices.list[place]
-            self.busy["scalar"] += (issue or 0) * count
+        for (pipe, (kind, cycles), issue, cost), count in zip(
+            self.prices, np.bincount(self.places).tolist(), strict=False
+        ):
+            self.busy["scalar"] += issue * count
             self.busy[PIPES[pipe]] += cycles * count if kind == _RUN else 0
             self.macs += cost.macs * count
-            if cost.path:
+            if cost.path and count:
                 self.moved[cost.path, cost.tensor] += cost.nbytes * count
-        self.phases: list[tuple[list[list[Step]], int]] = []
-        steps: list[list[Step]] = [[] for _ in PIPES]
-        clock = 0
-        for pipe, step, issue, _ in map(prices.list.__getitem__, places):
-            if issue is None:
-                steps[pipe].append(step)
-            elif pipe:
-                clock += issue
-                steps[pipe].append((step[0], step[1], clock))
-            else:  # a barrier
-                self.phases.append((steps, clock))
-                steps, clock = [[] for _ in PIPES], 0
-        self.phases.append((steps, clock))
+
+    def phases(self) -> Iterator[tuple[dict[int, Steps], int]]:
+        """From barrier to barrier: each pipe's steps, and the cycles that issuing them takes."""
+        pipe_of, issue_of = (np.array([price[i] for price in self.prices], int) for i in (0, 2))
+        step_of = [price[1] for price in self.prices].__getitem__
+        for places in np.split(self.places, np.flatnonzero(pipe_of[self.places] == 0)):
+            pipes, issued = pipe_of[places], issue_of[places].cumsum()
+            own = {pipe: pipes == pipe for pipe in range(1, len(PIPES))}
+            steps: dict[int, Steps] = {
+                pipe: zip(map(step_of, places[mine].data), issued[mine].data, strict=True)
+                for pipe, mine in own.items()
+                if mine.any()
+            }
+            yield steps, int(issued.max(initial=0))
 
 
 class CoreRun:
@@ -106,7 +112,7 @@ class CoreRun:
         self._other_waits: Counter[tuple[str, str]] = Counter()
         self._set: list[deque[int]] = [deque() for _ in work.flags]
         self._held: list[Iterator[None] | None] = [None] * len(work.flags)
-        self._phases = iter(work.phases)
+        self._phases = work.phases()
         self._ready: list[Iterator[None]] = []
         self._pipes: dict[int, Iterator[None]] = {}
         self._ends: dict[int, int] = {}
@@ -138,12 +144,11 @@ class CoreRun:
                 self._other_waits[PIPES[pipe], "barrier"] += self._time - end
             self._ends.clear()
             self.issuing.append((self._time, phase[1]))
-            for pipe, steps in enumerate(phase[0]):
-                if steps:
-                    self._pipes[pipe] = self._play(pipe, steps, self._time)
+            for pipe, steps in phase[0].items():
+                self._pipes[pipe] = self._play(pipe, steps, self._time)
             ready.extend(self._pipes.values())
 
-    def _play(self, pipe: int, steps: list[Step], origin: int) -> Iterator[None]:
+    def _play(self, pipe: int, steps: Steps, origin: int) -> Iterator[None]:
         me, now, unissued = self._pipes[pipe], origin, 0
         posted, held, ready, waits = self._set, self._held, self._ready, self._flag_waits
         log = self.times[pipe] if self._record else None
@@ -152,7 +157,7 @@ class CoreRun:
             ready.append(me)
             self._advance()
 
-        for kind, what, issued in steps:
+        for (kind, what), issued in steps:
             start = now
             if kind == _WAIT:
                 while not posted[what]:

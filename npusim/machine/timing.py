@@ -30,13 +30,16 @@ _timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]
 
 
 def require_steps(program: Program) -> None:
-    for kernel in program.kernels:
-        if kernel.code.steps > limits.STEPS_PER_CORE:
-            raise ArgumentError(
-                f"{kernel.name} would take {kernel.code.steps:,} tile steps on a core; the limit "
-                "is "
-                f"{limits.STEPS_PER_CORE:,}. Use a smaller batch, larger buffers or another route"
-            )
+    for code in (kernel.code for kernel in program.kernels):
+        for what, count, most in (
+            ("tiles", code.tiles, limits.TILES_PER_CORE),
+            ("mmads", code.mmads, limits.MMADS_PER_CORE),
+        ):
+            if count > most:
+                raise ArgumentError(
+                    f"{code.name} would take {count:,} {what} on a core; the limit is {most:,}. "
+                    "Use a smaller batch, larger buffers or another route"
+                )
 
 
 def time_program(program: Program, chip: Chip, warm: bool) -> list[KernelResult]:

@@ -1,6 +1,8 @@
 """Layer tables: SCALE-Sim's, whose columns go by position, and ours, whose columns have names."""
 
+import difflib
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 
 from npusim.isa import limits
@@ -100,7 +102,7 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
 
 
 def _is_header(cells: Sequence[str], numbers_below: int) -> bool:
-    """Whether the row below these cells is a layer, though it has too few numbers to be a good one."""
+    """Whether these cells are the header, so that the row below is a layer however bad it is."""
     known = sum(name in (*_CONV, *_GEMM, *_EXTRA, *_ALIASES) for name in map(column_name, cells))
     return known >= 3 or (len(cells) >= 4 and numbers_below > 0)
 
@@ -112,8 +114,13 @@ def _named_columns(header: Sequence[str]) -> Sequence[str]:
         return ()
     known = dict.fromkeys((*_CONV, *_GEMM, *_EXTRA))
     for index, name in enumerate(names):
-        if name and name not in known and not name.startswith(("note", "comment")):
-            raise unknown("column", header[index], known)
+        if name and name not in known:
+            if difflib.get_close_matches(name[:80], known, cutoff=0.7):
+                raise unknown("column", header[index], known)
+            warnings.warn(
+                f"the column {shown(header[index])} is not one of ours, and is ignored",
+                stacklevel=2,
+            )
         if name and name in names[:index]:
             raise ArgumentError(f"the column {name} is there twice")
     return names
@@ -125,6 +132,10 @@ class _Row:
     ) -> None:
         self.cells = {column: cell for column, cell in cells.items() if cell}
         self.name = self.cells.get("name", name)
+        if column_name(self.name) in ("total", "totals", "grand_total"):
+            raise ArgumentError(
+                f"{shown(self.name)} looks like a row of sums; remove it, or rename the layer"
+            )
         self.batch = batch or self.number("batch", 1)
         self.dtype = dtype or canonical(self.cells.get("type", "float16"), "type")
 

@@ -44,7 +44,7 @@ def cube_code(name: str, chip: Chip, dtype: str, plan: Plan, macs: int) -> Code:
             kinds.append([seen.setdefault(key, len(seen)) for key in keys])
         return like_cores(product(*kinds))
 
-    return Code(name, "cube", cores, stream, groups, macs, plan.describe(dtype), plan.steps)
+    return Code(name, "cube", cores, stream, groups, macs, plan.describe(dtype), *plan.counts)
 
 
 class _Operand:

@@ -71,11 +71,14 @@ class Plan(NamedTuple):
         )
 
     @property
-    def steps(self) -> int:
+    def counts(self) -> tuple[int, int]:
+        """Roughly the busiest core's L1 stages and mmads."""
+        gemm, stage = self.gemm, min(self.a[0], self.b[0]) * self.gemm.unit
         turns = prod(
-            ceil_div(axis.tiles, n) for axis, n in zip(self.gemm.axes, self.parts, strict=True)
+            ceil_div(a.tiles, n) * a.evenness for a, n in zip(gemm.axes, self.parts, strict=True)
         )
-        return turns * ceil_div(_blocks_per_tile(self.gemm), self.blocks)
+        stages = gemm.segments_per_tile * ceil_div(gemm.length, stage)
+        return round(turns * stages), round(turns * ceil_div(_blocks_per_tile(gemm), self.blocks))
 
     def describe(self, dtype: str) -> dict[str, Any]:
         c0, stage = BLOCK // CUBE_SIZES[dtype], min(self.a[0], self.b[0]) * self.gemm.unit_blocks

@@ -182,6 +182,7 @@ def test_a_table_reads_however_it_was_saved(tmp_path, clean, change):
         (models.SMALL_TABLE.replace("2,2,4", "2,2,5"), "line 4: groups is 5"),
         (models.SMALL_TABLE.replace("maxpool", "avgpool"), "line 3: unknown op"),
         ("name,m,n,k,version\na,1,1,1,2\n", "line 2: version is '2'"),
+        (GEMM + "Total,64,32,1024", "line 3: 'Total' looks like a row of sums"),
         ("", "line 1: there is no layer"),
         ("a\0b", "line 1: this is not text"),
     ],
@@ -189,6 +190,12 @@ def test_a_table_reads_however_it_was_saved(tmp_path, clean, change):
 def test_a_bad_table_names_its_line(tmp_path, text, words):
     with pytest.raises(npusim.Error, match=words):
         table(tmp_path, text)
+
+
+def test_a_column_of_remarks_is_ignored_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="Remarks"):
+        network = table(tmp_path, "name,m,n,k,batch,Remarks\nqk,32,3.2E+01,1024,2,why not")
+    assert network == table(tmp_path, GEMM)
 
 
 def test_fractal_layouts_between_layers_save_the_transdata():

@@ -38,10 +38,17 @@ A, B = np.arange(-8, 8, dtype="f4"), np.array([3, 0, -1, 15] * 4, "f4")
 @pytest.mark.parametrize(
     "mnemonic, expected",
     [
-        ("vadd", A + B), ("vsub", A - B), ("vmul", A * B), ("vmax", np.maximum(A, B)), ("vmin", np.minimum(A, B)),
-        ("veq", A == B), ("vgt", A > B), ("vsel", np.where(A, B, 0)), ("vgather", [-5, -8, 0, 7] * 4),
+        ("vadd", A + B),
+        ("vsub", A - B),
+        ("vmul", A * B),
+        ("vmax", np.maximum(A, B)),
+        ("vmin", np.minimum(A, B)),
+        ("veq", A == B),
+        ("vgt", A > B),
+        ("vsel", np.where(A, B, 0)),
+        ("vgather", [-5, -8, 0, 7] * 4),
     ],
-)  # fmt: skip
+)
 def test_vector_instructions_match_numpy(mnemonic, expected):
     builder = npusim.Builder()
     a, b, c = builder.input("a", SPEC), builder.input("b", SPEC), builder.output("c", SPEC)

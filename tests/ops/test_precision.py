@@ -7,7 +7,7 @@ from tests import helpers as h
 
 
 def hf32(array, bits):
-    """Rounded to `bits` of mantissa, ties away from zero, by arithmetic and not by bit operations."""
+    """Rounded to `bits` of mantissa, ties away from zero, without bit operations."""
     mantissa, exponent = np.frexp(array.astype(np.float64))
     return np.ldexp(
         np.sign(mantissa) * np.floor(np.abs(mantissa) * 2 ** (bits + 1) + 0.5), exponent - bits - 1

@@ -52,7 +52,7 @@ REFUSALS = [
     ("unknown l2 state", lambda: run(Backward(), DY, X, W, l2="hot")),
     ("HBM.*smaller batch", lambda: run(ops.Cast("float32"), TensorSpec((2**40,), "float16"))),
     (
-        "tile steps.*limit",
+        "on a core; the limit",
         lambda: run(ops.MatMul(), *specs(shapes=[(65536, 65536)] * 2), tiling={"m": 16, "n": 16}),
     ),
     ("allow_fp32_down_precision", lambda: run(Backward(), *specs("float32"), chip="ascend910a")),
