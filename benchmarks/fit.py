@@ -79,9 +79,7 @@ def fit(parameters: Sequence[Parameter], indices: Sequence[int]) -> Values:
     while True:
         before = values
         for p in parameters:
-            at = p.ladder.index(values[p])
-            near = [values[p], *p.ladder[max(at - 2, 0) : at + 3]]
-            values = min(({**values, p: value} for value in near), key=loss)
+            values = min(({**values, p: value} for value in (values[p], *p.ladder)), key=loss)
         if values == before:
             return values
 

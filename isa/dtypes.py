@@ -44,7 +44,7 @@ def canonical(dtype: Any, what: str = "dtype") -> str:
 def numpy_dtype(name: str) -> np.dtype[Any]:
     source: Any = np
     if name == "hifloat8":
-        source = import_extra("en_dtypes", "hifloat8")
+        source = import_extra("en_dtypes", "en_dtypes")
     elif not hasattr(np, name):  # imported late, as it takes longer than all the rest of npusim
         source = importlib.import_module("ml_dtypes")
     dtype: np.dtype[Any] = np.dtype(getattr(source, name))

@@ -6,8 +6,8 @@ from .conv.operators import (
     Conv2DBackpropInput,
     Convolution,
     ConvolutionBackward,
-    ConvTbcBackward,
 )
+from .conv.tbc import ConvTbcBackward
 from .matmul import MatMul
 from .pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
 

@@ -9,7 +9,7 @@ from npusim.isa.errors import ArgumentError
 from npusim.isa.program import Code, Kernel, require_fits
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from .cube.tiler import Wishes
+from .cube.plan import Wishes
 
 
 class Tensor(NamedTuple):

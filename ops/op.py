@@ -14,7 +14,7 @@ from npusim.isa.files import PathLike
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 
-from .cube.tiler import read_wishes
+from .cube.plan import read_wishes
 from .graph import Graph, Tensor
 
 

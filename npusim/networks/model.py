@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from npusim import ops
+from npusim.isa.dtypes import SIZES
 from npusim.isa.errors import ArgumentError, shown
 from npusim.isa.spec import TensorSpec, ceil_div
 from npusim.ops.arguments import pad_pairs, per_axis
@@ -56,15 +57,12 @@ class Conv(NamedTuple):
     def forward(self) -> list[Layer]:
         op = self.op
         if op.transposed:  # it is the input gradient of the convolution that it reverses
-            return [
-                Layer(self.name, transposed_forward(op), _specs(self.dtype, self.x, self.y, self.w))
-            ]
+            reverse = replace(
+                op, transposed=False, output_padding=0, output_mask=(True, False, False)
+            )
+            return [Layer(self.name, reverse, _specs(self.dtype, self.x, self.y, self.w))]
         forward = ops.Convolution(op.stride, op.padding, op.dilation, op.groups, op.cube_math_type)
         return [Layer(self.name, forward, _specs(self.dtype, self.x, self.w))]
-
-
-def transposed_forward(op: ops.ConvolutionBackward) -> ops.ConvolutionBackward:
-    return replace(op, transposed=False, output_padding=0, output_mask=(True, False, False))
 
 
 class Pool(NamedTuple):
@@ -89,6 +87,11 @@ class Pool(NamedTuple):
             )
         return (*self.x[:2], *sizes)
 
+    @property
+    def _compared(self) -> str:
+        """The vector unit cannot compare 8-bit types, so those networks pool in float16."""
+        return "float16" if SIZES[self.dtype] == 1 else self.dtype
+
     def rounded_up(self) -> "Pool":
         """With the padding that ceil mode adds: a last window that starts inside the image."""
         pads = list(self.padding)
@@ -102,17 +105,17 @@ class Pool(NamedTuple):
         return self._replace(dx=False)
 
     def backward(self) -> list[Layer]:
-        c0, y = TensorSpec((), self.dtype).c0, self.y
+        c0, y = TensorSpec((), self._compared).c0, self.y
         mask = (y[0], ceil_div(y[1], c0), *self.kernel, *y[2:], c0)
         op = ops.MaxPoolGradWithMask(self.x[2:], self.kernel, self.stride, self.padding)
-        return [Layer(self.name, op, _specs(self.dtype, y, mask))] if self.dx else []
+        return [Layer(self.name, op, _specs(self._compared, y, mask))] if self.dx else []
 
     def forward(self) -> list[Layer]:
         return [
             Layer(
                 self.name,
                 ops.MaxPool(self.kernel, self.stride, self.padding),
-                _specs(self.dtype, self.x),
+                _specs(self._compared, self.x),
             )
         ]
 

@@ -1,6 +1,6 @@
 """Forward convolution and the input gradient: im2col of an activation, times the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
@@ -16,8 +16,9 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
 from .gemm import Axis, Gemm, Held, Segment, Step, tile_sides
+from .plan import Wishes
 from .skeleton import cube_code
-from .tiler import Wishes, choose, fits_l0
+from .tiler import choose, fits_l0
 from .views import Activation, Weights
 from .windows import (
     Side,
@@ -158,7 +159,7 @@ class _Convolution(Gemm):
                 "ab",
                 (lambda block: block == weights.blocks - 1) if uneven else None,
             ),
-            Axis(prod(self.phases), "ab", int, evenness),
+            Axis(prod(self.phases), "ab", self._phase_signature, evenness),
             Axis(shape.batch, "a"),
             Axis(prod(self.grid), "a", pixel_signature(slides, self.tile, self.taps)),
             Axis(columns, "b", lambda i: (len(chunk(self.made, n, i)), len(chunk(uneven, n, i)))),
@@ -174,11 +175,15 @@ class _Convolution(Gemm):
             )
         self.typical = (0, phase, 0, pixel, 0)
 
+    def _slides(self, phase: int) -> list[Slide]:
+        return [axis[i] for axis, i in zip(self.slides, unravel(phase, self.phases), strict=True)]
+
+    def _phase_signature(self, phase: int) -> Hashable:
+        return tuple((len(s.outputs), len(s.taps), s.pad) for s in self._slides(phase))
+
     def _tile(self, place: Sequence[int]) -> tuple[list[Slide], list[range], range]:
         """The slide and the windows along each axis, and the result's channels within the block."""
-        slides = [
-            axis[i] for axis, i in zip(self.slides, unravel(place[1], self.phases), strict=True)
-        ]
+        slides = self._slides(place[1])
         windows = [
             chunk(len(s.outputs), n, i)
             for s, n, i in zip(slides, self.tile, unravel(place[3], self.grid), strict=True)

@@ -16,8 +16,9 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
 from .gemm import Axis, Gemm, Held, Segment, Step, side_limits, tile_sides
+from .plan import Wishes
 from .skeleton import cube_code
-from .tiler import Wishes, choose, fits_l0
+from .tiler import choose, fits_l0
 from .views import Activation, Weights
 from .windows import Slide, forward, im2col, load_image, pixel_signature, rectangle, span, tap_parts
 

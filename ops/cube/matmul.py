@@ -15,8 +15,9 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import balanced, chunk, chunks, unravel
 from ..strides import logical_strides
 from .gemm import Axis, Gemm, Held, Segment, Step, last_differs, tile_sides
+from .plan import Wishes
 from .skeleton import cube_code
-from .tiler import Wishes, choose, fits_l0
+from .tiler import choose, fits_l0
 from .views import View
 
 

@@ -16,7 +16,7 @@ from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..loops import chunk, chunks, like_cores, unravel
 from .gemm import Held, Segment
-from .tiler import Plan, staging_queue
+from .plan import Plan, staging_queue
 
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
 

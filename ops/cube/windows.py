@@ -5,7 +5,9 @@ from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from npusim.isa import limits
 from npusim.isa.core import Core
+from npusim.isa.errors import ArgumentError
 from npusim.isa.instructions import Clear, Load3d
 from npusim.isa.instructions.load import MAX_STRIDE, MAX_WINDOW
 from npusim.isa.memory import Address
@@ -65,6 +67,8 @@ def backward(
     if not phased:
         taps = range(kernel - 1, -1, -1)
         return [Slide(range(size), taps, out, 1, dilation, dilation * (kernel - 1) - pad, stride)]
+    if min(stride, size) > limits.STRIDE:
+        raise ArgumentError(f"stride is {stride:,}, but the limit is {limits.STRIDE:,}")
     common, slides = gcd(stride, dilation), []
     last = {(tap * dilation - pad) % stride: tap for tap in range(kernel)}
     for phase in range(min(stride, size)):
@@ -214,6 +218,6 @@ def pixel_signature(
                 if windows
             ]
             sides.append((len(windows), *(found and found.side for found in spans)))
-        return kinds.setdefault(tuple(sides), len(kinds))
+        return kinds.setdefault((axis, *sides), index)
 
     return lambda index: tuple(kind(axis, i) for axis, i in enumerate(unravel(index, counts)))

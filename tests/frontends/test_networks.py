@@ -209,6 +209,14 @@ def test_fractal_layouts_between_layers_save_the_transdata():
     )
 
 
+def test_an_8_bit_network_is_faster_on_the_950():
+    narrow, wide = (
+        npusim.run(npusim.load_network("alexnet", 8, dtype), chip="ascend950")
+        for dtype in ("fp8", "fp16")
+    )
+    assert narrow.cycles < wide.cycles and "MaxPoolGradWithMask" in h.names(narrow)
+
+
 def test_a_network_made_in_python_names_the_layer_at_fault():
     spec = TensorSpec((4, 5), "float16")
     with pytest.raises(npusim.Error, match="layer 'odd': a"):
