@@ -30,7 +30,7 @@ from .base import (
 class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
-    `a` is m x k in L0A and `b` is n x k in L0B.
+    `a` is m x k in L0A and `b` is n x k in L0B. Starting a sum zeroes the rows of dst past m.
     """
 
     mnemonic: ClassVar[str] = "mmad"
@@ -62,24 +62,27 @@ class Mmad(Recurring):
 
     def prepare(self, memories: Memories) -> Callable[[], object]:
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
-        a, b = memories.view(self.a, "V32", (k1, m)).T, memories.view(self.b, "V32", (k1, n)).T
-        result, bits = (
-            memories.view(self.dst, np.float32, (m, n)),
-            np.dtype(f"u{CUBE_SIZES[dtype]}"),
-        )
-        mantissa = memories.chip.cube.hf32_mantissa_bits
+        a = memories.view(self.a, "V32", (k1, m)).T[: self.m]
+        b = memories.view(self.b, "V32", (k1, n)).T
+        padded = memories.view(self.dst, np.float32, (m, n))
+        result, spare = padded[: self.m], padded[self.m :]
+        bits, mantissa = np.dtype(f"u{CUBE_SIZES[dtype]}"), memories.chip.cube.hf32_mantissa_bits
 
         def values(blocks: Array) -> Array:
             matrix = blocks.copy().view(bits)[:, :k]
-            return (
-                round_hf32(matrix.view(np.float32), mantissa)
-                if dtype == "hf32"
-                else widen(matrix, dtype)
-            )
+            if dtype == "hf32":
+                return round_hf32(matrix.view(np.float32), mantissa)
+            return widen(matrix, dtype)
 
-        if self.accumulate:
-            return lambda: np.add(result, values(a) @ values(b).T, out=result)
-        return lambda: np.matmul(values(a), values(b).T, out=result)
+        def start() -> None:
+            np.matmul(values(a), values(b).T, out=result)
+            spare.fill(0)
+
+        return (
+            (lambda: np.add(result, values(a) @ values(b).T, out=result))
+            if self.accumulate
+            else start
+        )
 
     def cost(self, chip: Chip) -> Cost:
         m, n, k1 = self._padded()

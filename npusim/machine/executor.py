@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.dtypes import Array, numpy_dtype
 from npusim.isa.errors import ArgumentError
+from npusim.isa.instructions import Instruction
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import NAN_BYTE, Memories
-from npusim.isa.program import Kernel, Program, gm_bytes, lifetimes
+from npusim.isa.program import Code, Kernel, Program, gm_bytes, lifetimes
 
 from .order import legal_order
 
@@ -47,15 +49,22 @@ def _poisoned(program: Program, name: str) -> Array:
     return np.full(program.tensors[name].nbytes, NAN_BYTE, np.uint8)
 
 
+@lru_cache(maxsize=768)
+def _recent_stream(code: Code, core: int) -> list[Instruction]:
+    """Networks repeat their layers, and emitting a short stream takes as long as running it."""
+    return code.stream(core)
+
+
 def _run_kernel(
     kernel: Kernel, memories: Memories, lowered: bool, core_done: Callable[[], None]
 ) -> None:
     code, chip = kernel.code, memories.chip
+    short = lowered and code.tiles + code.mmads <= 256
     memories.prepared.clear()
     for core in range(code.cores):
         for name in buffers_of(chip, code.unit):
             memories.poison(name, buffer_size(chip, name))
-        stream = code.stream(core)
+        stream = _recent_stream(code, core) if short else code.stream(core)
         if not lowered:  # lowering never waits for a flag before it sets it
             stream = [stream[place] for place in legal_order(stream)[0]]
         for instruction in stream:

@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from npusim.isa.spec import (
+    BLOCK,
     N0,
     WEIGHT_FORMATS,
     TensorSpec,
@@ -22,12 +23,14 @@ class Box(NamedTuple):
     """Copies one element for each turn of the loops, or writes the fill value if `src` is None.
 
     With `pad` = (before, after), the last loop is dense in the result and has zeros around it.
+    With `blocked`, each dense run of the source starts a block, and may be read to its end.
     """
 
     dst: int
     src: int | None
     loops: tuple[Loop, ...]
     pad: tuple[int, int] = (0, 0)
+    blocked: bool = False
 
     @property
     def elements(self) -> int:
@@ -50,8 +53,14 @@ def between(src: TensorSpec, dst: TensorSpec) -> tuple[Box, ...]:
     if not src.is_fractal:
         loops = zip(logical_shape(src), logical_strides(dst), logical_strides(src), strict=True)
         return (Box(0, 0, (*loops, (1, 0, 0))),)
+    whole_blocks = src.format != "FRACTAL_Z_C04" and src.c0 * src.itemsize >= BLOCK
     return tuple(
-        Box(box.src, box.dst + box.pad[0] * src.itemsize, tuple((n, b, a) for n, a, b in box.loops))
+        Box(
+            box.src,
+            box.dst + box.pad[0] * src.itemsize,
+            tuple((n, b, a) for n, a, b in box.loops),
+            blocked=whole_blocks and not box.pad[0],
+        )
         for box in _packing(dst, src)
         if box.src is not None and box.elements
     )

@@ -23,6 +23,7 @@ class Nest:
     """A box's loops in normal form. Axis 0 is dense in the result, axis `across` in the source."""
 
     def __init__(self, box: Box, size: int) -> None:
+        self.blocked = box.blocked
         self.size, self.pad, self.is_fill = size, box.pad, box.src is None
         loops = [(n, dst, dst if self.is_fill else src) for n, dst, src in box.loops]
         dense = [loops.pop()] if any(box.pad) else []
@@ -42,7 +43,7 @@ class Nest:
             set(self.dst_order) - {self.across}, key=lambda a: abs(self.src[a]) or 2**62
         )
         self.src_order = (self.across, *others)
-        self.key = (self.dst, self.src, self.pad, self.is_fill)
+        self.key = (self.dst, self.src, self.pad, self.is_fill, self.blocked)
         self._layouts: dict[Sizes, tuple[Layout, Layout]] = {}
 
     def layouts(self, tile: Sizes) -> tuple[Layout, Layout]:
@@ -65,6 +66,14 @@ class Nest:
             strides[axis] = nbytes
             nbytes *= tile[axis]
         return Layout(nbytes, tuple(strides))
+
+    def burst(self, tile: Sizes) -> int:
+        """The bytes of a load's run.
+
+        Reading a fractal's padding too keeps its pixels in one burst.
+        """
+        nbytes, whole = tile[self.across] * self.size, tile[self.across] == self.counts[self.across]
+        return round_up(nbytes, BLOCK) if self.blocked and whole else nbytes
 
     def footprint(self, tile: Sizes) -> int:
         return max(layout.nbytes for layout in self.layouts(tile))
@@ -111,8 +120,11 @@ class Nest:
         loaded, stored = (layout.nbytes for layout in self.layouts(self.counts))
         rows = [
             prod(self.counts) // self.counts[a]
-            for a in (0, self.across)
-            if self.counts[a] * self.size % BLOCK
+            for a, burst in (
+                (0, self.counts[0] * self.size),
+                (self.across, self.burst(self.counts)),
+            )
+            if burst % BLOCK
         ]
         return (
             transfer_cycles(chip, loaded, stored)

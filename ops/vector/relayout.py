@@ -105,10 +105,12 @@ class _Move:
     def __init__(self, nest: Nest, part: Sizes, tile: Sizes, dtype: str, value: float) -> None:
         self.nest, self.part, self.dtype, self.value = nest, part, dtype, value
         (_, self.loaded), (self.nbytes, self.stored) = nest.layouts(tile)
-        loops = list(zip(part, self.loaded, nest.src, strict=False))
-        self.load = (
-            None if nest.is_fill else CopyPlan(loops.pop(nest.across)[0] * nest.size, tuple(loops))
-        )
+        loops = [
+            loop
+            for axis, loop in enumerate(zip(part, self.loaded, nest.src, strict=False))
+            if axis != nest.across
+        ]
+        self.load = None if nest.is_fill else CopyPlan(nest.burst(part), tuple(loops))
         loops = list(zip(part, nest.dst, self.stored, strict=True))
         self.store = CopyPlan((part[0] + sum(nest.pad)) * nest.size, tuple(loops[1:]))
         self._turns: dict[tuple[int, int], list[Instruction]] = {}

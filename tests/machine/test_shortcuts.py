@@ -8,6 +8,8 @@ import pytest
 import npusim
 from npusim import TensorSpec, ops
 from npusim.isa import dtypes
+from npusim.isa.instructions.base import Recurring
+from npusim.machine import pipes
 from npusim.ops.cube import conv, skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
@@ -28,6 +30,12 @@ def some_program(seed):
         3: (ops.Dilation(3, 1), image),
     }.get(seed % 12, (op, h.output_shape(op, x, w), x, w))
     return npusim.lower(op, *(TensorSpec(shape, dtype) for shape in shapes), chip=chip)
+
+
+def uncached(program):
+    return replace(
+        program, kernels=tuple(replace(k, code=replace(k.code)) for k in program.kernels)
+    )
 
 
 def summary(result):
@@ -81,10 +89,29 @@ def test_a_repeated_layer_is_timed_as_it_is_alone():
     )
     twice = npusim.run(npusim.Network([("a", op, specs), ("b", op, specs)]))
     program = npusim.lower(op, *specs)
-    uncached = replace(
-        program, kernels=tuple(replace(k, code=replace(k.code)) for k in program.kernels)
-    )
-    assert [k.cycles for k in twice.kernels] == 2 * [k.cycles for k in npusim.run(uncached).kernels]
+
+    assert [k.cycles for k in twice.kernels] == 2 * [
+        k.cycles for k in npusim.run(uncached(program)).kernels
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_kept_streams_and_views_give_the_numbers_of_fresh_ones(seed, monkeypatch):
+    program, rng = some_program(seed), np.random.default_rng(seed)
+    for _ in range(2):  # the second run finds the first one's streams
+        arrays = [h.normal(rng, spec.shape, spec.dtype) for spec in program.inputs]
+        kept = npusim.run(program, *arrays).outputs
+    monkeypatch.setattr(Recurring, "execute", lambda self, memories: self.prepare(memories)())
+    fresh = npusim.run(replace(program, lowered=False), *arrays).outputs
+    assert [a.tobytes() for a in kept] == [a.tobytes() for a in fresh]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pricing_each_shape_once_equals_pricing_every_instruction(seed, monkeypatch):
+    program = some_program(seed)
+    shared = summary(npusim.run(program))
+    monkeypatch.setattr(pipes, "_shape_of", lambda mnemonic: lambda instruction: instruction)
+    assert summary(npusim.run(uncached(program))) == shared
 
 
 def test_the_timing_cache_tells_chips_and_l2_states_apart():

@@ -66,6 +66,14 @@ def test_cast_rounds_like_ml_dtypes_in_any_format(seed):
     h.assert_exact(b, a)
 
 
+def test_unpacking_three_channels_is_no_slower_than_sixteen():
+    three, sixteen = (
+        npusim.run(ops.TransData("NCHW"), TensorSpec((8, c, 224, 224), "float16", "NC1HWC0"))
+        for c in (3, 16)
+    )
+    assert three.cycles <= sixteen.cycles
+
+
 def test_only_the_910a_saturates():
     a = np.array([1e6, -1e6, 65519, 1 + 2**-11, 1 + 3 * 2**-11], np.float32)
     (b,) = npusim.run(ops.Cast("float16"), a).outputs
