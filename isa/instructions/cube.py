@@ -30,7 +30,7 @@ from .base import (
 class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
-    `a` is m x k in L0A and `b` is n x k in L0B. Starting a sum zeroes the rows of dst past m.
+    `a` is m x k in L0A and `b` is n x k in L0B. A new sum zeroes the rows of dst past m.
     """
 
     mnemonic: ClassVar[str] = "mmad"
