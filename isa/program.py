@@ -22,7 +22,7 @@ class Code:
     stream: Callable[[int], list[Instruction]]  # emits one core's instructions when asked
     # Lists the cores in groups whose streams differ only in their GM offsets.
     groups: Callable[[], Sequence[Sequence[int]]]
-    macs: int | None = 0  # useful ones; None counts every one that the cube does
+    macs: int | None = 0  # useful ones; None counts m x n x k of every mmad
     tiling: Mapping[str, Any] = field(default_factory=dict)
     # The busiest core's tiles loaded from GM and mmads, known before any is emitted.
     tiles: int = 0

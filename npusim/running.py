@@ -92,7 +92,8 @@ def _run_program(
         require_clean(misfits(program, chip))
     if arrays is not None:
         require_host_memory(program)
-    kernels = time_program(program, chip, warm)
+    with progress("timing", len(program.kernels)) as advance:
+        kernels = time_program(program, chip, warm, advance)
     if arrays is None:
         return Result(chip, kernels)
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
@@ -137,12 +138,11 @@ def _run_network(network: Network, chip: Chip, warm: bool, check: bool | None) -
             programs[layer[1:]] = _in_layer(layer, lower, layer.op, *specs, chip=chip)
             _in_layer(layer, require_steps, programs[layer[1:]])
     timed: dict[Any, list[KernelResult]] = {}
-    with progress(network.name, len(programs)) as advance:
+    with progress(network.name, sum(len(p.kernels) for p in programs.values())) as advance:
         for key, program in programs.items():
             if check:
                 require_clean(faults(program, chip))
-            timed[key] = time_program(program, chip, warm)
-            advance()
+            timed[key] = time_program(program, chip, warm, advance)
     kernels = [
         replace(kernel, layer=layer.name) for layer in network.layers for kernel in timed[layer[1:]]
     ]

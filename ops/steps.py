@@ -73,10 +73,15 @@ def write_constant(graph: Graph, name: str, dst: Tensor, value: float = 0.0) -> 
 
 
 def to_format(
-    graph: Graph, src: Tensor, format: str | None, groups: int = 1, name: str = "TransData"
+    graph: Graph,
+    src: Tensor,
+    format: str | None,
+    groups: int = 1,
+    name: str = "TransData",
+    c0: int | None = None,
 ) -> Tensor:
-    """In `format` with its type's own C0; None is plain and channels first."""
-    spec = from_logical(src.shape, src.dtype, format, groups)
+    """In `format`, where None is plain and channels first. C0 defaults to the type's own."""
+    spec = from_logical(src.shape, src.dtype, format, groups, c0)
     if spec == src.spec or _is_dense(spec) and _is_dense(src.spec):
         return Tensor(src.name, spec)
     if spec.is_fractal and src.spec.is_fractal:
@@ -104,7 +109,8 @@ def like(graph: Graph, src: Tensor, model: TensorSpec) -> Tensor:
         if src.spec.c0 == model.c0:
             return src
     name = "TransData" if src.spec.is_fractal or model.is_fractal else "Transpose"
-    return cast(graph, to_format(graph, src, model.format, model.groups, name), model.dtype)
+    c0 = model.c0 if src.dtype == model.dtype else None
+    return cast(graph, to_format(graph, src, model.format, model.groups, name, c0), model.dtype)
 
 
 def cast(graph: Graph, src: Tensor, dtype: str) -> Tensor:

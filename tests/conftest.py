@@ -1,5 +1,40 @@
 import os
+import weakref
+
+import pytest
 
 # The test workers already fill the cores.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+
+MOST_STEPS = (
+    4000  # tiles and mmads in all; checking every full-size network would take many minutes
+)
+_checked = weakref.WeakSet()
+
+
+@pytest.fixture(autouse=True)
+def every_lowered_program_passes_the_checker(monkeypatch):
+    """Tests that compute numbers check at any size. This covers those that only lower or time."""
+    import npusim
+
+    lowered, faults = [], npusim.running.faults
+
+    def record(*args, **kwargs):
+        lowered.append(npusim.Program(*args, **kwargs))
+        return lowered[-1]
+
+    def check(program, chip):
+        _checked.update(kernel.code for kernel in program.kernels)
+        return faults(program, chip)
+
+    monkeypatch.setattr("npusim.ops.op.Program", record)
+    monkeypatch.setattr("npusim.running.faults", check)
+    yield
+    budget = MOST_STEPS
+    for program in lowered:
+        codes = [kernel.code for kernel in program.kernels]
+        steps = sum((code.tiles + code.mmads) * code.cores for code in codes)
+        if steps <= budget and not all(code in _checked for code in codes):
+            budget -= steps
+            assert npusim.check(program) == []

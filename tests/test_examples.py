@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
-from examples import matmul_steps, train_cnn
+from examples import matmul_steps, race, train_cnn
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -23,6 +23,13 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def test_the_example_runs(name, words, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert words in capsys.readouterr().out
+
+
+def test_the_flag_that_the_checker_names_is_the_fix():
+    (finding,) = npusim.check(race.build())
+    assert "set_flag src=vector dst=mte3 id=0" in finding.message and not npusim.check(
+        race.build(fixed=True)
+    )
 
 
 def test_each_matmul_step_is_faster_than_the_last():

@@ -24,7 +24,8 @@ class Cost(NamedTuple):
     nbytes: int = 0
     tensor: str = ""  # the GM tensor that it reads or writes
     wire_bytes: int = 0  # whole L2 lines moved
-    macs: int = 0
+    macs: int = 0  # padding included
+    useful_macs: int = 0
 
 
 @dataclass(slots=True, eq=False)

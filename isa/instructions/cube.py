@@ -87,7 +87,8 @@ class Mmad(Recurring):
     def cost(self, chip: Chip) -> Cost:
         m, n, k1 = self._padded()
         macs = m * n * k1 * BLOCK // CUBE_SIZES[self.dtype]
-        return Cost(chip.cube.startup + macs / macs_per_cycle(chip, self.dtype), macs=macs)
+        cycles = chip.cube.startup + macs / macs_per_cycle(chip, self.dtype)
+        return Cost(cycles, macs=macs, useful_macs=self.m * self.n * self.k)
 
     def check_operands(self, chip: Chip) -> None:
         require_memory("dst", self.dst, "l0c")

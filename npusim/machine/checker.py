@@ -188,7 +188,9 @@ class _KernelCheck:
     ) -> Iterator[tuple[object, Finding]]:
         pipe, cells = self.instruction(stamp).pipe, shadow.cells(region)
         space = self.kernel.tensors.get(region.start.space, region.start.space)
-        for other, earlier, (low, high) in shadow.conflicts(cells, kind, pipe, finished):
+        # A flag after the latest rival often orders the earlier ones too, so name only that one.
+        rivals = sorted(shadow.conflicts(cells, kind, pipe, finished), key=lambda rival: rival[1])
+        for other, earlier, (low, high) in rivals[-1:]:
             first = self.instruction(earlier).pipe
             if earlier >> 32 == stamp >> 32:
                 flag = f"src={first} dst={pipe} id={self._spare_id(stamp >> 32, first, pipe)}"

@@ -70,13 +70,14 @@ class CoreWork:
         self.places = np.fromiter(map(distinct.__getitem__, stream), np.int32, len(stream))
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
-        self.macs = 0
+        self.macs = self.useful_macs = 0
         for (pipe, (kind, cycles), issue, cost), count in zip(
             self.prices, np.bincount(self.places).tolist(), strict=False
         ):
             self.busy["scalar"] += issue * count
             self.busy[PIPES[pipe]] += cycles * count if kind == _RUN else 0
             self.macs += cost.macs * count
+            self.useful_macs += cost.useful_macs * count
             if cost.path and count:
                 self.moved[cost.path, cost.tensor] += cost.nbytes * count
 

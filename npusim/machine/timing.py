@@ -1,7 +1,7 @@
 """The time: kernels one after another, each on SimPy with one core for each group of like cores."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from math import ceil
@@ -42,7 +42,9 @@ def require_steps(program: Program) -> None:
                 )
 
 
-def time_program(program: Program, chip: Chip, warm: bool) -> list[KernelResult]:
+def time_program(
+    program: Program, chip: Chip, warm: bool, kernel_done: Callable[[], None]
+) -> list[KernelResult]:
     sizes = {name: spec.nbytes for name, spec in program.tensors.items()}
     l2 = L2(chip.l2.size)
     if warm:  # an allocator hands out recently used memory, so the outputs' lines are there too
@@ -63,6 +65,7 @@ def time_program(program: Program, chip: Chip, warm: bool) -> list[KernelResult]
             l2.drop(name)
         events = partial(_events, kernel, chip, held)
         results.append(replace(result, layer=kernel.layer, _kernel=kernel, _events=events))
+        kernel_done()
     return results
 
 
@@ -130,6 +133,7 @@ class KernelRun:
             paths[path] += nbytes
         cycles = self.launch + max(run.end or 0 for run in runs)
         issued = sum(run.work.macs * run.cores for run in runs)
+        useful = sum(run.work.useful_macs * run.cores for run in runs)
         read = sum(traffic.read for traffic in self.traffic.values())
         return KernelResult(
             name=code.name,
@@ -138,7 +142,7 @@ class KernelRun:
             cores=code.cores,
             cycles=cycles,
             time_us=cycles / self.chip.clock_mhz,
-            macs=issued if code.macs is None else code.macs,
+            macs=useful if code.macs is None else code.macs,
             busy={pipe: sum(r.busy[pipe] * r.cores for r in runs) / code.cores for pipe in PIPES},
             waiting={pipe: _mean(waiting[pipe], code.cores) for pipe in PIPES if waiting[pipe]},
             bytes=dict(sorted(paths.items())),

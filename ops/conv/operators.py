@@ -287,7 +287,7 @@ class Conv2DBackpropFilter(_Conv):
         w = (dy.shape[1], x.shape[1] // self.groups, *per_axis("kernel_size", self.kernel_size, 2))
         case = self._case(graph, self._shape(x.shape, w, self.groups, dy.shape), dy=dy, x=x)
         case.deterministic = self.deterministic
-        c0 = TensorSpec((), case.types.stored).c0 if not graph.has("plain_layouts") else None
+        c0 = TensorSpec((), case.types.stored).c0
         model = from_logical(
             w, "float32", "FRACTAL_Z" if x.spec.is_fractal else x.spec.format, self.groups, c0
         )

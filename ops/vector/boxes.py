@@ -105,12 +105,20 @@ def _channels(
 ) -> Iterator[Box]:
     """Channels placed from number `first` on: a partial block, whole blocks, a partial block."""
     (count, pitch, stride), c0, done = channels, fractal.c0, 0
+    size = fractal.itemsize
+    lanes = min(c0, BLOCK // size)  # the vector unit pads only to the end of a block
     while done < count:
         block, before = divmod(first + done, c0)
         width = min(c0 - before, count - done)
         blocks = (count - done) // c0 if width == c0 else 1
-        loops = (*outer, (blocks, pitch, c0 * stride), (width, fractal.itemsize, stride))
-        yield Box(dst + block * pitch, src + done * stride, loops, (before, c0 - before - width))
+        loops = (*outer, (blocks, pitch, c0 * stride), (width, size, stride))
+        start = dst + block * pitch
+        low, high = before // lanes * lanes, round_up(before + width, lanes)
+        yield Box(
+            start + low * size, src + done * stride, loops, (before - low, high - before - width)
+        )
+        for skipped, length in ((0, low), (high, c0 - high)):
+            yield Box(start + skipped * size, None, (*outer, (length, size, 0)))
         done += blocks * width
 
 

@@ -49,11 +49,9 @@ class Nest:
     def layouts(self, tile: Sizes) -> tuple[Layout, Layout]:
         """How a tile lies in UB as it is loaded, and as it is stored."""
         if tile not in self._layouts:
-            turned = self.across != 0
-            loaded = self._layout(
-                self.src_order, (tile[0] + self.pad[0], *tile[1:]), 0 if turned else -1
-            )
-            stored = self._layout(self.dst_order, tile, self.across if turned else -1)
+            turned, padded = self.across != 0, (tile[0] + self.pad[0], *tile[1:])
+            loaded = self._layout(self.src_order, padded, 0 if turned else -1)
+            stored = self._layout(self.dst_order, padded, self.across if turned else -1)
             self._layouts[tile] = Layout(0, ()) if self.is_fill else loaded, stored
         return self._layouts[tile]
 

@@ -17,6 +17,14 @@ from tests.frontends.test_cli import cli
 VALUES = {"l1.size": ["16KiB", "1MiB"], "batch": [1, 3]}
 
 
+# A shell starts background jobs, CI among them, with Ctrl-C ignored.
+INTERRUPTIBLE = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("npusim")
+"""
+
+
 class Counting(ThreadPoolExecutor):
     submitted = 0
 
@@ -89,14 +97,13 @@ def test_a_killed_sweep_resumes_without_redoing_or_losing_a_point(tmp_path, how)
         tmp_path,
     ]
     with subprocess.Popen(
-        [sys.executable, "-m", "npusim", *command], stderr=subprocess.PIPE, text=True
+        [sys.executable, "-c", INTERRUPTIBLE, *command], stderr=subprocess.PIPE, text=True
     ) as process:
         while process.poll() is None and len(list(points.glob("[!.]*.json"))) < 4:
             time.sleep(0.005)
         process.send_signal(how)
-        assert (
-            "Traceback" not in process.communicate(timeout=60)[1]
-        )  # which also waits for its workers
+        # Its workers hold the pipe too, so this also waits for them to end.
+        assert "Traceback" not in process.communicate(timeout=60)[1]
     kept = len(list(points.glob("[!.]*.json")))
     with Counting(1) as executor:
         resumed = npusim.sweep("alexnet", {"cube.cores": cores}, executor=executor, out=tmp_path)

@@ -224,6 +224,11 @@ def test_single_instructions_have_the_published_rates(chip, pipe, emit, publishe
     assert kernel.busy[pipe] == pytest.approx(published, rel=0.05)
 
 
+def test_a_hand_written_kernel_knows_its_padding():
+    kernel = timed(lambda core, x, y: core.mmad(L0C, L0A, L0B, "float16", 8, 32, 16), unit="cube")
+    assert (kernel.macs, kernel.padding_share) == (8 * 32 * 16, 0.5)
+
+
 def test_a_kernel_that_does_next_to_nothing_takes_1_3_us():
     assert npusim.run(ops.Cast("float16"), TensorSpec((16,), "float32")).time_us == pytest.approx(
         1.3, rel=0.1

@@ -57,3 +57,18 @@ def test_forward_matches_pytorch(seed):
         op, x, w, chip=chip, groups=op.groups, formats=h.random_formats(rng, x.ndim)[1:]
     )
     h.assert_exact(y, h.conv_forward(op, h.double(x), h.double(w)))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_fractal_filter_gradient_has_the_c0_of_its_inputs_and_zeros_between_groups(seed):
+    rng = np.random.default_rng(seed)
+    chip = h.pick(rng, [h.eager, h.tiny])("ascend950" if seed % 3 else "ascend910b2")
+    groups, (ci, co, k) = h.pick(rng, [1, 2, 3, 7]), rng.integers(1, [21, 21, 3]).tolist()
+    dtype = h.pick(rng, [name for name in chip.cube.dtypes if name != "hf32"])
+    backward = ops.ConvolutionBackward(groups=groups)
+    arrays = h.conv_inputs(rng, backward, (1, ci * groups, 3, 4), (co * groups, ci, k, k), dtype)
+    (dw,), result = h.run(
+        ops.Conv2DBackpropFilter(k, groups=groups), *arrays[:2], chip=chip, formats=["NC1HWC0"] * 2
+    )
+    h.assert_exact(dw, h.conv_gradients(backward, *arrays)[1])
+    assert result.outputs[0].shape[-1] == 32 // arrays[0].itemsize
