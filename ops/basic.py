@@ -146,7 +146,11 @@ class Fill(Op):
     dtype: Any
 
     def __post_init__(self) -> None:
-        if not isinstance(self.value, Real):
+        if (
+            not isinstance(self.value, Real)
+            or isinstance(self.value, int)
+            and self.value.bit_length() > 1000
+        ):
             raise ArgumentError(f"value is {shown(self.value)}, but must be a number")
         self._set(
             shape=as_tuple(ints("shape", self.shape, 0)),

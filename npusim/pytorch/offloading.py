@@ -53,6 +53,7 @@ class Offload:
         self._kernels: list[KernelResult] = []
         self._skipped: Counter[str] = Counter()
         self._turned: tuple[Any, ...] = ()
+        self._last: tuple[Any, int] = (None, 0)
         self._exits = ExitStack()
 
     @property
@@ -67,6 +68,7 @@ class Offload:
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+        self._last, self._turned = (None, 0), ()  # a node keeps its whole graph alive
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         node = torch._C._current_autograd_node()
@@ -91,12 +93,20 @@ class Offload:
             )
         except Error as error:
             raise type(error)(f"layer {shown(layer)}: {error}") from None
-        self._kernels += [replace(kernel, layer=layer) for kernel in result.kernels]
+        self._record(node, [replace(kernel, layer=layer) for kernel in result.kernels])
         if result.outputs is None:
             return func(*args, **kwargs)
         return call.returned(
             *(a if a is None else _tensor(a).to(args[0].device) for a in result.outputs)
         )
+
+    def _record(self, node: Any, kernels: list[KernelResult]) -> None:
+        """Without a bias, autograd takes a product's dw first. List dx first, as networks do."""
+        last, start = self._last
+        if last is not node or not node.name().startswith(("MmBackward", "BmmBackward")):
+            start = len(self._kernels)
+        self._kernels[start:start] = kernels
+        self._last = node, start
 
     def _translate(self, func: Any, args: Sequence[Any]) -> _Call | None:
         translate = {

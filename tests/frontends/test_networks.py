@@ -60,6 +60,20 @@ def test_pytorch_onnx_and_a_table_give_the_same_kernels_and_cycles(tmp_path, wei
     assert from_onnx.skipped == {"Relu": 1}
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_linear_layers_agree_between_pytorch_and_onnx(tmp_path, bias, batch):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(300, 200, bias), torch.nn.ReLU(), torch.nn.Linear(200, 40, bias)
+    )
+    with npusim.pytorch.offload() as offloaded:
+        model(torch.randn(batch, 300, requires_grad=True)).sum().backward()
+    torch.onnx.export(model, torch.randn(2, 300), tmp_path / "m.onnx", dynamo=False)
+    from_onnx = npusim.run(npusim.load_network(tmp_path / "m.onnx", batch=batch))
+    assert models.kernels(offloaded.result) == models.kernels(from_onnx)
+
+
 def one_node(tmp_path, kind, x, w=None, **attributes):
     inputs = [
         helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)

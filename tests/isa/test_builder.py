@@ -63,3 +63,32 @@ def test_vector_instructions_match_numpy(mnemonic, expected):
     core.barrier()
     core.copy(c, ub + 128, 64)
     h.assert_exact(npusim.run(builder.build(), A, B).outputs[0], expected)
+
+
+@pytest.mark.parametrize("chip, drain", [("ascend950", "fixpipe"), ("ascend910a", "vdrain")])
+def test_a_product_can_go_round_through_ub_and_l1(chip, drain):
+    builder, spec = npusim.Builder(chip), TensorSpec((16, 16), "float16")
+    a, c = builder.input("a", spec), builder.output("c", spec)
+    core = builder.kernel("k", "cube").core()
+    l1, l0a, l0b, l0c, ub = (core.alloc(name, 1024) for name in ("l1", "l0a", "l0b", "l0c", "ub"))
+    square = [
+        ("mmad", l0c, l0a, l0b, "float16", 16, 16, 16),
+        (drain, ub, l0c, "float16", 16, 16, 64, 32),
+    ]
+    for mnemonic, *operands in (
+        *(("copy", l0, a, 512) for l0 in (l0a, l0b)),
+        *square,
+        ("copy", l1, ub, 512),
+        ("load2d", l0a, l1, "float16", 16, 16, 512),
+        *square,
+        ("copy", c, ub, 512),
+    ):
+        getattr(core, mnemonic)(*operands)
+        core.barrier()
+    x = h.integers(np.random.default_rng(0), (16, 16))
+    h.assert_exact(
+        npusim.run(builder.build(), x).outputs[0], h.double(x) @ h.double(x).T @ h.double(x).T
+    )
+    assert "ascend910b2 has no path" in "".join(
+        map(str, npusim.check(builder.build(), "ascend910b2"))
+    )
