@@ -3,7 +3,8 @@
 import difflib
 import importlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +35,15 @@ def unknown(kind: str, value: object, allowed: Iterable[str]) -> ArgumentError:
     if len(names) <= 16 or not near:
         advice.append(f"allowed: {', '.join(names[:80]) or 'none'}")
     return ArgumentError(f"unknown {kind} {shown(value)}; {' '.join(advice)}")
+
+
+@contextmanager
+def in_layer(name: object) -> Iterator[None]:
+    """Name the layer in any refusal raised inside."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"layer {shown(name)}: {error}") from None
 
 
 def whole(name: str, value: Any, least: int | None = 0, most: int | None = None) -> int:

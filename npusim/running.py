@@ -1,6 +1,6 @@
 """`run` and `check`: from an op, a program or a network to a Result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.dtypes import Array
-from npusim.isa.errors import ArgumentError, Error, shown, unknown
+from npusim.isa.errors import ArgumentError, in_layer, shown, unknown
 from npusim.isa.files import PathLike
 from npusim.isa.program import Program, require_hbm
 from npusim.isa.spec import ACTIVATION_FORMATS, WEIGHT_FORMATS, TensorSpec, logical_shape
@@ -135,8 +135,9 @@ def _run_network(network: Network, chip: Chip, warm: bool, check: bool | None) -
                 if network.fractal and "plain_layouts" not in chip.features
                 else layer.specs
             )
-            programs[layer[1:]] = _in_layer(layer, lower, layer.op, *specs, chip=chip)
-            _in_layer(layer, require_steps, programs[layer[1:]])
+            with in_layer(layer.name):
+                programs[layer[1:]] = lower(layer.op, *specs, chip=chip)
+                require_steps(programs[layer[1:]])
     timed: dict[Any, list[KernelResult]] = {}
     with progress(network.name, sum(len(p.kernels) for p in programs.values())) as advance:
         for key, program in programs.items():
@@ -147,13 +148,6 @@ def _run_network(network: Network, chip: Chip, warm: bool, check: bool | None) -
         replace(kernel, layer=layer.name) for layer in network.layers for kernel in timed[layer[1:]]
     ]
     return Result(chip, kernels, skipped=network.skipped)
-
-
-def _in_layer(layer: Layer, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    try:
-        return call(*args, **kwargs)
-    except Error as error:
-        raise type(error)(f"layer {shown(layer.name)}: {error}") from None
 
 
 def _fractal_specs(layer: Layer) -> list[TensorSpec]:

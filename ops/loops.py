@@ -52,19 +52,15 @@ def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 @lru_cache(maxsize=1024)
-def splits(counts: tuple[int, ...], cores: int) -> tuple[Array, Array]:
-    """Every useful way to cut a grid over at most `cores` cores.
-
-    Returns the parts and the items in a part, each as [axis][way].
-    """
+def splits(counts: tuple[int, ...], cores: int) -> Array:
+    """Every useful way to cut a grid over at most `cores` cores: the parts, as [axis][way]."""
     ways: list[tuple[int, ...]] = [(1,)]  # the cores used, then the parts
     for count in counts:
         useful = sorted(
             {ceil_div(count, ceil_div(count, n)) for n in range(1, min(count, cores) + 1)}
         )
         ways = [(w[0] * n, *w[1:], n) for w in ways for n in useful if w[0] * n <= cores]
-    parts = np.array(ways, float).T[1:]
-    return parts, np.ceil(np.array(counts, float)[:, None] / parts)
+    return np.array(ways, float).T[1:]
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from npusim.isa.errors import ArgumentError, shown, unknown
 from npusim.isa.files import PathLike, replacing
 from npusim.isa.instructions import PIPES, Flag, Instruction, SetFlag, WaitFlag
 
+from .budget import allowance
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
 from .result import Result, with_starts
 
@@ -83,25 +84,20 @@ class _Trace:
         left = BUDGET_BYTES - sum(
             _KERNEL_BYTES + len(json.dumps(k.layer + k.name)) for k in kernels
         )
-        sizes = sorted(
+        sizes = (
             self.sizes[i]
             for i, k in zip(self.which, kernels, strict=True)
             if k.layer not in self.chosen
         )
-        for done, size in enumerate(sizes):
-            if size * (len(sizes) - done) > left:
-                return max(0, left / (len(sizes) - done))
-            left -= size
-        return float("inf")
+        return allowance(sizes, left)
 
     def left_out(self) -> str:
         if not self.cut:
             return ""
         return (
             f"{self.cut} of {len(self.result.kernels)} kernels are left out in part, to stay "
-            "under 50 MB: each shows "
-            "its slowest core only, as far as its `shown` says. Ask for layers in full with "
-            "full=[...] or --full."
+            "under 50 MB: each shows its slowest core only, as far as its `shown` says. "
+            "Ask for layers in full with full=[...] or --full."
         )
 
     def events(self) -> Iterator[str]:

@@ -10,6 +10,7 @@ from npusim.isa.errors import ArgumentError, shown
 from npusim.isa.files import PathLike, write_text
 from npusim.isa.instructions import Instruction
 
+from .budget import allowance
 from .colours import PIPE_COLOURS, kernel_colours
 from .kernel import CoreEvents, KernelResult, as_dict, events, launched, replays
 from .result import Result, with_starts
@@ -49,13 +50,8 @@ def save_report(result: Result, path: PathLike, compare: Result | None) -> None:
 def _result_data(result: Result) -> dict[str, Any]:
     chip, (distinct, which) = result.chip, replays(result.kernels)
     recorded = [events(kernel).groups for kernel in distinct]
-    counts = sorted(len(group.work()) for groups in recorded for group in groups)
-    most, left = MOST_INSTRUCTIONS, MOST_INSTRUCTIONS
-    for done, size in enumerate(counts):
-        if size * (len(counts) - done) > left:
-            most = left // (len(counts) - done)
-            break
-        left -= size
+    counts = (len(group.work()) for groups in recorded for group in groups)
+    most = int(min(allowance(counts, MOST_INSTRUCTIONS), MOST_INSTRUCTIONS))
     texts: dict[str, int] = {}
     details = [
         {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from npusim.isa import limits
-from npusim.isa.errors import ArgumentError, shown
+from npusim.isa.errors import ArgumentError, in_layer, shown
 from npusim.isa.spec import TensorSpec
 from npusim.ops.op import Op, input_specs
 
@@ -62,7 +62,5 @@ def _layer(index: int, entry: object) -> Layer:
         raise ArgumentError(
             f"layer {index} is {shown(entry)}, but must be (name, op, specs) or (op, specs)"
         )
-    try:
+    with in_layer(parts[0]):
         return Layer(str(parts[0]), parts[1], input_specs(parts[1], parts[2]))
-    except ArgumentError as error:
-        raise ArgumentError(f"layer {shown(parts[0])}: {error}") from None

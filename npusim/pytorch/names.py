@@ -2,6 +2,7 @@
 
 import gc
 from bisect import bisect_right
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ class ModuleNames:
         # Autograd numbers its nodes as it makes them: from each number on, whose they are.
         self._numbers: list[int] = []
         self._names: list[str] = []
-        self._searched = False
         if model is not None:
             self._learn(model)
 
@@ -49,33 +49,32 @@ class ModuleNames:
         self._names.append(self._stack[-1] if self._stack else "")
 
     def of(self, node: Any) -> str:
-        if node is None:
-            return ""
         index = bisect_right(self._numbers, node._sequence_nr())
         if index and self._names[index - 1]:
             return self._names[index - 1]
         parameter = _weight_of(node)
         if parameter is not None and id(parameter) not in self._parameters:
             self._search(parameter)
-        pools = [
-            name for module, name in self._modules.items() if isinstance(module, torch.nn.MaxPool2d)
-        ]
-        if "MaxPool" in node.name() and len(pools) == 1:
-            return pools[0]
+        if "MaxPool" in node.name():
+            pools = [n for m, n in self._modules.items() if isinstance(m, torch.nn.MaxPool2d)]
+            if len(pools) == 1:
+                return pools[0]
         return self._parameters.get(id(parameter), str(node.name()))
+
+    @cached_property
+    def _roots(self) -> list[Any]:
+        """The live modules that are part of no other, the largest first."""
+        live = [
+            x
+            for x in gc.get_objects()
+            if issubclass(type(x), torch.nn.Module) and "_modules" in vars(x)
+        ]
+        children = {id(child) for module in live for child in module.children()}
+        roots = [module for module in live if id(module) not in children]
+        return sorted(roots, key=lambda root: -sum(1 for _ in root.modules()))
 
     def _search(self, parameter: Any) -> None:
         """A parameter does not know its module, so look for the largest live one that holds it."""
-        if not self._searched:
-            self._searched = True
-            live = [
-                x
-                for x in gc.get_objects()
-                if issubclass(type(x), torch.nn.Module) and "_modules" in vars(x)
-            ]
-            children = {id(child) for module in live for child in module.children()}
-            roots = [module for module in live if id(module) not in children]
-            self._roots = sorted(roots, key=lambda root: -sum(1 for _ in root.modules()))
         for root in self._roots:
             if any(own is parameter for own in root.parameters()):
                 self._learn(root)

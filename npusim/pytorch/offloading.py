@@ -14,7 +14,7 @@ from npusim import ops
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.dtypes import Array, canonical, numpy_dtype
-from npusim.isa.errors import ArgumentError, Error, shown
+from npusim.isa.errors import ArgumentError, in_layer, shown
 from npusim.isa.files import PathLike
 from npusim.isa.layouts import pack
 from npusim.isa.spec import TensorSpec
@@ -87,12 +87,10 @@ class Offload:
             raise ArgumentError(
                 "meta tensors have no values; use offload(numbers=False) to time them"
             )
-        try:
+        with in_layer(layer):
             result = run(
                 call.op, *(call.arrays() if self._numbers else call.specs), chip=self._chip
             )
-        except Error as error:
-            raise type(error)(f"layer {shown(layer)}: {error}") from None
         self._record(node, [replace(kernel, layer=layer) for kernel in result.kernels])
         if result.outputs is None:
             return func(*args, **kwargs)

@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple, get_args
 
 from npusim.isa.chip import Route as ChipRoute
+from npusim.isa.dtypes import SIZES
 from npusim.isa.errors import ArgumentError, unknown
 from npusim.isa.spec import TensorSpec
 
@@ -51,7 +52,7 @@ _MATMULABLE: tuple[Rule, ...] = (
     _NO_PADDING,
     _NO_DILATION,
     _CHANNELS_FIRST,
-    ("not 8-bit", lambda c: TensorSpec((), c.types.stored).itemsize > 1),
+    ("not 8-bit", lambda c: SIZES[c.types.stored] > 1),
 )
 _PATCHES: tuple[Rule, ...] = (
     ("stride = kernel", lambda c: c.shape.stride == c.shape.kernel),

@@ -53,7 +53,7 @@ class Estimate:
         self._loads: dict[tuple[str, int], _Sample] = {}
         varies = [axis.varies for axis in gemm.axes]
         counts = tuple(1 if a.varies == "k" and wishes.split_k == 1 else a.tiles for a in gemm.axes)
-        self.parts, _ = splits(counts, cores)
+        self.parts = splits(counts, cores)
         each = np.ceil(np.array([axis.tiles for axis in gemm.axes])[:, None] / self.parts)
         along = {
             role: each[[v == role for v in varies]].prod(axis=0) for role in ("a", "b", "ab", "k")
@@ -127,7 +127,7 @@ class Estimate:
 
     def best_split(self, plan: Plan) -> tuple[float, list[int]]:
         chip, gemm, turns = self.chip, plan.gemm, self.turns
-        cube, mte1, issue, first_step = self._step(plan, min(plan.a[0], plan.b[0]))
+        cube, mte1, issue, first_step = self._step(plan, plan.stage)
         chain = turns * (
             max(cube, mte1) + 0.05 * min(cube, mte1) if plan.l0_depth == 2 else cube + mte1
         )
@@ -148,7 +148,7 @@ class Estimate:
             chain = chain + (stores - self.store_cycles)
         # The first loads and the last store overlap nothing, and no overlap is perfect.
         tail = chain / np.maximum(
-            turns * gemm.segments_per_tile * gemm.length / (min(plan.a[0], plan.b[0]) * gemm.unit),
+            turns * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit),
             1,
         )
         streams = np.array(

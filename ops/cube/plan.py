@@ -55,6 +55,11 @@ class Plan(NamedTuple):
     parts: Sequence[int] = ()  # cores along each axis
 
     @property
+    def stage(self) -> int:
+        """The units in the smaller of the two L1 buffers."""
+        return min(self.a[0], self.b[0])
+
+    @property
     def split_k(self) -> int:
         return prod(
             n for axis, n in zip(self.gemm.axes, self.parts, strict=True) if axis.varies == "k"
@@ -63,7 +68,7 @@ class Plan(NamedTuple):
     @property
     def counts(self) -> tuple[int, int]:
         """Roughly the busiest core's L1 stages and mmads."""
-        gemm, stage = self.gemm, min(self.a[0], self.b[0]) * self.gemm.unit
+        gemm, stage = self.gemm, self.stage * self.gemm.unit
         turns = prod(ceil_div(a.tiles, n) for a, n in zip(gemm.axes, self.parts, strict=True))
         each = (
             gemm.segments_per_tile * ceil_div(gemm.length, stage),
@@ -73,7 +78,7 @@ class Plan(NamedTuple):
         return round(turns * stages), round(turns * mmads)
 
     def describe(self, dtype: str) -> dict[str, Any]:
-        c0, stage = BLOCK // CUBE_SIZES[dtype], min(self.a[0], self.b[0]) * self.gemm.unit_blocks
+        c0, stage = BLOCK // CUBE_SIZES[dtype], self.stage * self.gemm.unit_blocks
         k = min(self.blocks, stage) * c0
         return Wishes(
             self.gemm.m, self.gemm.n, k, stage * c0, self.resident, self.split_k, prod(self.parts)

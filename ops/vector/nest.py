@@ -132,7 +132,7 @@ class Nest:
     def share(self, cores: int) -> Sizes:
         """The part of the box that each of at most `cores` cores takes."""
         grain = self.grow(self.counts, 4096)
-        parts, _ = splits(tuple(map(ceil_div, self.counts, grain)), cores)
+        parts = splits(tuple(map(ceil_div, self.counts, grain)), cores)
         largest = 1.0
         for axis, count in enumerate(self.counts):
             largest = largest * -(-count // (parts[axis] * self.multiple(axis)))

@@ -78,11 +78,32 @@ def mask_rows(axes: Sequence[PoolAxis], part: Patch, tap: Sequence[int]) -> Addr
     )
 
 
-def pool_cores(chip: Chip, planes: Planes, axes: Sequence[PoolAxis]) -> int:
-    touched = planes.count * prod(axis.out * axis.kernel for axis in axes) * BLOCK
-    return worthwhile_cores(
-        chip, 4 * touched / chip.vector.binary_rate + planes.spec.nbytes / chip.gm_to_ub.rate
-    )
+class PoolKernel(TiledKernel):
+    """Cuts planes of `extents` pixels into tiles: rows, columns, then taps down and across."""
+
+    def __init__(
+        self, chip: Chip, image: Planes, axes: tuple[PoolAxis, PoolAxis], extents: Sequence[int]
+    ) -> None:
+        self.chip, self.axes, self.extents = chip, axes, extents
+        (down, across), (height, width) = axes, extents
+        touched = image.count * prod(axis.out * axis.kernel for axis in axes) * BLOCK
+        self.cores = worthwhile_cores(
+            chip, 4 * touched / chip.vector.binary_rate + image.spec.nbytes / chip.gm_to_ub.rate
+        )
+        rows = balanced(height, height * image.count // self.cores)
+        self.tile, self.depth = fit_ub(
+            self.name, chip, [rows, width, down.kernel, across.kernel], self._footprint
+        )
+        self.grid = [image.count, ceil_div(height, self.tile[0]), ceil_div(width, self.tile[1])]
+        self.steps, self.period = down.kernel * across.kernel, image.c1
+
+    def _footprint(self, tile: Sequence[int], depth: int) -> int:
+        """The bytes of UB that a tile takes. `__init__` calls it, so set what it needs first."""
+        raise NotImplementedError
+
+    def _patch(self, plane: int, *place: int) -> Patch:
+        rows, cols = map(chunk, self.extents, self.tile, place)
+        return Patch(plane, rows, cols)
 
 
 @lru_cache(maxsize=512)
@@ -91,7 +112,7 @@ def max_pool(chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, Poo
     return kernel.code(rows=kernel.tile[0], cols=kernel.tile[1])
 
 
-class _MaxPool(TiledKernel):
+class _MaxPool(PoolKernel):
     """A tile is rows x cols windows. If their taps do not all fit in UB, they come in parts."""
 
     name = "MaxPool"
@@ -99,19 +120,8 @@ class _MaxPool(TiledKernel):
     def __init__(
         self, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]
     ) -> None:
-        self.chip, self.x, self.y, self.axes = chip, Planes("x", x), Planes("y", y), axes
-        down, across = axes
-        self.cores = pool_cores(chip, self.x, axes)
-        rows = balanced(down.out, down.out * self.x.count // self.cores)
-        self.tile, self.depth = fit_ub(
-            self.name, chip, [rows, across.out, down.kernel, across.kernel], self._footprint
-        )
-        self.grid = [
-            self.x.count,
-            ceil_div(down.out, self.tile[0]),
-            ceil_div(across.out, self.tile[1]),
-        ]
-        self.steps, self.period = down.kernel * across.kernel, self.x.c1
+        self.x, self.y = Planes("x", x), Planes("y", y)
+        super().__init__(chip, self.x, axes, [axis.out for axis in axes])
 
     def _reach(self, tile: Sequence[int]) -> list[int]:
         return [
@@ -128,12 +138,6 @@ class _MaxPool(TiledKernel):
             + self.y.scratch_bytes(*tile[:2])
             + windows
         )
-
-    def _patch(self, plane: int, *place: int) -> Patch:
-        rows, cols = (
-            chunk(a.out, n, i) for a, n, i in zip(self.axes, self.tile, place, strict=False)
-        )
-        return Patch(plane, rows, cols)
 
     def signature(self, *place: int) -> Hashable:
         tile = self._patch(*place)

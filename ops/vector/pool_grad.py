@@ -11,10 +11,9 @@ from npusim.isa.memory import Address
 from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
-from ..loops import balanced, chunk, chunks, strided_copy
+from ..loops import chunks, strided_copy
 from .planes import Patch, Planes
-from .pool import Grid, PoolAxis, apply, grid, mask_rows, pool_cores
-from .tiled import TiledKernel, fit_ub
+from .pool import Grid, PoolAxis, PoolKernel, apply, grid, mask_rows
 
 Tap = tuple[Sequence[int], Patch]  # a tap, and the windows in which it falls on the tile
 
@@ -29,7 +28,7 @@ def max_pool_grad(
     return kernel.code(variant=variant, rows=kernel.tile[0], cols=kernel.tile[1])
 
 
-class _MaxPoolGrad(TiledKernel):
+class _MaxPoolGrad(PoolKernel):
     def __init__(
         self,
         chip: Chip,
@@ -39,7 +38,7 @@ class _MaxPoolGrad(TiledKernel):
         masked: bool,
     ) -> None:
         self.name = "MaxPoolGradWithMask" if masked else "MaxPoolGrad"
-        self.chip, self.axes, self.masked, self.dtype = chip, axes, masked, dx.dtype
+        self.masked, self.dtype = masked, dx.dtype
         self.dx, self.x, self.dy, self.y = (
             Planes("dx", dx),
             Planes("x", dx),
@@ -48,18 +47,7 @@ class _MaxPoolGrad(TiledKernel):
         )
         self.adds = any(axis.kernel > axis.stride for axis in axes)
         self.widening = 4 // dx.itemsize  # sums are kept in float32
-        down, across = axes
-        self.cores = pool_cores(chip, self.dx, axes)
-        rows = balanced(down.size, down.size * self.dx.count // self.cores)
-        self.tile, self.depth = fit_ub(
-            self.name, chip, [rows, across.size, down.kernel, across.kernel], self._footprint
-        )
-        self.grid = [
-            self.dx.count,
-            ceil_div(down.size, self.tile[0]),
-            ceil_div(across.size, self.tile[1]),
-        ]
-        self.steps, self.period = down.kernel * across.kernel, self.dx.c1
+        super().__init__(chip, self.dx, axes, [axis.size for axis in axes])
 
     def _sizes(self, tile: Sequence[int]) -> tuple[list[int], dict[str, int]]:
         """The bytes of the three queues (dx, dy with y, and x or the mask), and of the scratch."""
@@ -83,12 +71,6 @@ class _MaxPoolGrad(TiledKernel):
     def _footprint(self, tile: Sequence[int], depth: int) -> int:
         queues, scratch = self._sizes(tile)
         return depth * sum(queues) + sum(scratch.values())
-
-    def _patch(self, plane: int, *place: int) -> Patch:
-        rows, cols = (
-            chunk(a.size, n, i) for a, n, i in zip(self.axes, self.tile, place, strict=False)
-        )
-        return Patch(plane, rows, cols)
 
     def signature(self, *place: int) -> Hashable:
         tile = self._patch(*place)
