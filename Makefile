@@ -3,10 +3,11 @@ BIN := .venv/bin
 
 .PHONY: demo test lint wheel-check
 
-# The backward pass of ResNet-50's layer3 3x3 convolution, with numbers.
+# The backward pass of ResNet-50's layer3 3x3 convolution, with numbers; then its whole step.
 demo: .venv/.core
 	$(BIN)/npusim run ConvolutionBackward 8x256x14x14 8x256x14x14 256x256x3x3 \
 		--arg padding=1 --numbers --out out/demo
+	$(BIN)/npusim run resnet50 --batch 32 --step
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8

@@ -2,16 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import MISSING, Field
 from typing import Any
 
-from . import limits
+import numpy as np
+
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.base.files import PathLike, as_path, read_lines
+
 from .builder import TENSOR_NAME, Builder, KernelBuilder
 from .chipfile import PRESETS, load_chip
 from .disassembler import VERSION
-from .errors import ArgumentError, shown, unknown, whole
-from .files import PathLike, as_path, read_lines
+from .dtypes import numpy_dtype
 from .instructions import MNEMONICS, Instruction
 from .memory import BUFFERS, Address
 from .operands import convert, operands
@@ -86,6 +90,11 @@ def _expect(bare: list[str], count: int, named: Named, allowed: tuple[str, ...],
             raise unknown("operand", key, allowed)
 
 
+def _is_statement(words: list[str], directives: Iterable[str]) -> bool:
+    """A title may well start with one of these words of plain English."""
+    return words[0] in {*directives, *MNEMONICS} - {"constant", "data", "gather", "scatter"}
+
+
 class _Parser:
     def __init__(self) -> None:
         self.builder = Builder()
@@ -93,12 +102,15 @@ class _Parser:
         self.titled = False
         self.kernel: KernelBuilder | None = None
         self.seen: dict[str, Instruction] = {}  # most lines repeat, flags above all
+        self.constants: dict[str, bytearray] = {}
         self.directives: dict[str, Callable[[list[str], Named], None]] = {
             "chip": self._chip,
             "param": self._param,
             "input": self._tensor,
             "output": self._tensor,
             "workspace": self._tensor,
+            "constant": self._tensor,
+            "data": self._data,
             "kernel": self._kernel,
             "tiling": self._tiling,
             "core": self._core,
@@ -128,6 +140,11 @@ class _Parser:
     def finish(self) -> Program:
         if not self.versioned:
             raise ArgumentError(f"a program starts with `npusim {VERSION}`, but there is none")
+        for name, data in self.constants.items():
+            spec = self.builder._tensors[name]
+            if len(data) != spec.nbytes:
+                raise ArgumentError(f"{name} has {len(data)} bytes of data, not {spec.nbytes}")
+            self.builder._constants[name] = np.frombuffer(data, numpy_dtype(spec.dtype))
         return self.builder.build()
 
     def _version(self, line: str) -> None:
@@ -138,7 +155,7 @@ class _Parser:
                     f"version is {shown(words[1])}, but this npusim reads {VERSION}"
                 )
             self.versioned = True
-        elif words and (self.titled or words[0] in (*self.directives, *MNEMONICS)):
+        elif words and (self.titled or _is_statement(words, self.directives)):
             raise ArgumentError(f"a program starts with `npusim {VERSION}`, not {shown(line)}")
         elif words:
             self.titled = True
@@ -175,7 +192,15 @@ class _Parser:
         shape = [_number(size) for size in named["shape"].split(",")] if named["shape"] else []
         extra = {key: _number(named[key]) for key in ("groups", "c0") if key in named}
         spec = TensorSpec(shape, named["dtype"], named.get("format"), **extra)
-        getattr(self.builder, role)(bare[1], spec)
+        getattr(self.builder, "workspace" if role == "constant" else role)(bare[1], spec)
+        if role == "constant":
+            self.constants[bare[1]] = bytearray()
+
+    def _data(self, bare: list[str], named: Named) -> None:
+        _expect(bare, 2, named, (), "data HEXADECIMAL")
+        if not self.constants or not re.fullmatch(r"([0-9a-fA-F]{2})+", bare[1]):
+            raise ArgumentError("`data` follows a `constant` line, and has two hex digits a byte")
+        next(reversed(self.constants.values())).extend(bytes.fromhex(bare[1]))
 
     def _kernel(self, bare: list[str], named: Named) -> None:
         _expect(bare, 2, named, ("unit", "layer", "macs"), "kernel NAME unit=cube|vector")

@@ -9,15 +9,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from npusim.base.errors import ArgumentError, shown, unknown
+from npusim.base.files import PathLike
+
 from .chip import Chip
 from .chipfile import load_chip
+from .code import Code, Kernel
 from .core import Core
-from .errors import ArgumentError, shown, unknown
-from .files import PathLike
+from .dtypes import Array
 from .instructions import MNEMONICS, Instruction
 from .memory import BUFFERS, Address
 from .operands import convert, operands
-from .program import Code, Kernel, Program
+from .program import Program
 from .spec import TensorSpec
 
 TENSOR_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
@@ -98,6 +101,7 @@ class Builder:
         self._tensors: dict[str, TensorSpec] = {}
         self._inputs: list[str] = []
         self._outputs: list[str | None] = []
+        self._constants: dict[str, Array] = {}
         self._kernels: list[KernelBuilder] = []
 
     def workspace(self, name: str, spec: TensorSpec) -> Address:
@@ -105,7 +109,7 @@ class Builder:
         if not isinstance(name, str) or not TENSOR_NAME.fullmatch(name) or name.lower() in BUFFERS:
             raise ArgumentError(
                 f"a tensor is named {shown(name)}, but names are letters, digits, _ and ., "
-                f"and none of {', '.join(BUFFERS)}"
+                f"and none of {', '.join(filter(TENSOR_NAME.fullmatch, BUFFERS))}"
             )
         if name in self._tensors:
             raise ArgumentError(f"there is already a tensor named {name}")
@@ -136,7 +140,14 @@ class Builder:
     def build(self) -> Program:
         kernels = tuple(_kernel(kernel, self._tensors) for kernel in self._kernels)
         tensors = dict(self._tensors)
-        return Program(self.chip, tensors, tuple(self._inputs), tuple(self._outputs), kernels)
+        return Program(
+            self.chip,
+            tensors,
+            tuple(self._inputs),
+            tuple(self._outputs),
+            kernels,
+            constants=dict(self._constants),
+        )
 
 
 def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
@@ -149,7 +160,7 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         streams.append([x for i, x in enumerate(core.stream) if i not in unclaimed])
         origins.append([x for i, x in enumerate(core.origins) if i not in unclaimed])
         for instruction in core.stream:
-            ends = getattr(instruction, "src", None), getattr(instruction, "dst", None)
+            ends = (getattr(instruction, name, None) for name in ("src", "dst", "index"))
             used.update(end.space for end in ends if isinstance(end, Address))
     code = Code(
         kernel.name,

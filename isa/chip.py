@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
-from . import limits
-from .errors import ArgumentError, shown, unknown
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown, unknown
 
 _PREFIXES = {"": 1, **{p: 1000 ** (i + 1) for i, p in enumerate("kmgt")}}
 _PREFIXES |= {f"{p}i": 1024 ** (i + 1) for i, p in enumerate("kmgt")}
@@ -82,6 +83,8 @@ class Cube(_Part):
     macs_8bit: Rate
     macs_hf32: Rate
     macs_fp32: Rate
+    bias_size: Annotated[Size, Field(ge=64, le=limits.BUFFER_BYTES)] = 1024
+    bias_rate: Rate = 32
 
 
 class Vector(_Part):
@@ -94,6 +97,13 @@ class Vector(_Part):
     sum_cycles_fp32: Rate
     transpose_cycles: Rate
     gather_cycles: Rate
+    exp_cycles_16bit: Rate = 4
+    exp_cycles_fp32: Rate = 2
+    divide_cycles: Rate = 4
+    broadcast_cycles: Rate = 1
+    block_cycles_16bit: Rate = 7
+    block_cycles_fp32: Rate = 1
+    max_cycles: Rate = 7
 
 
 class Operands(_Part):
@@ -192,15 +202,17 @@ class Chip(_Part):
         return make_chip(self.name, self.base, values)
 
 
-def _keys() -> Iterator[str]:
+def _fields() -> Iterator[tuple[str, FieldInfo]]:
     for name, field in Chip.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, _Part):
-            yield from (f"{name}.{inner}" for inner in field.annotation.model_fields)
+            for inner, own in field.annotation.model_fields.items():
+                yield f"{name}.{inner}", own
         elif name not in ("name", "base"):
-            yield name
+            yield name, field
 
 
-KEYS = tuple(_keys())
+_FIELDS = dict(_fields())
+KEYS = tuple(_FIELDS)
 
 
 def chip_key(key: object) -> str:
@@ -222,10 +234,11 @@ def parameters(chip: Chip) -> dict[str, Any]:
 def make_chip(name: str, base: str | None, values: Mapping[str, Any]) -> Chip:
     tree: dict[str, Any] = {"name": name, "base": base}
     for key in KEYS:
-        if key not in values:
-            raise ArgumentError(f'{key} is missing; give it, or start from base = "ascend910b2"')
         part, _, inner = key.partition(".")
-        (tree.setdefault(part, {}) if inner else tree)[inner or part] = values[key]
+        if key in values:
+            (tree.setdefault(part, {}) if inner else tree)[inner or part] = values[key]
+        elif _FIELDS[key].is_required():  # the others have defaults, as older files lack them
+            raise ArgumentError(f'{key} is missing; give it, or start from base = "ascend910b2"')
     try:
         chip = Chip.model_validate(tree)
     except ValidationError as error:
@@ -246,7 +259,7 @@ def _check_features(features: tuple[Feature, ...]) -> None:
 
 
 def buffer_size(chip: Chip, memory: str) -> int:
-    size: int = getattr(chip, memory).size
+    size: int = chip.cube.bias_size if memory == "bias table" else getattr(chip, memory).size
     return size
 
 

@@ -7,10 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from . import limits
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown, unknown
+from npusim.base.files import PathLike, as_path, read_lines
+
 from .chip import KEYS, Chip, chip_key, make_chip, parameters
-from .errors import ArgumentError, shown, unknown
-from .files import PathLike, as_path, read_lines
 
 VERSION = 1
 _FOLDER = Path(__file__).parent / "presets"

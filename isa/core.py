@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
+from npusim.base.errors import ArgumentError, unknown, whole
+
 from .chip import Chip, buffer_size
-from .errors import ArgumentError, unknown, whole
 from .instructions import Instruction, SetFlag, WaitFlag
-from .memory import ALIGNMENT, Address
+from .memory import ALIGNMENT, BIAS_TABLE, Address
 from .spec import round_up
 
 
@@ -24,7 +25,7 @@ class Core:
     def alloc(self, memory: str, nbytes: int) -> Address:
         """Reserve `nbytes` of l1, l0a, l0b, l0c or ub for the rest of the kernel."""
         if memory not in ALIGNMENT:
-            raise unknown("buffer", memory, ALIGNMENT)
+            raise unknown("buffer", memory, [name for name in ALIGNMENT if name != BIAS_TABLE])
         start, size = self._used[memory], buffer_size(self.chip, memory)
         if start + whole("nbytes", nbytes) > size:
             raise ArgumentError(
@@ -124,6 +125,18 @@ class Queue:
     def read(self) -> Iterator[Address]:
         yield self.pop()
         self.free()
+
+    def prime(self) -> None:
+        """Release every buffer before its first use, so that the first turns are like the rest."""
+        for release, _ in self._free:
+            self._emit(release)
+        self.pushed = self.freed = self.depth
+
+    def drain(self) -> None:
+        """Wait for every buffer, which leaves no flag of a primed queue set."""
+        for _, claim in self._free:
+            self._emit(claim)
+        self.pushed = self.freed = 0
 
     def unclaimed(self) -> list[SetFlag]:
         turns = range(max(0, self.pushed - self.depth), self.freed)

@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
-from . import limits
+from npusim.base import limits
+from npusim.base.errors import ArgumentError
+
 from .chip import Chip, parameters
 from .chipfile import PRESETS, load_chip
-from .errors import ArgumentError
+from .code import Kernel, Listing
 from .instructions import Flag, Instruction
 from .memory import Address
 from .operands import operands
 from .spec import BLOCK, TensorSpec
-
-if TYPE_CHECKING:
-    from .program import Kernel, Program
 
 VERSION = 1
 
@@ -30,7 +28,7 @@ def instruction_text(instruction: Instruction, tensors: Mapping[str, str]) -> st
     return " ".join(words)
 
 
-def program_lines(program: "Program") -> Iterator[str]:
+def program_lines(program: Listing) -> Iterator[str]:
     steps = sum(
         max(kernel.code.tiles, kernel.code.mmads) * kernel.cores for kernel in program.kernels
     )
@@ -47,7 +45,11 @@ def program_lines(program: "Program") -> Iterator[str]:
     for output in program.output_names:
         yield _tensor_line("output", output, program.tensors[output]) if output else "output none"
     for name, spec in program.tensors.items():
-        if name not in program.input_names and name not in program.output_names:
+        if name in program.constants:
+            yield _tensor_line("constant", name, spec)
+            digits = program.constants[name].tobytes().hex()
+            yield from (f"data {digits[at : at + 96]}" for at in range(0, len(digits), 96))
+        elif name not in program.input_names and name not in program.output_names:
             yield _tensor_line("workspace", name, spec)
     for kernel in program.kernels:
         yield ""
@@ -70,7 +72,7 @@ def _tensor_line(role: str, name: str, spec: TensorSpec) -> str:
     return line + (f" c0={spec.c0}" if spec.c0 * spec.itemsize != BLOCK else "")
 
 
-def _kernel_lines(kernel: "Kernel") -> Iterator[str]:
+def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     code = kernel.code
     header = f"kernel {json.dumps(code.name)} unit={code.unit}"
     header += f" layer={json.dumps(kernel.layer)}" if kernel.layer else ""

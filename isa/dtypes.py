@@ -1,19 +1,21 @@
 """Number formats: their names and sizes, and how the hardware rounds to them."""
 
 import importlib
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import ArgumentError, import_extra, shown
+from npusim.base.errors import ArgumentError, import_extra, shown
 
 Array = NDArray[Any]
 
-SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloat8": 1}
+FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloat8": 1}
+SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1}
 # HF32 is no storage type: it is float32 that the cube rounds on the way in.
-CUBE_SIZES = SIZES | {"hf32": 4}
+CUBE_SIZES = FLOATS | {"hf32": 4}
 _ALIASES = {
     "fp16": "float16",
     "half": "float16",
@@ -26,16 +28,16 @@ _ALIASES = {
 }
 
 
-def canonical(dtype: Any, what: str = "dtype") -> str:
+def canonical(dtype: Any, what: str = "dtype", allowed: Collection[str] = SIZES) -> str:
     """Our name for a dtype given as a name, a NumPy dtype or a scalar type."""
     if isinstance(dtype, np.dtype | type):
         dtype = np.dtype(dtype).name
     name = str(dtype).strip().lower().removeprefix("torch.")
     name = _ALIASES.get(name, name)
-    if name not in SIZES:
+    if name not in allowed:
+        why = "which is not taken here" if name in SIZES else "which the chips do not have"
         raise ArgumentError(
-            f"{what} is {shown(dtype)}, which the chips do not have; "
-            f"convert it to one of {', '.join(SIZES)}"
+            f"{what} is {shown(dtype)}, {why}; convert it to one of {', '.join(allowed)}"
         )
     return name
 
@@ -52,7 +54,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def promote(*names: str) -> str:
-    """The narrowest type that holds every value of all the given types."""
+    """The narrowest type that holds every value of all the given floating types."""
     widest = {name for name in names if SIZES[name] == max(SIZES[n] for n in names)}
     if len(widest) == 1:
         return widest.pop()
@@ -67,20 +69,22 @@ def _value_table(name: str) -> Array:
 
 
 def widen(bits: Array, name: str) -> Array:
-    """The float32 values of elements given as unsigned integers."""
-    if SIZES[name] == 4:
-        return bits.view(np.float32)
+    """The values of elements given as unsigned integers. Those of any float are float32."""
+    if name not in FLOATS or SIZES[name] == 4:
+        return bits.view("uint8" if name == "bool" else name)
     # A table of all bit patterns is twice as fast as astype on float16.
     return _value_table(name).take(bits, mode="wrap")
 
 
 def narrow(values: Array, name: str, saturate: bool) -> Array:
-    """The bits of float32 `values` rounded to nearest, ties to even."""
-    if name != "float32":
-        if saturate:
+    """The bits of `values`: floats round to nearest, ties to even; integers are cut and wrap."""
+    if name in FLOATS:
+        values = values.astype(np.float32, copy=False)
+        if saturate and name != "float32":
             values = np.clip(values, -_largest(name), _largest(name))
-        values = values.astype(numpy_dtype(name))
-    return values.view(f"u{SIZES[name]}")
+    elif name != "bool" and values.dtype.kind == "f":
+        values = np.nan_to_num(values).clip(-(2.0**62), 2.0**62).astype(np.int64)
+    return values.astype(numpy_dtype(name), copy=False).view(f"u{SIZES[name]}")
 
 
 @cache

@@ -5,8 +5,9 @@ from math import prod
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError
+
 from .dtypes import Array, canonical, numpy_dtype
-from .errors import ArgumentError
 from .spec import ACTIVATION_FORMATS, N0, WEIGHT_FORMATS, TensorSpec, packing
 
 

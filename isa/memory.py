@@ -9,11 +9,19 @@ from .chip import Chip, buffer_size
 from .dtypes import Array
 from .spec import BLOCK, FRACTAL, round_up
 
-ALIGNMENT = {"l1": BLOCK, "ub": BLOCK, "l0a": FRACTAL, "l0b": FRACTAL, "l0c": BLOCK}
+BIAS_TABLE = "bias table"  # no instruction names it, and no tensor can have this name
+ALIGNMENT = {
+    "l1": BLOCK,
+    "ub": BLOCK,
+    "l0a": FRACTAL,
+    "l0b": FRACTAL,
+    "l0c": BLOCK,
+    BIAS_TABLE: BLOCK,
+}
 BUFFERS = tuple(ALIGNMENT)
 NAN_BYTE = 0xFF  # repeated, a NaN in float16, bfloat16, float32 and e4m3fn
 
-_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
+_BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 Loops = tuple[tuple[int, int], ...]
 

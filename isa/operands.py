@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, shown, whole
+
 from . import dtypes
-from .errors import ArgumentError, shown, whole
 from .instructions import MNEMONICS
 from .memory import Address
 

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from math import lcm, prod
 from typing import NamedTuple
 
-from . import dtypes, limits
-from .errors import ArgumentError, shown, unknown, whole
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown, unknown, whole
+
+from . import dtypes
 
 BLOCK = 32  # bytes in a row of a fractal, and the unit of every on-chip address
 N0 = 16  # rows in a fractal
@@ -110,7 +112,7 @@ class TensorSpec:
             raise ArgumentError(
                 f"groups is {self.groups}, but must divide the {self.shape[0]} output channels"
             )
-        if self.c0 not in (8, 16, 32):
+        if self.is_fractal and self.c0 not in (8, 16, 32):
             raise ArgumentError(f"c0 is {self.c0}, but must be 8, 16 or 32")
 
     def __repr__(self) -> str:

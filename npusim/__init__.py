@@ -1,15 +1,15 @@
 """A cycle-approximate simulator of an Ascend-style accelerator: the numbers and the timing."""
 
 from npusim import isa, ops, pytorch
+from npusim.base.errors import Error
+from npusim.frontends.loading import load_network
 from npusim.isa import Builder, Chip, Program, TensorSpec
 from npusim.isa.assembler import load_program
 from npusim.isa.chipfile import load_chip
-from npusim.isa.errors import Error
-from npusim.networks.loading import load_network
-from npusim.networks.network import Network
-from npusim.ops.op import lower
+from npusim.ops.graph.lower import lower
+from npusim.ops.graph.network import Network
 from npusim.running import check, run
-from npusim.sweeps.sweeping import sweep
+from npusim.studies.sweeping import sweep
 from npusim.traces import Result
 from npusim.version import VERSION
 

@@ -1,33 +1,38 @@
 """`run` and `check`: from an op, a program or a network to a Result."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, in_layer, shown, unknown
+from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
+from npusim.isa.code import memory_in_use, require_hbm
 from npusim.isa.dtypes import Array
-from npusim.isa.errors import ArgumentError, in_layer, shown, unknown
-from npusim.isa.files import PathLike
-from npusim.isa.program import Program, require_hbm
-from npusim.isa.spec import ACTIVATION_FORMATS, WEIGHT_FORMATS, TensorSpec, logical_shape
+from npusim.isa.program import Program
+from npusim.isa.spec import TensorSpec
 from npusim.machine.checker import MOST_FINDINGS, Finding, faults, misfits, require_clean
 from npusim.machine.executor import execute, require_host_memory
 from npusim.machine.timing import require_steps, time_program
-from npusim.networks.network import Layer, Network
-from npusim.ops.op import Op, input_specs, lower, spec_of
+from npusim.ops.graph.layouts import fractal_specs
+from npusim.ops.graph.lower import lower, lower_network
+from npusim.ops.graph.network import Network
+from npusim.ops.op import Op, input_specs, spec_of
+from npusim.ops.tensor import Tensor
 from npusim.progress import progress
 from npusim.traces import KernelResult, Result
+from npusim.values import checked, fetched, stored
 
 DEFAULT_CHIP = "ascend910b2"
 
 
 def run(
     workload: Op | Program | Network,
-    *inputs: Array | TensorSpec,
+    *inputs: Any,
     chip: PathLike | Chip | None = None,
     l2: str = "cold",
     route: str | None = None,
@@ -37,6 +42,7 @@ def run(
     """Simulate an op, a program or a network.
 
     Arrays give numbers and timing; specs, or a program alone, give the same timing and no numbers.
+    A network takes its values as one dict.
     `chip` defaults to a program's own, else to ascend910b2. `l2="warm"` starts with the tensors in
     L2. `check` defaults to on for hand-written and loaded programs.
     """
@@ -45,14 +51,15 @@ def run(
         if route is not None or tiling is not None:
             raise ArgumentError("a program is already lowered; give route and tiling to `lower`")
         target = workload.chip if chip is None else load_chip(chip)
-        return _run_program(workload, inputs, target, l2 == "warm", check)
+        return _run_program(workload, _arrays(workload, inputs), target, l2 == "warm", check)
     target = load_chip(DEFAULT_CHIP if chip is None else chip)
     if isinstance(workload, Network):
-        if inputs or route is not None or tiling is not None:
-            raise ArgumentError(
-                "a network takes no inputs, route or tiling; run one of its ops instead"
-            )
-        return _run_network(workload, target, l2 == "warm", check)
+        if route is not None or tiling is not None:
+            raise ArgumentError("a network takes no route or tiling; run one of its ops instead")
+        if len(inputs) > 1 or inputs and not isinstance(inputs[0], Mapping):
+            raise ArgumentError("a network takes its inputs as one dict, by network.inputs' names")
+        values = checked(workload, inputs[0]) if inputs else None
+        return _run_network(workload, values, target, l2 == "warm", check)
     if not isinstance(workload, Op):
         raise ArgumentError(
             f"the workload is {shown(workload)}, but must be an op, a Program or a Network (see "
@@ -61,8 +68,10 @@ def run(
     program = lower(
         workload, *input_specs(workload, inputs), chip=target, route=route, tiling=tiling
     )
-    timing_only = all(isinstance(value, TensorSpec) for value in inputs)
-    return _run_program(program, () if timing_only else inputs, target, l2 == "warm", check)
+    given = [value for value in inputs if value is not None]
+    timing_only = all(isinstance(value, TensorSpec) for value in given)
+    arrays = _arrays(program, () if timing_only else given)
+    return _run_program(program, arrays, target, l2 == "warm", check)
 
 
 def require_l2(l2: object) -> None:
@@ -81,9 +90,8 @@ def check(program: Program, chip: PathLike | Chip | None = None) -> list[Finding
 
 
 def _run_program(
-    program: Program, inputs: Sequence[Any], chip: Chip, warm: bool, check: bool | None
+    program: Program, arrays: Sequence[Array] | None, chip: Chip, warm: bool, check: bool | None
 ) -> Result:
-    arrays = _arrays(program, inputs)
     require_steps(program)
     require_hbm(program, chip)
     if check or (check is None and not program.lowered):
@@ -95,9 +103,10 @@ def _run_program(
     with progress("timing", len(program.kernels)) as advance:
         kernels = time_program(program, chip, warm, advance)
     if arrays is None:
-        return Result(chip, kernels)
+        return Result(chip, kernels, _memory=memory_in_use(program))
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
-        return Result(chip, kernels, execute(program, chip, arrays, advance))
+        outputs = execute(program, chip, arrays, advance)
+    return Result(chip, kernels, outputs, _memory=memory_in_use(program))
 
 
 def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
@@ -125,48 +134,69 @@ def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
     return None if isinstance(inputs[0], TensorSpec) else [np.asarray(value) for value in inputs]
 
 
-def _run_network(network: Network, chip: Chip, warm: bool, check: bool | None) -> Result:
+def _run_network(
+    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+) -> Result:
+    run_ops = _run_graph if network._edges else _run_each_alone
+    return replace(
+        run_ops(network, values, chip, warm, check),
+        skipped=network.skipped,
+        _network=", ".join(filter(None, (network.name, network._about, *_options(network)))),
+        _advice=network._advice,
+    )
+
+
+def _options(network: Network) -> list[str]:
+    return ["fused"] * network.fuse + ["fractal layouts"] * network.fractal
+
+
+def _run_graph(
+    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+) -> Result:
+    program, inputs, outputs, state = lower_network(network, chip)
+    if values is None:
+        return _run_program(program, None, chip, warm, check)
+    require_host_memory(program)
+    arrays = [stored(values[name], tensor) for name, tensor in inputs.items()]
+    result = _run_program(program, arrays, chip, warm, check)
+    buffers: dict[Any, Any] = dict(zip(program.output_names, result.outputs or (), strict=True))
+    return replace(
+        result,
+        outputs=tuple(fetched(buffers[tensor.name], tensor) for tensor in outputs.values()),
+        state={name: fetched(buffers[tensor.name], tensor) for name, tensor in state.items()},
+    )
+
+
+def _run_each_alone(
+    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+) -> Result:
     """Each op starts with the same L2: what runs between two of them is not simulated."""
+    fractal = network.fractal and "plain_layouts" not in chip.features
     programs: dict[Any, Program] = {}
-    for layer in network.layers:
-        if layer[1:] not in programs:
-            specs = (
-                _fractal_specs(layer)
-                if network.fractal and "plain_layouts" not in chip.features
-                else layer.specs
-            )
-            with in_layer(layer.name):
-                programs[layer[1:]] = lower(layer.op, *specs, chip=chip)
-                require_steps(programs[layer[1:]])
-    timed: dict[Any, list[KernelResult]] = {}
-    with progress(network.name, sum(len(p.kernels) for p in programs.values())) as advance:
-        for key, program in programs.items():
-            if check:
-                require_clean(faults(program, chip))
-            timed[key] = time_program(program, chip, warm, advance)
-    kernels = [
-        replace(kernel, layer=layer.name) for layer in network.layers for kernel in timed[layer[1:]]
-    ]
-    return Result(chip, kernels, skipped=network.skipped)
-
-
-def _fractal_specs(layer: Layer) -> list[TensorSpec]:
-    """Images and convolution weights go fractal.
-
-    Matrices stay plain: MTE2 converts them for free.
-    """
-    specs = []
-    for name, spec in zip(layer.op.inputs, layer.specs, strict=True):
-        formats = {
-            "w": WEIGHT_FORMATS,
-            "x": ACTIVATION_FORMATS,
-            "y": ACTIVATION_FORMATS,
-            "dy": ACTIVATION_FORMATS,
-        }
-        format = formats.get(name, {}).get(len(spec.shape))
-        specs.append(
-            TensorSpec(logical_shape(spec), spec.dtype, format)
-            if format and not spec.is_fractal
-            else spec
-        )
-    return specs
+    for name, op, specs in network.layers:
+        if (op, specs) not in programs:
+            with in_layer(name):
+                stored_specs = fractal_specs(op, specs) if fractal else specs
+                programs[op, specs] = lower(op, *stored_specs, chip=chip)
+                require_steps(programs[op, specs])
+    timed: dict[Any, Result] = {}
+    kernels: list[KernelResult] = []
+    memory, outputs = [0], []
+    with progress(network.name, len(network.nodes)) as advance:
+        for node, (_, op, specs) in zip(network.nodes, network.layers, strict=True):
+            program = programs[op, specs]
+            if values is not None:
+                given = zip(node.reads, program.inputs, strict=True)
+                arrays = [stored(values[name], Tensor("", spec)) for name, spec in given]
+                timed[op, specs] = _run_program(program, arrays, chip, warm, check)
+                made = zip(timed[op, specs].outputs or (), program.outputs, strict=True)
+                outputs += [
+                    fetched(a, Tensor("", spec)) for a, spec in made if spec and a is not None
+                ]
+            elif (op, specs) not in timed:
+                timed[op, specs] = _run_program(program, None, chip, warm, check)
+            result = timed[op, specs]
+            kernels += [replace(k, layer=node.layer, phase=node.phase) for k in result.kernels]
+            memory += result._memory[1:]
+            advance()
+    return Result(chip, kernels, None if values is None else tuple(outputs), _memory=memory)

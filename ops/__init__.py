@@ -1,31 +1,112 @@
 """The operators, and their lowering to programs. Lowering sees shapes, never values."""
 
-from .basic import Cast, Dilation, Fill, ReduceSum, Tile, TransData, Transpose
 from .conv.operators import (
     Conv2DBackpropFilter,
     Conv2DBackpropInput,
     Convolution,
     ConvolutionBackward,
+    ConvolutionTranspose,
 )
 from .conv.tbc import ConvTbcBackward
-from .matmul import MatMul
-from .pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
+from .op import Op
+from .operators.activations import (
+    Gelu,
+    HardSigmoid,
+    HardSwish,
+    HardTanh,
+    LeakyRelu,
+    Relu,
+    Sigmoid,
+    Silu,
+    Softplus,
+    Tanh,
+)
+from .operators.arithmetic import (
+    Abs,
+    Add,
+    Atan,
+    Bitwise,
+    Clamp,
+    Compare,
+    Cos,
+    Div,
+    Erf,
+    Exp,
+    Expm1,
+    FloorDiv,
+    Log,
+    Log1p,
+    Maximum,
+    Minimum,
+    Mul,
+    Neg,
+    Not,
+    Pow,
+    Remainder,
+    Round,
+    Rsqrt,
+    Sign,
+    Sin,
+    Sqrt,
+    Sub,
+    Where,
+)
+from .operators.basic import Cast, Dilation, Fill, Tile, TransData, Transpose
+from .operators.batch_norm import BatchNorm
+from .operators.copies import (
+    Concat,
+    Contiguous,
+    Expand,
+    Pad,
+    Permute,
+    Reshape,
+    Roll,
+    Slice,
+    SliceScatter,
+    Split,
+)
+from .operators.indexing import Arange, Embedding, Gather, IndexSelect, Scatter
+from .operators.losses import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    LogSoftmax,
+    MseLoss,
+    NllLoss,
+    Softmax,
+)
+from .operators.matmul import MatMul
+from .operators.norms import GroupNorm, LayerNorm, RmsNorm
+from .operators.optimisers import ApplyAdam, ApplyAdamW, ApplyMomentum, ApplyRMSProp, ClipGradNorm
+from .operators.pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
+from .operators.random import Dropout, Random
+from .operators.reductions import (
+    ArgMax,
+    ArgMin,
+    CumSum,
+    ReduceAll,
+    ReduceAny,
+    ReduceMax,
+    ReduceMean,
+    ReduceMin,
+    ReduceSum,
+    ReduceVariance,
+)
+from .operators.resampling import AdaptiveAvgPool, AvgPool, Flip, MirrorPad, Resize
+from .vector_op import Elementwise, VectorOp
 
 __all__ = [
-    "Cast",
-    "Conv2DBackpropFilter",
-    "Conv2DBackpropInput",
-    "ConvTbcBackward",
-    "Convolution",
-    "ConvolutionBackward",
-    "Dilation",
-    "Fill",
-    "MatMul",
-    "MaxPool",
-    "MaxPoolGrad",
-    "MaxPoolGradWithMask",
-    "ReduceSum",
-    "Tile",
-    "TransData",
-    "Transpose",
-]
+    "Abs", "AdaptiveAvgPool", "Add", "ApplyAdam", "ApplyAdamW", "ApplyMomentum", "ApplyRMSProp",
+    "Arange", "ArgMax", "ArgMin", "Atan", "AvgPool", "BatchNorm", "BinaryCrossEntropy", "Bitwise",
+    "Cast", "Clamp", "ClipGradNorm", "Compare", "Concat", "Contiguous", "Conv2DBackpropFilter",
+    "Conv2DBackpropInput", "ConvTbcBackward", "Convolution", "ConvolutionBackward",
+    "ConvolutionTranspose", "Cos", "CrossEntropy", "CumSum", "Dilation", "Div", "Dropout",
+    "Elementwise", "Embedding", "Erf", "Exp", "Expand", "Expm1", "Fill", "Flip", "FloorDiv",
+    "Gather", "Gelu", "GroupNorm", "HardSigmoid", "HardSwish", "HardTanh", "IndexSelect",
+    "LayerNorm", "LeakyRelu", "Log", "Log1p", "LogSoftmax", "MatMul", "MaxPool", "MaxPoolGrad",
+    "MaxPoolGradWithMask", "Maximum", "Minimum", "MirrorPad", "MseLoss", "Mul", "Neg", "NllLoss",
+    "Not", "Op", "Pad", "Permute", "Pow", "Random", "ReduceAll", "ReduceAny", "ReduceMax",
+    "ReduceMean", "ReduceMin", "ReduceSum", "ReduceVariance", "Relu", "Remainder", "Reshape",
+    "Resize", "RmsNorm", "Roll", "Round", "Rsqrt", "Scatter", "Sigmoid", "Sign", "Silu", "Sin",
+    "Slice", "SliceScatter", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Tanh", "Tile",
+    "TransData", "Transpose", "VectorOp", "Where",
+]  # fmt: skip

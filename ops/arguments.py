@@ -1,11 +1,13 @@
 """Checking and normalising the arguments that several ops share."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from math import inf
+from numbers import Real
+from typing import Any, cast
 
 import numpy as np
 
-from npusim.isa.errors import ArgumentError, shown, whole
+from npusim.base.errors import ArgumentError, shown, unknown, whole
 
 Ints = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
@@ -65,3 +67,55 @@ def pad_pairs(name: str, value: Any, rank: int) -> tuple[tuple[int, ...], tuple[
 
 def brief(values: Sequence[int]) -> str:
     return str(values[0]) if len(set(values)) == 1 else str(tuple(values))
+
+
+def number(name: str, value: Any, least: float = -inf, most: float = inf) -> float:
+    """`value` as an int or a float."""
+    if isinstance(value, Real | np.generic) and not isinstance(value, int):
+        value = value.item() if isinstance(value, np.generic) else float(value)
+    usable = isinstance(value, float) or isinstance(value, int) and value.bit_length() <= 1000
+    bounded = (least, most) != (-inf, inf)
+    if not usable or bounded and not least <= value <= most:
+        bounds = f" from {least:g} to {most:g}" if bounded else ""
+        raise ArgumentError(f"{name} is {shown(value)}, but must be a number{bounds}")
+    return cast(float, value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in allowed:
+        raise unknown(name, value, allowed)
+    return value.lower()
+
+
+def axes_of(name: str, value: Ints, shape: Sequence[int]) -> tuple[int, ...]:
+    """Axes of a shape, counted from 0."""
+    rank, given = len(shape), as_tuple(value)
+    if not all(-rank <= axis < rank for axis in given) or len({a % rank for a in given}) < len(
+        given
+    ):
+        raise ArgumentError(
+            f"{name} is {shown(value)}, but shape {tuple(shape)} takes axes {-rank} to "
+            f"{rank - 1}, each once"
+        )
+    return tuple(axis % rank for axis in given)
+
+
+def permutation(name: str, value: Ints, shape: Sequence[int]) -> tuple[int, ...]:
+    order = axes_of(name, value, shape)
+    if len(order) != len(shape):
+        raise ArgumentError(f"{name} is {value}, but must name all {len(shape)} axes of {shape}")
+    return order
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def sliced(axis: Any, start: Any, stop: Any, step: Any) -> dict[str, Any]:
+    """The arguments of a slice."""
+    ends = {"start": start, "stop": stop}
+    return {
+        "axis": whole("axis", axis, None),
+        "step": whole("step", step, 1),
+        **{k: v if v is None else whole(k, v, -(2**63), 2**63) for k, v in ends.items()},
+    }

@@ -7,9 +7,9 @@ from itertools import product
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError
 from npusim.isa.core import Core
 from npusim.isa.dtypes import Array
-from npusim.isa.errors import ArgumentError
 from npusim.isa.instructions import Copy
 from npusim.isa.memory import Address
 from npusim.isa.spec import ceil_div, round_up

@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES, promote
-from npusim.isa.errors import ArgumentError, unknown
 
 MATH_TYPES = ("keep_dtype", "allow_fp32_down_precision", "use_fp16", "use_hf32")
 

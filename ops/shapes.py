@@ -4,9 +4,7 @@ from math import prod
 from typing import NamedTuple
 
 from .arguments import brief
-from .strides import as_3d
-
-Sizes = tuple[int, ...]
+from .strides import Sizes, as_3d
 
 
 class ConvShape(NamedTuple):

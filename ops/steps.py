@@ -1,37 +1,38 @@
 """The vector kernels as steps on tensors. A step with nothing to do launches nothing."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import prod
 
-from npusim.isa.dtypes import SIZES
-from npusim.isa.program import Code
-from npusim.isa.spec import ACTIVATION_FORMATS, BLOCK, TensorSpec, from_logical
+from npusim.isa.code import Code
+from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
 
-from .graph import Graph, Tensor
+from .compiler.access import access, has_strides
+from .compiler.partition import Target, can_pad, evaluate, read, write
 from .loops import DoesNotFit
+from .lowering import Lowering
 from .strides import dense_strides
+from .tensor import Tensor
 from .vector import boxes
-from .vector.cast import blocked_cast, flat_cast
 from .vector.dilation import dilation
-from .vector.reduce import reduce_sum
 from .vector.relayout import relayout
 
 
 def move(
-    graph: Graph,
+    lowering: Lowering,
     name: str,
     src: Tensor,
     spec: TensorSpec,
     plan: Callable[[], tuple[boxes.Box, ...]],
 ) -> Tensor:
-    dst = graph.new(spec)
+    dst = lowering.new(spec)
     if not dst.is_empty:
-        graph.launch(relayout(name, graph.chip, spec.dtype, plan()), src=src, dst=dst)
+        lowering.launch(relayout(name, lowering.chip, spec.dtype, plan()), src=src, dst=dst)
     return dst
 
 
 def gather(
-    graph: Graph,
+    lowering: Lowering,
     name: str,
     src: Tensor,
     shape: Sequence[int],
@@ -41,17 +42,17 @@ def gather(
     """A dense tensor from a strided reading of a plain one."""
     spec = TensorSpec(tuple(shape), src.dtype)
     return move(
-        graph, name, src, spec, lambda: boxes.strided(shape, strides, spec.itemsize, offset)
+        lowering, name, src, spec, lambda: boxes.strided(shape, strides, spec.itemsize, offset)
     )
 
 
-def fresh(graph: Graph, name: str, tensor: Tensor, source: Tensor) -> Tensor:
+def fresh(lowering: Lowering, name: str, tensor: Tensor, source: Tensor) -> Tensor:
     """`tensor`, copied if it is still `source`: an output is never an input."""
     if tensor.name != source.name:
         return tensor
     size = tensor.spec.itemsize
     return move(
-        graph,
+        lowering,
         name,
         tensor,
         tensor.spec,
@@ -59,21 +60,21 @@ def fresh(graph: Graph, name: str, tensor: Tensor, source: Tensor) -> Tensor:
     )
 
 
-def fill(graph: Graph, spec: TensorSpec, value: float = 0.0) -> Tensor:
-    dst = graph.new(spec)
-    write_constant(graph, "Fill", dst, value)
+def fill(lowering: Lowering, spec: TensorSpec, value: float = 0.0) -> Tensor:
+    dst = lowering.new(spec)
+    write_constant(lowering, "Fill", dst, value)
     return dst
 
 
-def write_constant(graph: Graph, name: str, dst: Tensor, value: float = 0.0) -> None:
+def write_constant(lowering: Lowering, name: str, dst: Tensor, value: float = 0.0) -> None:
     if not dst.is_empty:
         size = dst.spec.itemsize
         whole = (boxes.Box(0, None, ((dst.spec.nbytes // size, size, 0),)),)
-        graph.launch(relayout(name, graph.chip, dst.dtype, whole, repr(value)), dst=dst)
+        lowering.launch(relayout(name, lowering.chip, dst.dtype, whole, repr(value)), dst=dst)
 
 
 def to_format(
-    graph: Graph,
+    lowering: Lowering,
     src: Tensor,
     format: str | None,
     groups: int = 1,
@@ -81,103 +82,119 @@ def to_format(
     c0: int | None = None,
 ) -> Tensor:
     """In `format`, where None is plain and channels first. C0 defaults to the type's own."""
-    spec = from_logical(src.shape, src.dtype, format, groups, c0)
+    spec, src = from_logical(src.shape, src.dtype, format, groups, c0), dense(lowering, src)
     if spec == src.spec or _is_dense(spec) and _is_dense(src.spec):
         return Tensor(src.name, spec)
-    if spec.is_fractal and src.spec.is_fractal:
-        src = to_format(graph, src, None)
-    return move(graph, name, src, spec, lambda: boxes.between(src.spec, spec))
+    if (src, spec) in lowering.converted:
+        return lowering.converted[src, spec]
+    source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
+    moved = move(lowering, name, source, spec, lambda: boxes.between(source.spec, spec))
+    return lowering.remember(src, moved)
 
 
 def _is_dense(spec: TensorSpec) -> bool:
     return spec.format in ("ND", "NCL", "NCHW", "NCDHW")
 
 
-def plain(graph: Graph, src: Tensor) -> Tensor:
+def plain(lowering: Lowering, src: Tensor) -> Tensor:
     """In any plain format."""
-    return to_format(graph, src, None) if src.spec.is_fractal else src
+    return to_format(lowering, src, None) if src.spec.is_fractal else src
 
 
-def channels_first(graph: Graph, src: Tensor) -> Tensor:
-    return to_format(graph, src, None, name="TransData" if src.spec.is_fractal else "Transpose")
+def channels_first(lowering: Lowering, src: Tensor) -> Tensor:
+    return to_format(lowering, src, None, name="TransData" if src.spec.is_fractal else "Transpose")
 
 
-def like(graph: Graph, src: Tensor, model: TensorSpec) -> Tensor:
+def like(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
     """In the format of `model`, then in its type."""
     if src.spec.format == model.format and src.spec.groups == model.groups:
-        src = cast(graph, src, model.dtype)
+        src = cast(lowering, src, model.dtype)
         if src.spec.c0 == model.c0:
             return src
     name = "TransData" if src.spec.is_fractal or model.is_fractal else "Transpose"
     c0 = model.c0 if src.dtype == model.dtype else None
-    return cast(graph, to_format(graph, src, model.format, model.groups, name, c0), model.dtype)
+    return cast(
+        lowering, to_format(lowering, src, model.format, model.groups, name, c0), model.dtype
+    )
 
 
-def cast(graph: Graph, src: Tensor, dtype: str) -> Tensor:
+def result(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
+    """What a cube or pooling op gives: `like` the model, but for what the network can spare."""
+    if lowering.fuse and src.dtype == "float32":
+        c0 = model.c0 if model.is_fractal else None
+        model = TensorSpec(model.shape, "float32", model.format, groups=model.groups, c0=c0)
+    if lowering.fractal and src.spec.format in (*ACTIVATION_FORMATS.values(), "FRACTAL_NZ"):
+        return cast(lowering, src, model.dtype)
+    return like(lowering, src, model)
+
+
+def cast(lowering: Lowering, src: Tensor, dtype: str) -> Tensor:
     old = src.spec
     if dtype == old.dtype:
         return src
+    if src.strides is not None:
+        return evaluate(lowering, "Cast", [read(src).to(dtype)])[0]
     spec = TensorSpec(old.shape, dtype, old.format, groups=old.groups)
-    reblocks = old.is_fractal and old.c0 != spec.c0
-    if reblocks and (
-        old.c0 * old.itemsize != BLOCK or old.groups > 1 or old.format == "FRACTAL_Z_C04"
-    ):
-        return to_format(graph, cast(graph, plain(graph, src), dtype), old.format, old.groups)
-    dst = graph.new(spec)
-    if dst.is_empty:
+    if not old.is_fractal or old.c0 == spec.c0:  # the padding is zero in any type
+        dst, flat = lowering.new(spec), (prod(spec.storage_shape),)
+        write(lowering, "Cast", read(src.view(flat)).to(dtype), Target(dst.view(flat)))
         return dst
-    if reblocks:
-        code = blocked_cast(graph.chip, old.dtype, dtype, *_around_channels(old))
-    else:
-        code = flat_cast(graph.chip, old.dtype, dtype, old.nbytes // SIZES[old.dtype])
-    graph.launch(code, src=src, dst=dst)
-    return dst
+    if has_strides(old) and can_pad(access(src)):
+        dst = lowering.new(spec)
+        with suppress(DoesNotFit):
+            write(lowering, "Cast", read(src).to(dtype), Target(dst))
+            return dst
+    return to_format(lowering, cast(lowering, plain(lowering, src), dtype), old.format, old.groups)
 
 
-def _around_channels(spec: TensorSpec) -> tuple[int, int, int]:
-    """A fractal tensor as [outer][channel blocks][inner][C0]: outer, channels and inner."""
-    shape, storage = spec.shape, spec.storage_shape
-    if spec.format == "FRACTAL_NZ":
-        return prod(shape[:-2]), shape[-1], prod(storage[-3:-1])
-    if spec.format in ACTIVATION_FORMATS.values():
-        return prod(storage[:-4]), shape[1], prod(shape[-2:])
-    return prod(shape[2:-2]), shape[1], prod(shape[-2:]) * prod(storage[1:3])
+def dense(lowering: Lowering, src: Tensor) -> Tensor:
+    """A view as a tensor of its own."""
+    if src.strides is None:
+        return src
+    if (src, src.spec) not in lowering.converted:
+        copy = lowering.new(src.spec)
+        write(lowering, "Contiguous", read(src), Target(copy))
+        return lowering.remember(src, copy)
+    return lowering.converted[src, src.spec]
 
 
-def transpose(graph: Graph, src: Tensor, perm: Sequence[int]) -> Tensor:
+def add_bias(lowering: Lowering, src: Tensor, bias: Tensor, axis: int) -> Tensor:
+    """For a bias that the cube kernel cannot take."""
+    values = read(plain(lowering, src).logical())
+    row = read(bias).reshape((*bias.shape, *[1] * (values.rank - 1 - axis % values.rank)))
+    total = lowering.new(TensorSpec(values.shape, src.dtype))
+    write(lowering, "BiasAdd", (values + row).to(src.dtype), Target(total))
+    return total
+
+
+def transpose(lowering: Lowering, src: Tensor, perm: Sequence[int]) -> Tensor:
     shape, strides = src.spec.shape, dense_strides(src.spec.shape, src.spec.itemsize)
-    return gather(graph, "Transpose", src, [shape[a] for a in perm], [strides[a] for a in perm])
+    return gather(lowering, "Transpose", src, [shape[a] for a in perm], [strides[a] for a in perm])
 
 
-def tile(graph: Graph, src: Tensor, reps: Sequence[int]) -> Tensor:
+def tile(lowering: Lowering, src: Tensor, reps: Sequence[int]) -> Tensor:
     shape, size = src.spec.shape, src.spec.itemsize
     counts = [n for pair in zip(reps, shape, strict=True) for n in pair]
     strides = [n for stride in dense_strides(shape, size) for n in (0, stride)]
     spec = TensorSpec([r * n for r, n in zip(reps, shape, strict=True)], src.dtype)
-    return move(graph, "Tile", src, spec, lambda: boxes.strided(counts, strides, size))
+    return move(lowering, "Tile", src, spec, lambda: boxes.strided(counts, strides, size))
 
 
-def sum_over(graph: Graph, src: Tensor, axes: Sequence[int]) -> Tensor:
+def sum_over(lowering: Lowering, src: Tensor, axes: Sequence[int]) -> Tensor:
     """`axes` count through `spec.shape`. The result is plain."""
     spec = TensorSpec([n for a, n in enumerate(src.spec.shape) if a not in axes], src.dtype)
     if src.is_empty:
-        return fill(graph, spec)
-    rank = len(src.spec.shape)
-    if src.spec.format in ACTIVATION_FORMATS.values() and set(axes) == set(range(rank)) - {1}:
-        axes = [axis for axis in range(rank) if axis != rank - 3]  # all but C1 and C0
-    else:
-        src = plain(graph, src)
-    dst = graph.new(spec)
-    code = reduce_sum(
-        graph.chip, src.dtype, src.spec.storage_shape, tuple(sorted(axes)), prod(spec.shape)
-    )
-    graph.launch(code, src=src, dst=dst)
+        return fill(lowering, spec)
+    sums, dst = read(src).sum(axes).to(src.dtype), lowering.new(spec)
+    write(lowering, "ReduceSum", sums.reshape(spec.shape), Target(dst))
     return dst
 
 
-def plane_kernel(graph: Graph, model: Tensor, make: Callable[[str], Code]) -> tuple[str, Code]:
+def plane_kernel(
+    lowering: Lowering, model: Tensor, make: Callable[[str], Code]
+) -> tuple[str, Code]:
     """The format in which a kernel on planes runs for this input, and `make(format)`."""
-    if graph.has("plain_layouts") and not model.spec.is_fractal:
+    if lowering.has("plain_layouts") and not model.spec.is_fractal:
         try:
             return model.spec.format, make(model.spec.format)
         except DoesNotFit:  # turning channels in UB takes room that a tiny one lacks
@@ -187,18 +204,25 @@ def plane_kernel(graph: Graph, model: Tensor, make: Callable[[str], Code]) -> tu
 
 
 def dilate(
-    graph: Graph, src: Tensor, spacing: Sequence[int], before: Sequence[int], sizes: Sequence[int]
+    lowering: Lowering,
+    src: Tensor,
+    spacing: Sequence[int],
+    before: Sequence[int],
+    sizes: Sequence[int],
 ) -> Tensor:
     """Pixel i goes to i * spacing + before in an image of `sizes`. The format may change."""
     shape = (*src.shape[:2], *sizes)
     if src.is_empty or not prod(sizes):
-        return fill(graph, from_logical(shape, src.dtype, src.spec.format))
+        return fill(lowering, from_logical(shape, src.dtype, src.spec.format))
 
     def make(format: str) -> Code:
         specs = from_logical(src.shape, src.dtype, format), from_logical(shape, src.dtype, format)
-        return dilation(graph.chip, *specs, tuple(spacing), tuple(before))
+        return dilation(lowering.chip, *specs, tuple(spacing), tuple(before))
 
-    format, code = plane_kernel(graph, src, make)
-    src, dst = to_format(graph, src, format), graph.new(from_logical(shape, src.dtype, format))
-    graph.launch(code, src=src, dst=dst)
+    format, code = plane_kernel(lowering, src, make)
+    src, dst = (
+        to_format(lowering, src, format),
+        lowering.new(from_logical(shape, src.dtype, format)),
+    )
+    lowering.launch(code, src=src, dst=dst)
     return dst

@@ -28,7 +28,7 @@ def every_lowered_program_passes_the_checker(monkeypatch):
         _checked.update(kernel.code for kernel in program.kernels)
         return faults(program, chip)
 
-    monkeypatch.setattr("npusim.ops.op.Program", record)
+    monkeypatch.setattr("npusim.ops.graph.lower.Program", record)
     monkeypatch.setattr("npusim.running.faults", check)
     yield
     budget = MOST_STEPS

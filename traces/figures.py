@@ -4,8 +4,8 @@ import warnings
 
 from matplotlib.figure import Figure
 
-from npusim.isa.errors import ArgumentError
-from npusim.isa.files import PathLike, as_path, replacing
+from npusim.base.errors import ArgumentError
+from npusim.base.files import PathLike, as_path, replacing
 
 from .tables import printable
 

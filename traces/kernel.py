@@ -1,13 +1,13 @@
 """What one kernel did, and what bounds it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from npusim.isa.code import Kernel
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Barrier, Flag, Instruction
-from npusim.isa.program import Kernel
 
 _PATHS_OF = {
     "mte1": ("l1>",),
@@ -61,6 +61,8 @@ class KernelResult:
     _issued_macs: int = field(repr=False)
     _hbm_cycles: float = field(repr=False)
     _mean_core_cycles: float = field(repr=False, compare=False)
+    phase: str = ""  # forward, backward or optimizer, in a network
+    _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)
     _events: Callable[[], Events] | None = field(default=None, repr=False, compare=False)
 

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
 from typing import Any
 
+from npusim.base.errors import ArgumentError, shown, unknown
+from npusim.base.files import PathLike, replacing
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.errors import ArgumentError, shown, unknown
-from npusim.isa.files import PathLike, replacing
 from npusim.isa.instructions import PIPES, Flag, Instruction, SetFlag, WaitFlag
 
 from .budget import allowance
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
-from .result import Result, with_starts
+from .record import Record, with_starts
 
 VERSION = 1
 BUDGET_BYTES = 46_000_000
@@ -21,7 +21,7 @@ _KERNEL_BYTES = 500  # of a slice on the kernel track, without its layer's name
 _SAMPLE_BYTES = 100  # of a counter's sample
 
 
-def save_trace(result: Result, path: PathLike, full: Iterable[str] | bool) -> None:
+def save_trace(result: Record, path: PathLike, full: Iterable[str] | bool) -> None:
     layers = dict.fromkeys(kernel.layer for kernel in result.kernels)
     if not isinstance(full, bool | Iterable):
         raise ArgumentError(f"full is {shown(full)}, but must be layer names, or True for all")
@@ -64,7 +64,7 @@ def _core_bytes(group: CoreEvents) -> int:
 
 
 class _Trace:
-    def __init__(self, result: Result, chosen: set[str]) -> None:
+    def __init__(self, result: Record, chosen: set[str]) -> None:
         self.result, self.chosen, self.mhz = result, chosen, result.chip.clock_mhz
         distinct, self.which = replays(result.kernels)
         self.recorded = [events(kernel) for kernel in distinct]

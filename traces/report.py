@@ -4,24 +4,24 @@ import json
 from importlib.resources import files
 from typing import Any
 
+from npusim.base.errors import ArgumentError, shown
+from npusim.base.files import PathLike, write_text
 from npusim.isa.chip import macs_per_cycle
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.errors import ArgumentError, shown
-from npusim.isa.files import PathLike, write_text
 from npusim.isa.instructions import Instruction
 
 from .budget import allowance
 from .colours import PIPE_COLOURS, kernel_colours
 from .kernel import CoreEvents, KernelResult, as_dict, events, launched, replays
-from .result import Result, with_starts
+from .record import Record, with_starts
 from .tables import explanation
 
 VERSION = 1
 MOST_INSTRUCTIONS = 250_000
 
 
-def save_report(result: Result, path: PathLike, compare: Result | None) -> None:
-    if compare is not None and not isinstance(compare, Result):
+def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
+    if compare is not None and not isinstance(compare, Record):
         raise ArgumentError(f"compare is {shown(compare)}, but must be a Result")
     results = [result] if compare is None else [result, compare]
     data = {
@@ -47,7 +47,7 @@ def save_report(result: Result, path: PathLike, compare: Result | None) -> None:
     )
 
 
-def _result_data(result: Result) -> dict[str, Any]:
+def _result_data(result: Record) -> dict[str, Any]:
     chip, (distinct, which) = result.chip, replays(result.kernels)
     recorded = [events(kernel).groups for kernel in distinct]
     counts = (len(group.work()) for groups in recorded for group in groups)

@@ -10,7 +10,7 @@ from typing import Any
 from npusim.isa.chip import Chip, buffer_size
 
 from .kernel import KernelResult
-from .result import Result
+from .record import Record
 
 Rows = list[list[str]]
 
@@ -53,7 +53,7 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.4g} {unit}"
 
 
-def _kernel_rows(result: Result) -> tuple[list[str], Rows]:
+def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
     header = [
         "layer",
         "kernel",
@@ -77,38 +77,43 @@ def _kernel_rows(result: Result) -> tuple[list[str], Rows]:
     return header[first:], [row[first:] for row in rows]
 
 
-def total_line(result: Result) -> str:
+def total_line(result: Record) -> str:
     line = f"total on {result.chip.name}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
     skipped = ", ".join(f"{name} x{count}" for name, count in result.skipped.items())
-    return printable(line) + (f"\nnot simulated: {printable(skipped)}" if skipped else "")
+    advice = f"; {result._advice}" if result._advice else ""
+    return printable(line) + (f"\nnot simulated: {printable(skipped)}{advice}" if skipped else "")
 
 
-def kernel_table(result: Result) -> str:
+def kernel_table(result: Record) -> str:
     return (
         text_table(*_kernel_rows(result), ("layer", "kernel", "bound")) + "\n" + total_line(result)
     )
 
 
-def layer_table(result: Result) -> str:
+def layer_table(result: Record) -> str:
     rows = []
-    for layer, group in groupby(result.kernels, lambda kernel: kernel.layer):
+    for (layer, phase), group in groupby(result.kernels, lambda k: (k.layer, k.phase)):
         kernels = list(group)
         time, slowest = sum(k.time_us for k in kernels), max(kernels, key=lambda k: k.cycles)
         macs = sum(k.macs for k in kernels)
         shares = [f"{time:.2f}", f"{time / result.time_us:.1%}", f"{macs / 1e9:.2f}"]
-        rows.append([layer, str(len(kernels)), *shares, f"{slowest.name} ({slowest.bound})"])
-    header = ["layer", "kernels", "time us", "share", "GMAC", "slowest kernel"]
-    return text_table(header, rows, ("layer", "slowest kernel")) + "\n" + total_line(result)
+        rows.append([layer, phase, str(len(kernels)), *shares, f"{slowest.name} ({slowest.bound})"])
+    header = ["layer", "phase", "kernels", "time us", "share", "GMAC", "slowest kernel"]
+    return (
+        text_table(header, rows, ("layer", "phase", "slowest kernel")) + "\n" + total_line(result)
+    )
 
 
-def kernel_csv(result: Result) -> str:
+def kernel_csv(result: Record) -> str:
     names = ["layer", "name", "cores", "cycles", "time_us", "macs", "bound", "hbm_bytes"]
     pipes = list(result.kernels[0].busy) if result.kernels else []
-    rows = ([getattr(k, name) for name in names] + list(k.busy.values()) for k in result.kernels)
-    return csv_text(names + [f"busy_{pipe}" for pipe in pipes], rows)
+    rows = (
+        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase] for k in result.kernels
+    )
+    return csv_text([*names, *(f"busy_{pipe}" for pipe in pipes), "phase"], rows)
 
 
-def html_table(result: Result) -> str:
+def html_table(result: Record) -> str:
     header, rows = _kernel_rows(result)
     lines = [
         "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"

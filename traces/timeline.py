@@ -7,18 +7,18 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 
+from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
-from npusim.isa.files import PathLike
 
 from .colours import PIPE_COLOURS, kernel_colours
 from .figures import literal, new_figure, save_figure
 from .kernel import Events, events, replays
-from .result import Result, with_starts
+from .record import Record, with_starts
 
 _BINS = 1300  # about one to a pixel
 
 
-def plot_timeline(result: Result, path: PathLike) -> None:
+def plot_timeline(result: Record, path: PathLike) -> None:
     figure = new_figure(path, 13, 5.6)
     top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[1, 6, 1.4])
     distinct, which = replays(result.kernels)
@@ -88,7 +88,7 @@ def _mean_level(spans: list[Array], edges: Array) -> Array:
     return mean
 
 
-def _draw_kernels(axes: Axes, pipes: Axes, result: Result) -> None:
+def _draw_kernels(axes: Axes, pipes: Axes, result: Record) -> None:
     colours, few = (
         kernel_colours(kernel.name for kernel in result.kernels),
         len(result.kernels) <= 40,

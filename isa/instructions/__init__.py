@@ -1,15 +1,20 @@
 """The instruction set. An instruction is one class; defining it registers its mnemonic."""
 
+from .arithmetic import Vadd, Veq, Vgt, Vmax, Vmul, Vsel, Vsub
 from .base import MNEMONICS, PIPES, Cost, Instruction
-from .cube import Fixpipe, Mmad, Vdrain
+from .compare import Vcmp, Vselect
+from .cube import Fixpipe, LoadBias, Mmad, Vdrain
+from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
-from .shuffle import Vcast, Vsum, Vtranspose
+from .reduce import Vbrcb, Vreduce, Vsum
+from .shuffle import Vcast, Vtranspose
 from .sync import Barrier, Flag, SetFlag, WaitFlag
 from .transfer import Clear, Copy, Dn2Nz, Nd2Nz
-from .vector import Vadd, Vcopy, Vdup, Veq, Vgt, Vmax, Vmul, Vsel
+from .vector import Vcopy, Vdup
 
 __all__ = [
-    "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "Dn2Nz", "Fixpipe", "Flag",
-    "Instruction", "Load2d", "Load3d", "Mmad", "Nd2Nz", "SetFlag", "Vadd", "Vcast", "Vcopy",
-    "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul", "Vsel", "Vsum", "Vtranspose", "WaitFlag",
+    "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "Dn2Nz", "Fixpipe", "Flag", "Gather",
+    "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter", "SetFlag", "Vadd",
+    "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul", "Vreduce",
+    "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitFlag",
 ]  # fmt: skip

@@ -5,10 +5,11 @@ from dataclasses import dataclass, fields
 from math import gcd
 from typing import ClassVar, NamedTuple
 
+from npusim.base.errors import ArgumentError, shown, unknown
+
 from ..chip import Chip, buffer_size
 from ..dtypes import SIZES
-from ..errors import ArgumentError, shown, unknown
-from ..memory import ALIGNMENT, Address, Memories, Region
+from ..memory import ALIGNMENT, BIAS_TABLE, Address, Memories, Region
 from ..spec import BLOCK, round_up
 
 PIPES = ("scalar", "cube", "vector", "mte1", "mte2", "mte3", "fixpipe")
@@ -58,8 +59,17 @@ class Instruction:
         """Refuse operands that this instruction, or this chip, does not take."""
 
     @property
-    def is_atomic(self) -> bool:
-        return False
+    def update(self) -> str:
+        """How it changes what it writes. Two accesses of one kind other than "write" commute."""
+        return "write"
+
+    def traffic(self) -> list[tuple[str, int]]:
+        """The bytes that it reads or writes, by memory."""
+        return [(r.start.memory, r.runs * r.nbytes) for r in (*self.reads(), *self.writes())]
+
+    def operations(self) -> tuple[str, int]:
+        """The type that it computes in, and its MACs or the elements that it works on."""
+        return "", 0
 
     def validate(self, chip: Chip, unit: str, sizes: dict[str, int]) -> None:
         """Refuse the instruction if a `unit` core cannot run it on tensors of these sizes."""
@@ -107,7 +117,7 @@ def buffers_of(chip: Chip, unit: str) -> tuple[str, ...]:
         return tuple(ALIGNMENT)
     if unit == "vector":
         return tuple(ALIGNMENT) if "coupled" in chip.features else ("ub",)
-    return ("l1", "l0a", "l0b", "l0c")
+    return ("l1", "l0a", "l0b", "l0c", BIAS_TABLE)
 
 
 def _check_region(region: Region, chip: Chip, unit: str, sizes: dict[str, int]) -> None:

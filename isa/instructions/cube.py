@@ -10,10 +10,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, shown, unknown
+
 from ..chip import Chip, macs_per_cycle
 from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
-from ..errors import ArgumentError, shown, unknown
-from ..memory import Address, Memories, Region, blocks
+from ..memory import BIAS_TABLE, Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div, round_up
 from .base import (
     Cost,
@@ -30,7 +31,8 @@ from .base import (
 class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
-    `a` is m x k in L0A and `b` is n x k in L0B. A new sum zeroes the rows of dst past m.
+    `a` is m x k in L0A and `b` is n x k in L0B. A new sum zeroes the rows of dst past m. With
+    `bias`, it starts each row from the bias table.
     """
 
     mnemonic: ClassVar[str] = "mmad"
@@ -42,6 +44,7 @@ class Mmad(Recurring):
     n: int
     k: int
     accumulate: bool = False
+    bias: bool = False
 
     @property
     def pipe(self) -> str:
@@ -54,6 +57,8 @@ class Mmad(Recurring):
     def reads(self) -> tuple[Region, ...]:
         m, n, k1 = self._padded()
         operands = Region(self.a, m * k1 * BLOCK), Region(self.b, n * k1 * BLOCK)
+        if self.bias:
+            return (*operands, Region(Address(BIAS_TABLE), n * 4))
         return operands + self.writes() if self.accumulate else operands
 
     def writes(self) -> tuple[Region, ...]:
@@ -77,6 +82,8 @@ class Mmad(Recurring):
         def start() -> None:
             np.matmul(values(a), values(b).T, out=result)
             spare.fill(0)
+            if self.bias:
+                np.add(result, memories.view(Address(BIAS_TABLE), np.float32, (n,)), out=result)
 
         return (
             (lambda: np.add(result, values(a) @ values(b).T, out=result))
@@ -90,7 +97,13 @@ class Mmad(Recurring):
         cycles = chip.cube.startup + macs / macs_per_cycle(chip, self.dtype)
         return Cost(cycles, macs=macs, useful_macs=self.m * self.n * self.k)
 
+    def operations(self) -> tuple[str, int]:
+        m, n, k1 = self._padded()
+        return self.dtype, m * n * k1 * BLOCK // CUBE_SIZES[self.dtype]
+
     def check_operands(self, chip: Chip) -> None:
+        if self.bias and self.accumulate:
+            raise ArgumentError("a sum starts from the bias or from dst, not from both")
         require_memory("dst", self.dst, "l0c")
         require_memory("a", self.a, "l0a")
         require_memory("b", self.b, "l0b")
@@ -99,6 +112,38 @@ class Mmad(Recurring):
                 f"dtype is {shown(self.dtype)}, but the cube of {chip.name} takes "
                 f"{', '.join(chip.cube.dtypes)}"
             )
+
+
+@dataclass(slots=True, eq=False)
+class LoadBias(Instruction):
+    """Fill the bias table from `count` elements in L1: as float32, with zeros up to a whole 16."""
+
+    mnemonic: ClassVar[str] = "load_bias"
+    src: Address
+    dtype: str
+    count: int
+
+    @property
+    def pipe(self) -> str:
+        return "mte1"
+
+    def reads(self) -> tuple[Region, ...]:
+        return (blocks(self.src, self.count * SIZES[self.dtype]),)
+
+    def writes(self) -> tuple[Region, ...]:
+        return (Region(Address(BIAS_TABLE), round_up(self.count, N0) * 4),)
+
+    def execute(self, memories: Memories) -> None:
+        bits = memories.view(self.src, f"u{SIZES[self.dtype]}", (self.count,))
+        memories.write(self.writes()[0], narrow(widen(bits, self.dtype), "float32", False))
+
+    def cost(self, chip: Chip) -> Cost:
+        nbytes = self.count * SIZES[self.dtype]
+        return Cost(chip.l1_to_l0b.startup + nbytes / chip.cube.bias_rate, 1, "l1>bias", nbytes)
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("src", self.src, "l1")
+        require_dtype(self.dtype)
 
 
 @dataclass(slots=True, eq=False)
@@ -133,8 +178,8 @@ class Fixpipe(Instruction):
         return "fixpipe"
 
     @property
-    def is_atomic(self) -> bool:
-        return self.atomic
+    def update(self) -> str:
+        return "add" if self.atomic else "write"
 
     def reads(self) -> tuple[Region, ...]:
         loops = (self.repeats, self.src_step), (self.rows, self.src_stride)

@@ -11,9 +11,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError
+
 from ..chip import Chip
 from ..dtypes import SIZES, Array
-from ..errors import ArgumentError
 from ..memory import Address, Memories, Region
 from ..spec import BLOCK, FRACTAL, N0, ceil_div, round_up
 from .base import Cost, Recurring, require_dtype, require_memory
@@ -36,6 +37,10 @@ class _Load(Recurring):
         require_memory("dst", self.dst, "l0a", "l0b")
         require_memory("src", self.src, "l1")
         require_dtype(self.dtype)
+
+    def traffic(self) -> list[tuple[str, int]]:
+        (target,) = self.writes()  # im2col reads a pixel as often as it writes it
+        return [(memory, target.runs * target.nbytes) for memory in ("l1", self.dst.memory)]
 
     def _cost(self, chip: Chip, issues: int, per_issue: float, per_fractal: float) -> Cost:
         (target,), memory = self.writes(), self.dst.memory

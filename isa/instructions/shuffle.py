@@ -6,23 +6,28 @@ from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.errors import unknown
+
 from ..chip import Chip
 from ..dtypes import SIZES, narrow, widen
 from ..memory import Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div
-from .base import Cost, Recurring, require_dtype
+from .base import Cost, require_dtype
 from .vector import VECTOR, VectorInstruction, bank_conflicts
+
+_ROUNDINGS = {"nearest": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
 
 
 @dataclass(slots=True, eq=False)
 class Vcast(VectorInstruction):
-    """dst[i] = src[i] rounded to `dtype`, for i in count"""
+    """dst[i] = src[i] in `dtype`, for i in count. `rounding` first makes it a whole number."""
 
     mnemonic: ClassVar[str] = "vcast"
     src: Address
     dtype: str
     src_dtype: str
     count: int
+    rounding: str = ""
 
     def reads(self) -> tuple[Region, ...]:
         return (blocks(self.src, self.count * SIZES[self.src_dtype]),)
@@ -30,50 +35,34 @@ class Vcast(VectorInstruction):
     def writes(self) -> tuple[Region, ...]:
         return (blocks(self.dst, self.count * SIZES[self.dtype]),)
 
-    def execute(self, memories: Memories) -> None:
+    def prepare(self, memories: Memories) -> Callable[[], object]:
         bits = memories.view(self.src, f"u{SIZES[self.src_dtype]}", (self.count,))
-        result = narrow(widen(bits, self.src_dtype), self.dtype, memories.saturate)
-        memories.write(self.writes()[0], result)
+        padded = memories.region(self.writes()[0], SIZES[self.dtype])
+        target, spare = padded[: self.count], padded[self.count :]
+
+        def effect() -> None:
+            values = widen(bits, self.src_dtype)
+            values = _ROUNDINGS[self.rounding](values) if self.rounding else values
+            target[...] = narrow(values, self.dtype, memories.saturate)
+            spare.fill(0)
+
+        return effect
 
     def cost(self, chip: Chip) -> Cost:
         return Cost(max(chip.vector.least_cycles, self.count / chip.vector.cast_elements))
 
+    def operations(self) -> tuple[str, int]:
+        return self.dtype, self.count
+
     def check_operands(self, chip: Chip) -> None:
         require_dtype(self.src_dtype, "src_dtype")
+        if self.rounding and self.rounding not in _ROUNDINGS:
+            raise unknown("rounding", self.rounding, _ROUNDINGS)
         VectorInstruction.check_operands(self, chip)
 
 
 @dataclass(slots=True, eq=False)
-class Vsum(VectorInstruction):
-    """dst[i] = the sum of the `cols` elements at src + i*src_stride, for i in rows"""
-
-    mnemonic: ClassVar[str] = "vsum"
-    src: Address
-    dtype: str
-    cols: int
-    rows: int = 1
-    src_stride: int = 0
-
-    def reads(self) -> tuple[Region, ...]:
-        return (blocks(self.src, self.cols * SIZES[self.dtype], ((self.rows, self.src_stride),)),)
-
-    def writes(self) -> tuple[Region, ...]:
-        return (blocks(self.dst, self.rows * SIZES[self.dtype]),)
-
-    def execute(self, memories: Memories) -> None:
-        bits = memories.region(self.reads()[0], SIZES[self.dtype])[:, : self.cols]
-        sums = widen(bits, self.dtype).sum(axis=1)
-        memories.write(self.writes()[0], narrow(sums, self.dtype, memories.saturate))
-
-    def cost(self, chip: Chip) -> Cost:
-        size, vector = SIZES[self.dtype], chip.vector
-        each = vector.sum_cycles_fp32 if size == 4 else vector.sum_cycles_16bit
-        vectors = ceil_div(self.cols * size, VECTOR)
-        return Cost(max(vector.least_cycles, self.rows * vectors * each), min(self.rows, vectors))
-
-
-@dataclass(slots=True, eq=False)
-class Vtranspose(VectorInstruction, Recurring):
+class Vtranspose(VectorInstruction):
     """dst[r*dst_step + j*dst_stride][i] = src[r*src_step + i*src_stride][j], 16 blocks at a time"""
 
     mnemonic: ClassVar[str] = "vtranspose"
@@ -125,12 +114,16 @@ class Vtranspose(VectorInstruction, Recurring):
             max(chip.vector.least_cycles, cycles), passes // max(down, across, self.repeats)
         )
 
+    def operations(self) -> tuple[str, int]:
+        return self.dtype, 0
+
 
 @dataclass(slots=True, eq=False)
 class Vgather(VectorInstruction):
     """dst[i] = src[index[i]], for i in count
 
-    `index` holds float32 element numbers; one outside the `length` elements of src gives 0.
+    `index` holds float32 element numbers, or with `offsets` int32 byte offsets. One outside the
+    `length` elements of src gives 0.
     """
 
     mnemonic: ClassVar[str] = "vgather"
@@ -139,6 +132,7 @@ class Vgather(VectorInstruction):
     dtype: str
     count: int
     length: int
+    offsets: bool = False
 
     def reads(self) -> tuple[Region, ...]:
         return blocks(self.src, self.length * SIZES[self.dtype]), blocks(self.index, self.count * 4)
@@ -148,7 +142,8 @@ class Vgather(VectorInstruction):
 
     def execute(self, memories: Memories) -> None:
         table = memories.view(self.src, f"u{SIZES[self.dtype]}", (self.length,))
-        index = memories.view(self.index, np.float32, (self.count,))
+        index = memories.view(self.index, np.int32 if self.offsets else np.float32, (self.count,))
+        index = index // SIZES[self.dtype] if self.offsets else index
         inside = (index >= 0) & (index < self.length)
         memories.write(self.writes()[0], table[np.where(inside, index, 0).astype(np.intp)] * inside)
 

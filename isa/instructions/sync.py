@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from npusim.base.errors import ArgumentError, unknown
+
 from ..chip import Chip
-from ..errors import ArgumentError, unknown
 from .base import PIPES, Cost, Instruction, pipes_of
 
 

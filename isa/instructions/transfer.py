@@ -5,13 +5,15 @@ from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, unknown
+
 from ..chip import Chip
 from ..dtypes import SIZES, narrow, widen
-from ..errors import ArgumentError
 from ..memory import Address, Memories, Region, blocks
 from ..spec import BLOCK, ceil_div, round_up
 from .base import Cost, Instruction, gm_cost, require_dtype, require_feature, require_memory
 
+_ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 # (from, to): the pipe, the chip's link, and the feature that the path needs
 _PATHS = {
     ("gm", "l1"): ("mte2", "gm_to_l1", None),
@@ -28,7 +30,8 @@ _PATHS = {
 class Copy(Instruction):
     """dst[r*dst_step + i*dst_stride] = `nbytes` bytes at src[r*src_step + i*src_stride]
 
-    for r in repeats and i in count. With `atomic` set to a dtype, the elements are added to GM.
+    for r in repeats and i in count. With `atomic` set to a dtype, the elements are joined with
+    those in GM by `atomic_op`: add, max or min.
     """
 
     mnemonic: ClassVar[str] = "copy"
@@ -42,14 +45,15 @@ class Copy(Instruction):
     dst_step: int = 0
     src_step: int = 0
     atomic: str = ""
+    atomic_op: str = "add"
 
     @property
     def pipe(self) -> str:
         return _PATHS[self.src.memory, self.dst.memory][0]
 
     @property
-    def is_atomic(self) -> bool:
-        return bool(self.atomic)
+    def update(self) -> str:
+        return self.atomic_op if self.atomic else "write"
 
     def reads(self) -> tuple[Region, ...]:
         loops = (self.repeats, self.src_step), (self.count, self.src_stride)
@@ -69,7 +73,7 @@ class Copy(Instruction):
                 runs[..., None].view(f"u{SIZES[self.atomic]}") for runs in (source, target)
             )
             source = narrow(
-                widen(source, self.atomic) + widen(target, self.atomic),
+                _ATOMICS[self.atomic_op](widen(source, self.atomic), widen(target, self.atomic)),
                 self.atomic,
                 memories.saturate,
             )
@@ -81,7 +85,7 @@ class Copy(Instruction):
         link, path = _PATHS[source, target][1], f"{source}>{target}"
         if "gm" in (source, target):
             (region,) = self.reads() if source == "gm" else self.writes()
-            return gm_cost(chip, link, path, region, self.repeats, self.is_atomic)
+            return gm_cost(chip, link, path, region, self.repeats, bool(self.atomic))
         nbytes = self.repeats * self.count * self.nbytes
         return Cost(chip.ub_to_l1.startup + nbytes / chip.ub_to_l1.rate, self.repeats, path, nbytes)
 
@@ -94,6 +98,8 @@ class Copy(Instruction):
             require_feature(chip, feature, "path between UB and L1")
         if self.atomic:
             require_dtype(self.atomic, "atomic")
+            if self.atomic_op not in _ATOMICS:
+                raise unknown("atomic_op", self.atomic_op, _ATOMICS)
             require_memory("an atomic copy's dst", self.dst, "gm")
             if self.nbytes % SIZES[self.atomic]:
                 raise ArgumentError(f"nbytes is {self.nbytes}, not whole {self.atomic} elements")

@@ -1,22 +1,27 @@
-"""Element-wise vector instructions, UB to UB.
+"""The frame of an element-wise vector instruction, and those that only fill or move.
 
-Each works on `repeats` x `blocks` blocks of 32 bytes. Block i of repeat r of an operand lies at
-r*step + i*stride bytes from its address. Arithmetic is done in float32 and rounded once.
+Each works on `repeats` x `blocks` blocks of 32 bytes in UB. Block i of repeat r of an operand lies
+at r*step + i*stride bytes from its address. A `mask` limits each repeat to its first elements, and
+leaves the others as they were.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd
 from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError
+
 from ..chip import Chip
-from ..dtypes import SIZES, Array, narrow, widen
+from ..dtypes import SIZES, Array, narrow
 from ..memory import Address, Memories, Region
 from ..spec import BLOCK, ceil_div
-from .base import Cost, Instruction, require_dtype, require_memory
+from .base import Cost, Instruction, Recurring, require_dtype, require_memory
 
 VECTOR = 256  # bytes that the unit takes at a time
+MAX_REPEATS = 255
 
 
 def bank_conflicts(chip: Chip, stride: int, count: int) -> int:
@@ -26,12 +31,18 @@ def bank_conflicts(chip: Chip, stride: int, count: int) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class VectorInstruction(Instruction):
+class VectorInstruction(Recurring):
+    signed: ClassVar[tuple[str, ...]] = (*Instruction.signed, "mask", "skip", "value")
     dst: Address
 
     @property
     def pipe(self) -> str:
         return "vector"
+
+    def operations(self) -> tuple[str, int]:
+        dtype = getattr(self, "dtype", "float32")
+        elements = max(region.runs * region.nbytes for region in (*self.reads(), *self.writes()))
+        return dtype, elements // SIZES[dtype]
 
     def check_operands(self, chip: Chip) -> None:
         require_dtype(getattr(self, "dtype", "float32"))
@@ -39,24 +50,41 @@ class VectorInstruction(Instruction):
             require_memory("an operand", region.start, "ub")
 
 
-def _operand(start: Address, blocks: int, stride: int, repeats: int, step: int) -> Region:
+def operand(start: Address, blocks: int, stride: int, repeats: int, step: int) -> Region:
     return Region(start, BLOCK, ((repeats, step), (blocks, stride)))
 
 
-def _cost(instruction: Instruction, chip: Chip, rate: float) -> Cost:
-    regions = (*instruction.writes(), *instruction.reads())
+def repeat_cost(instruction: Instruction, chip: Chip, cycles_each: float) -> Cost:
+    """The cost of an instruction that takes `cycles_each` for 256 bytes without conflicts."""
+    regions = [region for region in (*instruction.writes(), *instruction.reads()) if region.loops]
     (repeats, _), (blocks, _) = regions[0].loops
     lanes = VECTOR // BLOCK
     stall = max(bank_conflicts(chip, region.loops[1][1], min(blocks, lanes)) for region in regions)
     vectors = ceil_div(blocks, lanes)
     # The hardware repeats over one loop; a second one costs the scalar unit an issue a turn.
-    cycles = repeats * vectors * VECTOR / rate * stall
+    cycles = repeats * vectors * cycles_each * stall
     return Cost(max(chip.vector.least_cycles, cycles), min(repeats, vectors))
+
+
+def require_mask(mask: int, blocks: int, dtype: str, name: str = "mask") -> None:
+    most = min(blocks * BLOCK, VECTOR) // SIZES[dtype]
+    if not 0 <= mask <= most:
+        raise ArgumentError(f"{name} is {mask}, but a repeat has 0 to {most} elements of {dtype}")
+    if mask and blocks * BLOCK > VECTOR:
+        raise ArgumentError(f"blocks is {blocks}, but a repeat with a {name} has at most 8")
+
+
+def active(target: Array, mask: int, skip: int = 0) -> Array | bool:
+    """Which elements of a repeat of `target` are written."""
+    if not mask and not skip:
+        return True
+    place = np.arange(target[0].size).reshape(target.shape[1:])
+    return (place >= skip) & (place < (mask or place.size))
 
 
 @dataclass(slots=True, eq=False)
 class Vdup(VectorInstruction):
-    """dst = value"""
+    """dst = value, but for the first `skip` elements of each repeat"""
 
     mnemonic: ClassVar[str] = "vdup"
     value: float
@@ -65,18 +93,30 @@ class Vdup(VectorInstruction):
     repeats: int = 1
     dst_stride: int = BLOCK
     dst_step: int = 0
+    mask: int = 0
+    skip: int = 0
 
     def writes(self) -> tuple[Region, ...]:
-        return (_operand(self.dst, self.blocks, self.dst_stride, self.repeats, self.dst_step),)
+        return (operand(self.dst, self.blocks, self.dst_stride, self.repeats, self.dst_step),)
 
-    def execute(self, memories: Memories) -> None:
-        bits = narrow(np.array([self.value], np.float32), self.dtype, memories.saturate)
-        if np.isinf(self.value):  # a stored pattern, which even a saturating chip can hold
-            bits = narrow(np.array([self.value], np.float32), self.dtype, False)
-        memories.region(self.writes()[0], bits.itemsize)[...] = bits[0]
+    def prepare(self, memories: Memories) -> Callable[[], object]:
+        # An infinity is a stored pattern, which even a saturating chip can hold.
+        saturate = memories.saturate and not np.isinf(self.value)
+        bits = narrow(np.array([self.value]), self.dtype, saturate)
+        target = memories.region(self.writes()[0], bits.itemsize)
+        where = active(target, self.mask, self.skip)
+        return lambda: np.copyto(target, bits[0], where=where)
 
     def cost(self, chip: Chip) -> Cost:
-        return _cost(self, chip, chip.vector.unary_rate)
+        return repeat_cost(self, chip, VECTOR / chip.vector.unary_rate)
+
+    def operations(self) -> tuple[str, int]:
+        return self.dtype, 0
+
+    def check_operands(self, chip: Chip) -> None:
+        VectorInstruction.check_operands(self, chip)
+        require_mask(self.mask, self.blocks, self.dtype)
+        require_mask(self.skip, self.blocks, self.dtype, "skip")
 
 
 @dataclass(slots=True, eq=False)
@@ -93,122 +133,18 @@ class Vcopy(VectorInstruction):
     src_step: int = 0
 
     def reads(self) -> tuple[Region, ...]:
-        return (_operand(self.src, self.blocks, self.src_stride, self.repeats, self.src_step),)
+        return (operand(self.src, self.blocks, self.src_stride, self.repeats, self.src_step),)
 
     def writes(self) -> tuple[Region, ...]:
-        return (_operand(self.dst, self.blocks, self.dst_stride, self.repeats, self.dst_step),)
+        return (operand(self.dst, self.blocks, self.dst_stride, self.repeats, self.dst_step),)
 
-    def execute(self, memories: Memories) -> None:
+    def prepare(self, memories: Memories) -> Callable[[], object]:
         source = memories.region(self.reads()[0]).view("V32")
-        memories.region(self.writes()[0]).view("V32")[...] = source
+        target = memories.region(self.writes()[0]).view("V32")
+        return lambda: np.copyto(target, source)
 
     def cost(self, chip: Chip) -> Cost:
-        return _cost(self, chip, chip.vector.unary_rate)
+        return repeat_cost(self, chip, VECTOR / chip.vector.unary_rate)
 
-
-@dataclass(slots=True, eq=False)
-class Binary(VectorInstruction):
-    a: Address
-    b: Address
-    dtype: str
-    blocks: int
-    repeats: int = 1
-    dst_stride: int = BLOCK
-    a_stride: int = BLOCK
-    b_stride: int = BLOCK
-    dst_step: int = 0
-    a_step: int = 0
-    b_step: int = 0
-
-    def apply(self, a: Array, b: Array) -> Array:
-        raise NotImplementedError
-
-    def reads(self) -> tuple[Region, ...]:
-        return (
-            _operand(self.a, self.blocks, self.a_stride, self.repeats, self.a_step),
-            _operand(self.b, self.blocks, self.b_stride, self.repeats, self.b_step),
-        )
-
-    def writes(self) -> tuple[Region, ...]:
-        return (_operand(self.dst, self.blocks, self.dst_stride, self.repeats, self.dst_step),)
-
-    def execute(self, memories: Memories) -> None:
-        size = SIZES[self.dtype]
-        a, b = (widen(memories.region(region, size), self.dtype) for region in self.reads())
-        saturate = memories.saturate and self.mnemonic in ("vadd", "vsub", "vmul")
-        memories.write(self.writes()[0], narrow(self.apply(a, b), self.dtype, saturate))
-
-    def cost(self, chip: Chip) -> Cost:
-        return _cost(self, chip, chip.vector.binary_rate)
-
-
-class Vadd(Binary):
-    """dst = a + b"""
-
-    mnemonic = "vadd"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return a + b
-
-
-class Vsub(Binary):
-    """dst = a - b"""
-
-    mnemonic = "vsub"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return a - b
-
-
-class Vmul(Binary):
-    """dst = a * b"""
-
-    mnemonic = "vmul"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return a * b
-
-
-class Vmax(Binary):
-    """dst = the larger of a and b; NaN if either is"""
-
-    mnemonic = "vmax"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.maximum(a, b)
-
-
-class Vmin(Binary):
-    """dst = the smaller of a and b; NaN if either is"""
-
-    mnemonic = "vmin"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.minimum(a, b)
-
-
-class Veq(Binary):
-    """dst = 1 where a equals b or both are NaN, else 0"""
-
-    mnemonic = "veq"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.array((a == b) | (np.isnan(a) & np.isnan(b)), np.float32)
-
-
-class Vgt(Binary):
-    """dst = 1 where a > b, else 0"""
-
-    mnemonic = "vgt"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return (a > b).astype(np.float32)
-
-
-class Vsel(Binary):
-    """dst = b where a is not zero, else 0"""
-
-    mnemonic = "vsel"
-
-    def apply(self, a: Array, b: Array) -> Array:
-        return np.where(a != 0, b, np.float32(0))
+    def operations(self) -> tuple[str, int]:
+        return "float32", 0

@@ -11,16 +11,16 @@ import typer
 from typer import Argument, Option
 
 import npusim.running
+from npusim.base.errors import ArgumentError, Error
+from npusim.base.files import write_text
+from npusim.frontends.loading import load_network
+from npusim.frontends.replay.replaying import replay as replay_profile
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
-from npusim.isa.errors import ArgumentError, Error
-from npusim.isa.files import write_text
-from npusim.networks.loading import load_network
-from npusim.replay.replaying import replay as replay_profile
 from npusim.running import DEFAULT_CHIP
-from npusim.sweeps.executors import dask_cluster
-from npusim.sweeps.sweeping import sweep as sweep_network
+from npusim.studies.executors import dask_cluster
+from npusim.studies.sweeping import sweep as sweep_network
 from npusim.traces.tables import size_text, text_table
 from npusim.version import VERSION
 
@@ -53,7 +53,7 @@ def _root(
 
 @app.command()
 def sweep(
-    workload: Annotated[str, Argument(help="A built-in network, or a .csv or .onnx file.")],
+    workload: Annotated[str, Argument(help="A built-in network, or a .csv, .onnx or .json file.")],
     vary: Annotated[
         list[str] | None,
         Option(metavar="KEY=A,B,...", help="A chip key, chip, batch or dtype, with its values."),
@@ -73,6 +73,9 @@ def sweep(
     forward: options.Forward = False,
     fractal: options.Fractal = False,
     no_input_grad: options.NoInputGrad = False,
+    step: options.Step = False,
+    optimizer: options.Optimizer = "sgd",
+    fuse: options.Fuse = False,
     workers: Annotated[
         int | None, Option(help="Local processes. Default: one for each CPU.")
     ] = None,
@@ -101,7 +104,15 @@ def sweep(
     if fixed and "chip" in values:  # each chip takes the changes, so they are keys with one value
         values, fixed = values | {key: [text] for key, text in fixed.items()}, {}
     network = load_network(
-        workload, batch, dtype, forward=forward, input_grad=not no_input_grad, fractal=fractal
+        workload,
+        batch,
+        dtype,
+        forward=forward,
+        input_grad=not no_input_grad,
+        fractal=fractal,
+        step=step,
+        optimizer=optimizer,
+        fuse=fuse,
     )
     target = load_chip(chip or DEFAULT_CHIP).replace(fixed)
     with dask_cluster(dask) if dask else nullcontext() as executor:

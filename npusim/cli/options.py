@@ -25,3 +25,8 @@ Fractal = Annotated[
 NoInputGrad = Annotated[
     bool, Option("--no-input-grad", help="Leave out the gradient of the first layer's input.")
 ]
+Step = Annotated[
+    bool, Option("--step", help="Time a whole training step: forward, loss, backward, optimiser.")
+]
+Optimizer = Annotated[str, Option(help="A step's optimiser: sgd (with momentum), adamw or none.")]
+Fuse = Annotated[bool, Option("--fuse", help="Join a step's vector ops, as a graph compiler does.")]

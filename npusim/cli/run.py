@@ -9,25 +9,27 @@ import numpy as np
 from typer import Argument, Option
 
 import npusim.running
+from npusim.base.errors import ArgumentError, unknown
+from npusim.base.files import write_text
+from npusim.frontends.builtin import BUILT_IN
+from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
-from npusim.isa.errors import ArgumentError, unknown
-from npusim.isa.files import write_text
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
-from npusim.networks.builtin import BUILT_IN
-from npusim.networks.loading import load_network
-from npusim.networks.network import Network
-from npusim.ops.op import Op, lower
+from npusim.ops.graph.lower import lower
+from npusim.ops.graph.network import Network
+from npusim.ops.op import Op
 from npusim.running import DEFAULT_CHIP
 from npusim.traces import Result
-from npusim.traces.tables import kernel_csv, layer_table, total_line
+from npusim.traces.tables import kernel_csv, total_line
 
 from . import options, workloads
 
 
 def run(
     workload: Annotated[
-        str, Argument(help="A built-in network, a .csv, .onnx or .npu file, or an op's name.")
+        str,
+        Argument(help="A built-in network, a .csv, .onnx, .json or .npu file, or an op's name."),
     ],
     inputs: Annotated[
         list[str] | None,
@@ -43,6 +45,9 @@ def run(
     forward: options.Forward = False,
     fractal: options.Fractal = False,
     no_input_grad: options.NoInputGrad = False,
+    step: options.Step = False,
+    optimizer: options.Optimizer = "sgd",
+    fuse: options.Fuse = False,
     arguments: Annotated[
         list[str] | None,
         Option("--arg", metavar="KEY=VALUE", help="An op's argument, such as stride=2."),
@@ -58,9 +63,11 @@ def run(
     save_program: Annotated[
         Path | None, Option(metavar="FILE.npu", help="Save an op's assembly text.")
     ] = None,
-    kernels: Annotated[
-        bool, Option("--kernels", help="List a network's kernels, not its layers.")
-    ] = False,
+    save_network: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Save a network, to load it again.")
+    ] = None,
+    kernels: Annotated[bool, Option("--kernels", help="List each kernel of a network.")] = False,
+    layers: Annotated[bool, Option("--layers", help="List each layer of a network.")] = False,
     explain: Annotated[
         bool, Option("--explain", help="Say why each kernel takes as long as it does.")
     ] = False,
@@ -74,7 +81,7 @@ def run(
 ) -> None:
     """Simulate a network, an op or a program.
 
-    npusim run resnet50 --batch 32
+    npusim run resnet50 --batch 32 --step
 
     npusim run ConvolutionBackward dy.npy x.npy w.npy --arg stride=2 --arg padding=1 --out grads
     """
@@ -98,6 +105,11 @@ def run(
                 "--forward": forward,
                 "--fractal": fractal,
                 "--no-input-grad": no_input_grad,
+                "--step": step,
+                "--optimizer": optimizer != "sgd",
+                "--fuse": fuse,
+                "--layers": layers,
+                "--save-network": save_network,
             },
         )
         subject: Op | Program | Network = workloads.op_or_program(workload, arguments)
@@ -110,7 +122,15 @@ def run(
             raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
         _refuse(kind, {"an input": inputs, "--numbers": numbers})
         subject = load_network(
-            workload, batch, dtype, forward=forward, input_grad=not no_input_grad, fractal=fractal
+            workload,
+            batch,
+            dtype,
+            forward=forward,
+            input_grad=not no_input_grad,
+            fractal=fractal,
+            step=step,
+            optimizer=optimizer,
+            fuse=fuse,
         )
     target = workloads.chip_from(
         chip or (subject.chip if isinstance(subject, Program) else DEFAULT_CHIP), changes
@@ -154,17 +174,13 @@ def run(
         notes += _outputs(program, result, out or (Path("out") if files else None))
         if save_program:
             program.save(save_program)
+    elif save_network:
+        program.save(save_network)
     if as_json:
         print(json.dumps(result.to_dict()))
         return
-    by_layer = isinstance(subject, Network) and not kernels
-    print(
-        *[result.explain(), ""] * explain,
-        layer_table(result) if by_layer else result,
-        *notes,
-        *written,
-        sep="\n",
-    )
+    tables = [result.table(by) for by, on in (("layer", layers), ("kernel", kernels)) if on]
+    print(*[result.explain(), ""] * explain, *(tables or [result]), *notes, *written, sep="\n")
 
 
 def _refuse(kind: str, given: dict[str, object]) -> None:

@@ -4,25 +4,26 @@ import ast
 import inspect
 import re
 from collections.abc import Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npusim import ops
+from npusim.base.errors import ArgumentError, shown, unknown
+from npusim.base.files import replacing
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.isa.dtypes import Array, canonical, numpy_dtype
-from npusim.isa.errors import ArgumentError, shown, unknown
-from npusim.isa.files import replacing
+from npusim.isa.dtypes import SIZES, Array, canonical, numpy_dtype
 from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 from npusim.machine.executor import require_host_memory
 from npusim.ops.op import Op
 
-OPS = {name.lower(): getattr(ops, name) for name in ops.__all__}
+OPS = {name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))}
 
 
 def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
@@ -95,7 +96,7 @@ def read_input(word: str, dtype: str | None) -> tuple[TensorSpec, Array | None]:
         raise ArgumentError(
             f"{source} holds {array.dtype}; save it as float16 or float32, and give --dtype"
         )
-    if dtype is None and array.dtype.name not in ("float16", "float32"):
+    if dtype is None and array.dtype.name not in SIZES:
         raise ArgumentError(
             f"{source} holds {array.dtype.name}, which the chips do not have; give --dtype "
             "float16 or float32"
@@ -129,5 +130,5 @@ def save_array(path: Path, array: Array) -> None:
     with replacing(path) as temporary:
         np.save(
             temporary,
-            array if array.dtype.name == "float16" else array.astype(np.float32, copy=False),
+            array if hasattr(np, array.dtype.name) else array.astype(np.float32),
         )

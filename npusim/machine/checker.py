@@ -7,19 +7,27 @@ from itertools import islice
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, Error
 from npusim.isa.chip import Chip
+from npusim.isa.code import Kernel
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.errors import ArgumentError, Error
 from npusim.isa.instructions import PIPES, Barrier, Instruction, SetFlag, WaitFlag
 from npusim.isa.memory import BUFFERS, Region
-from npusim.isa.program import Kernel, Program
+from npusim.isa.program import Program
 
 from .order import legal_order
 from .shadow import Shadow, Spans
 
 MOST_FINDINGS = 20
 _NOTHING: Spans = (np.zeros(0, int), np.zeros(0, int))
-_VERBS = {"read": "reads", "write": "writes", "add": "adds to"}
+_VERBS = {
+    "read": "reads",
+    "write": "writes",
+    "add": "adds to",
+    "max": "takes the max with",
+    "min": "takes the min with",
+    "scatter": "scatters into",
+}
 
 
 @dataclass(frozen=True)
@@ -62,8 +70,8 @@ def faults(program: Program, chip: Chip) -> Iterator[Finding]:
     if program.chip is not chip and (unfit := list(islice(misfits(program, chip), MOST_FINDINGS))):
         yield from unfit
         return
-    written = dict.fromkeys(program.tensors, _NOTHING)
-    for name in program.input_names:
+    written, given = dict.fromkeys(program.tensors, _NOTHING), program.given
+    for name in given:
         written[name] = np.array([0]), np.array([program.tensors[name].nbytes])
     for kernel in program.kernels:
         check = _KernelCheck(program, kernel, chip, range(kernel.cores))
@@ -83,7 +91,7 @@ def faults(program: Program, chip: Chip) -> Iterator[Finding]:
 
 
 def _accesses(instruction: Instruction) -> list[tuple[str, Region]]:
-    kind = "add" if instruction.is_atomic else "write"
+    kind = instruction.update
     return [("read", r) for r in instruction.reads()] + [(kind, r) for r in instruction.writes()]
 
 
@@ -93,6 +101,7 @@ class _KernelCheck:
     def __init__(self, program: Program, kernel: Kernel, chip: Chip, cores: Iterable[int]) -> None:
         self.program, self.kernel, self.chip = program, kernel, chip
         self.streams = {core: kernel.code.stream(core) for core in cores}
+        self.given = program.given
         self.orders: dict[int, list[int]] = {}
 
     def instruction(self, stamp: int) -> Instruction:
@@ -116,7 +125,7 @@ class _KernelCheck:
                 try:
                     instruction.validate(self.chip, self.kernel.code.unit, sizes)
                     for region in instruction.writes():
-                        if tensors.get(region.start.space) in self.program.input_names:
+                        if tensors.get(region.start.space) in self.given:
                             raise ArgumentError(f"{region.start.space} is an input: read-only")
                 except ArgumentError as error:
                     kind, _, message = str(error).partition(": ")
@@ -137,11 +146,13 @@ class _KernelCheck:
     def hazards(self, written: dict[str, Spans]) -> Iterator[Finding]:
         accesses = {x: _accesses(x) for x in {x for s in self.streams.values() for x in s}}
         names = self.kernel.tensors
-        shared = {
-            local: Shadow(regions, written[names[local]])
-            for local, regions in _by_space(accesses.values()).items()
-            if local not in BUFFERS and names[local] not in self.program.input_names
-        }
+        # A kernel may know one tensor by several names.
+        by_tensor: dict[str, list[Region]] = defaultdict(list)
+        for local, regions in _by_space(accesses.values()).items():
+            if local not in BUFFERS and names[local] not in self.given:
+                by_tensor[names[local]] += regions
+        tensors = {name: Shadow(regions, written[name]) for name, regions in by_tensor.items()}
+        shared = {local: tensors[name] for local, name in names.items() if name in tensors}
         reported: set[object] = set()
         for core, stream in self.streams.items():
             own = _by_space(accesses[instruction] for instruction in set(stream))
@@ -150,9 +161,9 @@ class _KernelCheck:
                 if key not in reported:  # a fault in a loop shows once
                     reported.add(key)
                     yield finding
-            for shadow in shared.values():
+            for shadow in tensors.values():
                 shadow.next_core()
-        written |= {names[local]: shadow.written_spans() for local, shadow in shared.items()}
+        written |= {name: shadow.written_spans() for name, shadow in tensors.items()}
 
     def _walk(
         self,

@@ -6,13 +6,14 @@ from functools import lru_cache
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip, buffer_size
+from npusim.isa.code import Code, Kernel, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
-from npusim.isa.errors import ArgumentError
 from npusim.isa.instructions import Instruction
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import NAN_BYTE, Memories
-from npusim.isa.program import Code, Kernel, Program, gm_bytes, lifetimes
+from npusim.isa.program import Program
 
 from .order import legal_order
 
@@ -21,18 +22,19 @@ def execute(
     program: Program, chip: Chip, inputs: Sequence[Array], core_done: Callable[[], None]
 ) -> tuple[Array | None, ...]:
     gm: dict[str, Array] = {}
-    for name, array in zip(program.input_names, inputs, strict=True):
+    for name, array in (*zip(program.input_names, inputs, strict=True), *program.constants.items()):
         dense = np.ascontiguousarray(array, numpy_dtype(program.tensors[name].dtype))
         gm[name] = dense.reshape(-1).view(np.uint8)
         gm[name].flags.writeable = False
-    outputs = {name for name in program.output_names if name}
+    outputs = {name for name in program.output_names if name} - program.given
     gm |= {name: _poisoned(program, name) for name in outputs}
     memories = Memories(chip)
     with np.errstate(all="ignore"):  # the hardware overflows in silence
         for kernel, born, dead in lifetimes(program):
             gm |= {name: _poisoned(program, name) for name in born}
             memories.spaces |= {local: gm[name] for local, name in kernel.tensors.items()}
-            _run_kernel(kernel, memories, program.lowered, core_done)
+            with in_layer(kernel.layer):
+                _run_kernel(kernel, memories, program.lowered, core_done)
             for local in kernel.tensors:
                 del memories.spaces[local]
             for name in dead:
@@ -76,6 +78,7 @@ def require_host_memory(program: Program) -> None:
     if not hasattr(os, "sysconf"):
         return
     have, need = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), gm_bytes(program)
+    need += sum(program.tensors[name].nbytes for name in program.updates)  # the old values stay
     if need > have:
         raise ArgumentError(
             f"the numbers need {need:,} bytes, but this computer has {have:,}; "

@@ -35,7 +35,7 @@ class L2:
         for name in reversed(self.resident):
             self.resident[name] = min(self.resident[name], room)
             room -= self.resident[name]
-        self.resident |= kept
+        self.resident = {name: size for name, size in self.resident.items() if size} | kept
 
     def drop(self, name: str) -> None:
         self.resident.pop(name, None)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from math import ceil
 from operator import attrgetter
 from typing import Any
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
+from npusim.isa.dtypes import Array
 from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag
 from npusim.isa.memory import Address
 from npusim.isa.operands import operands
+from npusim.isa.stream import Item, Repeat
 
 from .bandwidth import Flow, SharedMemory
 
@@ -42,6 +46,7 @@ class Prices:
         self.chip = chip
         self.flags: dict[tuple[str, str, int], int] = {}
         self.list: list[_Price] = []
+        self.samples: list[Instruction] = []  # an instruction of each shape
         self._places: dict[Hashable, int] = {}
 
     def place(self, instruction: Instruction) -> int:
@@ -50,7 +55,23 @@ class Prices:
         if place is None:
             place = self._places[shape] = len(self.list)
             self.list.append(self._price(instruction))
+            self.samples.append(instruction)
         return place
+
+    def places(self, items: Sequence[Item]) -> Array:
+        """Each instruction's place, in the order of the stream. A loop is priced once."""
+        parts = [np.zeros(0, np.int32)]
+        run: Iterable[Any]
+        for loops, run in groupby(items, lambda item: type(item) is Repeat):
+            if loops:
+                parts += [np.tile(self.places(loop.body), loop.turns) for loop in run]
+            else:
+                parts.append(self.flat_places(list(run)))
+        return np.concatenate(parts)
+
+    def flat_places(self, stream: Sequence[Instruction]) -> Array:
+        distinct = {x: self.place(x) for x in dict.fromkeys(stream)}
+        return np.fromiter(map(distinct.__getitem__, stream), np.int32, len(stream))
 
     def _price(self, instruction: Instruction) -> _Price:
         pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
@@ -64,15 +85,19 @@ class Prices:
 class CoreWork:
     """A stream reduced to what timing needs: each instruction's price, and the totals."""
 
-    def __init__(self, stream: Sequence[Instruction], prices: Prices) -> None:
-        distinct = {x: prices.place(x) for x in dict.fromkeys(stream)}
+    def __init__(self, code: Code, core: int, prices: Prices) -> None:
         self.prices, self.flags = prices.list, prices.flags
-        self.places = np.fromiter(map(distinct.__getitem__, stream), np.int32, len(stream))
+        self.places = (
+            prices.places(code.looped(core))
+            if code.looped
+            else prices.flat_places(code.stream(core))
+        )
+        self.counts = np.bincount(self.places).tolist()  # of each price
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
         self.macs = self.useful_macs = 0
         for (pipe, (kind, cycles), issue, cost), count in zip(
-            self.prices, np.bincount(self.places).tolist(), strict=False
+            self.prices, self.counts, strict=False
         ):
             self.busy["scalar"] += issue * count
             self.busy[PIPES[pipe]] += cycles * count if kind == _RUN else 0

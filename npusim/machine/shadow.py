@@ -10,11 +10,6 @@ from npusim.isa.memory import Region
 Spans = tuple[Array, Array]  # starts and ends
 Cells = slice | Array
 EARLIER = "an earlier core"
-_CONFLICTS = {
-    "read": ("write", "add"),
-    "add": ("write", "read"),
-    "write": ("write", "add", "read"),
-}
 
 
 def spans(region: Region) -> Spans:
@@ -61,7 +56,7 @@ class Shadow:
     ) -> Iterator[tuple[str, int, tuple[int, int]]]:
         """(kind, stamp, bytes) of earlier accesses that may not have finished by this one."""
         for (other, other_pipe), stamps in self._last.items():
-            if other_pipe != pipe and other in _CONFLICTS[kind]:
+            if other_pipe != pipe and (other != kind or kind == "write"):
                 latest = int(stamps[cells].max())
                 if latest > finished.get(other_pipe, -1):
                     yield other, latest, self.bytes_of(cells, stamps[cells] == latest)

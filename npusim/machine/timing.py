@@ -11,11 +11,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import simpy
 
-from npusim.isa import limits
+from npusim.base import limits
+from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip, launch_cycles, per_cycle
-from npusim.isa.errors import ArgumentError
+from npusim.isa.code import Code, lifetimes
 from npusim.isa.instructions import PIPES, Cost
-from npusim.isa.program import Code, Kernel, Program, lifetimes
+from npusim.isa.program import Program
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
@@ -23,7 +24,9 @@ from .checker import CheckError
 from .l2 import L2, Traffic, hbm_efficiency, miss_rates
 from .pipes import CoreRun, CoreWork, Prices
 
-Residency = tuple[tuple[str, int, int], ...]  # each tensor's name in the code, size, bytes in L2
+# For each tensor: its names in the code, its size, and its bytes in L2.
+Residency = tuple[tuple[tuple[str, ...], int, int], ...]
+_RESIDENCY_STEPS = 64  # shares of a tensor in L2 that are told apart, so that timings can be reused
 _timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]]]] = (
     WeakKeyDictionary()
 )
@@ -52,9 +55,10 @@ def time_program(
             {name: sizes[name] for name in (*program.input_names, *program.output_names) if name}
         )
     results = []
+    replays: dict[tuple[Code, Residency], Callable[[], Events]] = {}
     for kernel, _, dead in lifetimes(program):
         names = kernel.tensors
-        held = tuple((local, sizes[n], l2.resident.get(n, 0)) for local, n in names.items())
+        held = _residency(names, sizes, l2)
         known = _timed.setdefault(kernel.code, {})
         if (chip, held) not in known:
             run = KernelRun(kernel.code, chip, held)
@@ -63,15 +67,28 @@ def time_program(
         l2.touch({names[n]: min(t.size, t.read + t.written) for n, t in traffic.items()})
         for name in dead:
             l2.drop(name)
-        events = partial(_events, kernel, chip, held)
-        results.append(replace(result, layer=kernel.layer, _kernel=kernel, _events=events))
+        events = replays.setdefault((kernel.code, held), partial(_events, kernel.code, chip, held))
+        results.append(
+            replace(result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events)
+        )
         kernel_done()
     return results
 
 
-def _events(kernel: Kernel, chip: Chip, held: Residency) -> Events:
+def _residency(names: Mapping[str, str], sizes: Mapping[str, int], l2: L2) -> Residency:
+    aliases = defaultdict(list)
+    for local, name in names.items():
+        aliases[name].append(local)
+    held = []
+    for name, local_names in aliases.items():
+        steps = round(_RESIDENCY_STEPS * l2.resident.get(name, 0) / max(sizes[name], 1))
+        held.append((tuple(local_names), sizes[name], sizes[name] * steps // _RESIDENCY_STEPS))
+    return tuple(held)
+
+
+def _events(code: Code, chip: Chip, held: Residency) -> Events:
     """Per-instruction times are not kept: a trace plays the kernel again."""
-    return KernelRun(kernel.code, chip, held, record=True).events()
+    return KernelRun(code, chip, held, record=True).events()
 
 
 class KernelRun:
@@ -79,15 +96,19 @@ class KernelRun:
         self.code, self.chip = code, chip
         self.groups = code.groups()
         self.launch = round(launch_cycles(chip, code.unit, code.cores))
-        prices = Prices(chip)
-        works = [CoreWork(code.stream(group[0]), prices) for group in self.groups]
+        self.prices = Prices(chip)
+        self.tensor = {local: names[0] for names, _, _ in held for local in names}
+        works = [CoreWork(code, group[0], self.prices) for group in self.groups]
         self.moved: Counter[tuple[str, str]] = Counter()
         for group, work in zip(self.groups, works, strict=True):
             self.moved.update({key: nbytes * len(group) for key, nbytes in work.moved.items()})
         self.traffic = {
-            n: Traffic(size, self._bytes(n, False), self._bytes(n, True)) for n, size, _ in held
+            name: Traffic(size, self._bytes(name, False), self._bytes(name, True))
+            for (name, *_), size, _ in held
         }
-        self.misses = miss_rates(chip, self.traffic, {name: nbytes for name, _, nbytes in held})
+        self.misses = miss_rates(
+            chip, self.traffic, {names[0]: nbytes for names, _, nbytes in held}
+        )
         self.hbm_read, self.hbm_written = (
             sum(
                 self._bytes(name, write) * rate
@@ -110,12 +131,14 @@ class KernelRun:
 
     def _bytes(self, name: str, write: bool) -> int:
         return sum(
-            n for (path, t), n in self.moved.items() if t == name and path.endswith("gm") == write
+            n
+            for (path, t), n in self.moved.items()
+            if self.tensor.get(t) == name and path.endswith("gm") == write
         )
 
     def _demand(self, cost: Cost) -> tuple[int, float, float]:
         chip, write = self.chip, cost.path.endswith("gm")
-        missed, cycles = cost.nbytes * self.misses[cost.tensor, write], cost.cycles
+        missed, cycles = cost.nbytes * self.misses[self.tensor[cost.tensor], write], cost.cycles
         if cost.path.startswith("gm>l"):
             cycles = max(cycles, missed / chip.hbm.cube_core_rate)
         alone = ceil(cycles - 1e-6) or 1
@@ -150,10 +173,25 @@ class KernelRun:
             l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
             tiling=dict(code.tiling),
             launch_cycles=self.launch,
+            _activity=self._activity(),
             _issued_macs=issued,
             _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
             _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
         )
+
+    def _activity(self) -> dict[tuple[str, str], int]:
+        """("bytes", memory) and (pipe, type): what the instructions of all the cores did."""
+        counts: Counter[int] = Counter()
+        for run in self.runs:
+            counts.update({place: n * run.cores for place, n in enumerate(run.work.counts)})
+        done: Counter[tuple[str, str]] = Counter()
+        for place, count in counts.items():
+            instruction = self.prices.samples[place]
+            for memory, nbytes in instruction.traffic():
+                done["bytes", memory] += nbytes * count
+            dtype, operations = instruction.operations()
+            done[instruction.pipe, dtype] += operations * count
+        return dict(+done)
 
     def events(self) -> Events:
         cores = [

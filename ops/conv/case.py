@@ -1,6 +1,6 @@
 """One convolution being lowered: its operands in the forms that kernels want, and the launches."""
 
-from npusim.isa.errors import ArgumentError
+from npusim.base.errors import ArgumentError
 from npusim.isa.spec import (
     ACTIVATION_FORMATS,
     CHANNELS_LAST,
@@ -11,24 +11,30 @@ from npusim.isa.spec import (
 )
 
 from .. import steps
+from ..cube.bias import Bias
 from ..cube.conv import convolution
 from ..cube.filter import filter_gradient
-from ..graph import Graph, Tensor
+from ..lowering import Lowering
 from ..precision import precision
 from ..shapes import ConvShape
+from ..tensor import Tensor
 from ..vector.boxes import off_diagonal
 from ..vector.relayout import relayout
 
 
 class Case:
-    def __init__(self, graph: Graph, shape: ConvShape, math_type: str, **tensors: Tensor) -> None:
-        if shape.rank == 3 and not graph.has("conv3d"):
+    def __init__(
+        self, lowering: Lowering, shape: ConvShape, math_type: str, **tensors: Tensor
+    ) -> None:
+        if shape.rank == 3 and not lowering.has("conv3d"):
             raise ArgumentError(
-                f"{graph.chip.name} has no 3-D convolution; use 2-D ones, or a chip with the "
+                f"{lowering.chip.name} has no 3-D convolution; use 2-D ones, or a chip with the "
                 "conv3d feature, such as ascend910b2"
             )
-        self.graph, self.rank = graph, shape.rank
-        self.types = precision(graph.chip, [tensor.dtype for tensor in tensors.values()], math_type)
+        self.lowering, self.rank = lowering, shape.rank
+        self.types = precision(
+            lowering.chip, [tensor.dtype for tensor in tensors.values()], math_type
+        )
         self.shape, self.given = shape, tensors
         self.transposed = self.deterministic = False
         self.kernels = "Conv3D" if shape.rank == 3 else "Conv2D"
@@ -47,11 +53,10 @@ class Case:
             }
 
     def restore_rank(self, tensor: Tensor) -> Tensor:
-        return (
-            tensor.view((*tensor.shape[:2], tensor.shape[2] * tensor.shape[3]))
-            if self.rank == 1
-            else tensor
-        )
+        if self.rank > 1:
+            return tensor
+        row = steps.plain(self.lowering, tensor)
+        return row.view((*row.shape[:2], row.shape[2] * row.shape[3]))
 
     @property
     def channels_first(self) -> bool:
@@ -61,7 +66,7 @@ class Case:
 
     def cast(self, name: str) -> Tensor:
         if name not in self._cast:
-            self._cast[name] = steps.cast(self.graph, self.given[name], self.types.stored)
+            self._cast[name] = steps.cast(self.lowering, self.given[name], self.types.stored)
         return self._cast[name]
 
     def operand(self, name: str) -> Tensor:
@@ -73,10 +78,12 @@ class Case:
         return self._laid_out[name]
 
     def lay_out(self, tensor: Tensor, weight_groups: int | None = None) -> Tensor:
-        if self.graph.has("plain_layouts"):
-            return steps.plain(self.graph, tensor)
+        if self.lowering.has("plain_layouts"):
+            return steps.plain(self.lowering, tensor)
         formats = WEIGHT_FORMATS if weight_groups else ACTIVATION_FORMATS
-        return steps.to_format(self.graph, tensor, formats[len(tensor.shape)], weight_groups or 1)
+        return steps.to_format(
+            self.lowering, tensor, formats[len(tensor.shape)], weight_groups or 1
+        )
 
     def _result(
         self,
@@ -89,19 +96,30 @@ class Case:
         """A kernel's output: blocked like `source`, or straight in `model`'s plain format."""
         if source.spec.is_fractal:
             format = (WEIGHT_FORMATS if groups else ACTIVATION_FORMATS)[len(shape)]
-            return self.graph.new(
+            return self.lowering.new(
                 TensorSpec(shape, dtype, format, groups=groups or 1, c0=source.spec.c0)
             )
-        return self.graph.new(
+        return self.lowering.new(
             from_logical(shape, dtype, None if model is None or model.is_fractal else model.format)
         )
 
     def forward(
-        self, shape: ConvShape, x: Tensor, w: Tensor, model: TensorSpec | None, dtype: str = ""
+        self,
+        shape: ConvShape,
+        x: Tensor,
+        w: Tensor,
+        model: TensorSpec | None,
+        dtype: str = "",
+        bias: Tensor | None = None,
     ) -> Tensor:
         y = self._result(shape.y, dtype or self.types.stored, x, model, None)
+        together = packing(w.spec).per_block if w.spec.is_fractal else 1
+        row = bias and Bias(bias.dtype, shape.filters, shape.filters // shape.groups * together)
+        if bias and row and row.fits(self.lowering.chip):
+            self._convolve(self.kernels, shape, y, x, w, False, row, bias=bias)
+            return y
         self._convolve(self.kernels, shape, y, x, w, False)
-        return y
+        return steps.add_bias(self.lowering, y, bias, 1) if bias else y
 
     def input_gradient(self, shape: ConvShape, dy: Tensor, w: Tensor, model: TensorSpec) -> Tensor:
         dx = self._result(shape.x, self.types.stored, dy, model, None)
@@ -109,28 +127,46 @@ class Case:
         return dx
 
     def _convolve(
-        self, name: str, shape: ConvShape, dst: Tensor, src: Tensor, w: Tensor, gradient: bool
+        self,
+        name: str,
+        shape: ConvShape,
+        dst: Tensor,
+        src: Tensor,
+        w: Tensor,
+        gradient: bool,
+        row: Bias | None = None,
+        **bias: Tensor,
     ) -> None:
-        graph, specs = self.graph, (dst.spec, src.spec, w.spec)
+        lowering, specs = self.lowering, (dst.spec, src.spec, w.spec)
         code = convolution(
-            name, graph.chip, self.types.cube, shape, specs, gradient, self.shape.macs, graph.wishes
+            name,
+            lowering.chip,
+            self.types.cube,
+            shape,
+            specs,
+            gradient,
+            self.shape.macs,
+            lowering.wishes,
+            row,
         )
-        graph.launch(code, dst=dst, src=src, w=w)
+        lowering.launch(code, dst=dst, src=src, w=w, **bias)
 
     def filter_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, model: TensorSpec | None
     ) -> Tensor:
-        graph, dw = self.graph, self._result(shape.w, "float32", x, model, shape.groups)
+        lowering, dw = self.lowering, self._result(shape.w, "float32", x, model, shape.groups)
         # Without a split, one core adds up each sum, always in the same order.
-        wishes = graph.wishes._replace(split_k=1) if self.deterministic else graph.wishes
+        wishes = lowering.wishes._replace(split_k=1) if self.deterministic else lowering.wishes
         name = f"{self.kernels}BackpropFilter"
         code = filter_gradient(
-            name, graph.chip, self.types.cube, shape, (dw.spec, dy.spec, x.spec), wishes
+            name, lowering.chip, self.types.cube, shape, (dw.spec, dy.spec, x.spec), wishes
         )
         if code.tiling["split_k"] > 1:
-            steps.write_constant(graph, "MemSet", dw)
-        graph.launch(code, dw=dw, dy=dy, x=x)
+            steps.write_constant(lowering, "MemSet", dw)
+        lowering.launch(code, dw=dw, dy=dy, x=x)
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
-            graph.launch(relayout("MemSet", graph.chip, "float32", off_diagonal(dw.spec)), dst=dw)
+            lowering.launch(
+                relayout("MemSet", lowering.chip, "float32", off_diagonal(dw.spec)), dst=dw
+            )
         return dw

@@ -5,10 +5,10 @@ from math import prod
 from npusim.isa.spec import TensorSpec
 
 from .. import steps
-from ..graph import Tensor
-from ..matmul import multiply
+from ..operators.matmul import multiply
 from ..shapes import ConvShape
 from ..strides import dense_strides
+from ..tensor import Tensor
 from .case import Case
 
 
@@ -29,13 +29,13 @@ def transposed_dw(case: Case, model: TensorSpec) -> Tensor:
 
 
 def c04_dx(case: Case, model: TensorSpec) -> Tensor:
-    w = steps.to_format(case.graph, case.cast("w"), "FRACTAL_Z_C04")
+    w = steps.to_format(case.lowering, case.cast("w"), "FRACTAL_Z_C04")
     return case.input_gradient(case.shape, case.operand("dy"), w, model)
 
 
 def pre_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
     shape, sizes = case.shape, case.shape.unstrided_output
-    dy = case.lay_out(steps.dilate(case.graph, case.operand("dy"), shape.stride, (0, 0), sizes))
+    dy = case.lay_out(steps.dilate(case.lowering, case.operand("dy"), shape.stride, (0, 0), sizes))
     return case.input_gradient(
         shape._replace(output=sizes, stride=(1, 1)), dy, case.operand("w"), model
     )
@@ -47,7 +47,7 @@ def post_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
         shape.unstrided(shape.output, shape.output), case.operand("dy"), case.operand("w"), model
     )
     return steps.dilate(
-        case.graph, dense, shape.stride, [-pad for pad in shape.before], shape.input
+        case.lowering, dense, shape.stride, [-pad for pad in shape.before], shape.input
     )
 
 
@@ -58,7 +58,7 @@ def _rows(case: Case, name: str) -> Tensor:
 
 def matmul_dx(case: Case, model: TensorSpec) -> Tensor:
     dx = multiply(
-        case.graph,
+        case.lowering,
         _rows(case, "dy"),
         _rows(case, "w"),
         (False, False),
@@ -72,14 +72,14 @@ def matmul_dw(case: Case, model: TensorSpec) -> Tensor:
     # As from the filter kernel, dw is rounded only once.
     dtype = model.dtype if model.dtype == case.types.stored else "float32"
     return multiply(
-        case.graph, _rows(case, "dy"), _rows(case, "x"), (True, False), case.types.cube, dtype
+        case.lowering, _rows(case, "dy"), _rows(case, "x"), (True, False), case.types.cube, dtype
     ).view(case.shape.w)
 
 
 def _weights_times_pixels(case: Case, batch: tuple[int, ...]) -> Tensor:
     dy = case.cast("dy").view((*batch, case.shape.filters, prod(case.shape.output)))
     return multiply(
-        case.graph, _rows(case, "w"), dy, (True, False), case.types.cube, case.types.stored
+        case.lowering, _rows(case, "w"), dy, (True, False), case.types.cube, case.types.stored
     )
 
 
@@ -93,11 +93,11 @@ def patches_dx(case: Case, model: TensorSpec) -> Tensor:
         (*shape.x[:2], *shape.kernel, *shape.output)
     )
     perm = [0, 1, *(axis for i in range(rank) for axis in (2 + rank + i, 2 + i))]
-    return steps.transpose(case.graph, patches, perm).view(shape.x)
+    return steps.transpose(case.lowering, patches, perm).view(shape.x)
 
 
 def patches_dw(case: Case, model: TensorSpec) -> Tensor:
-    graph, shape, rank = case.graph, case.shape, case.shape.rank
+    lowering, shape, rank = case.lowering, case.shape, case.shape.rank
     cut = case.cast("x").view(
         (*shape.x[:2], *(n for pair in zip(shape.output, shape.kernel, strict=True) for n in pair))
     )
@@ -105,26 +105,26 @@ def patches_dw(case: Case, model: TensorSpec) -> Tensor:
     pointwise = shape.unstrided(shape.output, shape.output)._replace(
         channels=prod(shape.w[1:]), kernel=(1,) * rank
     )
-    x = case.lay_out(steps.transpose(graph, cut, perm).view(pointwise.x))
-    return steps.plain(graph, case.filter_gradient(pointwise, case.operand("dy"), x, None)).view(
+    x = case.lay_out(steps.transpose(lowering, cut, perm).view(pointwise.x))
+    return steps.plain(lowering, case.filter_gradient(pointwise, case.operand("dy"), x, None)).view(
         shape.w
     )
 
 
 def composed_dx(case: Case, model: TensorSpec) -> Tensor:
     """A stride-1 convolution of the spread dy with the flipped, channel-swapped weight."""
-    graph, shape, groups = case.graph, case.shape, case.shape.groups
+    lowering, shape, groups = case.lowering, case.shape, case.shape.groups
     sizes = tuple(n + reach - 1 for n, reach in zip(shape.input, shape.reach, strict=True))
     before = [reach - 1 - pad for reach, pad in zip(shape.reach, shape.before, strict=True)]
-    dy = case.lay_out(steps.dilate(graph, case.operand("dy"), shape.stride, before, sizes))
+    dy = case.lay_out(steps.dilate(lowering, case.operand("dy"), shape.stride, before, sizes))
     swapped = shape.unstrided(sizes, shape.input)._replace(
         channels=shape.filters, filters=shape.channels
     )
-    w, taps = steps.channels_first(graph, case.cast("w")), prod(shape.kernel)
+    w, taps = steps.channels_first(lowering, case.cast("w")), prod(shape.kernel)
     co, ci, size = shape.filters // groups, shape.channels // groups, w.spec.itemsize
     group, filter, channel, _ = dense_strides((groups, co, ci, taps), size)
     flipped = steps.gather(
-        graph,
+        lowering,
         "Transpose",
         w,
         (groups, ci, co, taps),
@@ -136,19 +136,19 @@ def composed_dx(case: Case, model: TensorSpec) -> Tensor:
 
 def composed_dw(case: Case, model: TensorSpec) -> Tensor:
     """Each channel of each image is a group of its own, with dy's planes as its filters."""
-    graph, shape, groups = case.graph, case.shape, case.shape.groups
+    lowering, shape, groups = case.lowering, case.shape, case.shape.groups
     co, ci, planes = shape.filters // groups, shape.channels // groups, shape.batch * shape.channels
     grouped = ConvShape(
         1, planes, planes * co, planes, shape.input, shape.kernel, shape.output,
         shape.dilation, shape.stride, shape.before, shape.after,
     )  # fmt: skip
-    dy = steps.channels_first(graph, case.cast("dy")).view(
+    dy = steps.channels_first(lowering, case.cast("dy")).view(
         (shape.batch * groups, co * prod(shape.output))
     )
-    filters = case.lay_out(steps.tile(graph, dy, (1, ci)).view(grouped.w), planes)
-    x = case.lay_out(steps.channels_first(graph, case.cast("x")).view(grouped.x))
-    products = steps.plain(graph, case.forward(grouped, x, filters, None, "float32"))
+    filters = case.lay_out(steps.tile(lowering, dy, (1, ci)).view(grouped.w), planes)
+    x = case.lay_out(steps.channels_first(lowering, case.cast("x")).view(grouped.x))
+    products = steps.plain(lowering, case.forward(grouped, x, filters, None, "float32"))
     summed = steps.sum_over(
-        graph, products.view((shape.batch, groups, ci, co, prod(shape.kernel))), [0]
+        lowering, products.view((shape.batch, groups, ci, co, prod(shape.kernel))), [0]
     )
-    return steps.transpose(graph, summed, (0, 2, 1, 3)).view(shape.w)
+    return steps.transpose(lowering, summed, (0, 2, 1, 3)).view(shape.w)

@@ -1,23 +1,35 @@
 """The convolution ops: their arguments, and the checks that their shapes fit together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from npusim.isa.errors import ArgumentError, shown, whole
-from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, ceil_div, from_logical
+from npusim.base.errors import ArgumentError, shown, whole
+from npusim.isa.dtypes import promote
+from npusim.isa.spec import (
+    ACTIVATION_FORMATS,
+    CHANNELS_LAST,
+    TensorSpec,
+    ceil_div,
+    from_logical,
+    logical_shape,
+)
 
 from .. import steps
 from ..arguments import Ints, Padding, as_tuple, flag, ints, pad_pairs, padding, per_axis
-from ..basic import require_activation
-from ..graph import Graph, Tensor
-from ..op import Op
+from ..lowering import Lowering
+from ..op import Call, FloatOp, Value
+from ..operators.basic import cast_like, require_activation
 from ..precision import math_type
-from ..shapes import ConvShape, Sizes
+from ..shapes import ConvShape
+from ..strides import Sizes
+from ..tensor import Tensor
 from .case import Case
 from .routes import lower_gradients
 
 
-class _Conv(Op):
+class _Conv(FloatOp):
+    _takes = "images"
     stride: Ints
     padding: Padding
     dilation: Ints
@@ -76,10 +88,10 @@ class _Conv(Op):
             )
         return shape
 
-    def _case(self, graph: Graph, shape: ConvShape, **tensors: Tensor) -> Case:
+    def _case(self, lowering: Lowering, shape: ConvShape, **tensors: Tensor) -> Case:
         if "w" in tensors:
-            tensors["w"] = graph.regroup(tensors["w"], shape.groups)
-        return Case(graph, shape, str(self.cube_math_type), **tensors)
+            tensors["w"] = lowering.regroup(tensors["w"], shape.groups)
+        return Case(lowering, shape, str(self.cube_math_type), **tensors)
 
 
 def _require_weight(w: Tensor, rank: int) -> None:
@@ -96,6 +108,7 @@ class Convolution(_Conv):
     """The forward convolution, in 1-D, 2-D or 3-D."""
 
     inputs = ("x", "w")
+    optional = ("bias",)
     outputs = ("y",)
     stride: Ints = 1
     padding: Padding = 0
@@ -103,17 +116,105 @@ class Convolution(_Conv):
     groups: int = 1
     cube_math_type: str | int = "keep_dtype"
 
-    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
-        x, w = tensors
+    def _checked(self, x: Tensor, w: Tensor, bias: Any) -> ConvShape:
         require_activation("x", x, (3, 4, 5))
         _require_weight(w, len(x.shape))
-        case = self._case(graph, self._shape(x.shape, w.shape, self.groups), x=x, w=w)
+        _require_bias(bias, w.shape[0])
+        return self._shape(x.shape, w.shape, self.groups)
+
+    def infer(self, x: TensorSpec, w: TensorSpec, bias: Any = None) -> Sequence[TensorSpec]:
+        shape = self._checked(Tensor("x", x), Tensor("w", w), bias)
+        return [from_logical(shape.y, promote(x.dtype, w.dtype), x.format)]
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return _gradients(self, call)
+
+    def _lower(
+        self, lowering: Lowering, x: Tensor, w: Tensor, bias: Any = None
+    ) -> Sequence[Tensor]:
+        case = self._case(lowering, self._checked(x, w, bias), x=x, w=w)
         case.make_2d()
         model = from_logical(case.shape.y, case.types.promoted, case.given["x"].spec.format)
         if x.is_empty or w.is_empty:
-            return (case.restore_rank(steps.fill(graph, model)),)
-        y = case.forward(case.shape, case.operand("x"), case.operand("w"), model)
-        return (case.restore_rank(steps.like(graph, y, model)),)
+            y = steps.fill(lowering, model)
+            y = steps.add_bias(lowering, y, bias, 1) if bias else y
+        else:
+            y = case.forward(case.shape, case.operand("x"), case.operand("w"), model, bias=bias)
+        return (case.restore_rank(steps.result(lowering, y, model)),)
+
+
+def _require_bias(bias: Any, filters: int) -> None:
+    if bias is not None and bias.shape != (filters,):
+        raise ArgumentError(f"bias has shape {bias.shape}, but there are {filters} output channels")
+
+
+def _gradients(op: _Conv, call: Call, **transposed: Any) -> Sequence[Value | None]:
+    mask = (*call.needed, False)[:3]
+    backward = ConvolutionBackward(
+        op.stride,
+        op.padding,
+        op.dilation,
+        op.groups,
+        op.cube_math_type,
+        output_mask=mask,
+        **transposed,
+    )
+    found = backward(call.dy[0], *call.x[:2]) if any(mask) else (None,) * 3
+    return [dx and cast_like(dx, x) for dx, x in zip(found, call.x, strict=False)]
+
+
+@dataclass(frozen=True)
+class ConvolutionTranspose(_Conv):
+    """w is [Ci, Co/G, ...]. It runs as the input gradient of the convolution that it reverses."""
+
+    inputs = ("x", "w")
+    optional = ("bias",)
+    outputs = ("y",)
+    stride: Ints = 1
+    padding: Padding = 0
+    dilation: Ints = 1
+    groups: int = 1
+    cube_math_type: str | int = "keep_dtype"
+    output_padding: Ints = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(output_padding=ints("output_padding", self.output_padding, 0))
+
+    @property
+    def reverse(self) -> "ConvolutionBackward":
+        arguments = self.stride, self.padding, self.dilation, self.groups, self.cube_math_type
+        return ConvolutionBackward(*arguments, output_mask=(True, False, False))
+
+    def infer(self, x: TensorSpec, w: TensorSpec, bias: Any = None) -> Sequence[TensorSpec]:
+        image, weight = Tensor("x", x), Tensor("w", w)
+        require_activation("x", image, (3, 4, 5))
+        _require_weight(weight, len(x.shape))
+        _require_bias(bias, weight.shape[1] * self.groups)
+        geometry = self._geometry(image.shape, weight.shape, self.groups)
+        extra = per_axis("output_padding", self.output_padding, geometry.rank)
+        sizes = map(int.__add__, _smallest_input(geometry._replace(output=image.shape[2:])), extra)
+        shape = (image.shape[0], weight.shape[1] * self.groups, *sizes)
+        if min(shape[2:]) < 1:
+            raise ArgumentError(f"padding is {self.padding}, which leaves an output of {shape[2:]}")
+        checker = replace(self.reverse, transposed=True, output_padding=self.output_padding)
+        checker._transposed_shape(shape, image.shape, weight.shape)
+        return [from_logical(shape, promote(x.dtype, w.dtype), x.format)]
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return _gradients(self, call, transposed=True, output_padding=self.output_padding)
+
+    def _lower(
+        self, lowering: Lowering, x: Tensor, w: Tensor, bias: Any = None
+    ) -> Sequence[Tensor]:
+        (spec,) = self.infer(x.spec, w.spec, bias)
+        shape = self._geometry(logical_shape(spec), w.shape, self.groups)
+        # The gradient's kernels read only the shape and the format of the reversed input.
+        y = self.reverse._backward(
+            lowering, shape._replace(output=x.shape[2:]), x, Tensor("", spec), w
+        )[0]
+        assert y is not None
+        return [steps.result(lowering, steps.add_bias(lowering, y, bias, 1), spec) if bias else y]
 
 
 @dataclass(frozen=True)
@@ -172,22 +273,32 @@ class ConvolutionBackward(_Conv):
             )
         return shape
 
-    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor | None]:
-        dy, x, w = tensors
+    def _checked(self, dy: Tensor, x: Tensor, w: Tensor) -> ConvShape:
         require_activation("x", x, (3, 4, 5))
         require_activation("dy", dy, (len(x.shape),))
         _require_weight(w, len(x.shape))
         if self.transposed:
-            shape = self._transposed_shape(dy.shape, x.shape, w.shape)
-        else:
-            shape = self._shape(x.shape, w.shape, self.groups, dy.shape)
-        case = self._case(graph, shape, dy=dy, x=x, w=w)
+            return self._transposed_shape(dy.shape, x.shape, w.shape)
+        return self._shape(x.shape, w.shape, self.groups, dy.shape)
+
+    def infer(self, dy: TensorSpec, x: TensorSpec, w: TensorSpec) -> Sequence[TensorSpec | None]:
+        self._checked(Tensor("dy", dy), Tensor("x", x), Tensor("w", w))
+        specs = x, w, TensorSpec(logical_shape(dy)[1:2], dy.dtype)
+        return [spec if on else None for spec, on in zip(specs, self.output_mask, strict=True)]
+
+    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor | None]:
+        return self._backward(lowering, self._checked(*tensors), *tensors)
+
+    def _backward(
+        self, lowering: Lowering, shape: ConvShape, dy: Tensor, x: Tensor, w: Tensor
+    ) -> Sequence[Tensor | None]:
+        case = self._case(lowering, shape, dy=dy, x=x, w=w)
         case.transposed, case.deterministic = self.transposed, self.deterministic
-        case.kernels = "Conv3D" if "2d_as_3d" in graph.chip.routes else case.kernels
+        case.kernels = "Conv3D" if "2d_as_3d" in lowering.chip.routes else case.kernels
         case.make_2d()
         channel = len(dy.shape) - 1 if dy.spec.format in CHANNELS_LAST else 1
         db = (
-            steps.sum_over(graph, dy, [a for a in range(len(dy.shape)) if a != channel])
+            steps.sum_over(lowering, dy, [a for a in range(len(dy.shape)) if a != channel])
             if self.output_mask[2]
             else None
         )
@@ -230,7 +341,7 @@ class Conv2DBackpropInput(_Conv):
             input_size=None if self.input_size is None else ints("input_size", self.input_size, 0)
         )
 
-    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
         (dy, w), groups = tensors, self.groups
         require_activation("dy", dy, (4,))
         if len(w.shape) == 5 and w.spec.format in ("ND", "NCDHW"):
@@ -253,7 +364,7 @@ class Conv2DBackpropInput(_Conv):
             if len(sizes) == 4
             else (dy.shape[0], w.shape[1] * groups, *per_axis("input_size", sizes, 2))
         )
-        case = self._case(graph, self._shape(x, w.shape, groups, dy.shape), dy=dy, w=w)
+        case = self._case(lowering, self._shape(x, w.shape, groups, dy.shape), dy=dy, w=w)
         model = from_logical(x, case.types.promoted, dy.spec.format)
         return (lower_gradients(case, {"dx": model}, special=False)["dx"],)
 
@@ -280,12 +391,12 @@ class Conv2DBackpropFilter(_Conv):
             deterministic=flag("deterministic", self.deterministic),
         )
 
-    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor]:
+    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
         dy, x = tensors
         require_activation("dy", dy, (4,))
         require_activation("x", x, (4,))
         w = (dy.shape[1], x.shape[1] // self.groups, *per_axis("kernel_size", self.kernel_size, 2))
-        case = self._case(graph, self._shape(x.shape, w, self.groups, dy.shape), dy=dy, x=x)
+        case = self._case(lowering, self._shape(x.shape, w, self.groups, dy.shape), dy=dy, x=x)
         case.deterministic = self.deterministic
         c0 = TensorSpec((), case.types.stored).c0
         model = from_logical(

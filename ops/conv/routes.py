@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, get_args
 
+from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Route as ChipRoute
 from npusim.isa.dtypes import SIZES
-from npusim.isa.errors import ArgumentError, unknown
 from npusim.isa.spec import TensorSpec
 
 from .. import steps
-from ..graph import Tensor
+from ..tensor import Tensor
 from . import gradients as g
 from .case import Case
 
@@ -75,12 +75,12 @@ def _spread_fits(case: Case) -> bool:
     spread = TensorSpec(
         (*case.shape.y[:2], *case.shape.unstrided_output), case.types.stored, "NC1HWC0"
     )
-    return 2 * spread.nbytes <= case.graph.chip.hbm.size
+    return 2 * spread.nbytes <= case.lowering.chip.hbm.size
 
 
 _MATMUL_DX, _MATMUL_DW = Way(g.matmul_dx, cast=("dy", "w")), Way(g.matmul_dw, cast=("dy", "x"))
 _PATCHES_DW = Way(g.patches_dw, ("dy",), ("x",))
-_EMPTY = Way(lambda case, model: steps.fill(case.graph, model))
+_EMPTY = Way(lambda case, model: steps.fill(case.lowering, model))
 
 ROUTES = (
     Route(
@@ -141,7 +141,7 @@ ROUTES = (
                 "dy 1024x1024x14x14 with x 1024x3x224x224",
                 lambda c: (c.shape.y, c.shape.x) in C04_SHAPES,
             ),
-            ("a chip with nd2nz", lambda c: c.graph.has("nd2nz")),
+            ("a chip with nd2nz", lambda c: c.lowering.has("nd2nz")),
         ),
         Way(g.c04_dx, ("dy",), ("w",)),
         _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST)),
@@ -191,14 +191,14 @@ _BY_NAME = {route.name: route for route in ROUTES}
 
 
 def _objection(case: Case, route: Route) -> str | None:
-    chip = case.graph.chip
+    chip = case.lowering.chip
     if route.name in get_args(ChipRoute) and route.name not in chip.routes:
         return f"it is not among the routes of {chip.name} ({', '.join(chip.routes) or 'none'})"
     return next((f"it needs: {words}" for words, holds in route.rules if not holds(case)), None)
 
 
 def _candidates(case: Case, special: bool) -> Sequence[Route]:
-    name = case.graph.route
+    name = case.lowering.route
     if name is None and special:
         return ROUTES
     forced = []
@@ -234,6 +234,6 @@ def lower_gradients(
         elif any(name in way.cast for way in ways.values()):
             case.cast(name)
     return {
-        name: steps.like(case.graph, ways[name].build(case, model), model)
+        name: steps.result(case.lowering, ways[name].build(case, model), model)
         for name, model in wanted.items()
     }

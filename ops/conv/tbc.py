@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npusim.isa.errors import ArgumentError, whole
+from npusim.base.errors import ArgumentError, whole
 
 from .. import steps
-from ..graph import Graph, Tensor
-from ..op import Op
+from ..lowering import Lowering
+from ..op import FloatOp
 from ..precision import math_type
+from ..tensor import Tensor
 from .operators import ConvolutionBackward
 
 
 @dataclass(frozen=True)
-class ConvTbcBackward(Op):
+class ConvTbcBackward(FloatOp):
     """The gradients of torch.conv_tbc: x is [time, batch, Ci] and w is [kernel, Ci, Co]."""
 
     inputs = ("dy", "x", "w")
@@ -25,11 +26,11 @@ class ConvTbcBackward(Op):
     def __post_init__(self) -> None:
         self._set(pad=whole("pad", self.pad), cube_math_type=math_type(self.cube_math_type))
 
-    def _lower(self, graph: Graph, *tensors: Tensor) -> Sequence[Tensor | None]:
+    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor | None]:
         for name, tensor in zip(self.inputs, tensors, strict=True):
             if len(tensor.shape) != 3:
                 raise ArgumentError(f"{name} has shape {tensor.spec.shape}, but must have 3 axes")
-        dy, x, w = (steps.plain(graph, tensor) for tensor in tensors)
+        dy, x, w = (steps.plain(lowering, tensor) for tensor in tensors)
         expected = (x.shape[0] + 2 * self.pad - w.shape[0] + 1, x.shape[1], w.shape[2])
         if x.shape[2] != w.shape[1]:
             raise ArgumentError(
@@ -41,25 +42,34 @@ class ConvTbcBackward(Op):
                 f"give {expected}"
             )
         if any(tensor.is_empty for tensor in tensors):
-            db = steps.sum_over(graph, dy, (0, 1))
-            return steps.fill(graph, tensors[1].spec), steps.fill(graph, tensors[2].spec), db
-        if graph.has("plain_layouts") and graph.has("conv3d"):  # time is H, and the batch is W
+            db = steps.sum_over(lowering, dy, (0, 1))
+            return steps.fill(lowering, tensors[1].spec), steps.fill(lowering, tensors[2].spec), db
+        if lowering.has("plain_layouts") and lowering.has(
+            "conv3d"
+        ):  # time is H, and the batch is W
             views = [t.view((1, 1, *t.shape), "NDHWC") for t in (dy, x)] + [
                 w.view((1, w.shape[0], 1, *w.shape[1:]), "DHWCN")
             ]
             dx, dw, bias = ConvolutionBackward(
                 padding=(0, self.pad, 0), cube_math_type=self.cube_math_type
-            )._lower(graph, *views)
+            )._lower(lowering, *views)
             assert dx and dw
             dx, dw = dx.view(x.shape), dw.view(w.shape)
         else:
             views = [
-                steps.transpose(graph, t, perm)
+                steps.transpose(lowering, t, perm)
                 for t, perm in ((dy, (1, 2, 0)), (x, (1, 2, 0)), (w, (2, 1, 0)))
             ]
             dx, dw, bias = ConvolutionBackward(
                 padding=self.pad, cube_math_type=self.cube_math_type
-            )._lower(graph, *views)
+            )._lower(lowering, *views)
             assert dx and dw
-            dx, dw = steps.transpose(graph, dx, (2, 0, 1)), steps.transpose(graph, dw, (2, 1, 0))
-        return steps.like(graph, dx, tensors[1].spec), steps.like(graph, dw, tensors[2].spec), bias
+            dx, dw = (
+                steps.transpose(lowering, dx, (2, 0, 1)),
+                steps.transpose(lowering, dw, (2, 1, 0)),
+            )
+        return (
+            steps.like(lowering, dx, tensors[1].spec),
+            steps.like(lowering, dw, tensors[2].spec),
+            bias,
+        )

@@ -7,14 +7,15 @@ from math import prod
 from typing import Any
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
+from .bias import Bias, beside
 from .gemm import Axis, Gemm, Held, Segment, Step, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
@@ -47,6 +48,7 @@ def convolution(
     gradient: bool,
     macs: int,
     wishes: Wishes,
+    bias: Bias | None = None,
 ) -> Code:
     """y from x, or if `gradient` dx from dy. `specs` are those of dst, src and w."""
     dst, src = Activation("dst", specs[0]), Activation("src", specs[1])
@@ -69,9 +71,10 @@ def convolution(
     gemms = [
         problem(slides, *tile)
         for slides in options
-        for tile in _tiles(chip, slides, src.c0, weights, gradient, wishes)
+        for tile in _tiles(beside(bias, chip, ())[0], slides, src.c0, weights, gradient, wishes)
     ]
-    return cube_code(name, chip, dtype, choose(name, chip, dtype, gemms, wishes), macs)
+    room, fitting = beside(bias, chip, gemms)
+    return cube_code(name, chip, dtype, choose(name, room, dtype, fitting, wishes), macs, bias)
 
 
 def _unit_bytes(
@@ -193,6 +196,9 @@ class _Convolution(Gemm):
             windows,
             chunk(min(self.made, self.all_made - place[0] * self.made), self.n, place[4]),
         )
+
+    def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
+        return place[0], place[4] * self.n
 
     def extent(self, place: Sequence[int]) -> tuple[int, int]:
         _, windows, made = self._tile(place)

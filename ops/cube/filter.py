@@ -7,10 +7,10 @@ from math import prod
 from typing import Any
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel

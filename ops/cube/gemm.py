@@ -57,6 +57,10 @@ class Gemm:
     b_bytes: int
     typical: Sequence[int]  # the place of a full tile, for estimates
 
+    def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
+        """The row of the bias for the tile at a place, and the tile's first column in it."""
+        raise NotImplementedError
+
     def extent(self, place: Sequence[int]) -> tuple[int, int]:
         """The rows and columns of the tile at a place on the axes. 0 if there is none."""
         raise NotImplementedError

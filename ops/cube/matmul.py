@@ -6,14 +6,16 @@ from math import prod
 from typing import Any
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..strides import logical_strides
+from ..tensor import Tensor
+from .bias import Bias, beside
 from .gemm import Axis, Gemm, Held, Segment, Step, last_differs, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
@@ -25,33 +27,38 @@ from .views import View
 def matmul(
     chip: Chip,
     dtype: str,
-    a: TensorSpec,
-    b: TensorSpec,
+    a: Tensor,
+    b: Tensor,
     c: TensorSpec,
     transposed: tuple[bool, bool],
     wishes: Wishes,
+    bias: Bias | None = None,
 ) -> Code:
+    """The tensors are named "a" and "b". A view's rows must be dense."""
     batch, (m, n) = c.shape[:-2], c.shape[-2:]
-    left, right = _Matrix("a", a, batch, transposed[0]), _Matrix("b", b, batch, not transposed[1])
-    out, align = _Matrix("c", c, batch, False), max(N0, a.c0)
+    left, right = _Matrix(a, batch, transposed[0]), _Matrix(b, batch, not transposed[1])
+    out, align = _Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
     gemms = (
         _MatMul(left, right, out, rows, cols)
         for rows in tile_sides(m, wishes.m, align)
         for cols in tile_sides(n, wishes.n, align)
         if fits_l0(chip, rows, cols)
     )
-    name = "BatchMatMul" if batch else "MatMul"
-    return cube_code(
-        name, chip, dtype, choose(name, chip, dtype, gemms, wishes), prod(c.shape) * left.k
-    )
+    name, (room, fitting) = "BatchMatMul" if batch else "MatMul", beside(bias, chip, gemms)
+    plan = choose(name, room, dtype, fitting, wishes)
+    return cube_code(name, chip, dtype, plan, prod(c.shape) * left.k, bias)
 
 
 class _Matrix(View):
     """An operand as (side, k). `turned` says that GM has k along the rows."""
 
-    def __init__(self, name: str, spec: TensorSpec, batch: Sequence[int], turned: bool) -> None:
+    def __init__(self, tensor: Tensor, batch: Sequence[int], turned: bool) -> None:
+        spec = tensor.spec
         *strides, self.row, channel = logical_strides(spec)
-        super().__init__(name, spec, channel)
+        if tensor.strides is not None:
+            *strides, self.row, _ = (stride * spec.itemsize for stride in tensor.strides)
+        super().__init__(tensor.name, spec, channel)
+        self.start = tensor.offset * spec.itemsize
         self.batch, self.turned = batch, turned
         self.strides = [
             stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=False)
@@ -61,7 +68,7 @@ class _Matrix(View):
     def at(self, item: int, row: int, col: int) -> Address:
         digits = reversed(unravel(item, self.batch))
         start = sum(i * stride for i, stride in zip(digits, reversed(self.strides), strict=False))
-        return self.address(start + row * self.row, col)
+        return self.address(self.start + start + row * self.row, col)
 
     def unit_bytes(self, side: int) -> int:
         return (round_up(side, self.c0) if self.turned else side) * BLOCK
@@ -109,6 +116,9 @@ class _MatMul(Gemm):
 
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
         return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])
+
+    def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
+        return 0, place[2] * self.n
 
     def extent(self, place: Sequence[int]) -> tuple[int, int]:
         rows, cols = self._sides(place)

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.core import Core, Queue
 from npusim.isa.dtypes import CUBE_SIZES
-from npusim.isa.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from .gemm import Gemm

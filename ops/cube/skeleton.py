@@ -7,21 +7,24 @@ from math import prod
 from typing import Any
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished
-from npusim.isa.dtypes import CUBE_SIZES
-from npusim.isa.instructions import Clear, Instruction, Mmad
-from npusim.isa.memory import Address
-from npusim.isa.program import Code
+from npusim.isa.dtypes import CUBE_SIZES, SIZES
+from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
+from npusim.isa.memory import BIAS_TABLE, Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..loops import chunk, chunks, like_cores, unravel
+from .bias import Bias
 from .gemm import Held, Segment
 from .plan import Plan, staging_queue
 
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
 
 
-def cube_code(name: str, chip: Chip, dtype: str, plan: Plan, macs: int) -> Code:
+def cube_code(
+    name: str, chip: Chip, dtype: str, plan: Plan, macs: int, bias: Bias | None = None
+) -> Code:
     axes, cores = plan.gemm.axes, prod(plan.parts)
     shares = [ceil_div(axis.tiles, parts) for axis, parts in zip(axes, plan.parts, strict=True)]
     blocks: Blocks = {}
@@ -30,7 +33,7 @@ def cube_code(name: str, chip: Chip, dtype: str, plan: Plan, macs: int) -> Code:
         return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
 
     def stream(index: int) -> list[Instruction]:
-        return _CoreProgram(chip, dtype, plan, blocks).emit(ranges(index))
+        return _CoreProgram(chip, dtype, plan, bias, blocks).emit(ranges(index))
 
     @cache
     def groups() -> list[list[int]]:
@@ -77,7 +80,9 @@ class _Operand:
 
 
 class _CoreProgram:
-    def __init__(self, chip: Chip, dtype: str, plan: Plan, blocks: Blocks) -> None:
+    def __init__(
+        self, chip: Chip, dtype: str, plan: Plan, bias: Bias | None, blocks: Blocks
+    ) -> None:
         self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
@@ -101,11 +106,23 @@ class _CoreProgram:
             "l0c", m * n * 4, "cube", "vector" if self.staging else "fixpipe", plan.l0c_depth
         )
 
+        self.bias, self.bias_row = bias, Address("l1")
+        self.table: Queue | None = None
+        if bias:  # MTE2 runs in order, so the flag of the first operands covers this load too
+            self.biases = bias.load(core)
+            self.table = core.queue(BIAS_TABLE, n * 4, "mte1", "cube", 1)
+            self.table.prime()
+
     def emit(self, ranges: Sequence[range]) -> list[Instruction]:
         for place, sums in self._tiles(ranges):
             m, n = self.gemm.extent(place)
             if not m or not n:
                 continue
+            if self.bias:
+                row, column = self.gemm.bias_place(place)
+                self.bias_row = (
+                    self.biases + row * self.bias.pitch + column * SIZES[self.bias.dtype]
+                )
             with self.l0c.write() as acc:
                 started = False
                 for turn in product(*sums):
@@ -116,6 +133,8 @@ class _CoreProgram:
                     self._zero(acc, m, n)
             with self.l0c.read() as acc:
                 self.gemm.store(self.core, self.staging, acc, place, self.plan.split_k > 1)
+        if self.table:
+            self.table.drain()
         return finished(self.core)
 
     def _tiles(self, ranges: Sequence[range]) -> Iterator[tuple[list[int], Sequence[range]]]:
@@ -157,7 +176,7 @@ class _CoreProgram:
                 acc.offset,
                 m,
                 n,
-                accumulate,
+                accumulate or -1 - self.bias_row.offset,
                 turn,
             )
             if known := self.blocks.get(key):
@@ -182,12 +201,22 @@ class _CoreProgram:
         l0 = self.l0
         l0b, l0a = self.l0b[l0.pushed % l0.depth], l0.alloc()
         self.core.stream += loads(l0a, l0b)
+        table = None if accumulate else self.table
+        if table and self.bias:
+            table.alloc()
+            self.core.emit(LoadBias(self.bias_row, self.bias.dtype, n))
+            table.push()
+            table.pop()
         l0.push()
-        self.core.emit(Mmad(acc, l0.pop(), l0b, self.dtype, m, n, k, accumulate))
+        self.core.emit(Mmad(acc, l0.pop(), l0b, self.dtype, m, n, k, accumulate, bool(table)))
         l0.free()
+        if table:
+            table.free()
 
     def _zero(self, acc: Address, m: int, n: int) -> None:
         """No product lands on this tile, and only an mmad can write L0C."""
         a, b = (round_up(rows, N0) * BLOCK for rows in (m, n))
         k = BLOCK // CUBE_SIZES[self.dtype]
+        if self.bias:  # no load of operands may have come yet to order that of the bias
+            self.core.emit(Barrier())
         self._step(lambda l0a, l0b: (Clear(l0a, a), Clear(l0b, b)), acc, m, n, k, False)

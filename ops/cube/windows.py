@@ -5,9 +5,9 @@ from functools import cache, lru_cache
 from math import gcd
 from typing import NamedTuple
 
-from npusim.isa import limits
+from npusim.base import limits
+from npusim.base.errors import ArgumentError
 from npusim.isa.core import Core
-from npusim.isa.errors import ArgumentError
 from npusim.isa.instructions import Clear, Load3d
 from npusim.isa.instructions.load import MAX_STRIDE, MAX_WINDOW
 from npusim.isa.memory import Address

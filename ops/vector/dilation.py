@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core
 from npusim.isa.instructions import Vcopy, Vdup
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
 from ..loops import balanced, chunk

@@ -8,10 +8,9 @@ from npusim.isa.chip import Chip
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import balanced, chunks, fuse, splits
+from ..strides import Sizes
 from .boxes import Box
 from .tiled import transfer_cycles
-
-Sizes = tuple[int, ...]
 
 
 class Layout(NamedTuple):
@@ -119,7 +118,7 @@ class Nest:
         rows = [
             prod(self.counts) // self.counts[a]
             for a, burst in (
-                (0, self.counts[0] * self.size),
+                (0, (self.counts[0] + sum(self.pad)) * self.size),
                 (self.across, self.burst(self.counts)),
             )
             if burst % BLOCK

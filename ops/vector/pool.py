@@ -11,11 +11,11 @@ from math import inf, prod
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core
 from npusim.isa.instructions import Vdup, Veq, Vmax, Vmul
-from npusim.isa.instructions.vector import Binary, Vsub
+from npusim.isa.instructions.arithmetic import Binary, Vsub
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
 from ..loops import balanced, chunk, chunks, strided_copy

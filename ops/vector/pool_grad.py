@@ -5,10 +5,10 @@ from functools import lru_cache
 from itertools import product
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core
 from npusim.isa.instructions import Vadd, Vcast, Vdup, Veq, Vmul, Vsel
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
 from ..loops import chunks, strided_copy

@@ -11,11 +11,11 @@ from math import prod
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
 from npusim.isa.memory import Address
-from npusim.isa.program import Code
 from npusim.isa.spec import BLOCK, ceil_div
 
 from ..loops import (
@@ -26,8 +26,9 @@ from ..loops import (
     like_cores,
     offsets,
 )
+from ..strides import Sizes
 from .boxes import Box
-from .nest import Nest, Sizes
+from .nest import Nest
 from .tiled import overlap_bytes, worthwhile_cores
 
 

@@ -7,9 +7,9 @@ from math import prod, sqrt
 from typing import Any
 
 from npusim.isa.chip import Chip, launch_cycles
+from npusim.isa.code import Code
 from npusim.isa.core import Core, finished
 from npusim.isa.instructions import Instruction
-from npusim.isa.program import Code
 from npusim.isa.spec import ceil_div
 
 from ..loops import DoesNotFit, balanced, chunk, like_cores, unravel

@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.replay.replaying import replay
+from npusim.frontends.replay.replaying import replay
 
 HEADER = [
     "Name",

@@ -10,7 +10,7 @@ from distributed import LocalCluster
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.sweeps import store
+from npusim.studies import store
 from tests.frontends import models
 from tests.frontends.test_cli import cli
 

@@ -6,7 +6,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.isa import limits
+from npusim.base import limits
 from tests import helpers as h
 from tests.machine.test_shortcuts import some_program, summary
 

@@ -1,0 +1,115 @@
+"""A program as data: tensors in GM, and the kernels that run on them one after another."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npusim.base.errors import ArgumentError
+
+from .chip import Chip
+from .dtypes import Array
+from .instructions import Instruction
+from .spec import TensorSpec
+from .stream import Item
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """What a kernel's cores run, apart from the tensors that it is launched on."""
+
+    name: str
+    unit: str  # "cube" or "vector"
+    cores: int
+    stream: Callable[[int], list[Instruction]]  # emits one core's instructions when asked
+    # Lists the cores in groups whose streams differ only in their GM offsets.
+    groups: Callable[[], Sequence[Sequence[int]]]
+    macs: int | None = 0  # useful ones; None counts m x n x k of every mmad
+    tiling: Mapping[str, Any] = field(default_factory=dict)
+    # The busiest core's tiles loaded from GM and mmads, known before any is emitted.
+    tiles: int = 0
+    mmads: int = 0
+    origins: Sequence[Sequence[str]] = ()  # by core, where each instruction was written
+    looped: Callable[[int], list[Item]] | None = None  # the same stream, with its loops rolled up
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    code: Code
+    tensors: Mapping[str, str]  # the program's tensor for each name that the code uses
+    layer: str = ""
+    phase: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.code.name
+
+    @property
+    def cores(self) -> int:
+        return self.code.cores
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.name} on {self.cores} {self.code.unit} cores>"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Listing:
+    chip: Chip
+    tensors: Mapping[str, TensorSpec]
+    input_names: tuple[str, ...]
+    output_names: tuple[str | None, ...]
+    kernels: tuple[Kernel, ...]
+    lowered: bool = False  # the tests vouch for lowered programs, so `run` does not check them
+    constants: Mapping[str, Array] = field(default_factory=dict)  # inputs that travel inside
+    # For an output that is the new value of an input, that input: it is updated in place.
+    updates: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def given(self) -> set[str]:
+        """The tensors that hold their values before the first kernel."""
+        return {*self.input_names, *self.constants}
+
+
+def lifetimes(program: Listing) -> Iterator[tuple[Kernel, set[str], set[str]]]:
+    """Each kernel, with the workspace tensors that it is the first and the last to use."""
+    lasting = {*program.given, *program.output_names}
+    last = {name: kernel for kernel in program.kernels for name in kernel.tensors.values()}
+    seen: set[str] = set()
+    for kernel in program.kernels:
+        used = {name for name in kernel.tensors.values() if name not in lasting}
+        yield kernel, used - seen, {name for name in used if last[name] is kernel}
+        seen |= used
+
+
+def memory_in_use(program: Listing) -> list[int]:
+    """The bytes of GM that are held before the first kernel, and then during each."""
+    size = {name: spec.nbytes for name, spec in program.tensors.items()}
+    unwritten = {name for name in program.output_names if name} - program.given
+    last = {name: at for at, k in enumerate(program.kernels) for name in k.tensors.values()}
+    live = sum(size[name] for name in program.given)
+    held = [live]
+    for at, (kernel, born, dead) in enumerate(lifetimes(program)):
+        for output in unwritten.intersection(kernel.tensors.values()):
+            unwritten.remove(output)
+            old = program.updates.get(output)
+            in_place = old is not None and last.get(old, at) <= at
+            live += size[output] - (size[old] if old and in_place else 0)
+        live += sum(size[name] for name in born)
+        held.append(live)
+        live -= sum(size[name] for name in dead)
+    return held
+
+
+def gm_bytes(program: Listing) -> int:
+    return max(memory_in_use(program))
+
+
+def require_hbm(program: Listing, chip: Chip) -> None:
+    require_fits("the tensors", gm_bytes(program), chip)
+
+
+def require_fits(what: str, nbytes: int, chip: Chip) -> None:
+    if nbytes > chip.hbm.size:
+        raise ArgumentError(
+            f"{what} would take {nbytes:,} bytes ({nbytes / 2**30:,.1f} GiB), but the HBM of "
+            f"{chip.name} has {chip.hbm.size:,}; use a smaller batch or a larger hbm.size"
+        )

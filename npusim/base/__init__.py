@@ -1,0 +1,1 @@
+"""What every layer needs: errors, the stated limits, and reading and writing users' files."""

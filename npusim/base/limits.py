@@ -1,0 +1,21 @@
+"""The stated limits. They lie above real use, and are checked before memory is spent."""
+
+MIB = 2**20
+
+RANK = 8
+CORES = 1024
+STRIDE = 4096
+BUFFER_BYTES = 256 * MIB
+CHIP_FILE_BYTES = 1 * MIB
+TABLE_FILE_BYTES = 16 * MIB
+PROFILE_FILE_BYTES = 256 * MIB
+PROGRAM_FILE_BYTES = 256 * MIB
+NETWORK_FILE_BYTES = 256 * MIB
+ONNX_FILE_BYTES = 2048 * MIB
+LINE_CHARACTERS = 65_536
+LAYERS = 100_000
+NODES = 300_000
+# In one lowered kernel. With its loads and flags, each is about 7 instructions.
+MMADS_PER_CORE = 5_000_000
+TILES_PER_CORE = 250_000
+SWEEP_POINTS = 100_000

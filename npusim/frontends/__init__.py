@@ -1,0 +1,1 @@
+"""The front ends: from other people's names for things to our ops."""

@@ -1,0 +1,81 @@
+"""What a front end gives: a forward pass, with what is needed to train it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from math import prod
+from typing import Any
+
+from npusim.isa.dtypes import SIZES
+from npusim.isa.spec import TensorSpec
+from npusim.ops import Add, CrossEntropy, Fill, Reshape
+from npusim.ops.graph.backward import add_backward
+from npusim.ops.graph.draft import Draft
+from npusim.ops.graph.training import finish_step
+from npusim.ops.op import Value
+from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.optimisers import Optimiser
+from npusim.ops.operators.pooling import MaxPool
+from npusim.ops.strides import Sizes
+
+
+@dataclass
+class Model:
+    """Its parameters are float32, and are cast for the work."""
+
+    draft: Draft = field(default_factory=Draft)
+    parameters: list[str] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    # Whether the results are scores for a loss. Else each gets its gradient as an input.
+    scored: bool = True
+    # The ops that only a step simulates, by the names that the model's author knows.
+    light: Counter[str] = field(default_factory=Counter)
+    # The convolutions, max pools and matmuls, by number, whose input needs no gradient.
+    fixed: set[int] = field(default_factory=set)
+    # Inputs that stand for other layers' results, and so get a gradient too.
+    sources: list[str] = field(default_factory=list)
+    about: str = ""
+
+    def parameter(self, name: str, shape: Sizes, dtype: str = "float32") -> Any:
+        self.parameters.append(name)
+        return cast_to(self.draft.input(name, TensorSpec(shape, "float32")), dtype)
+
+
+def max_pool(op: MaxPool, x: Value) -> Any:
+    """The vector unit cannot compare 8-bit floats, so those are pooled in float16."""
+    return cast_to(op(cast_to(x, "float16") if SIZES[x.dtype] == 1 else x)[0], x.dtype)
+
+
+def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
+    draft = model.draft
+    buffers, seeds = list(draft.outputs), {}
+    if model.scored:
+        count = sum(name.startswith("input") for name in draft.inputs)
+        draft.outputs["loss"] = _loss(draft, model.results, count).name
+        with draft.within("loss", "backward"):
+            seeds["loss"] = draft.apply(Fill((), 1, "float32"))[0]
+    else:
+        for number, result in enumerate(model.results):
+            draft.outputs[f"output{number}"] = result.name
+            seeds[f"output{number}"] = draft.input(f"grad.output{number}", result.spec)
+    gradients = add_backward(draft, seeds, [*model.parameters, *model.sources])  # type: ignore[arg-type]
+    finish_step(draft, gradients, dict.fromkeys(model.parameters, optimiser), buffers)
+    update = optimiser.label if optimiser else "no optimiser"
+    draft.about = ", ".join(filter(None, (model.about, f"training step with {update}")))
+    return draft
+
+
+def _loss(draft: Draft, results: Sequence[Value], taken: int) -> Value:
+    """The cross-entropy of each result against labels, which are the inputs after those `taken`."""
+    losses = []
+    with draft.within("loss"):
+        for number, scores in enumerate(results, taken):
+            # Classes follow the batch in an image, and come last in a sequence.
+            if len(scores.shape) < 4:
+                scores = Reshape((prod(scores.shape[:-1]), *(scores.shape[-1:] or (1,))))(scores)
+            shape = scores.shape[:1] + scores.shape[2:]
+            labels = draft.input(f"input{number}", TensorSpec(shape, "int64"))
+            losses.append(CrossEntropy()(cast_to(scores, "float32"), labels))
+        total: Value = reduce(Add(), losses)
+    return total

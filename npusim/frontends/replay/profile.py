@@ -1,0 +1,98 @@
+"""Reading the profiler's kernel_details.csv and op_summary*.csv."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from npusim.base import limits
+from npusim.base.csvfile import column_name, read_rows, whole_number
+from npusim.base.errors import ArgumentError, shown
+from npusim.base.files import PathLike
+
+_ALIASES = {
+    "op_name": "name",
+    "op_type": "type",
+    "task_duration_us": "duration_us",
+    "block_num": "block_dim",
+}
+_REQUIRED = {"type": "Type", "duration_us": "Duration(us)", "input_shapes": "Input Shapes"}
+
+
+class Stored(NamedTuple):
+    """A tensor as the profile records it."""
+
+    shape: tuple[int, ...]  # of its storage
+    dtype: str
+    format: str
+
+
+class Launch(NamedTuple):
+    line: int
+    name: str
+    type: str
+    time_us: float
+    cores: int
+    hf32: bool
+    inputs: tuple[Stored, ...]
+    outputs: tuple[Stored, ...]
+
+
+def read_profile(path: PathLike) -> Iterator[Launch]:
+    columns: list[str] = []
+    line = 1
+    for count, (line, cells) in enumerate(read_rows(path, limits.PROFILE_FILE_BYTES)):
+        if columns:
+            try:
+                yield _launch(line, dict(zip(columns, cells, strict=False)))
+            except ArgumentError as error:
+                raise ArgumentError(f"{path}, line {line}: {error}") from None
+            continue
+        names = [_ALIASES.get(name, name) for name in map(column_name, cells)]
+        missing = [title for name, title in _REQUIRED.items() if name not in names]
+        if not missing:
+            columns = names
+        elif len(missing) < len(_REQUIRED) or count > 10:
+            raise ArgumentError(
+                f"{path}, line {line}: the header lacks {', '.join(missing)}; profile with shapes "
+                "recorded"
+            )
+    if not columns:
+        raise ArgumentError(
+            f"{path}, line {line}: there is no header with {', '.join(_REQUIRED.values())}"
+        )
+
+
+def _launch(line: int, row: Mapping[str, str]) -> Launch:
+    duration = row.get("duration_us", "")
+    digits = re.sub(r"[\s']", "", duration)
+    if "," in digits and "." in digits:  # the first of the two groups the thousands
+        digits = digits.replace(min(",.", key=digits.index), "")
+    if not re.fullmatch(r"\d{1,15}([.,]\d*)?([eE][+-]?\d\d?)?", digits):
+        raise ArgumentError(
+            f"the duration is {shown(duration)}, but must be a number of microseconds"
+        )
+    hf32 = row.get("hf32_eligible", "").lower() in ("yes", "true", "1")
+    time, cores = float(digits.replace(",", ".")), whole_number(row.get("block_dim", "")) or 0
+    return Launch(
+        line,
+        row.get("name", ""),
+        row.get("type", ""),
+        time,
+        cores,
+        hf32,
+        _tensors(row, "input"),
+        _tensors(row, "output"),
+    )
+
+
+def _tensors(row: Mapping[str, str], side: str) -> tuple[Stored, ...]:
+    shapes, dtypes, formats = (
+        row.get(f"{side}_{part}", "").strip("\"' ").upper().split(";")
+        for part in ("shapes", "data_types", "formats")
+    )
+    if not all(re.fullmatch(r"[\d, ]{0,200}", shape) for shape in shapes):
+        return ()  # N/A, or dynamic
+    return tuple(
+        Stored(tuple(map(int, re.findall(r"\d+", shape))), dtype.strip(), format.strip())
+        for shape, dtype, format in zip(shapes, dtypes, formats, strict=False)
+    )

@@ -1,0 +1,64 @@
+"""A table's layers as a graph. A layer reads the one above it, where the shapes allow that."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+from npusim import ops
+from npusim.isa.dtypes import SIZES
+from npusim.isa.spec import TensorSpec
+from npusim.ops.op import Op, Value
+from npusim.ops.operators.basic import cast_to
+from npusim.ops.strides import Sizes
+
+from .model import Model, max_pool
+
+
+class TableLayer(NamedTuple):
+    name: str
+    op: Op
+    dtype: str
+    x: Sizes
+    w: Sizes  # none for a pool
+    bias: int  # its length, or 0
+    dx: bool
+
+    @property
+    def result(self) -> Sizes:
+        dtype = self.dtype if SIZES[self.dtype] > 1 else "float16"
+        spec = self.op.infer(*(TensorSpec(shape, dtype) for shape in (self.x, self.w) if shape))[0]
+        assert spec is not None
+        return spec.shape
+
+
+def table_model(layers: Sequence[TableLayer]) -> Model:
+    """A table has no loss: each run of layers that fit together gets its gradient as an input."""
+    model, last = Model(scored=False), None
+    for number, layer in enumerate(layers):
+        model.draft.layer = layer.name
+        model.fixed.update(() if layer.dx else (number,))
+        if last and layer.dx and _follows(last.shape, layer.x):
+            x = cast_to(last if last.shape == layer.x else ops.Reshape(layer.x)(last), layer.dtype)
+            model.results.pop()
+        else:
+            x = model.draft.input(f"input{len(model.results)}", TensorSpec(layer.x, layer.dtype))
+            model.sources += [x.name] if layer.dx and number else []
+        last = _apply(model, layer, x, number)
+        model.results.append(last)
+    return model
+
+
+def _follows(result: Sizes, x: Sizes) -> bool:
+    return x in (result, (result[0], prod(result[1:])))
+
+
+def _apply(model: Model, layer: TableLayer, x: Value, number: int) -> Value:
+    if isinstance(layer.op, ops.MaxPool):
+        y: Value = max_pool(layer.op, x)
+        return y
+    name = (
+        layer.name if f"{layer.name}.weight" not in model.draft.specs else f"{layer.name}#{number}"
+    )
+    shapes = {"weight": layer.w, "bias": (layer.bias,)} if layer.bias else {"weight": layer.w}
+    y = layer.op(x, *(model.parameter(f"{name}.{k}", s, layer.dtype) for k, s in shapes.items()))
+    return y

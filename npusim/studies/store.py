@@ -1,0 +1,74 @@
+"""Finished points on disk, each named by a hash of all that its result depends on."""
+
+import hashlib
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from npusim.base.errors import ArgumentError
+from npusim.base.files import PathLike, as_path, read_bytes, write_text
+from npusim.isa.chip import Chip, parameters
+from npusim.ops.graph.network import Network
+from npusim.version import VERSION
+
+FORMAT_VERSION = 1
+OUTCOME = ("cycles", "time_us", "error")
+
+
+@cache
+def simulator_version() -> str:
+    """The release, and a hash of the code that decides cycles: a clone changes between releases."""
+    root, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted(
+        p for part in ("isa", "ops", "machine") for p in (root / part).rglob("*.py")
+    ):
+        digest.update(path.read_text("utf-8").encode())
+    digest.update((root / "running.py").read_text("utf-8").encode())
+    return f"{VERSION}+{digest.hexdigest()[:12]}"
+
+
+def network_digest(network: Network) -> str:
+    edges = network.nodes, network.state, network._outputs, network._orders
+    described = network.layers, network.fractal, network.fuse, edges
+    return hashlib.sha256(repr(described).encode()).hexdigest()
+
+
+def point_key(network: str, chip: Chip, l2: str) -> str:
+    return hashlib.sha256(
+        repr((simulator_version(), network, chip.name, parameters(chip), l2)).encode()
+    ).hexdigest()[:32]
+
+
+class Store:
+    def __init__(self, out: PathLike | None) -> None:
+        self.folder = None if out is None else as_path(out) / "points"
+        try:
+            if self.folder:
+                self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ArgumentError(
+                f"out is {out}, which cannot be a folder: {error.strerror}"
+            ) from None
+
+    def get(self, key: str) -> dict[str, Any] | None:
+        """The outcome, or None if the point is not there or its file is damaged."""
+        try:
+            kept = json.loads(read_bytes(self.folder / f"{key}.json", 2**20)) if self.folder else {}
+            return (
+                {name: kept[name] for name in OUTCOME}
+                if kept["version"] == FORMAT_VERSION
+                else None
+            )
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def put(self, key: str, point: dict[str, Any], outcome: dict[str, Any]) -> None:
+        if self.folder:
+            kept = {
+                "version": FORMAT_VERSION,
+                "npusim": simulator_version(),
+                "point": point,
+                **outcome,
+            }
+            write_text(self.folder / f"{key}.json", json.dumps(kept, default=str) + "\n")

@@ -1,0 +1,1 @@
+"""The vector compiler: from expressions over tensors to kernels for the vector cores."""

@@ -1,0 +1,239 @@
+"""The instructions of one step for one shape of tile."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+from npusim.isa.core import Core
+from npusim.isa.dtypes import SIZES
+from npusim.isa.instructions import Gather, Instruction, Scatter, Vdup, Vtranspose
+from npusim.isa.instructions.vector import MAX_REPEATS
+from npusim.isa.memory import Address
+from npusim.isa.spec import BLOCK, ceil_div
+
+from ..loops import chunks, strided_copy
+from .emit import Emitter, Loop, merged, turns
+from .forms import Form, Geometry
+from .schedule import Action, Step, Value
+from .space import Space, Tile
+
+
+def operand_name(number: int) -> str:
+    return f"t{number}"
+
+
+class Body:
+    """On the chip, whole rows are worked on, padding and all; only `valid` is reduced or stored."""
+
+    def __init__(self, emitter: Emitter, space: Space, geometry: Geometry, tile: Tile) -> None:
+        self.emit, self.space, self.geometry, self.tile = emitter, space, geometry, tile
+        self.shape = tile.shape
+
+    def reads_gaps(self, step: Step) -> bool:
+        """Whether it works on bytes that no load has written."""
+        forms = {value.form for _, value in step.loads} | {a.dst.form for a in step.actions}
+        geometry, shape = self.geometry, self.shape
+        return shape != self.tile.valid or any(
+            form.gap > 1
+            or geometry.rows(form, shape) > 1
+            and geometry.count(form, shape) != geometry.pitch(form, shape)
+            for form in forms
+        )
+
+    def transfer(
+        self, core: Core, number: int, form: Form, buffer: Address, offsets: Sequence[int]
+    ) -> None:
+        """Load or store an operand's tile. `offsets` are those of every operand in GM."""
+        space, moved = self.space, self.tile.moved[number]
+        operand, strides = space.formula.operands[number], space.strides[number]
+        nbytes = ((prod(moved[d] for d in form.inner) - 1) * form.gap + 1) * space.sizes[number]
+        ub, gm = self.geometry.strides(form, self.shape), _at(number, offsets)
+        stored = operand.term is not None
+        ends = (gm, buffer) if stored else (buffer, gm)
+        pairs = {d: (strides[d], ub[d]) if stored else (ub[d], strides[d]) for d in form.outer}
+        if operand.index is None:
+            strided_copy(core, *ends, nbytes, tuple((moved[d], *pairs[d]) for d in form.outer))
+            return
+        picks = space.strides[operand.index]
+        loops = sorted(merged((moved[d], (*pairs[d], picks[d])) for d in form.outer), reverse=True)
+        once: Loop = (1, (0, 0, 0))
+        picked = next((loop for loop in loops if loop[1][2]), once)
+        shared = next((loop for loop in loops if not loop[1][2]), once)
+        rest = [loop for loop in loops if loop is not picked and loop is not shared]
+        kind: type = Scatter if stored else Gather
+        for to, at, chooser in turns(rest, 3):
+            core.emit(
+                kind(
+                    dst=ends[0] + to,
+                    src=ends[1] + at,
+                    index=_at(operand.index, offsets) + chooser,
+                    index_dtype=space.formula.operands[operand.index].dtype,
+                    rows=operand.rows.size,
+                    row_stride=operand.rows.stride * space.sizes[number],
+                    nbytes=nbytes,
+                    count=shared[0],
+                    dst_stride=shared[1][0],
+                    src_stride=shared[1][1],
+                    repeats=picked[0],
+                    dst_step=picked[1][0],
+                    src_step=picked[1][1],
+                    index_step=picked[1][2],
+                    **({"atomic": operand.dtype} if operand.adds else {}),
+                )
+            )
+
+    def compute(self, step: Step, address: Callable[[Value], Address]) -> list[Instruction]:
+        found: list[Instruction] = []
+        for action in step.actions:
+            at = [address(value) for value in (action.dst, *action.args)]
+            scratch = [address(value) for value in action.scratch]
+            found += getattr(self, f"_{action.op}", self._arithmetic)(action, at, scratch)
+        return found
+
+    def _blocks(self, form: Form, *others: Form) -> int:
+        """The blocks of a row to work on: with its padding, if that lets rows join into one run."""
+        geometry, shape = self.geometry, self.shape
+        if geometry.rows(form, shape) == 1:
+            return ceil_div(geometry.count(form, shape) * SIZES[form.dtype], BLOCK)
+        same = [own for own in (form, *others) if own.kind == form.kind]
+        width = min(
+            geometry.pitch(own, shape)
+            if geometry.rows(own, shape) > 1
+            else geometry.count(own, shape)
+            for own in same
+        )
+        return ceil_div(width * SIZES[form.dtype], BLOCK)
+
+    def _loops(self, action: Action) -> list[Loop]:
+        forms = [value.form for value in (action.dst, *action.args)]
+        strides = [self.geometry.strides(form, self.shape) for form in forms]
+        lanes = tuple(BLOCK * (form.kind == forms[0].kind) for form in forms)
+        rows = [(self.shape[d], tuple(own.get(d, 0) for own in strides)) for d in forms[0].outer]
+        return [(self._blocks(*forms), lanes), *rows]
+
+    def _arithmetic(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        scalar = None if action.detail is None else float(action.detail)
+        dtype = action.dst.form.dtype
+        return self.emit.arithmetic(action.op, dtype, at, self._loops(action), scalar)
+
+    def _copy(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        return self.emit.copy(at[0], at[1], self._loops(action))
+
+    def _fill(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        dtype = action.dst.form.dtype
+        return self.emit.fill(at[0], float(action.detail), dtype, self._loops(action))
+
+    def _select(self, action: Action, at: list[Address], bits: list[Address]) -> list[Instruction]:
+        dtypes = action.args[0].form.dtype, action.dst.form.dtype
+        return self.emit.select(action.detail, dtypes, at, bits[0], self._loops(action))
+
+    def _cast(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        form, geometry = action.dst.form, self.geometry
+        rows = geometry.rows(form, self.shape)
+        count = rows * (geometry.pitch if rows > 1 else geometry.count)(form, self.shape)
+        old = action.args[0].form.dtype
+        return self.emit.cast(at[0], at[1], form.dtype, old, count, action.detail)
+
+    def _row_bytes(self, form: Form) -> int:
+        return self.geometry.pitch(form, self.shape) * SIZES[form.dtype]
+
+    def _turn(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        """Between bursts and lanes, either way."""
+        new, old, geometry = action.dst.form, action.args[0].form, self.geometry
+        rows, cols = geometry.count(new, self.shape), geometry.count(old, self.shape)
+        dst_stride, src_stride = self._row_bytes(new), self._row_bytes(old)
+        return [
+            Vtranspose(
+                at[0],
+                at[1],
+                new.dtype,
+                rows=rows,
+                cols=cols,
+                dst_stride=dst_stride,
+                src_stride=src_stride,
+                repeats=geometry.rows(old, self.shape) // rows,
+                dst_step=cols * dst_stride,
+                src_step=rows * src_stride,
+            )
+        ]
+
+    def _spread(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        raw, geometry = action.args[0].form, self.geometry
+        count, rows = geometry.count(raw, self.shape), geometry.rows(raw, self.shape)
+        return self.emit.spread(at[0], at[1], raw.dtype, count, rows, self._row_bytes(raw))
+
+    def _pack(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        """The first element of each block, side by side."""
+        raw = action.dst.form
+        count = self.geometry.count(raw, self.shape)
+        return [
+            Vtranspose(
+                at[0],
+                at[1],
+                raw.dtype,
+                rows=count,
+                cols=1,
+                dst_stride=0,
+                src_stride=BLOCK,
+                repeats=self.geometry.rows(raw, self.shape),
+                dst_step=self._row_bytes(raw),
+                src_step=count * BLOCK,
+            )
+        ]
+
+    def _pad(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        """Zeros in a fractal's padding."""
+        form, valid, moved = action.dst.form, self.tile.valid, self.tile.moved[action.detail]
+        strides, (lane,) = self.geometry.strides(form, self.shape), form.inner
+        blocks = ceil_div(moved[lane] * SIZES[form.dtype], BLOCK)
+        found: list[Instruction] = []
+        for short in (digit for digit in form.outer if valid[digit] < moved[digit]):
+            loops: list[Loop] = [
+                (moved[d] - valid[d] * (d == short), (strides[d],)) for d in form.outer
+            ]
+            start = at[0] + valid[short] * strides[short]
+            found += self.emit.fill(start, 0, form.dtype, [(blocks, (BLOCK,)), *loops])
+        if valid[lane] < moved[lane]:
+            step, skip = self._row_bytes(form), valid[lane]
+            found += [
+                Vdup(
+                    at[0] + part.start * step,
+                    0,
+                    form.dtype,
+                    blocks,
+                    len(part),
+                    BLOCK,
+                    step,
+                    0,
+                    skip,
+                )
+                for part in chunks(self.geometry.rows(form, self.shape), MAX_REPEATS)
+            ]
+        return found
+
+    def _reduce(
+        self, action: Action, at: list[Address], scratch: list[Address]
+    ) -> list[Instruction]:
+        (dst, src), source, form = at, action.args[0].form, action.dst.form
+        op, valid, found = action.detail, self.tile.valid, []
+        strides = self.geometry.strides(source, self.shape)
+        kept = [(self.shape[digit], strides[digit]) for digit in form.outer]
+        nest = merged((valid[d], (strides[d],)) for d in source.outer if d not in form.outer)
+        folded = [(count, stride) for count, (stride,) in nest]
+        lanes = (self._blocks(source), BLOCK)
+        while folded:
+            count, stride = folded.pop()
+            while count > 1:
+                others = [*folded, *kept, lanes]
+                found += self.emit.fold(op, form.dtype, scratch[0], src, (count, stride), others)
+                src, count = scratch[0], ceil_div(count, 2)
+        if source.kind != form.kind:
+            count = valid[source.inner[0]]
+            return found + self.emit.across(op, form.dtype, dst, src, count, kept, scratch)
+        dense = self.geometry.strides(form, self.shape)
+        loops: list[Loop] = [(self.shape[d], (dense[d], strides[d])) for d in form.outer]
+        blocks = self._blocks(form, source)
+        return found + self.emit.copy(dst, src, [(blocks, (BLOCK, BLOCK)), *loops])
+
+
+def _at(number: int, offsets: Sequence[int]) -> Address:
+    return Address(operand_name(number), offsets[number])

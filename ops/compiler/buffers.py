@@ -1,0 +1,85 @@
+"""Where a schedule's values are in UB. A temporary's buffer is used again once it is dead."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from npusim.isa.dtypes import SIZES
+
+from ..strides import Sizes
+from .forms import Form, Geometry
+from .schedule import Schedule, Step, Value
+
+_NOT_IN_PLACE = ("cast", "copy", "turn", "spread", "pack", "reduce")
+
+
+class Places(NamedTuple):
+    """The offset of each value within its queue's buffer, or within the rest of UB."""
+
+    offsets: dict[Value, int]
+    loaded: int  # bytes of a buffer of the queue in
+    stored: int
+    other: int
+
+
+class Buffers:
+    def __init__(self, schedule: Schedule) -> None:
+        self.steps = schedule.steps
+        self.slots: list[Form] = []
+        self.slot_of: dict[Value, int] = {}
+        self._temporaries: dict[object, list[int]] = defaultdict(list)
+        for step in self.steps:
+            self._assign(step)
+
+    def _assign(self, step: Step) -> None:
+        last = {arg: place for place, action in enumerate(step.actions) for arg in action.args}
+        busy: set[int] = set()
+        for place, action in enumerate(step.actions):
+            dying = [a for a in action.args if a.home == "temporary" and last[a] == place]
+            # A reduction folds its source in place; an element-wise op writes over an operand.
+            heir = action.scratch[0] if action.op == "reduce" else action.dst
+            if heir.home == "temporary" and (
+                heir is not action.dst or action.op not in _NOT_IN_PLACE
+            ):
+                for arg in dying:
+                    if arg.form == heir.form and heir not in self.slot_of:
+                        self.slot_of[heir] = self.slot_of[arg]
+            for value in (action.dst, *action.scratch):
+                if value.home in ("temporary", "kept") and value not in self.slot_of:
+                    self.slot_of[value] = self._slot(value, busy)
+                    busy.add(self.slot_of[value])
+            ended = {self.slot_of[value] for value in (*dying, *action.scratch)}
+            busy -= ended - {self.slot_of.get(action.dst)}
+
+    def _slot(self, value: Value, busy: set[int]) -> int:
+        form = value.form
+        alike = self._temporaries[form.kind, frozenset(form.outer), form.inner, form.gap]
+        if value.home == "temporary":
+            for slot in alike:
+                if slot not in busy:
+                    self.slots[slot] = max(self.slots[slot], form, key=lambda f: SIZES[f.dtype])
+                    return slot
+            alike.append(len(self.slots))
+        self.slots.append(form)
+        return len(self.slots) - 1
+
+    def footprint(self, geometry: Geometry, shape: Sizes) -> tuple[int, int]:
+        """The bytes of one buffer of each queue together, and of all the rest."""
+        nbytes = geometry.nbytes
+        loaded = max(sum([nbytes(v.form, shape) for _, v in step.loads]) for step in self.steps)
+        stored = max(sum([nbytes(v.form, shape) for _, v in step.stores]) for step in self.steps)
+        return loaded + stored, sum([nbytes(form, shape) for form in self.slots])
+
+    def places(self, geometry: Geometry, shape: Sizes) -> Places:
+        starts = [0]
+        for form in self.slots:
+            starts.append(starts[-1] + geometry.nbytes(form, shape))
+        offsets = {value: starts[slot] for value, slot in self.slot_of.items()}
+        queued = [0, 0]
+        for step in self.steps:
+            for side, moves in enumerate((step.loads, step.stores)):
+                used = 0
+                for _, value in moves:
+                    offsets[value] = used
+                    used += geometry.nbytes(value.form, shape)
+                queued[side] = max(queued[side], used)
+        return Places(offsets, queued[0], queued[1], starts[-1])

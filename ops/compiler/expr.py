@@ -1,0 +1,298 @@
+"""Expressions over tensors: element-wise maths, broadcasts, reductions and views.
+
+Arithmetic is done in float32, or in int32 if no float takes part. `to` rounds to a stored type.
+"""
+
+from collections.abc import Callable, Sequence
+from math import inf, prod
+from typing import Any, TypeAlias
+
+from npusim.base.errors import ArgumentError
+from npusim.isa.dtypes import FLOATS
+
+from ..strides import Sizes
+from .access import Access
+
+Like: TypeAlias = "Expr | float"
+Axes = int | Sequence[int] | None
+_WITH_SCALAR = ("add", "mul", "max", "min")
+_IDENTITIES = {
+    "float32": {"sum": 0.0, "max": -inf, "min": inf},
+    "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
+}
+
+
+class Expr:
+    """A node. Two nodes are the same only if they are one object."""
+
+    __slots__ = ("args", "detail", "dtype", "op", "shape")
+
+    def __init__(
+        self, op: str, args: tuple["Expr", ...], shape: Sizes, dtype: str, detail: Any = None
+    ) -> None:
+        self.op = op
+        self.args = args
+        self.shape = shape
+        self.dtype = dtype
+        self.detail = detail
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    def wide(self) -> "Expr":
+        """In the type that arithmetic on it is done in."""
+        return self.to("float32" if self.is_float else "int32")
+
+    def to(self, dtype: str) -> "Expr":
+        if dtype == self.dtype:
+            return self
+        if self.op == "const" and dtype in _IDENTITIES:
+            return constant(self.detail, dtype)
+        if self.op == "compare":
+            kind = "int32" if dtype in ("int32", "int64") else "float32"
+            return where(self, constant(1, kind), constant(0, kind)).to(dtype)
+        if dtype == "bool":
+            return self.ne(0)
+        source = self
+        if self.dtype not in _IDENTITIES and dtype not in _IDENTITIES:
+            source = self.wide()
+        if source.dtype == "int32" and dtype in FLOATS and dtype != "float32":
+            source = source.to("float32")
+        if source.dtype == "int32" and dtype in ("int8", "uint8"):
+            source = source & 0xFF  # on its way through float16 it could not wrap
+        if source.is_float and dtype == "int32":
+            source = source.to("float32")
+        return Expr("cast", (source,), self.shape, dtype, "")
+
+    def __add__(self, other: Like) -> "Expr":
+        return binary("add", self, other)
+
+    def __sub__(self, other: Like) -> "Expr":
+        return binary("sub", self, other) if isinstance(other, Expr) else self + -other
+
+    def __rsub__(self, other: float) -> "Expr":
+        return binary("sub", other, self)
+
+    def __mul__(self, other: Like) -> "Expr":
+        return binary("mul", self, other)
+
+    def __truediv__(self, other: Like) -> "Expr":
+        return binary("div", self.to("float32"), other)
+
+    def __rtruediv__(self, other: float) -> "Expr":
+        return binary("div", other, self.to("float32"))
+
+    def __neg__(self) -> "Expr":
+        return self * -1
+
+    def __abs__(self) -> "Expr":
+        return unary("abs", self.wide())
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __and__(self, other: Like) -> "Expr":
+        if self.dtype == "bool" and isinstance(other, Expr) and other.dtype == "bool":
+            return (self.to("float32") * other).ne(0)
+        return binary("and", self, other)
+
+    def __or__(self, other: Like) -> "Expr":
+        if self.dtype == "bool" and isinstance(other, Expr) and other.dtype == "bool":
+            return (self.to("float32") + other).ne(0)
+        return binary("or", self, other)
+
+    def __xor__(self, other: Like) -> "Expr":
+        if self.dtype == "bool" and isinstance(other, Expr) and other.dtype == "bool":
+            return self.ne(other)
+        return (self | other) - (self & other)
+
+    def __invert__(self) -> "Expr":
+        return self.eq(0) if self.dtype == "bool" else unary("not", self.wide())
+
+    def __lshift__(self, bits: int) -> "Expr":
+        return unary("shl", self.wide(), bits)
+
+    def __rshift__(self, bits: int) -> "Expr":
+        return unary("shr", self.wide(), bits)
+
+    def eq(self, other: Like) -> "Expr":
+        return compare("eq", self, other)
+
+    def ne(self, other: Like) -> "Expr":
+        return compare("ne", self, other)
+
+    def __lt__(self, other: Like) -> "Expr":
+        return compare("lt", self, other)
+
+    def __le__(self, other: Like) -> "Expr":
+        return compare("le", self, other)
+
+    def __gt__(self, other: Like) -> "Expr":
+        return compare("gt", self, other)
+
+    def __ge__(self, other: Like) -> "Expr":
+        return compare("ge", self, other)
+
+    def __bool__(self) -> bool:
+        raise ArgumentError("an expression has no value until it runs; use where(...), not if")
+
+    def sum(self, axes: Axes = None) -> "Expr":
+        """Over `axes`, or over all. They stay, with size 1."""
+        return self._reduce("sum", axes)
+
+    def max(self, axes: Axes = None) -> "Expr":
+        return self._reduce("max", axes)
+
+    def min(self, axes: Axes = None) -> "Expr":
+        return self._reduce("min", axes)
+
+    def mean(self, axes: Axes = None) -> "Expr":
+        count = self.count(axes)
+        return self.to("float32").sum(axes) / count
+
+    def count(self, axes: Axes = None) -> int:
+        return prod(self.shape[axis] for axis in self._axes(axes))
+
+    def _axes(self, axes: Axes) -> Sizes:
+        given = range(self.rank) if axes is None else (axes,) if isinstance(axes, int) else axes
+        return tuple(sorted(axis % self.rank for axis in given)) if self.rank else ()
+
+    def _reduce(self, op: str, axes: Axes) -> "Expr":
+        source, over = self.wide(), self._axes(axes)
+        shape = tuple(1 if axis in over else size for axis, size in enumerate(self.shape))
+        if shape == self.shape:
+            return source
+        if not self.size:
+            return constant(identity(op, source.dtype), source.dtype).expand(shape)
+        return Expr("reduce", (source,), shape, source.dtype, op)
+
+    def expand(self, shape: Sequence[int]) -> "Expr":
+        if tuple(shape) == self.shape:
+            return self
+        return Expr("expand", (self,), broadcast(self.shape, tuple(shape)), self.dtype)
+
+    def reshape(self, shape: Sequence[int]) -> "Expr":
+        if tuple(shape) == self.shape:
+            return self
+        if squeezed(shape) == squeezed(self.shape):
+            source = self.args[0] if self.op == "squeeze" else self
+            if source.shape == tuple(shape):
+                return source
+            return Expr("squeeze", (source,), tuple(shape), self.dtype)
+        return self._view(shape, lambda old: old.reshape(shape))
+
+    def permute(self, order: Sequence[int]) -> "Expr":
+        if list(order) == sorted(order):
+            return self
+        return self._view([self.shape[axis] for axis in order], lambda old: old.permute(order))
+
+    def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Expr":
+        part, place = range(start, stop, step), axis % self.rank
+        if part == range(self.shape[place]):
+            return self
+        shape = (*self.shape[:place], len(part), *self.shape[place + 1 :])
+        return self._view(shape, lambda old: old.slice(place, part))
+
+    def dense(self) -> "Expr":
+        """The same values, stored in the order of the axes."""
+        return self._view(self.shape, Access.dense)
+
+    def _view(self, shape: Sequence[int], change: Callable[[Access], Access | None]) -> "Expr":
+        """Only what is in GM can be seen another way, so anything else is stored first."""
+        return Expr("view", (self,), tuple(shape), self.dtype, change)
+
+    def take(self, axis: int, index: "Expr") -> "Expr":
+        """The elements at `index` along an axis. The index has the same rank, and broadcasts."""
+        place = axis % self.rank
+        shape = broadcast((*self.shape[:place], 1, *self.shape[place + 1 :]), index.shape)
+        if prod(shape) and not self.shape[place]:
+            raise ArgumentError(f"axis {axis} of shape {self.shape} is empty, so no index fits it")
+        index = index if index.dtype == "int64" else index.to("int32")
+        return Expr("take", (self, index), shape, self.dtype, place)
+
+
+def load(source: Access) -> Expr:
+    return Expr("load", (), source.shape, source.dtype, source)
+
+
+def constant(value: float, dtype: str | None = None) -> Expr:
+    kind = dtype or ("float32" if isinstance(value, float) else "int32")
+    if kind == "int32":  # the nearest that it can hold, so that comparisons come out right
+        value = int(min(max(value, -(2**31)), 2**31 - 1))
+    return Expr("const", (), (), kind, float(value))
+
+
+def full(shape: Sequence[int], value: float, dtype: str) -> Expr:
+    return constant(value, "float32" if dtype in FLOATS else "int32").to(dtype).expand(shape)
+
+
+def identity(op: str, dtype: str) -> float:
+    return _IDENTITIES[dtype][op]
+
+
+def squeezed(shape: Sequence[int]) -> Sizes:
+    return tuple(size for size in shape if size != 1)
+
+
+def broadcast(*shapes: Sizes) -> Sizes:
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ArgumentError(
+                    f"the shapes {' and '.join(map(str, shapes))} do not broadcast: from the last "
+                    "axis on, sizes must be equal or 1"
+                )
+    return tuple(result)
+
+
+def _alike(*values: Like) -> list[Expr]:
+    """The values in the one type that arithmetic on them is done in."""
+    exprs = [value if isinstance(value, Expr) else constant(value) for value in values]
+    kind = "float32" if any(expr.is_float for expr in exprs) else "int32"
+    return [
+        value.to(kind) if isinstance(value, Expr) else constant(value, kind) for value in values
+    ]
+
+
+def unary(op: str, x: Expr, scalar: float | None = None) -> Expr:
+    return Expr(op, (x,), x.shape, x.dtype, None if scalar is None else repr(float(scalar)))
+
+
+def binary(op: str, left: Like, right: Like) -> Expr:
+    a, b = _alike(left, right)
+    if op in ("and", "or") and a.is_float:
+        raise ArgumentError("bitwise ops take integers and booleans, not floats")
+    if op in _WITH_SCALAR and a.op == "const":
+        a, b = b, a
+    if op in _WITH_SCALAR and b.op == "const":
+        return a if (op, b.detail) == ("mul", 1) else unary(op + "s", a, b.detail)
+    return Expr(op, (a, b), broadcast(a.shape, b.shape), a.dtype)
+
+
+def compare(mode: str, left: Like, right: Like) -> Expr:
+    a, b = _alike(left, right)
+    return Expr("compare", (a, b), broadcast(a.shape, b.shape), "bool", mode)
+
+
+def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:
+    test = condition if condition.op == "compare" else condition.to("float32").ne(0)
+    x, y = _alike(chosen, otherwise)
+    shape = broadcast(test.shape, x.shape, y.shape)
+    return Expr("select", (*test.args, x, y), shape, x.dtype, test.detail)
+
+
+def rounded(x: Expr, rounding: str) -> Expr:
+    """To a whole number: "nearest", "floor", "ceil" or "trunc"."""
+    return Expr("cast", (x.wide(),), x.shape, "float32", rounding) if x.is_float else x

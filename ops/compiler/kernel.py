@@ -1,0 +1,198 @@
+"""A planned formula as a kernel: each core's loops, with the queues that overlap their steps."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import prod
+from typing import cast
+
+from npusim.isa.code import Code
+from npusim.isa.core import Core
+from npusim.isa.instructions import Barrier, Instruction
+from npusim.isa.memory import Address
+from npusim.isa.spec import BLOCK, ceil_div
+from npusim.isa.stream import Item, Repeat, unrolled
+
+from ..loops import chunk, like_cores, unravel
+from ..strides import Sizes
+from .body import Body, operand_name
+from .emit import Emitter
+from .layout import Layout
+from .schedule import Step, Value
+from .space import Piece, Tile
+
+Place = tuple[Sequence[int], tuple[Piece, ...]]  # each operand's offset in GM; each dim's piece
+_LEAST_TURNS = 4  # a shorter loop is written out
+
+
+def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
+    kernel = _Kernel(layout, share, tile)
+    cores, space = prod(kernel.parts), layout.space
+
+    def looped(core: int) -> list[Item]:
+        return _CoreProgram(kernel, core).items()
+
+    @cache
+    def groups() -> list[list[int]]:
+        return like_cores(tuple(map(len, kernel.ranges(core))) for core in range(cores))
+
+    shape = space.largest(tile)
+    tiling = {
+        "lanes": shape[layout.lane],
+        "rows": prod(shape) // shape[layout.lane],
+        "passes": sum(bool(within.actions) for _, within in kernel.schedule.passes) or 1,
+        "split": prod(n for n, dim in zip(kernel.parts, space.dims, strict=True) if dim.reduced),
+    }
+    return Code(
+        name,
+        "vector",
+        cores,
+        stream=lambda core: unrolled(looped(core)),
+        groups=groups,
+        tiling=tiling,
+        tiles=prod(map(ceil_div, share, tile)) * tiling["passes"],
+        looped=looped,
+    )
+
+
+class _Kernel:
+    """What the cores have in common."""
+
+    def __init__(self, layout: Layout, share: Sizes, tile: Sizes) -> None:
+        self.layout, self.share, self.tile, self.space = layout, share, tile, layout.space
+        self.parts = list(map(ceil_div, layout.everything, share))
+        self.schedule, buffers = layout.schedule(tile, share)
+        self.places = buffers.places(layout.geometry, self.space.largest(tile))
+        self.emitter = Emitter(layout.chip)
+        self.computed = cache(self._computed)
+
+    def ranges(self, core: int) -> list[range]:
+        places = zip(self.space.dims, self.share, unravel(core, self.parts), strict=True)
+        return [chunk(dim.size, n * dim.units[0], index) for dim, n, index in places]
+
+    def body(self, tile: Tile) -> Body:
+        return Body(self.emitter, self.space, self.layout.geometry, tile)
+
+    def _computed(self, step: Step, tile: Tile, starts: Sizes) -> tuple[list[Instruction], bool]:
+        """A step's vector instructions, and whether they read gaps. `starts`: in, out, the rest."""
+        homes = {"in": starts[0], "out": starts[1]}
+
+        def address(value: Value) -> Address:
+            return Address("ub", homes.get(value.home, starts[2]) + self.places.offsets[value])
+
+        body = self.body(tile)
+        return body.compute(step, address), body.reads_gaps(step)
+
+
+class _CoreProgram:
+    def __init__(self, kernel: _Kernel, index: int) -> None:
+        self.kernel, self.index, self.ranges = kernel, index, kernel.ranges(index)
+        self.core, places, depth = Core(kernel.layout.chip), kernel.places, kernel.layout.depth
+        self.stream = cast(list[Item], self.core.stream)
+        self.loads = self.core.queue("ub", places.loaded, "mte2", "vector", depth)
+        self.stores = self.core.queue("ub", places.stored, "vector", "mte3", depth)
+        self.rest = self.core.alloc("ub", places.other)
+        self.reads_gaps = False
+
+    def items(self) -> list[Item]:
+        kernel, space = self.kernel, self.kernel.space
+        inner = kernel.schedule.outline.inner
+        order = dict.fromkeys(space.dim_of[d] for d in (*kernel.layout.order, kernel.layout.lane))
+        first = (
+            next(d.pieces(r, n))[2]
+            for d, r, n in zip(space.dims, self.ranges, kernel.tile, strict=True)
+        )
+        start: Place = self._offsets(), tuple(first)
+
+        def passes(place: Place) -> None:
+            for before, within in kernel.schedule.passes:
+                self._step(before, place)
+                if within.actions:
+                    dims = [dim for dim in order if dim in inner]
+                    self._nest(dims, place, lambda at, step=within: self._step(step, at))  # type: ignore[misc]
+
+        self.loads.prime()
+        self.stores.prime()
+        self._step(kernel.schedule.setup, start)
+        self._nest([dim for dim in order if dim not in inner], start, passes)
+        self.loads.drain()
+        self.stores.drain()
+        return self._clearing() + self.stream if self.reads_gaps else self.stream
+
+    def _offsets(self) -> list[int]:
+        space, part = self.kernel.space, 0
+        places = zip(
+            space.dims, self.kernel.parts, unravel(self.index, self.kernel.parts), strict=True
+        )
+        for dim, parts, place in places:
+            part = part * parts + place if dim.reduced else part
+        operands = zip(space.formula.operands, space.sizes, strict=True)
+        return [(operand.offset + part * operand.part) * size for operand, size in operands]
+
+    def _clearing(self) -> list[Item]:
+        """Zeros for the gaps between rows. Only those of the loads' buffers hold the loads up."""
+        places, fill = self.kernel.places, self.kernel.emitter.fill
+        loaded, end = self.kernel.layout.depth * places.loaded, self.rest.offset + places.other
+        first, second = (
+            fill(Address("ub", low), 0, "float32", [((high - low) // BLOCK, (BLOCK,))])
+            if high > low
+            else []
+            for low, high in ((0, loaded), (loaded, end))
+        )
+        return [*first, Barrier(), *second]
+
+    def _nest(self, dims: Sequence[int], place: Place, body: Callable[[Place], None]) -> None:
+        if not dims:
+            body(place)
+            return
+        number, (offsets, pieces) = dims[0], place
+        dim, tile = self.kernel.space.dims[number], self.kernel.tile[number]
+        for start, turns, piece in dim.pieces(self.ranges[number], tile):
+            chosen = (*pieces[:number], piece, *pieces[number + 1 :])
+
+            def turn(count: int, start: int = start, chosen: tuple[Piece, ...] = chosen) -> None:
+                further = dim.offsets(start + count * tile * dim.units[0])
+                self._nest(dims[1:], (list(map(int.__add__, offsets, further)), chosen), body)
+
+            self._repeat(turns, [tile * stride for stride in dim.strides[0]], turn)
+
+    def _repeat(self, turns: int, steps: Sequence[int], turn: Callable[[int], None]) -> None:
+        """A loop whose body is as many turns as bring the queues round to the same buffers."""
+        done = 0
+        if turns >= _LEAST_TURNS:
+            start, phase, period = len(self.stream), self._phase(), 0
+            while not period or self._phase() != phase:
+                turn(period)
+                period += 1
+            moves = {operand_name(n): step * period for n, step in enumerate(steps) if step}
+            self.stream[start:] = [Repeat(tuple(self.stream[start:]), turns // period, moves)]
+            done = turns - turns % period
+        for count in range(done, turns):
+            turn(count)
+
+    def _phase(self) -> tuple[int, int]:
+        return self.loads.pushed % self.loads.depth, self.stores.pushed % self.stores.depth
+
+    def _step(self, step: Step, place: Place) -> None:
+        kernel, (offsets, pieces) = self.kernel, place
+        tile = kernel.space.tile(pieces)
+        body, within = kernel.body(tile), kernel.places.offsets
+        loaded = stored = self.rest
+        if step.loads:
+            with self.loads.write() as buffer:
+                for number, value in step.loads:
+                    body.transfer(self.core, number, value.form, buffer + within[value], offsets)
+            loaded = self.loads.pop()
+        if step.stores:
+            stored = self.stores.alloc()
+        computed, gaps = kernel.computed(
+            step, tile, (loaded.offset, stored.offset, self.rest.offset)
+        )
+        self.stream += computed
+        self.reads_gaps |= gaps
+        if step.loads:
+            self.loads.free()
+        if step.stores:
+            self.stores.push()
+            with self.stores.read() as buffer:
+                for number, value in step.stores:
+                    body.transfer(self.core, number, value.form, buffer + within[value], offsets)

@@ -1,0 +1,214 @@
+"""One way to lay a formula's tiles out in UB, with the largest tile that fits and what it costs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from math import gcd, inf, prod
+
+from npusim.isa.chip import Chip, per_cycle
+from npusim.isa.core import Core
+from npusim.isa.memory import Address
+from npusim.isa.spec import ceil_div
+
+from ..loops import balanced
+from ..strides import Sizes
+from .body import Body
+from .buffers import Buffers
+from .emit import Emitter
+from .forms import Geometry
+from .formula import stages
+from .schedule import Outline, Schedule, Step
+from .space import Space
+
+Fits = Callable[[Sizes], bool]
+_LONG_BURST = 4  # L2 lines
+
+
+def streamed(space: Space) -> list[int]:
+    """The operands that make most of the traffic, the largest first."""
+    indices = {operand.index for operand in space.formula.operands}
+    sizes = {
+        number: prod(space.radices[digit] for digit in digits)
+        for number, digits in enumerate(space.varying)
+        if number not in indices
+    }
+    largest = sorted(sizes, key=lambda number: -sizes[number])
+    return [number for number in largest if 4 * sizes[number] >= sizes[largest[0]]]
+
+
+class Layout:
+    """`order` has the digits other than the lanes', the outermost first.
+
+    A tile, and a core's share, are counts of each dim's top digit.
+    """
+
+    def __init__(self, chip: Chip, space: Space, lane: int, order: Sizes, geometry: Geometry):
+        self.chip, self.space, self.lane, self.order = chip, space, lane, order
+        self.geometry = geometry
+        self.everything = tuple(dim.radices[0] for dim in space.dims)
+        self.streamed = streamed(space)
+        self.multiples = [self._multiple(digit) for digit in space.top]
+        self.stages = stages(space.formula.terms)
+        # How often a row is gone through if it does not fit UB.
+        self.passes = max(
+            self.stages[operand.term] + bool(varying & space.reduced)
+            for operand, varying in zip(space.formula.operands, space.varying, strict=True)
+            if operand.term is not None
+        )
+        self.depth = 2
+        self._schedules: dict[tuple[Sizes, Sizes, Sizes], tuple[Schedule, Buffers]] = {}
+        least = (1,) * len(space.dims)
+        if not self.fits(least, self.everything):
+            self.depth = 1
+
+    def _multiple(self, digit: int) -> int:
+        """Tiles of a multiple of this keep bursts in whole blocks."""
+        align, space = self.geometry.align, self.space
+        if digit == self.lane:
+            return align
+        strides = [space.strides[n][digit] // space.sizes[n] for n in self.streamed]
+        return max(align // gcd(align, s) if 0 < s < align else 1 for s in strides)
+
+    def _inner(self, looped: Sizes) -> Sizes:
+        """The loops that go inside: a reduction's, or those in which some inputs do not change."""
+        space = self.space
+        if reduced := tuple(dim for dim in looped if space.dims[dim].reduced):
+            return reduced
+        still = Counter(
+            tuple(dim for dim in looped if space.top[dim] not in space.varying[number])
+            for number in range(len(space.varying))
+            if number not in self.streamed or space.formula.operands[number].term is None
+        )
+        return next((dims for dims, _ in still.most_common() if dims), ())
+
+    def schedule(self, tile: Sizes, share: Sizes) -> tuple[Schedule, Buffers]:
+        space, dims = self.space, range(len(tile))
+        single = tuple(space.top[dim] for dim in dims if tile[dim] == 1)
+        whole = tuple(dim for dim in dims if tile[dim] == self.everything[dim])
+        looped = tuple(d for d in dims if tile[d] < share[d] or len(space.dims[d].units) > 1)
+        if (single, whole, looped) not in self._schedules:
+            order = tuple(digit for digit in self.order if digit not in single)
+            outline = Outline(self.lane, order, frozenset(whole), self._inner(looped))
+            schedule = Schedule(space, outline)
+            self._schedules[single, whole, looped] = schedule, Buffers(schedule)
+        return self._schedules[single, whole, looped]
+
+    def footprint(self, tile: Sizes, share: Sizes) -> tuple[int, int]:
+        """The bytes that a tile moves, and the bytes of UB that the kernel takes."""
+        buffers = self.schedule(tile, share)[1]
+        queued, other = buffers.footprint(self.geometry, self.space.largest(tile))
+        return queued, self.depth * queued + other
+
+    def fits(self, tile: Sizes, share: Sizes, most_moved: float = inf) -> bool:
+        moved, taken = self.footprint(tile, share)
+        return taken <= self.chip.ub.size and moved <= most_moved
+
+    def grain(self, share: Sizes, fits: Fits) -> Sizes:
+        """The least tile that fills a block of lanes and moves whole L2 lines."""
+        tile, dim = (1,) * len(share), self.space.dim_of[self.lane]
+        if self.lane == self.space.top[dim]:
+            tile = self._grown(tile, dim, min(share[dim], self.geometry.align), fits)
+        return self._lengthened(tile, share, self.chip.l2.line, fits)
+
+    def tile(self, share: Sizes, most_moved: float = inf) -> Sizes:
+        def fits(tile: Sizes) -> bool:
+            return self.fits(tile, share, most_moved)
+
+        space, tile = self.space, self.grain(share, fits)
+        inward = list(dict.fromkeys(space.dim_of[d] for d in (self.lane, *reversed(self.order))))
+        reduced = [dim for dim in inward if space.dims[dim].reduced]
+        if self.passes > 1:
+            rows = tuple(share[dim] if dim in reduced else n for dim, n in enumerate(tile))
+            tile = rows if self.fits(rows, share) else tile  # one pass is worth any size of tile
+        tile = self._lengthened(tile, share, _LONG_BURST * self.chip.l2.line, fits)
+        for dim in dict.fromkeys((*reduced, *inward)):
+            tile = self._grown(tile, dim, share[dim], fits)
+        even = tuple(map(self._even, range(len(tile)), tile, share))
+        return even if self.fits(even, share) else tile
+
+    def _even(self, dim: int, extent: int, total: int) -> int:
+        multiple = self.multiples[dim]
+        return balanced(total, extent, 1 if extent % multiple else multiple)
+
+    def _grown(self, tile: Sizes, dim: int, most: int, fits: Fits) -> Sizes:
+        """With as much of a dim as fits, up to `most`."""
+
+        def sized(extent: int) -> Sizes:
+            return (*tile[:dim], extent, *tile[dim + 1 :])
+
+        if most <= tile[dim] or fits(sized(most)):
+            return sized(max(most, tile[dim]))
+        low, high = tile[dim], most
+        while high - low > max(1, low // 32):
+            middle = min((low + high) // 2, 8 * low)
+            low, high = (middle, high) if fits(sized(middle)) else (low, middle)
+        whole = low - low % self.multiples[dim]
+        return sized(whole if whole >= tile[dim] and fits(sized(whole)) else low)
+
+    def _lengthened(self, tile: Sizes, share: Sizes, nbytes: int, fits: Fits) -> Sizes:
+        """Grow the shortest burst, until every one has `nbytes` or can grow no more."""
+        operands = list(self.streamed)
+        while operands:
+            (length, dim), operand = min((self._burst(n, tile, share), n) for n in operands)
+            if length >= nbytes:
+                break
+            wanted = tile[dim] * (2 if len(operands) > 1 else ceil_div(nbytes, int(length)))
+            grown = self._grown(tile, dim, min(share[dim], wanted), fits)
+            if grown == tile:
+                operands.remove(operand)
+            tile = grown
+        return tile
+
+    def _burst(self, operand: int, tile: Sizes, share: Sizes) -> tuple[float, int]:
+        """The bytes that a tile spans in one run, and the dim that would make it longer."""
+        space, shape = self.space, self.space.largest(tile)
+        strides, length = space.strides[operand], 0
+        for digit in space.by_stride[operand]:
+            if strides[digit] > (length or self.chip.l2.line):
+                break
+            length, dim = strides[digit] * shape[digit], space.dim_of[digit]
+            if digit == space.top[dim] and tile[dim] < share[dim]:
+                return length, dim
+        return inf, 0
+
+    def cycles(self, tile: Sizes) -> float:
+        """What the whole formula takes on one core, from one tile's real instructions."""
+        space, chip = self.space, self.chip
+        schedule = self.schedule(tile, self.everything)[0]
+        pieces = (
+            next(d.pieces(range(d.size), n))[2] for d, n in zip(space.dims, tile, strict=True)
+        )
+        body = Body(Emitter(chip), space, self.geometry, space.tile(tuple(pieces)))
+        counts = list(map(ceil_div, self.everything, tile))
+        outer = prod(n for dim, n in enumerate(counts) if dim not in schedule.outline.inner)
+        pipes: Counter[str] = Counter()
+        for pair in schedule.passes:
+            for step, count in zip(pair, (outer, prod(counts)), strict=True):
+                for pipe, cycles in _step_cycles(chip, body, step).items():
+                    pipes[pipe] += cycles * count
+        busiest = max(pipes.values())
+        overlap = 1 / prod(counts) if self.depth > 1 else 1
+        return busiest + (sum(pipes.values()) - busiest) * overlap
+
+
+def _step_cycles(chip: Chip, body: Body, step: Step) -> dict[str, float]:
+    core, offsets = Core(chip), [0] * len(body.space.sizes)
+    for number, value in (*step.loads, *step.stores):
+        body.transfer(core, number, value.form, Address("ub"), offsets)
+    places: dict[object, int] = {}
+    computed = body.compute(step, lambda v: Address("ub", places.setdefault(v, len(places) << 24)))
+    pipes = dict.fromkeys(("mte2", "mte3", "vector", "scalar", "l2"), 0.0)
+    l2_share = per_cycle(chip, chip.l2.read_bandwidth) / chip.vector.cores
+    for instruction in (*core.stream, *computed):
+        cost = instruction.cost(chip)
+        pipes[instruction.pipe] += cost.cycles
+        pipes["scalar"] += cost.issues * chip.scalar.issue_cycles
+        pipes["l2"] += cost.wire_bytes / l2_share
+    return pipes
+
+
+def element_counts(space: Space, operands: Sequence[int]) -> list[int]:
+    """How many elements each of the operands has within the domain."""
+    return [
+        prod(dim.size for dim, top in zip(space.dims, space.top, strict=True) if top in varying)
+        for varying in (space.varying[number] for number in operands)
+    ]

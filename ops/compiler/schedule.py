@@ -1,0 +1,249 @@
+"""A formula as steps on tiles: what each loads, computes and stores, and in which form.
+
+Values that do not change in the inner loops are worked out in a step before them. A reduction over
+those loops is added up tile by tile, and what needs its result waits for another pass.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from npusim.isa.dtypes import SIZES
+
+from ..strides import Sizes
+from .expr import identity
+from .forms import Form
+from .formula import Term, stages
+from .space import Space
+
+_WIDEST_GAP = 16  # a burst takes in the elements between those wanted, up to so many
+_SMALL_INTEGERS = ("bool", "int8", "uint8")
+_FOLDS = {"sum": "add", "max": "max", "min": "min"}
+
+
+@dataclass(eq=False)
+class Value:
+    form: Form
+    home: str = "temporary"  # or "kept" between steps, or the queue that holds it: "in" or "out"
+
+
+class Action(NamedTuple):
+    op: str
+    dst: Value
+    args: tuple[Value, ...] = ()
+    detail: Any = None
+    scratch: tuple[Value, ...] = ()
+
+
+@dataclass(eq=False)
+class Step:
+    loads: list[tuple[int, Value]] = field(default_factory=list)  # with the operand's number
+    actions: list[Action] = field(default_factory=list)
+    stores: list[tuple[int, Value]] = field(default_factory=list)
+
+
+class Outline(NamedTuple):
+    """All that a schedule needs to know of the layout and of the tile."""
+
+    lane: int
+    order: Sizes  # the other digits that a tile has more than one of, the outermost first
+    whole: frozenset[int]  # dims that a tile holds all of
+    inner: Sizes  # dims of the inner loops
+
+
+def term_digits(space: Space) -> list[frozenset[int]]:
+    """The digits that each term varies along."""
+    found: list[frozenset[int]] = []
+    for term in space.formula.terms:
+        own = space.varying[term.detail] if term.op == "load" else frozenset()
+        own = own.union(*(found[arg] for arg in term.args))
+        found.append(own - space.reduced if term.op == "reduce" else own)
+    return found
+
+
+class Schedule:
+    """`passes` has, for each pass, the step before the inner loops and the step within them."""
+
+    def __init__(self, space: Space, outline: Outline) -> None:
+        self.space, self.outline, self.terms = space, outline, space.formula.terms
+        self.setup = Step()
+        self.passes: list[tuple[Step, Step]] = []
+        self._digits = term_digits(space)
+        self._inner = frozenset(d for d, dim in enumerate(space.dim_of) if dim in outline.inner)
+        self._carried = bool(self._inner & space.reduced)
+        self._known: dict[tuple[int, Step | None], Value] = {}
+        self._made_in: dict[Value, Step] = {}
+        stage = stages(self.terms) if self._carried else [0] * len(self.terms)
+        for number in range(max(stage) + 1):
+            self._pass(number, stage)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [self.setup, *(step for pair in self.passes for step in pair)]
+
+    def _pass(self, number: int, stage: list[int]) -> None:
+        before, within = Step(), Step()
+        self.passes.append((before, within))
+        for place, operand in enumerate(self.space.formula.operands):
+            if operand.term is not None and stage[operand.term] == number:
+                step = within if self.space.varying[place] & self._inner else before
+                self._store(step, place, operand.term)
+        for place, term in enumerate(self.terms):
+            if term.op == "reduce" and stage[place] == number + 1:
+                part = self._reduce(within, term)
+                start = repr(identity(term.detail, term.dtype))
+                total = self._known[place, None] = self._act(before, "fill", part.form, (), start)
+                total.home = "kept"
+                within.actions.append(Action(_FOLDS[term.detail], total, (total, part)))
+
+    def _form(self, digits: frozenset[int], dtype: str) -> Form:
+        lane, outer = self.outline.lane, tuple(d for d in self.outline.order if d in digits)
+        if lane in digits:
+            return Form("lanes", outer, (lane,), dtype)
+        return Form("blocks", outer, (), dtype)
+
+    def _act(
+        self,
+        step: Step,
+        op: str,
+        form: Form,
+        args: tuple[Value, ...],
+        detail: Any = None,
+        scratch: tuple[Form, ...] = (),
+    ) -> Value:
+        for arg in args:
+            if self._made_in[arg] is not step:
+                arg.home = "kept"
+        value = Value(form)
+        self._made_in[value] = step
+        step.actions.append(Action(op, value, args, detail, tuple(map(Value, scratch))))
+        return value
+
+    def _value(self, number: int) -> Value:
+        """A term's value. One in blocks is float32 or int32, whatever the term's type."""
+        before, within = self.passes[-1]
+        step = within if self._digits[number] & self._inner else before
+        key = number, step if step is within else None
+        if key not in self._known:
+            self._known[key] = self._compute(step, self.terms[number], self._digits[number])
+        return self._known[key]
+
+    def _compute(self, step: Step, term: Term, digits: frozenset[int]) -> Value:
+        form = self._form(digits, term.dtype)
+        if term.op == "const":
+            value = self._act(self.setup, "fill", form, (), term.detail)
+            value.home = "kept"
+            return value
+        if term.op == "load":
+            return self._load(step, term.detail)
+        if term.op == "reduce":
+            return self._reduce(step, term)
+        args = tuple(map(self._value, term.args))
+        if term.op == "cast" and not term.detail:
+            value = self._cast(step, args[0], term.dtype)
+            return self._cast(step, value, _wide(term.dtype)) if form.kind == "blocks" else value
+        bits = form._replace(kind="bits")
+        return self._act(step, term.op, form, args, term.detail, (bits,) * (term.op == "select"))
+
+    def _cast(self, step: Step, value: Value, dtype: str) -> Value:
+        """By the casts that the hardware has: 8-bit integers go through float16."""
+        while (old := value.form.dtype) != dtype:
+            if (old in _SMALL_INTEGERS) or (dtype in _SMALL_INTEGERS and old == "float32"):
+                new = "float16"
+            elif dtype in _SMALL_INTEGERS:
+                new = dtype if old == "float16" else "float32"
+            else:
+                new = dtype
+            value = self._act(step, "cast", value.form._replace(dtype=new), (value,), "")
+        return value
+
+    def _copy(self, step: Step, value: Value, form: Form) -> Value:
+        return value if value.form == form else self._act(step, "copy", form, (value,))
+
+    def _reduce(self, step: Step, term: Term) -> Value:
+        (number,) = term.args
+        digits, reduced = self._digits[number], self.space.reduced
+        source = self._copy(step, self._value(number), self._form(digits | reduced, term.dtype))
+        form = self._form(digits - reduced, term.dtype)
+        sums = Form("sums", form.outer, source.form.inner, term.dtype)
+        scratch = (source.form, sums, form) if self.outline.lane in reduced else (source.form,)
+        return self._act(step, "reduce", form, (source,), term.detail, scratch)
+
+    def _burst(self, operand: int) -> tuple[Sizes, int]:
+        """The digits along which a tile of the operand is one run in GM, and the run's gap."""
+        space, (lane, order, whole, _) = self.space, self.outline
+        strides, size = space.strides[operand], space.sizes[operand]
+        digits = [digit for digit in space.by_stride[operand] if digit in order or digit == lane]
+        if lane in digits and strides[lane] == size:
+            return (lane,), 1
+        stored = space.formula.operands[operand].term is not None
+        if not digits or digits[0] == lane or strides[digits[0]] > size * (stored or _WIDEST_GAP):
+            return (), 1
+        run = digits[:1]
+        for digit in digits[1:]:
+            last, dim = run[0], space.dim_of[run[0]]
+            if digit == lane or strides[digit] != strides[last] * space.radices[last]:
+                break
+            if last == space.top[dim]:
+                unbroken = dim in whole and len(space.dims[dim].units) == 1
+            else:
+                unbroken = digit == last - 1 or space.is_whole(last, operand)
+            if not unbroken:
+                break
+            run.insert(0, digit)
+        return tuple(run), strides[digits[0]] // size
+
+    def _forms(self, operand: int) -> tuple[Form, Form, Form]:
+        """As it is in GM, the same with the lanes innermost, and as it is computed on."""
+        form = self._form(self.space.varying[operand], self.space.formula.operands[operand].dtype)
+        run, gap = self._burst(operand)
+        if form.inner and run == form.inner:
+            return form, form, form
+        rest = tuple(digit for digit in form.outer if digit not in run)
+        raw = Form("raw", rest + form.inner, run, form.dtype, gap)
+        if form.kind == "blocks":
+            form = form._replace(dtype=_wide(form.dtype))
+        return raw, form._replace(outer=rest + run, gap=gap), form
+
+    def _load(self, step: Step, operand: int) -> Value:
+        raw, turned, form = self._forms(operand)
+        value = Value(raw, "in")
+        self._made_in[value] = step
+        step.loads.append((operand, value))
+        if raw == form:  # the queue's buffer is given back at the end of the step
+            outlives = self._inner and step is self.passes[-1][0]
+            return self._act(step, "copy", form, (value,)) if outlives else value
+        if form.kind == "blocks":
+            value = self._act(step, "spread", turned, (self._cast(step, value, form.dtype),))
+        else:
+            value = self._act(step, "turn", turned, (value,))
+        return self._copy(step, value, form)
+
+    def _store(self, step: Step, operand: int, number: int) -> None:
+        raw, turned, form = self._forms(operand)
+        term = self.terms[number]
+        # Casts come last: only 4-byte values can be broadcast or packed.
+        if term.op == "cast" and not term.detail and self.outline.lane not in self._digits[number]:
+            number = term.args[0]
+        value = self._value(number)
+        if form.kind == "blocks":
+            value = self._copy(step, value, turned._replace(dtype=value.form.dtype))
+            value = self._act(step, "pack", raw._replace(dtype=value.form.dtype), (value,))
+            value = self._cast(step, value, raw.dtype)
+        else:
+            value = self._copy(step, value, turned._replace(dtype=value.form.dtype))
+            value = self._cast(step, value, raw.dtype)
+            if self._made_in[value] is not step or value.home == "in":
+                value = self._act(step, "copy", value.form, (value,))
+            if any(dim.blocks and dim.blocks[operand] for dim in self.space.dims):
+                step.actions.append(Action("pad", value, (value,), operand))
+            if raw != turned:
+                value = self._act(step, "turn", raw, (value,))
+        shared = self._inner and step is self.passes[-1][0] and value in self._known.values()
+        if value.home != "temporary" or shared:
+            value = self._act(step, "copy", value.form, (value,))
+        value.home = "out"
+        step.stores.append((operand, value))
+
+
+def _wide(dtype: str) -> str:
+    return "int32" if dtype.startswith("int") and SIZES[dtype] > 1 else "float32"

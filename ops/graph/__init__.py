@@ -1,0 +1,1 @@
+"""The graph: networks of ops, and the passes over them."""

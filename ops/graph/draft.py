@@ -1,0 +1,176 @@
+"""A network while it is being built or rewritten. Front ends and passes work on this."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown
+from npusim.isa.dtypes import Array
+from npusim.isa.spec import TensorSpec, logical_shape
+
+from ..op import Input, Op, Value, defines, input_names, spec_of
+from ..strides import Sizes
+from ..vector_op import Grad, VectorOp
+
+
+class Node(NamedTuple):
+    """An input is a tensor's name, a number, or None. An output that nothing needs is None."""
+
+    op: Op
+    inputs: tuple[str | float | None, ...]
+    outputs: tuple[str | None, ...]
+    layer: str = ""
+    phase: str = ""
+
+    @property
+    def reads(self) -> list[str]:
+        return [name for name in self.inputs if isinstance(name, str)]
+
+    @property
+    def writes(self) -> list[str]:
+        return [name for name in self.outputs if name is not None]
+
+
+class Draft:
+    """The nodes that are added belong to `layer` and `phase`."""
+
+    def __init__(self, edges: bool = True) -> None:
+        self.edges = edges
+        self.nodes: list[Node] = []
+        self.specs: dict[str, TensorSpec] = {}
+        self.inputs: list[str] = []
+        self.outputs: dict[str, str] = {}
+        self.state: dict[str, str] = {}
+        self.constants: dict[str, Array] = {}
+        self.orders: dict[str, Sizes] = {}
+        self.skipped: Counter[str] = Counter()
+        self.skipped_bytes = 0
+        self.about = ""
+        self.layer, self.phase = "", "forward"
+        self._inferred: dict[str, Sequence[TensorSpec | None]] = {}
+
+    def value(self, name: Any) -> Any:
+        """A node's input or output as ops are called on it."""
+        return Value(self, name, self.specs[name]) if isinstance(name, str) else name
+
+    def tensor(self, spec: TensorSpec, name: str | None = None) -> Value:
+        if name is None:
+            name = f"%{len(self.specs)}"
+            while name in self.specs:
+                name += "'"
+        elif name in self.specs:
+            raise ArgumentError(f"the network has two tensors named {shown(name)}")
+        self.specs[name] = spec
+        return Value(self, name, spec)
+
+    def input(self, name: str, spec: TensorSpec) -> Value:
+        self.inputs.append(name)
+        return self.tensor(spec, name)
+
+    def constant(self, array: Array) -> Value:
+        value = self.tensor(TensorSpec(array.shape, array.dtype))
+        self.constants[value.name] = array
+        return value
+
+    def apply(self, op: Op, *inputs: Input) -> tuple[Value | None, ...]:
+        specs = self.infer(op, [v.spec if isinstance(v, Value) else v for v in inputs])
+        results = tuple(spec and self.tensor(spec) for spec in specs)
+        names = tuple(v.name if isinstance(v, Value) else v for v in inputs)
+        self._append(Node(op, names, tuple(v and v.name for v in results), self.layer, self.phase))
+        return results
+
+    def add_alone(
+        self, layer: str, op: Op, specs: Sequence[TensorSpec | None], phase: str = ""
+    ) -> None:
+        """An op on inputs of its own."""
+        names = [f"{len(self.nodes)}.{name}" for name in input_names(op, len(specs))]
+        inputs = (s and self.input(name, s).name for name, s in zip(names, specs, strict=True))
+        self._append(Node(op, tuple(inputs), (), layer, phase))
+
+    def _append(self, node: Node) -> None:
+        if len(self.nodes) >= limits.NODES:
+            raise ArgumentError(f"a network has at most {limits.NODES:,} ops")
+        self.nodes.append(node)
+
+    def infer(self, op: Op, specs: Sequence[Any]) -> Sequence[TensorSpec | None]:
+        key = repr((op, specs))  # a model repeats its layers; text tells 1, 1.0 and True apart
+        if key not in self._inferred:
+            self._inferred[key] = infer(op, specs)
+        return self._inferred[key]
+
+    @contextmanager
+    def within(self, layer: str, phase: str | None = None) -> Iterator[None]:
+        before = self.layer, self.phase
+        self.layer, self.phase = layer, self.phase if phase is None else phase
+        try:
+            yield
+        finally:
+            self.layer, self.phase = before
+
+    def expand(self, keep: Callable[[Op], bool] = lambda op: False) -> None:
+        """Replace each op that has an expansion by it, unless `keep` says to keep the op."""
+        waiting, self.nodes = self.nodes[::-1], []
+        same: dict[Any, str] = {}  # for the output of an expanded op, what now gives it
+        while waiting:
+            node = waiting.pop()
+            node = node._replace(inputs=tuple(_renamed(name, same) for name in node.inputs))
+            if not defines(node.op, "expand") or keep(node.op):
+                self.nodes.append(node)
+                continue
+            first = len(self.nodes)
+            with self.within(node.layer, node.phase):
+                results = _several(node.op.expand(*map(self.value, node.inputs)))
+            same |= {old: new.name for old, new in zip(node.outputs, results, strict=False) if old}
+            waiting += reversed(self.nodes[first:])
+            del self.nodes[first:]
+        for named in (self.outputs, self.state):
+            named.update({name: _renamed(tensor, same) for name, tensor in named.items()})
+
+    def prune(self) -> None:
+        """Drop what no output depends on."""
+        needed, kept = {*self.outputs.values(), *self.state.values()}, []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                kept.append(
+                    node._replace(outputs=tuple(n if n in needed else None for n in node.outputs))
+                )
+                needed.update(node.reads)
+        self.nodes = kept[::-1]
+        self.constants = {name: a for name, a in self.constants.items() if name in needed}
+
+
+def _renamed(name: Any, same: dict[Any, str]) -> Any:
+    while isinstance(name, str) and name in same:
+        name = same[name]
+    return name
+
+
+def _several(results: Any) -> Sequence[Any]:
+    return [results] if isinstance(results, Value) else list(results)
+
+
+def infer(op: Op, specs: Sequence[Any]) -> Sequence[TensorSpec | None]:
+    """The specs of an op's outputs. An op that expands need not work them out itself."""
+    for name, spec in zip(input_names(op, len(specs)), specs, strict=True):
+        left_out = spec is None and (name in op.optional or isinstance(op, Grad))
+        if not left_out and not (isinstance(op, VectorOp) and isinstance(spec, int | float)):
+            spec_of(name, spec, op._types)
+    if not defines(op, "expand") or defines(op, "infer"):
+        return op.infer(*specs)
+    scratch = Draft()
+    inputs = (scratch.tensor(logical(s)) if isinstance(s, TensorSpec) else s for s in specs)
+    return [value and value.spec for value in _several(op.expand(*inputs))]
+
+
+def logical(spec: TensorSpec) -> TensorSpec:
+    return TensorSpec(logical_shape(spec), spec.dtype)
+
+
+def output_names(op: Op, count: int) -> list[str]:
+    """If an op gives more outputs than it names, the last name is numbered."""
+    if count == len(op.outputs):
+        return list(op.outputs)
+    *fixed, last = op.outputs
+    return [*fixed, *(f"{last}{number}" for number in range(count))][:count]

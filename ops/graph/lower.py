@@ -1,0 +1,174 @@
+"""From a network to a program. A single op is a network of one node."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from npusim.base.errors import ArgumentError, in_layer, shown
+from npusim.base.files import PathLike
+from npusim.isa.chip import Chip
+from npusim.isa.chipfile import load_chip
+from npusim.isa.program import Program
+from npusim.isa.spec import TensorSpec
+
+from .. import steps
+from ..compiler.access import has_strides
+from ..compiler.partition import Target, read, write
+from ..cube.plan import read_wishes
+from ..lowering import Lowering
+from ..op import Op, defines, input_names, input_specs
+from ..strides import ordered_strides
+from ..tensor import Tensor
+from ..vector_op import VectorOp
+from .draft import Draft, Node, logical, output_names
+from .fusion import fuse
+from .layouts import fractal_weights, handed
+from .network import Network, draft_of
+
+
+class Lowered(NamedTuple):
+    """A network's program, and where in its tensors the network's own lie."""
+
+    program: Program
+    inputs: Mapping[str, Tensor]  # with the optimiser's state
+    outputs: Mapping[str, Tensor]
+    state: Mapping[str, Tensor]
+
+
+def lower(
+    op: Op,
+    *specs: TensorSpec,
+    chip: PathLike | Chip = "ascend910b2",
+    route: str | None = None,
+    tiling: object = None,
+) -> Program:
+    """The program that computes `op` on `chip` for inputs of these specs.
+
+    `route` forces a named route of a convolution's backward. `tiling` bounds the tiles of the cube
+    kernels, with any of the keys m, n, k, k_l1, resident, split_k and cores.
+    """
+    specs = input_specs(op, specs)
+    if route is not None and not op._routed:
+        raise ArgumentError(f"route is {shown(route)}, but {type(op).__name__} has no routes")
+    lowering = Lowering(load_chip(chip), route, read_wishes(tiling))
+    names = input_names(op, len(specs))
+    given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
+    results = _lower_alone(lowering, op, [given.get(name) for name in names])
+    if tiling and not any(kernel.code.unit == "cube" for kernel in lowering.kernels):
+        raise ArgumentError(
+            f"tiling is {shown(tiling)}, but {type(op).__name__} runs no cube kernel here"
+        )
+    outputs, taken = {}, {*given, *lowering.constants}
+    for name, tensor in zip(output_names(op, len(results)), results, strict=True):
+        outputs[name] = tensor and _own(lowering, op, tensor, taken)
+    renamed = {tensor.name: name for name, tensor in outputs.items() if tensor}
+    tensors = {renamed.get(name, name): spec for name, spec in lowering.tensors.items()}
+    tensors |= {name: tensor.spec for name, tensor in outputs.items() if tensor}
+    kernels = tuple(
+        replace(kernel, tensors={k: renamed.get(name, name) for k, name in kernel.tensors.items()})
+        for kernel in lowering.kernels
+    )
+    named = tuple(name if tensor else None for name, tensor in outputs.items())
+    return Program(lowering.chip, tensors, tuple(given), named, kernels, True, lowering.constants)
+
+
+def _lower_alone(lowering: Lowering, op: Op, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
+    if not defines(op, "expand"):
+        handed_over = (t and handed(lowering, op, t, t.spec) for t in tensors)
+        return op._lower(lowering, *handed_over)
+    draft = Draft()
+    draft.phase = ""
+    inputs = [t and draft.tensor(logical(t.spec), t.name) for t in tensors]
+    results = draft.apply(op, *inputs)
+    draft.outputs = {str(place): value.name for place, value in enumerate(results) if value}
+    draft.expand()
+    draft.prune()
+    found = _lower_nodes(lowering, draft, {t.name: t for t in tensors if t})
+    return [found.get(draft.outputs.get(str(place), "")) for place in range(len(results))]
+
+
+def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
+    """A program's output fills a buffer that is no input and no other output."""
+    whole = tensor if tensor.strides is None else tensor.channels_last()
+    if not whole or whole.name in taken or whole.spec.nbytes != lowering.tensors[whole.name].nbytes:
+        if tensor.strides is None:
+            whole = steps.fresh(lowering, op.label, tensor, tensor)
+        else:
+            whole = lowering.new(tensor.spec)
+            write(lowering, op.label, read(tensor), Target(whole))
+    taken.add(whole.name)
+    return whole
+
+
+def lower_network(network: Network, chip: Chip) -> Lowered:
+    fractal = network.fractal and "plain_layouts" not in chip.features
+    lowering, draft = Lowering(chip, fractal=fractal, fuse=network.fuse), draft_of(network)
+    lowering.refuses_early = False
+    draft.expand()
+    draft.prune()
+    stored = fractal_weights(draft) if fractal else {}
+    given = {}
+    for name in (*draft.inputs, *draft.state, *draft.constants):
+        given[name] = lowering.new(stored.get(name, draft.specs[name]))
+        if name in draft.orders and name not in stored:
+            shape = draft.specs[name].shape
+            given[name] = given[name].strided(shape, ordered_strides(shape, draft.orders[name]))
+    if network.fuse:
+        fuse(draft)
+    found = _lower_nodes(lowering, draft, given)
+    lowering.constants |= {given.pop(name).name: array for name, array in draft.constants.items()}
+    outputs, state = (
+        {
+            name: _settled(lowering, found[tensor], draft.specs[tensor])
+            for name, tensor in own.items()
+        }
+        for own in (draft.outputs, draft.state)
+    )
+    new = outputs | state
+    program = Program(
+        chip,
+        lowering.tensors,
+        tuple(tensor.name for tensor in given.values()),
+        tuple(dict.fromkeys(tensor.name for tensor in new.values())),
+        tuple(lowering.kernels),
+        lowered=True,
+        constants=lowering.constants,
+        updates={new[name].name: old.name for name, old in given.items() if name in new},
+    )
+    return Lowered(program, given, outputs, state)
+
+
+def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor:
+    """With the cast that its op left to the reader."""
+    return steps.cast(lowering, tensor.logical(), declared.dtype)
+
+
+def _lower_nodes(
+    lowering: Lowering, draft: Draft, given: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    found = dict(given)
+    for node in draft.nodes:
+        lowering.layer, lowering.phase = node.layer, node.phase
+        with in_layer(node.layer):
+            results = _lower_node(lowering, draft, node, found)
+        found |= {name: t for name, t in zip(node.outputs, results, strict=True) if name and t}
+    return found
+
+
+def _lower_node(
+    lowering: Lowering, draft: Draft, node: Node, found: dict[str, Tensor]
+) -> Sequence[Tensor | None]:
+    op, inputs = node.op, list[Any](node.inputs)
+    compiled = isinstance(op, VectorOp)
+    for place, name in enumerate(node.inputs):
+        if isinstance(name, str):
+            declared = draft.specs[name]
+            if not compiled:
+                found[name] = steps.cast(lowering, found[name], declared.dtype)
+            tensor = handed(lowering, op, found[name], declared)
+            if compiled and not has_strides(tensor.spec):
+                tensor = steps.plain(lowering, tensor)
+            inputs[place] = read(tensor).to(declared.dtype) if compiled else tensor
+    if isinstance(op, VectorOp):
+        return op.launch(lowering, inputs, node.outputs)
+    return op._lower(lowering, *inputs)

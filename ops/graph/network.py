@@ -1,0 +1,156 @@
+"""Network: ops on named tensors, in the order in which they run."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from npusim.base.errors import ArgumentError, in_layer, shown
+from npusim.base.files import PathLike
+from npusim.isa.dtypes import Array
+from npusim.isa.spec import TensorSpec
+
+from ..op import Op, input_specs
+from ..strides import Sizes
+from .draft import Draft, Node, infer, output_names
+from .saving import save
+
+
+class Layer(NamedTuple):
+    name: str
+    op: Op
+    specs: tuple[TensorSpec, ...]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Network:
+    """From `load_network` or `pytorch.capture`; or from `layers`, which are then timed each alone.
+
+    `layers` are (name, op, specs) or (op, specs). With `fractal`, images and weights stay in the
+    cube's layouts between ops. `skipped` counts the ops of the model that are not simulated.
+    """
+
+    nodes: tuple[Node, ...]
+    name: str
+    fractal: bool
+    fuse: bool
+    skipped: Mapping[str, int] = field(compare=False)
+    _specs: Mapping[str, TensorSpec] = field(hash=False)
+    # Without edges, each op has inputs of its own and starts with the same L2.
+    _edges: bool
+    _inputs: tuple[str, ...] = field(compare=False)
+    _outputs: Mapping[str, str] = field(hash=False)  # the tensor that each one is
+    _state: Mapping[str, str] = field(hash=False)  # for each of the optimiser's tensors, its next
+    _constants: Mapping[str, Array] = field(compare=False)
+    _orders: Mapping[str, Sizes] = field(hash=False)  # of the axes in memory, if not their own
+    _skipped_bytes: int = field(compare=False)  # that the ops in `skipped` read and write
+    _about: str = field(compare=False)  # what it is of its model, in words
+    _advice: str = field(compare=False)  # how to get the skipped ops simulated
+    # Loads the network again, with another batch or type.
+    _reload: Callable[..., "Network"] | None = field(default=None, compare=False)
+
+    def __init__(
+        self,
+        layers: Iterable[Sequence[Any]],
+        name: str = "network",
+        *,
+        fractal: bool = False,
+        skipped: Mapping[str, int] | None = None,
+    ) -> None:
+        if isinstance(layers, str) or not isinstance(layers, Iterable):
+            raise ArgumentError(
+                f"layers is {shown(layers)}, but must be a list of (name, op, specs)"
+            )
+        draft = Draft(edges=False)
+        for index, layer in enumerate(layers):
+            draft.add_alone(*_layer(index, layer))
+        draft.skipped.update(skipped or {})
+        self._take(draft, name, fractal, False)
+
+    def _take(self, draft: Draft, name: str, fractal: bool, fuse: bool) -> None:
+        vars(self).update(
+            nodes=tuple(draft.nodes),
+            name=str(name),
+            fractal=bool(fractal),
+            fuse=bool(fuse),
+            skipped=dict(draft.skipped),
+            _specs=draft.specs,
+            _edges=draft.edges,
+            _inputs=tuple(draft.inputs),
+            _outputs=draft.outputs,
+            _state=draft.state,
+            _constants=draft.constants,
+            _orders=draft.orders,
+            _skipped_bytes=draft.skipped_bytes,
+            _about=draft.about,
+            _advice="",
+        )
+
+    @property
+    def inputs(self) -> dict[str, TensorSpec]:
+        """What `run` takes values for."""
+        return {name: self._specs[name] for name in self._inputs}
+
+    @property
+    def outputs(self) -> dict[str, TensorSpec]:
+        """What `result.outputs` are, in order."""
+        if self._edges:
+            return {name: self._specs[tensor] for name, tensor in self._outputs.items()}
+        found = {}
+        for index, (layer, op, specs) in enumerate(self.layers):
+            with in_layer(layer):
+                results = infer(op, specs)
+            names = output_names(op, len(results))
+            found |= {f"{index}.{n}": s for n, s in zip(names, results, strict=True) if s}
+        return found
+
+    @property
+    def state(self) -> dict[str, TensorSpec]:
+        """The optimiser's tensors, which `run` may be given values for."""
+        return {name: self._specs[name] for name in self._state}
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        """Each op with the specs of its inputs."""
+        specs: Mapping[Any, Any] = self._specs
+        return tuple(
+            Layer(node.layer, node.op, tuple(specs.get(given, given) for given in node.inputs))
+            for node in self.nodes
+        )
+
+    def save(self, path: PathLike) -> None:
+        """As JSON, which `load_network` reads."""
+        save(draft_of(self), self.name, self.fractal, self.fuse, path)
+
+    def __repr__(self) -> str:
+        return f"<Network {self.name}: {len(self.nodes)} ops>"
+
+
+def network_of(draft: Draft, name: str, fractal: bool = False, fuse: bool = False) -> Network:
+    network = Network.__new__(Network)
+    network._take(draft, name, fractal, fuse)
+    return network
+
+
+def draft_of(network: Network) -> Draft:
+    """A copy that passes may change."""
+    draft = Draft(network._edges)
+    draft.nodes, draft.specs = list(network.nodes), dict(network._specs)
+    draft.inputs, draft.outputs = list(network._inputs), dict(network._outputs)
+    draft.state, draft.constants = dict(network._state), dict(network._constants)
+    draft.orders, draft.about = dict(network._orders), network._about
+    draft.skipped.update(network.skipped)
+    draft.skipped_bytes = network._skipped_bytes
+    return draft
+
+
+def _layer(index: int, entry: object) -> Layer:
+    parts = list(entry) if isinstance(entry, tuple | list) else []
+    if parts and isinstance(parts[0], Op):
+        parts.insert(0, f"layer{index}")
+    if len(parts) != 3 or not isinstance(parts[2], tuple | list):
+        raise ArgumentError(
+            f"layer {index} is {shown(entry)}, but must be (name, op, specs) or (op, specs)"
+        )
+    with in_layer(parts[0]):
+        return Layer(str(parts[0]), parts[1], input_specs(parts[1], parts[2]))

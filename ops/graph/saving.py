@@ -1,0 +1,224 @@
+"""Saved networks: JSON, which docs/networks.md describes. Reading one runs none of its content."""
+
+import base64
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, Error, shown, unknown
+from npusim.base.files import PathLike, read_bytes, write_text
+from npusim.isa.dtypes import numpy_dtype
+from npusim.isa.spec import BLOCK, TensorSpec
+
+from ..arguments import permutation
+from ..op import OPS, Op, input_specs, saved_name
+from .draft import Draft, Node
+
+VERSION = 1
+_FORMAT = "npusim network"
+_DEEPEST = 8  # lists and ops within an op's arguments
+
+
+def save(draft: Draft, name: str, fractal: bool, fuse: bool, path: PathLike) -> None:
+    given = (*draft.inputs, *draft.state, *draft.constants)
+    head = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "name": name,
+        "about": draft.about,
+        "edges": draft.edges,
+        "fractal": fractal,
+        "fuse": fuse,
+        "skipped": draft.skipped,
+        "skipped_bytes": draft.skipped_bytes,
+        "inputs": draft.inputs,
+        "outputs": draft.outputs,
+        "state": draft.state,
+        "tensors": {name: _plain(draft.specs[name])["spec"] for name in given},
+        "orders": draft.orders,
+        "constants": {
+            n: base64.b64encode(a.tobytes()).decode() for n, a in draft.constants.items()
+        },
+    }
+    nodes = (
+        _plain(node.op)
+        | {"inputs": _plain(node.inputs), "outputs": node.outputs}
+        | {"layer": node.layer, "phase": node.phase}
+        for node in draft.nodes
+    )
+    # A line for each key and for each node, so that it can be read and compared.
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
+    listed = ",\n".join(map(json.dumps, nodes))
+    write_text(path, "\n".join(["{", *lines, '"nodes": [', listed, "]}\n"]))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Op):
+        arguments = {f.name: _plain(getattr(value, f.name)) for f in fields(value)}  # type: ignore[arg-type]
+        return {"op": saved_name(type(value)), "arguments": arguments}
+    if isinstance(value, TensorSpec):
+        spec = {"shape": value.shape, "dtype": value.dtype, "format": value.format}
+        spec |= {"groups": value.groups} if value.groups > 1 else {}
+        return {"spec": spec | ({"c0": value.c0} if value.c0 * value.itemsize != BLOCK else {})}
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": repr(value)}  # JSON has no such numbers
+    if not isinstance(value, str | int | float | None):
+        raise ArgumentError(f"an op has the argument {shown(value)}, which cannot be saved")
+    return value
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class _SavedNode(_Strict):
+    op: str
+    arguments: dict[str, Any] = {}
+    inputs: list[Any]
+    outputs: list[str | None]
+    layer: str = ""
+    phase: Literal["", "forward", "backward", "optimizer"] = ""
+
+
+class _Saved(_Strict):
+    format: str
+    version: int
+    name: str
+    about: str = ""
+    edges: bool = True
+    fractal: bool = False
+    fuse: bool = False
+    skipped: dict[str, NonNegativeInt] = {}
+    skipped_bytes: NonNegativeInt = 0
+    inputs: list[str]
+    outputs: dict[str, str]
+    state: dict[str, str] = {}
+    tensors: dict[str, dict[str, Any]]
+    orders: dict[str, list[int]] = {}
+    constants: dict[str, str] = {}
+    nodes: list[Any]
+
+
+def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
+    """The network, its name, and whether it is fractal and fused."""
+    data = read_bytes(path, limits.NETWORK_FILE_BYTES)
+    with _at(str(path)):
+        try:
+            tree = json.loads(data)
+        except json.JSONDecodeError as error:
+            raise ArgumentError(f"line {error.lineno}: this is not JSON: {error.msg}") from None
+        if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
+            raise ArgumentError(f'this is no saved network, which has "format": "{_FORMAT}"')
+        if tree.get("version") != VERSION:
+            version = shown(tree.get("version"))
+            raise ArgumentError(f"version is {version}, but this npusim reads {VERSION}")
+        saved = _Saved.model_validate(tree)
+        if len(saved.nodes) > limits.NODES:
+            raise ArgumentError(f"it has {len(saved.nodes):,} nodes; the limit is {limits.NODES:,}")
+        return _draft(saved), saved.name, saved.fractal, saved.fuse
+
+
+@contextmanager
+def _at(where: str) -> Iterator[None]:
+    """Name the place in any refusal. Ops check what people pass them; a file may hold anything."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = shown(".".join(map(str, first["loc"])))
+        raise ArgumentError(f"{where}: {key}: {first['msg'].lower()}") from None
+    except Error as error:
+        raise ArgumentError(f"{where}: {error}") from None
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        AssertionError,
+        RecursionError,
+        NotImplementedError,
+    ) as error:
+        raise ArgumentError(f"{where}: it is malformed: {shown(str(error))}") from None
+
+
+def _draft(saved: _Saved) -> Draft:
+    draft = Draft(saved.edges)
+    draft.about, draft.skipped_bytes = saved.about, min(saved.skipped_bytes, 2**62)
+    draft.skipped.update(saved.skipped)
+    for name in (*saved.inputs, *saved.state, *saved.constants):
+        with _at(f"tensor {shown(name)}"):
+            if name not in saved.tensors:
+                raise ArgumentError('it is missing from "tensors"')
+            spec = draft.tensor(TensorSpec(**saved.tensors[name]), name).spec
+            if saved.edges and spec != TensorSpec(spec.shape, spec.dtype):
+                raise ArgumentError(f"format is {spec.format}, but must be plain: leave it out")
+            if name in saved.orders:
+                draft.orders[name] = permutation("its order", saved.orders[name], spec.shape)
+            if name in saved.constants:
+                data = base64.b64decode(saved.constants[name], validate=True)
+                draft.constants[name] = np.frombuffer(data, numpy_dtype(spec.dtype)).reshape(
+                    spec.shape
+                )
+    draft.inputs = saved.inputs
+    for number, entry in enumerate(saved.nodes):
+        known = entry if isinstance(entry, dict) else {}
+        with _at(
+            f"node {number} ({shown(known.get('op'))} of layer {shown(known.get('layer', ''))})"
+        ):
+            _add(draft, _SavedNode.model_validate(entry))
+    for name, tensor in (*saved.outputs.items(), *saved.state.items()):
+        if tensor not in draft.specs:
+            raise ArgumentError(f"{shown(name)} is the tensor {shown(tensor)}, which no node gives")
+    draft.outputs, draft.state = saved.outputs, saved.state
+    return draft
+
+
+def _add(draft: Draft, saved: _SavedNode) -> None:
+    op = _restored({"op": saved.op, "arguments": saved.arguments})
+    inputs = _restored(saved.inputs)
+    for name in inputs:
+        if not isinstance(name, int | float | None) and (
+            not isinstance(name, str) or name not in draft.specs
+        ):
+            raise ArgumentError(f"its input {shown(name)} is given by no earlier node")
+    specs = [draft.specs[name] if isinstance(name, str) else name for name in inputs]
+    if draft.edges:
+        results = draft.infer(op, specs)
+        if len(results) != len(saved.outputs):
+            raise ArgumentError(f"it names {len(saved.outputs)} outputs, but has {len(results)}")
+        for name, spec in zip(saved.outputs, results, strict=True):
+            if name is not None and spec is None:
+                raise ArgumentError(f"it does not give the output {shown(name)}")
+            if name is not None and spec is not None:
+                draft.tensor(spec, name)
+    else:
+        input_specs(op, specs)
+    draft.nodes.append(Node(op, inputs, tuple(saved.outputs), saved.layer, saved.phase))
+
+
+def _restored(value: Any, depth: int = 0) -> Any:
+    if depth > _DEEPEST:
+        raise ArgumentError(f"its arguments are nested more than {_DEEPEST} deep")
+    if isinstance(value, list):
+        return tuple(_restored(item, depth + 1) for item in value)
+    if not isinstance(value, dict):
+        return value
+    if "spec" in value:
+        return TensorSpec(**value["spec"])
+    if "float" in value:
+        return float(value["float"])
+    if value["op"] not in OPS or value["op"].startswith(("_", "Fused")):
+        ours = "." not in value["op"]
+        raise unknown("op", value["op"], OPS if ours else ["an op whose module has been imported"])
+    arguments = {name: _restored(item, depth + 1) for name, item in value["arguments"].items()}
+    return OPS[value["op"]](**arguments)

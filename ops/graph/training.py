@@ -1,0 +1,62 @@
+"""The end of a training step: its gradients as outputs, and the optimiser's updates."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from npusim.base.errors import unknown
+from npusim.isa.spec import TensorSpec
+
+from ..op import Value
+from ..operators.optimisers import ApplyAdamW, ApplyMomentum, CountStep, Optimiser
+from .draft import Draft
+
+OPTIMISERS: dict[str, Optimiser] = {"sgd": ApplyMomentum(), "adamw": ApplyAdamW()}
+
+
+def optimiser_named(name: object) -> Optimiser | None:
+    if name is None or isinstance(name, str) and name.lower() == "none":
+        return None
+    if not isinstance(name, str) or name.lower() not in OPTIMISERS:
+        raise unknown("optimizer", name, [*OPTIMISERS, "none"])
+    return OPTIMISERS[name.lower()]
+
+
+def finish_step(
+    draft: Draft,
+    gradients: Mapping[str, Value],
+    optimisers: Mapping[str, Optimiser | None],
+    buffers: Sequence[str],
+) -> None:
+    """Name the gradients as outputs, and update each parameter that has an optimiser."""
+    changed = {name: draft.outputs.pop(name) for name in buffers}
+    draft.outputs |= {f"grad.{name}": gradient.name for name, gradient in gradients.items()}
+    clocks: dict[CountStep, list[Any]] = {}
+    for name, gradient in gradients.items():
+        if optimiser := optimisers.get(name):
+            clock = optimiser.clock
+            if clock and clock not in clocks:
+                clocks[clock] = _tick(draft, clock, len(clocks))
+            _update(draft, optimiser, name, gradient, clocks[clock] if clock else [])
+    draft.outputs |= changed
+    draft.prune()
+
+
+def _tick(draft: Draft, clock: CountStep, number: int) -> list[Any]:
+    name = f"optimizer.step{number or ''}"
+    with draft.within("optimizer", "optimizer"):
+        ticked = [value for value in clock(draft.tensor(TensorSpec((), "float32"), name)) if value]
+    draft.state[name] = ticked[0].name
+    return ticked
+
+
+def _update(
+    draft: Draft, optimiser: Optimiser, name: str, gradient: Value, ticked: Sequence[Value]
+) -> None:
+    weight = draft.value(name)
+    state = [draft.tensor(weight.spec, f"optimizer.{name}.{kind}") for kind in optimiser.state]
+    if name in draft.orders:
+        draft.orders |= {old.name: draft.orders[name] for old in state}
+    with draft.within(name.rpartition(".")[0] or name, "optimizer"):
+        new_weight, *new_state = optimiser(weight, gradient, *state, *ticked)
+    draft.outputs[name] = new_weight.name
+    draft.state |= {old.name: new.name for old, new in zip(state, new_state, strict=False)}

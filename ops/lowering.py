@@ -1,0 +1,83 @@
+"""A program in the making: its tensors, and the kernels launched on them so far."""
+
+from collections.abc import Mapping
+
+from npusim.base.errors import ArgumentError
+from npusim.isa.chip import Chip
+from npusim.isa.code import Code, Kernel, require_fits
+from npusim.isa.dtypes import Array
+from npusim.isa.spec import TensorSpec
+
+from .cube.plan import Wishes
+from .strides import Sizes
+from .tensor import Tensor
+
+
+class Lowering:
+    """With `fractal`, results stay in the cube's layouts, and each tensor is converted only once.
+
+    With `fuse`, an op may leave its last cast to the kernel that reads the result.
+    """
+
+    def __init__(
+        self,
+        chip: Chip,
+        route: str | None = None,
+        wishes: Wishes | None = None,
+        fractal: bool = False,
+        fuse: bool = False,
+    ) -> None:
+        self.chip, self.route, self.wishes = chip, route, wishes or Wishes()
+        self.fractal, self.fuse = fractal, fuse
+        self.tensors: dict[str, TensorSpec] = {}
+        self.kernels: list[Kernel] = []
+        self.constants: dict[str, Array] = {}
+        self.converted: dict[tuple[Tensor, TensorSpec], Tensor] = {}
+        self.refuses_early = True  # a network goes on, so as to say what all of it needs
+        self.layer = self.phase = ""  # of the op being lowered
+        self._tables: dict[tuple[Sizes, str, bytes], Tensor] = {}
+
+    def has(self, feature: str) -> bool:
+        return feature in self.chip.features
+
+    def new(self, spec: TensorSpec, name: str = "") -> Tensor:
+        if self.refuses_early or spec.nbytes > 2**50:
+            require_fits(f"{name or 'a tensor'} of shape {spec.shape}", spec.nbytes, self.chip)
+        name = name or f"t{len(self.tensors)}"
+        self.tensors[name] = spec
+        return Tensor(name, spec)
+
+    def launch(self, code: Code, **tensors: Tensor) -> None:
+        self.launch_on(code, {local: tensor.name for local, tensor in tensors.items()})
+
+    def launch_on(self, code: Code, names: Mapping[str, str]) -> None:
+        self.kernels.append(Kernel(code, names, self.layer, self.phase))
+
+    def remember(self, source: Tensor, converted: Tensor) -> Tensor:
+        if self.fractal:
+            self.converted[source, converted.spec] = converted
+        return converted
+
+    def table(self, values: Array) -> Tensor:
+        """A constant that depends on shapes alone, such as the places that a resize reads."""
+        key = values.shape, values.dtype.name, values.tobytes()
+        if key not in self._tables:
+            self._tables[key] = self.new(TensorSpec(values.shape, values.dtype))
+            self.constants[self._tables[key].name] = values
+        return self._tables[key]
+
+    def regroup(self, weight: Tensor, groups: int) -> Tensor:
+        """A FRACTAL_Z input whose spec does not give its groups has those of the op."""
+        old = weight.spec
+        if old.groups not in (1, groups):
+            raise ArgumentError(
+                f"{weight.name} is packed for {old.groups} groups, but groups is {groups}"
+            )
+        if old.format == "FRACTAL_Z_C04" and groups > 1:
+            raise ArgumentError(
+                f"{weight.name} is FRACTAL_Z_C04, which has no groups; use FRACTAL_Z"
+            )
+        spec = TensorSpec(old.shape, old.dtype, old.format, groups=groups, c0=old.c0)
+        if spec != old:
+            self.tensors[weight.name] = spec
+        return Tensor(weight.name, spec)

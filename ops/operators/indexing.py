@@ -1,0 +1,202 @@
+"""Reading and writing by index. The scalar unit reads each index and starts a burst for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil, prod
+from typing import Any
+
+from npusim.base.errors import ArgumentError, whole
+from npusim.isa.dtypes import FLOATS, canonical
+from npusim.isa.spec import TensorSpec, logical_shape
+
+from ..arguments import axes_of, flag, number
+from ..compiler import maths
+from ..compiler.expr import Expr, full, where
+from ..compiler.partition import Target, evaluate, read, write
+from ..lowering import Lowering
+from ..op import Call, Op, Value
+from ..tensor import Tensor
+from ..vector_op import VectorOp
+from .basic import cast_like
+from .copies import Expand, Reshape, zeros_like
+
+
+def _require_index(dtype: str) -> None:
+    if dtype in FLOATS or dtype == "bool":
+        raise ArgumentError(f"index is {dtype}, but must be an integer type")
+
+
+def _within(shape: Sequence[int], index: Sequence[int], axis: int) -> None:
+    if len(index) != len(shape) or any(
+        n > most for place, (n, most) in enumerate(zip(index, shape, strict=True)) if place != axis
+    ):
+        raise ArgumentError(
+            f"index has shape {tuple(index)}, but must have the axes of {tuple(shape)}, and be no "
+            f"larger but for axis {axis}"
+        )
+
+
+@dataclass(frozen=True)
+class Gather(VectorOp):
+    """As torch.gather."""
+
+    inputs = ("x", "index")
+    outputs = ("y",)
+    axis: int
+
+    def __post_init__(self) -> None:
+        self._set(axis=whole("axis", self.axis, None))
+
+    def compute(self, x: Expr, index: Expr) -> Expr:
+        (axis,) = axes_of("axis", self.axis, x.shape)
+        _require_index(index.dtype)
+        _within(x.shape, index.shape, axis)
+        for other, size in enumerate(index.shape):
+            x = x if other == axis else x.slice(other, 0, size)
+        return x.take(axis, index)
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [Scatter(self.axis, True)(zeros_like(call.x[0]), call.x[1], call.dy[0]), None]
+
+
+@dataclass(frozen=True)
+class IndexSelect(VectorOp):
+    """As numpy.take: the index's axes take the place of `axis`."""
+
+    inputs = ("x", "index")
+    outputs = ("y",)
+    axis: int = 0
+
+    def __post_init__(self) -> None:
+        self._set(axis=whole("axis", self.axis, None))
+
+    def compute(self, x: Expr, index: Expr) -> Expr:
+        (axis,) = axes_of("axis", self.axis, x.shape)
+        _require_index(index.dtype)
+        before, after, rank = x.shape[:axis], x.shape[axis + 1 :], max(index.rank, 1)
+        rows = x.reshape((*before, x.shape[axis], *[1] * (rank - 1), *after))
+        places = index.reshape((*[1] * axis, *(index.shape or (1,)), *[1] * len(after)))
+        return rows.take(axis, places).reshape((*before, *index.shape, *after))
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [index_update(zeros_like(call.x[0]), self.axis, call.x[1], call.dy[0], True), None]
+
+
+def index_update(base: Value, axis: int, index: Value, source: Value, adds: bool) -> Any:
+    """Put or add the slices of `source` where IndexSelect would have taken them from."""
+    axis, count = axis % len(base.shape), prod(index.shape)
+    shape = (*base.shape[:axis], count, *base.shape[axis + 1 :])
+    places = Reshape([count if a == axis else 1 for a in range(len(shape))])(index)
+    return Scatter(axis, adds)(base, Expand(shape)(places), Reshape(shape)(source))
+
+
+@dataclass(frozen=True)
+class Embedding(VectorOp):
+    """Rows of a table. That of `padding_idx` gets no gradient."""
+
+    inputs = ("weight", "index")
+    outputs = ("y",)
+    padding_idx: int | None = None
+
+    def compute(self, weight: Expr, index: Expr) -> Expr:
+        return IndexSelect(0).compute(weight, index)
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        weight, index = call.x
+        return [EmbeddingGrad(weight.shape[0], self.padding_idx)(call.dy[0], index), None]
+
+
+@dataclass(frozen=True)
+class EmbeddingGrad(Op):
+    inputs = ("dy", "index")
+    outputs = ("dw",)
+    _takes = "views"
+    rows: int
+    padding_idx: int | None = None
+
+    def infer(self, dy: TensorSpec, index: TensorSpec) -> Sequence[TensorSpec]:
+        return [TensorSpec((self.rows, *logical_shape(dy)[len(index.shape) :]), dy.dtype)]
+
+    def _lower(self, lowering: Lowering, dy: Tensor, index: Tensor) -> Sequence[Tensor]:
+        (spec,), count = self.infer(dy.spec, index.spec), prod(index.shape)
+        places = read(index).reshape((count, *[1] * (len(spec.shape) - 1)))
+        values = read(dy).reshape((count, *spec.shape[1:]))
+        if self.padding_idx is not None:
+            values = where(places.eq(self.padding_idx % self.rows), 0.0, values)
+        start = full(spec.shape, 0, spec.dtype)
+        return [_scattered(lowering, self.label, start, Target(dy, 0, places, True), values)]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """As torch.scatter, or with `adds` as torch.scatter_add. 16-bit sums are kept in float32."""
+
+    inputs = ("base", "index", "source")
+    outputs = ("y",)
+    _takes = "views"
+    axis: int
+    adds: bool = False
+
+    def __post_init__(self) -> None:
+        self._set(axis=whole("axis", self.axis, None), adds=flag("adds", self.adds))
+
+    @property
+    def label(self) -> str:
+        return "ScatterAdd" if self.adds else "Scatter"
+
+    def infer(
+        self, base: TensorSpec, index: TensorSpec, source: TensorSpec
+    ) -> Sequence[TensorSpec]:
+        shape, places = logical_shape(base), logical_shape(index)
+        _require_index(index.dtype)
+        _within(shape, places, axes_of("axis", self.axis, shape)[0])
+        if logical_shape(source) != places:
+            raise ArgumentError(f"source has shape {source.shape}, but index has {index.shape}")
+        return [TensorSpec(shape, base.dtype)]
+
+    def _lower(self, lowering: Lowering, base: Tensor, index: Tensor, source: Tensor) -> Any:
+        self.infer(base.spec, index.spec, source.spec)
+        target = Target(base, self.axis % len(base.shape), read(index), self.adds)
+        return [_scattered(lowering, self.label, read(base), target, read(source))]
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        (_, index, source), (dy,) = call.x, call.dy
+        by_base = dy if self.adds else self(dy, index, zeros_like(source))
+        return [by_base, None, cast_like(Gather(self.axis)(dy, index), source)]
+
+
+def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, values: Expr) -> Tensor:
+    """A new tensor that begins as `start`, and takes the values in the way that `target` says."""
+    assert target.index is not None
+    dtype = start.wide().dtype if target.adds and start.dtype != "int64" else start.dtype
+    result = part = lowering.new(TensorSpec(start.shape, dtype))
+    write(lowering, "TensorMove", start.to(dtype), Target(result))
+    for axis, size in enumerate(values.shape):
+        part = part if axis == target.axis else part.sliced(axis, range(size))
+    index = target.index if target.index.dtype == "int64" else target.index.to("int32")
+    if values.size and not start.size:
+        raise ArgumentError(f"axis {target.axis} of {start.shape} is empty, so no index fits it")
+    write(lowering, name, values.to(dtype), target._replace(tensor=part, index=index))
+    if dtype == start.dtype:
+        return result
+    return evaluate(lowering, "Cast", [read(result).to(start.dtype)])[0]
+
+
+@dataclass(frozen=True)
+class Arange(VectorOp):
+    inputs = ()
+    start: float
+    stop: float
+    step: float = 1
+    dtype: Any = "int64"
+
+    def __post_init__(self) -> None:
+        for name in ("start", "stop", "step"):
+            self._set(**{name: number(name, getattr(self, name), -(2**62), 2**62)})
+        if not self.step:
+            raise ArgumentError("step is 0, but must be any other number")
+        self._set(dtype=canonical(self.dtype))
+
+    def compute(self) -> Expr:
+        count = whole("the length", max(ceil((self.stop - self.start) / self.step), 0), 0, 2**31)
+        return (maths.iota(count) * self.step + self.start).to(self.dtype)

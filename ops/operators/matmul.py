@@ -1,0 +1,136 @@
+"""MatMul."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from npusim.base.errors import ArgumentError
+from npusim.isa.dtypes import promote
+from npusim.isa.spec import TensorSpec
+
+from .. import steps
+from ..arguments import flag
+from ..cube.bias import Bias
+from ..cube.matmul import matmul
+from ..lowering import Lowering
+from ..op import Call, FloatOp, Value
+from ..precision import math_type, precision
+from ..tensor import Tensor
+from .basic import cast_like
+from .copies import summed_to
+
+
+@dataclass(frozen=True)
+class MatMul(FloatOp):
+    """As numpy.matmul: leading axes are a batch, and broadcast. A bias has one for each column."""
+
+    inputs = ("a", "b")
+    optional = ("bias",)
+    outputs = ("c",)
+    _takes = "as stored"
+    transpose_a: bool = False
+    transpose_b: bool = False
+    cube_math_type: str | int = "keep_dtype"
+
+    def __post_init__(self) -> None:
+        self._set(
+            transpose_a=flag("transpose_a", self.transpose_a),
+            transpose_b=flag("transpose_b", self.transpose_b),
+            cube_math_type=math_type(self.cube_math_type),
+        )
+
+    def infer(self, a: TensorSpec, b: TensorSpec, bias: Any = None) -> Sequence[TensorSpec]:
+        shape = product_shape(a, b, (self.transpose_a, self.transpose_b))
+        if bias is not None and bias.shape != shape[-1:]:
+            raise ArgumentError(f"bias has shape {bias.shape}, but c has {shape[-1]} columns")
+        return [
+            TensorSpec(shape, promote(a.dtype, b.dtype), "FRACTAL_NZ" if a.is_fractal else None)
+        ]
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        (a, b, *bias), (dy,), found = call.x, call.dy, list[Any]([None] * len(call.x))
+        turn_a, turn_b = self.transpose_a, self.transpose_b
+        product = partial(MatMul, cube_math_type=self.cube_math_type)
+        if call.needed[0]:
+            found[0] = product(turn_b, True)(b, dy) if turn_a else product(False, not turn_b)(dy, b)
+        if call.needed[1]:
+            found[1] = product(True, turn_a)(dy, a) if turn_b else product(not turn_a, False)(a, dy)
+        if bias and call.needed[2]:
+            found[2] = dy
+        pairs = zip(found, call.x, strict=True)
+        return [dx and cast_like(summed_to(dx, x.shape), x) for dx, x in pairs]
+
+    def _lower(
+        self, lowering: Lowering, a: Tensor, b: Tensor, bias: Any = None
+    ) -> Sequence[Tensor]:
+        (model,) = self.infer(a.spec, b.spec, bias and bias.spec)
+        types = precision(lowering.chip, [a.dtype, b.dtype], str(self.cube_math_type))
+        if a.is_empty or b.is_empty:
+            c = steps.fill(lowering, model)
+            return [
+                steps.like(lowering, steps.add_bias(lowering, c, bias, -1), model) if bias else c
+            ]
+        a, b = (steps.cast(lowering, tensor, types.stored) for tensor in (a, b))
+        turned = self.transpose_a, self.transpose_b
+        c = multiply(lowering, a, b, turned, types.cube, types.stored, bias)
+        return [steps.result(lowering, c, model)]
+
+
+def product_shape(a: TensorSpec, b: TensorSpec, turned: tuple[bool, bool]) -> tuple[int, ...]:
+    left, right = a.shape, b.shape
+    if min(len(left), len(right)) < 2:
+        raise ArgumentError(f"a has shape {left} and b {right}, but each needs at least 2 axes")
+    (m, k), (other, n) = left[-2:][:: -1 if turned[0] else 1], right[-2:][:: -1 if turned[1] else 1]
+    if k != other:
+        raise ArgumentError(
+            f"a {left} gives {k} columns and b {right} gives {other} rows, which must be equal; "
+            "check the shapes, transpose_a and transpose_b"
+        )
+    try:
+        return (*np.broadcast_shapes(left[:-2], right[:-2]), m, n)
+    except ValueError:
+        raise ArgumentError(
+            f"the batch axes of a {left} and b {right} must be equal or 1"
+        ) from None
+
+
+def multiply(
+    lowering: Lowering,
+    a: Tensor,
+    b: Tensor,
+    turned: tuple[bool, bool],
+    cube: str,
+    dtype: str,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """The product in `dtype`: FRACTAL_NZ if the kernel's `a` is, else plain."""
+    keep = a.spec.is_fractal or lowering.fractal
+    (a, turn_a), (b, turn_b) = map(partial(_operand, lowering), (a, b), turned)
+    shape = product_shape(a.spec, b.spec, (turn_a, turn_b))
+    c = lowering.new(TensorSpec(shape, dtype, a.spec.format if a.spec.is_fractal else None))
+    row = Bias(bias.dtype, shape[-1], shape[-1]) if bias else None
+    row = row if row and row.fits(lowering.chip) else None
+    operands = a._replace(name="a"), b._replace(name="b")
+    code = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), lowering.wishes, row)
+    extra = {"bias": steps.dense(lowering, bias)} if bias and row else {}
+    lowering.launch(code, a=a, b=b, c=c, **extra)
+    if bias and not row:
+        return steps.add_bias(lowering, c, bias, -1)
+    return c if keep else steps.plain(lowering, c)
+
+
+def _operand(lowering: Lowering, tensor: Tensor, turned: bool) -> tuple[Tensor, bool]:
+    """As the kernel can load it. A view whose columns are dense is the transpose of one."""
+    if tensor.spec.format == "FRACTAL_NZ" and tensor.spec.itemsize > 1:
+        return steps.to_format(lowering, tensor, "FRACTAL_NZ"), turned
+    tensor, rank = steps.plain(lowering, tensor), len(tensor.shape)
+    if tensor.strides is None:
+        tensor = tensor.view(tensor.spec.shape)
+    elif tensor.strides[-2] == 1 != tensor.strides[-1]:
+        tensor, turned = tensor.permuted((*range(rank - 2), rank - 1, rank - 2)), not turned
+    if not (lowering.has("nd2nz") and lowering.has("fixpipe")):
+        return steps.to_format(lowering, tensor, "FRACTAL_NZ"), turned
+    return (tensor if tensor.steps[-1] == 1 else steps.dense(lowering, tensor)), turned

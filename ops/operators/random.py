@@ -1,0 +1,115 @@
+"""Random numbers from a counter: each element's place and the seed, hashed on the vector unit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npusim.base.errors import whole
+from npusim.isa.dtypes import canonical
+
+from ..arguments import Ints, as_tuple, axes_of, choice, ints, number
+from ..compiler import maths
+from ..compiler.expr import Expr
+from ..op import Call, Op, Value
+from ..vector_op import Elementwise, VectorOp
+
+_BITS = 24  # that a float32 holds exactly
+# The multipliers of MurmurHash3's finaliser (Appleby, public domain), and 2**32 / the golden ratio.
+_FIRST, _SECOND, _GOLDEN = (n - 2**32 for n in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9))
+
+
+def _mixed(x: Expr) -> Expr:
+    for shift, multiplier in ((16, _FIRST), (13, _SECOND)):
+        x = (x ^ (x >> shift & (1 << 32 - shift) - 1)) * multiplier
+    return x  # its high bits depend on every bit that came in
+
+
+def _uniform(count: int, seed: int) -> Expr:
+    """A grid of at least `count` numbers in [0, 1)."""
+    rows, row = maths.ramps(count)
+    keys = _mixed(_mixed(rows + 1) + seed % 2**31)
+    bits = _mixed(keys + row * _GOLDEN) >> 32 - _BITS
+    return bits.to("float32") * 2.0**-_BITS + 0.5
+
+
+@dataclass(frozen=True)
+class Random(VectorOp):
+    """`distribution` is "uniform" in [0, 1), or "normal"."""
+
+    inputs = ()
+    shape: Ints
+    distribution: str = "uniform"
+    seed: int = 0
+    dtype: Any = "float32"
+
+    def __post_init__(self) -> None:
+        self._set(
+            shape=as_tuple(ints("shape", self.shape, 0)),
+            distribution=choice("distribution", self.distribution, ("uniform", "normal")),
+            seed=whole("seed", self.seed, 0, 2**63),
+            dtype=canonical(self.dtype),
+        )
+
+    def compute(self) -> Expr:
+        shape = as_tuple(self.shape)
+        values = _uniform(math.prod(shape), self.seed)
+        if self.distribution == "normal":  # Box and Muller's
+            angle = _uniform(math.prod(shape), self.seed + 2**30) * (2 * math.pi)
+            values = maths.sqrt(maths.log(1.0 - values) * -2.0) * maths.sin(angle)
+        elif self.dtype != "float32":  # rounding must not reach 1
+            values = maths.minimum(values, 1 - 2.0 ** (-11 if self.dtype == "float16" else -8))
+        return maths.first(values.to(self.dtype), shape)
+
+
+@dataclass(frozen=True)
+class DropoutGenMask(VectorOp):
+    """True with probability `keep`."""
+
+    inputs = ()
+    shape: Sequence[int]
+    keep: float
+    seed: int
+
+    def compute(self) -> Expr:
+        return maths.first(_uniform(math.prod(self.shape), self.seed) < self.keep, self.shape)
+
+
+@dataclass(frozen=True)
+class DropoutDoMask(Elementwise):
+    inputs = ("x", "mask")
+    scale: float
+
+    def formula(self, x: Expr, mask: Expr) -> Expr:
+        return x * (mask * self.scale)
+
+
+@dataclass(frozen=True)
+class Dropout(Op):
+    """Each draw is shared along `shared_axes`: all but the first gives drop-path."""
+
+    inputs = ("x",)
+    outputs = ("y", "mask")
+    p: float = 0.5
+    seed: int = 0
+    shared_axes: Ints = ()
+
+    def __post_init__(self) -> None:
+        self._set(
+            p=float(number("p", self.p, 0, 1)),
+            seed=whole("seed", self.seed, 0, 2**63),
+            shared_axes=as_tuple(ints("shared_axes", self.shared_axes, None)),
+        )
+
+    @property
+    def _masking(self) -> DropoutDoMask:
+        return DropoutDoMask(1 / (1 - self.p) if self.p < 1 else 0.0)
+
+    def expand(self, x: Value) -> Any:
+        shared = axes_of("shared_axes", self.shared_axes, x.shape)
+        shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
+        (mask,) = x.draft.apply(DropoutGenMask(shape, 1 - self.p, self.seed))
+        return self._masking(x, mask), mask
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [self._masking(call.dy[0], call.y[1])]

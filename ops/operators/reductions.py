@@ -1,0 +1,197 @@
+"""Reductions over any axes, and running sums. 16-bit values are summed in float32."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+from npusim.base.errors import ArgumentError, whole
+from npusim.isa.dtypes import canonical
+from npusim.isa.spec import ceil_div
+
+from ..arguments import Ints, axes_of, flag, ints, number
+from ..compiler import maths
+from ..compiler.expr import Expr, where
+from ..op import Call, Value
+from ..strides import Sizes
+from ..vector_op import VectorOp
+
+_SCAN_BLOCK = 32  # a running sum is one masked reduction up to this length, and in blocks beyond
+
+
+@dataclass(frozen=True)
+class Reduction(VectorOp):
+    """Over `axes`, or over all for None."""
+
+    axes: Ints | None = None
+    keepdims: bool = False
+
+    def __post_init__(self) -> None:
+        axes = None if self.axes is None else ints("axes", self.axes, None)
+        self._set(axes=axes, keepdims=flag("keepdims", self.keepdims))
+
+    def over(self, x: Expr) -> Sizes:
+        return tuple(range(x.rank)) if self.axes is None else axes_of("axes", self.axes, x.shape)
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        raise NotImplementedError
+
+    def compute(self, x: Expr) -> Expr:
+        axes = self.over(x)
+        result = self.reduce(x, axes)
+        kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+        return result if self.keepdims else result.reshape(kept)
+
+    def beside(self, result: Expr, x: Expr) -> Expr:
+        """A result, with the reduced axes back so that it broadcasts against x."""
+        axes = self.over(x)
+        return result.reshape([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+    def _require_elements(self, x: Expr, axes: Sizes) -> None:
+        if not x.count(axes):
+            raise ArgumentError(
+                f"axes {axes} of shape {x.shape} are empty, so {self.label} has none"
+            )
+
+
+@dataclass(frozen=True)
+class ReduceSum(Reduction):
+    """As numpy.sum, on the axes as the spec has them. The result is plain, in `dtype` or x's."""
+
+    _takes = "as stored"
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(dtype=None if self.dtype is None else canonical(self.dtype))
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        dtype = self.dtype or x.dtype
+        return (x.to("float32") if "float" in dtype else x).sum(axes).to(dtype)
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        return self.beside(dy, x)
+
+
+@dataclass(frozen=True)
+class ReduceMean(Reduction):
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        return x.mean(axes).to(x.dtype if x.is_float else "float32")
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        return self.beside(dy, x) / x.count(self.over(x))
+
+
+@dataclass(frozen=True)
+class ReduceVariance(Reduction):
+    """The squared deviations, over their count less `correction`."""
+
+    correction: float = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(correction=number("correction", self.correction))
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        centred = x - x.mean(axes)
+        variance = (centred * centred).sum(axes) / max(x.count(axes) - self.correction, 0)
+        return variance.to(x.dtype if x.is_float else "float32")
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        axes = self.over(x)
+        scale = self.beside(dy, x) * 2.0 / max(x.count(axes) - self.correction, 0)
+        return (x - x.mean(axes)) * scale
+
+
+@dataclass(frozen=True)
+class ReduceMax(Reduction):
+    """Ties share the gradient evenly."""
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        self._require_elements(x, axes)
+        return x.max(axes).to(x.dtype)
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        chosen = x.eq(self.beside(y, x)).to("float32")
+        return chosen * (self.beside(dy, x) / chosen.sum(self.over(x)))
+
+
+@dataclass(frozen=True)
+class ReduceMin(ReduceMax):
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        self._require_elements(x, axes)
+        return x.min(axes).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class ReduceAny(Reduction):
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        return x.to("bool").to("float32").max(axes) > 0
+
+
+@dataclass(frozen=True)
+class ReduceAll(Reduction):
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        return x.to("bool").to("float32").min(axes) > 0
+
+
+@dataclass(frozen=True)
+class ArgMax(Reduction):
+    """The place of the first largest element or NaN, counted through the reduced axes."""
+
+    def extreme(self, x: Expr, axes: Sizes) -> Expr:
+        return x.max(axes)
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        self._require_elements(x, axes)
+        count = x.count(axes)
+        places = maths.iota(count).reshape([n if a in axes else 1 for a, n in enumerate(x.shape)])
+        unless_nan = where(x.ne(x), places, count) if x.is_float else count
+        return where(x.eq(self.extreme(x, axes)), places, unless_nan).min(axes).to("int64")
+
+
+@dataclass(frozen=True)
+class ArgMin(ArgMax):
+    def extreme(self, x: Expr, axes: Sizes) -> Expr:
+        return x.min(axes)
+
+
+@dataclass(frozen=True)
+class CumSum(VectorOp):
+    """Running sums along an axis; from its end if `reverse`. Integers give int64."""
+
+    axis: int
+    reverse: bool = False
+
+    def __post_init__(self) -> None:
+        self._set(axis=whole("axis", self.axis, None), reverse=flag("reverse", self.reverse))
+
+    def compute(self, x: Expr) -> Expr:
+        dtype, shape = x.dtype if x.is_float else "int64", x.shape or (1,)
+        (axis,) = axes_of("axis", self.axis, shape)
+        if not x.size:
+            return x.to(dtype)
+        rows = x.reshape((prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
+        return self._scan(rows, True, dtype).reshape(x.shape)
+
+    def _scan(self, x: Expr, inclusive: bool, dtype: str) -> Expr:
+        """Along the middle of three axes."""
+        before, length, after = x.shape
+        blocks = ceil_div(length, _SCAN_BLOCK)
+        width = ceil_div(length, blocks)
+        if blocks * width > length:
+            places = maths.iota(blocks * width).reshape((1, blocks * width, 1))
+            x = where(places < length, x.take(1, maths.minimum(places, length - 1)), 0)
+        terms = x.reshape((before, blocks, 1, width, after))
+        at, source = (maths.positions((1, 1, width, width, 1), axis) for axis in (2, 3))
+        source, at = (at, source) if self.reverse else (source, at)
+        sums = where(source <= at if inclusive else source < at, terms, 0).sum(3)
+        if blocks > 1:
+            totals = terms.sum(3).reshape((before, blocks, after))
+            sums = sums + self._scan(totals, False, totals.dtype).reshape(
+                (before, blocks, 1, 1, after)
+            )
+        return sums.to(dtype).reshape((before, blocks * width, after)).slice(1, 0, length)
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [replace(self, reverse=not self.reverse)(call.dy[0])]

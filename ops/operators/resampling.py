@@ -1,0 +1,330 @@
+"""Average pools, resizing, mirrored padding and flips: each output is a weighted sum of inputs.
+
+They go one axis at a time. A table says which inputs each output takes and with what weights, and
+the gradient is the same with the table turned round.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.base.errors import ArgumentError, shown, whole
+from npusim.isa.dtypes import Array
+
+from ..arguments import (
+    Ints,
+    Padding,
+    as_tuple,
+    axes_of,
+    choice,
+    flag,
+    ints,
+    number,
+    pad_pairs,
+    padding,
+    per_axis,
+)
+from ..compiler import maths
+from ..compiler.expr import Expr, full, where
+from ..op import Call, Value
+from ..strides import Sizes
+from ..vector_op import VectorOp
+
+_LONG_ROW = 64  # elements after an axis that make gathering along it as it lies worth a burst each
+_CUBIC = -0.75  # PyTorch's constant in Keys's cubic convolution
+_LONGEST_TABLE = 2**24
+
+
+class Taps(NamedTuple):
+    """[output][tap]. A weight of 0 marks a tap that is not there."""
+
+    places: Array
+    weights: Array
+
+    def turned(self, inputs: int) -> "Taps":
+        outputs, _ = np.nonzero(self.weights)
+        sources, weights = self.places[self.weights != 0], self.weights[self.weights != 0]
+        order = np.argsort(sources, kind="stable")
+        counts = np.bincount(sources, minlength=inputs)
+        column = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+        shape = (inputs, counts.max(initial=1))
+        turned = Taps(np.zeros(shape, int), np.zeros(shape))
+        turned.places[sources[order], column] = outputs[order]
+        turned.weights[sources[order], column] = weights[order]
+        return turned
+
+    def regular(self, inputs: int) -> tuple[int, int] | None:
+        """If it only averages whole runs or repeats each input: a run's length, and the repeats."""
+        outputs, width = self.places.shape
+        repeats = max(outputs // inputs, 1)
+        even = np.arange(inputs).repeat(repeats)
+        if np.array_equal(self.places.ravel(), even) and np.ptp(self.weights) == 0:
+            return (width, repeats) if 1 in (width, repeats) else None
+        return None
+
+
+def _picks(places: Array) -> Taps:
+    return Taps(places[:, None], np.ones((len(places), 1)))
+
+
+def _runs(starts: Array, stops: Array, divisors: Array) -> Taps:
+    places = starts[:, None] + np.arange((stops - starts).max(initial=1))
+    inside = places < stops[:, None]
+    return Taps(np.where(inside, places, 0), inside / divisors[:, None])
+
+
+def _require_short(outputs: int, taps: int = 1) -> None:
+    if outputs * taps > _LONGEST_TABLE:
+        raise ArgumentError(
+            f"{outputs:,} outputs of {taps} taps along one axis are past the limit of "
+            f"{_LONGEST_TABLE:,}"
+        )
+
+
+def resampled(x: Expr, tables: dict[int, Taps]) -> Expr:
+    dtype = x.dtype
+    shape = tuple(len(tables[a].places) if a in tables else n for a, n in enumerate(x.shape))
+    if not x.size or not prod(shape):
+        return full(shape, 0, dtype)
+    regular = {axis: found for axis, t in tables.items() if (found := t.regular(x.shape[axis]))}
+    rest = sorted(tables.keys() - regular.keys(), reverse=True)
+    if regular:
+        scale = prod(float(tables[axis].weights[0, 0]) for axis in regular)
+        x = _by_views(x, regular, scale, "" if rest else dtype)
+    for axis in rest:
+        x = _gathered(x, axis, tables[axis], dtype if axis == rest[-1] else "")
+    return x.dense() if rest else x
+
+
+def _by_views(x: Expr, regular: dict[int, tuple[int, int]], scale: float, dtype: str) -> Expr:
+    """Without indices: runs are an axis that is summed, and repeats one that is broadcast."""
+    split: list[int] = []
+    spread: list[int] = []
+    summed, shape = [], []
+    for axis, size in enumerate(x.shape):
+        run, repeats = regular.get(axis, (1, 1))
+        shape.append(size // run * repeats)
+        split += [size // run] + [run] * (axis in regular)
+        spread += [size // run] + [repeats] * (axis in regular)
+        summed += [len(split) - 1] * (run > 1)
+    parts = x.reshape(split)
+    parts = parts.sum(summed) if summed else parts
+    parts = parts if scale == 1 else parts * scale
+    return parts.to(dtype or parts.dtype).expand(spread).reshape(shape)
+
+
+def _gathered(x: Expr, axis: int, taps: Taps, dtype: str) -> Expr:
+    order = list(range(x.rank))
+    if prod(x.shape[axis + 1 :]) < _LONG_ROW:  # with the axis outermost, the rows are long
+        order.insert(0, order.pop(axis))
+    x, at = x.permute(order).dense(), order.index(axis)
+    before, after = x.shape[:at], x.shape[at + 1 :]
+    rows = x.reshape((prod(before), x.shape[at], 1, prod(after)))
+    shape = (1, *taps.places.shape, 1)
+    found = rows.take(1, maths.table(taps.places.astype(np.int32).reshape(shape)))
+    if (taps.weights != 1).any():
+        weights = maths.table(taps.weights.astype(np.float32).reshape(shape))
+        found = where(weights.eq(0), 0.0, found * weights)
+    found = found.sum(2) if shape[2] > 1 else found
+    found = found.to(dtype or found.dtype).reshape((*before, shape[1], *after))
+    return found.permute(np.argsort(order).tolist())
+
+
+class Resampling(VectorOp):
+    inputs = ("x",)
+    outputs = ("y",)
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        raise NotImplementedError
+
+    def compute(self, x: Expr) -> Expr:
+        return resampled(x, self.tables(x.shape))
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [ResamplingGrad(self, call.x[0].shape)(call.dy[0])]
+
+
+@dataclass(frozen=True)
+class ResamplingGrad(VectorOp):
+    inputs = ("dy",)
+    outputs = ("dx",)
+    op: Resampling
+    shape: Sizes
+
+    @property
+    def label(self) -> str:
+        return f"{self.op.label}Grad"
+
+    def compute(self, dy: Expr) -> Expr:
+        tables = self.op.tables(self.shape)
+        return resampled(dy, {axis: t.turned(self.shape[axis]) for axis, t in tables.items()})
+
+
+def _spatial(shape: Sizes) -> Sizes:
+    if len(shape) < 3 or not all(shape[2:]):
+        raise ArgumentError(f"x has shape {shape}, but must have a batch, channels and pixels")
+    return shape[2:]
+
+
+@dataclass(frozen=True)
+class AvgPool(Resampling):
+    """In 1-D to 3-D, with PyTorch's arguments."""
+
+    kernel_size: Ints
+    stride: Ints | None = None
+    padding: Padding = 0
+    ceil_mode: bool = False
+    count_include_pad: bool = True
+    divisor: int | None = None
+
+    def __post_init__(self) -> None:
+        self._set(
+            kernel_size=ints("kernel_size", self.kernel_size, 1),
+            stride=None if self.stride is None else ints("stride", self.stride, 1),
+            padding=padding("padding", self.padding),
+            ceil_mode=flag("ceil_mode", self.ceil_mode),
+            count_include_pad=flag("count_include_pad", self.count_include_pad),
+            divisor=None if self.divisor is None else whole("divisor", self.divisor, 1),
+        )
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        sizes, tables = _spatial(shape), {}
+        kernel = per_axis("kernel_size", self.kernel_size, len(sizes))
+        stride = per_axis("stride", self.stride or kernel, len(sizes))
+        pads = pad_pairs("padding", self.padding, len(sizes))
+        for axis, (n, k, s, before, after) in enumerate(
+            zip(sizes, kernel, stride, *pads, strict=True)
+        ):
+            count = windows(n, k, s, before, after, self.ceil_mode)
+            _require_short(count, min(k, n))
+            starts = np.arange(count) * s - before
+            stops = np.minimum(starts + k, n + after)
+            inside = starts.clip(0, n), stops.clip(0, n)
+            divisors = stops - starts if self.count_include_pad else inside[1] - inside[0]
+            if self.divisor:
+                divisors = np.full(count, 1 if axis else self.divisor)
+            tables[axis + 2] = _runs(*inside, divisors)
+        return tables
+
+
+def windows(size: int, reach: int, stride: int, before: int, after: int, ceil_mode: bool) -> int:
+    """How many windows fit. With `ceil_mode`, a last one that starts inside the image counts."""
+    spare = size + before + after - reach
+    count = spare // stride + 1
+    if ceil_mode and spare % stride and count * stride < size + before:
+        count += 1
+    if count < 1 or max(before, after) >= reach:
+        raise ArgumentError(
+            f"a window of {reach} must fit the input of {size} with its padding {(before, after)}, "
+            "and be larger than the padding"
+        )
+    return count
+
+
+@dataclass(frozen=True)
+class AdaptiveAvgPool(Resampling):
+    size: Ints = 1
+
+    def __post_init__(self) -> None:
+        self._set(size=ints("size", self.size, 1))
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        sizes, tables = _spatial(shape), {}
+        for axis, (n, out) in enumerate(
+            zip(sizes, per_axis("size", self.size, len(sizes)), strict=True)
+        ):
+            _require_short(out + n)
+            starts, stops = np.arange(out) * n // out, -(-np.arange(1, out + 1) * n // out)
+            tables[axis + 2] = _runs(starts, stops, stops - starts)
+        return tables
+
+
+@dataclass(frozen=True)
+class Resize(Resampling):
+    """As torch's interpolate: "nearest", "nearest-exact", "linear" or "cubic" on every axis.
+
+    `scales`, if given, place the samples, rather than the ratios of the sizes.
+    """
+
+    size: Ints
+    mode: str = "nearest"
+    align_corners: bool = False
+    scales: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.scales, tuple | list | None):
+            raise ArgumentError(f"scales is {shown(self.scales)}, but must have one for each axis")
+        self._set(
+            size=ints("size", self.size, 1),
+            mode=choice("mode", self.mode, ("nearest", "nearest-exact", "linear", "cubic")),
+            align_corners=flag("align_corners", self.align_corners),
+            scales=self.scales and tuple(number("a scale", s, 1e-9) for s in self.scales),
+        )
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        sizes = _spatial(shape)
+        outputs = per_axis("size", self.size, len(sizes))
+        scales = self.scales or [None] * len(sizes)
+        if len(scales) != len(sizes):
+            raise ArgumentError(
+                f"scales is {scales}, but x {shape} has {len(sizes)} axes to resize"
+            )
+        return dict(enumerate(map(self._taps, sizes, outputs, scales), 2))
+
+    def _taps(self, size: int, out: int, scale: float | None) -> Taps:
+        _require_short(out)
+        ratio, at = np.float32(1 / scale if scale else size / out), np.arange(out, dtype=np.float32)
+        if self.mode.startswith("nearest"):
+            source = (at + np.float32(0.5) * (self.mode != "nearest")) * ratio
+            return _picks(np.minimum(source.astype(int), size - 1))
+        source = (at + 0.5) * ratio - 0.5
+        if self.align_corners:
+            source = at * np.float32((size - 1) / max(out - 1, 1))
+        source = source.clip(0) if self.mode == "linear" else source
+        first, reach = np.floor(source).astype(int), np.arange(2 if self.mode == "linear" else 4)
+        places = first[:, None] + reach - (self.mode == "cubic")
+        far = np.abs(places - source[:, None].astype(float))
+        weights = 1 - far
+        if self.mode == "cubic":
+            near = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far**2 + 1
+            weights = np.where(far <= 1, near, (((far - 5) * far + 8) * far - 4) * _CUBIC)
+        return Taps(places.clip(0, size - 1), weights)
+
+
+@dataclass(frozen=True)
+class MirrorPad(Resampling):
+    """`pads` has the begin and the end of every axis. `mode` is "reflect", "edge" or "wrap"."""
+
+    pads: Padding
+    mode: str = "reflect"
+
+    def __post_init__(self) -> None:
+        self._set(
+            pads=padding("pads", self.pads, None),
+            mode=choice("mode", self.mode, ("reflect", "edge", "wrap")),
+        )
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        tables, mode = {}, self.mode
+        sides = zip(shape, *pad_pairs("pads", self.pads, len(shape)), strict=True)
+        for axis, (size, before, after) in enumerate(sides):
+            if before or after:
+                whole("an axis with its pads", size and size + before + after, 1, _LONGEST_TABLE)
+                places = np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
+                tables[axis] = _picks(places[max(-before, 0) : len(places) + min(after, 0)])
+        return tables
+
+
+@dataclass(frozen=True)
+class Flip(Resampling):
+    axes: Ints
+
+    def __post_init__(self) -> None:
+        self._set(axes=as_tuple(ints("axes", self.axes, None)))
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        axes = axes_of("axes", self.axes, shape)
+        return {axis: _picks(np.arange(shape[axis])[::-1]) for axis in axes}

@@ -1,0 +1,79 @@
+"""What a run recorded, as data. The views read it; `Result` joins the two."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npusim.base.errors import unknown
+from npusim.isa.chip import Chip
+from npusim.isa.dtypes import Array
+
+from .kernel import KernelResult, as_dict
+
+JSON_VERSION = 1
+_ATTRIBUTES = {"layer": "layer", "kernel": "name", "phase": "phase", "bound": "bound"}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Record:
+    chip: Chip
+    kernels: list[KernelResult]
+    outputs: tuple[Array | None, ...] | None = None  # None for a timing-only run
+    skipped: Mapping[str, int] = field(default_factory=dict)  # ops not simulated, with counts
+    state: Mapping[str, Array] = field(default_factory=dict)  # the optimiser's, after the step
+    _memory: Sequence[int] = ()  # bytes of HBM in use before the first kernel, and during each
+    _network: str = ""  # what ran, in words, if it was a network
+    _advice: str = ""  # how to get the skipped ops simulated
+
+    @property
+    def cycles(self) -> int:
+        return sum(kernel.cycles for kernel in self.kernels)
+
+    @property
+    def time_us(self) -> float:
+        return self.cycles / self.chip.clock_mhz
+
+    @property
+    def peak_hbm_bytes(self) -> int:
+        """The most that the tensors hold at one time. Each is freed after its last use."""
+        return max(self._memory, default=0)
+
+    def by(self, key: str) -> list[dict[str, Any]]:
+        """Totals for each "layer", "kernel", "phase" or "bound", costliest first."""
+        if not isinstance(key, str) or key not in _ATTRIBUTES:
+            raise unknown("key", key, _ATTRIBUTES)
+        groups = defaultdict(list)
+        for kernel in self.kernels:
+            groups[getattr(kernel, _ATTRIBUTES[key])].append(kernel)
+        total, rows = self.cycles or 1, []
+        for name, kernels in groups.items():
+            cycles = sum(kernel.cycles for kernel in kernels)
+            rows.append(
+                {
+                    key: name,
+                    "kernels": len(kernels),
+                    "time_us": cycles / self.chip.clock_mhz,
+                    "share": cycles / total,
+                }
+            )
+        return sorted(rows, key=lambda row: -row["time_us"])
+
+    def to_dict(self) -> dict[str, Any]:
+        """The timing, as `npusim run --json` prints it."""
+        return {
+            "version": JSON_VERSION,
+            "chip": self.chip.name,
+            "cycles": self.cycles,
+            "time_us": self.time_us,
+            "peak_hbm_bytes": self.peak_hbm_bytes,
+            "kernels": [as_dict(kernel) for kernel in self.kernels],
+            "skipped": dict(self.skipped),
+        }
+
+
+def with_starts(result: Record) -> Iterator[tuple[int, KernelResult]]:
+    start = 0
+    for kernel in result.kernels:
+        yield start, kernel
+        start += kernel.cycles

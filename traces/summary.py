@@ -1,0 +1,32 @@
+"""A network's run on one screen."""
+
+from .record import Record
+from .tables import printable, size_text, text_table, total_line
+
+_MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}
+_WIDEST_NAME = 52
+
+
+def summary(result: Record) -> str:
+    rows = []
+    for key, most in _MOST_ROWS.items():
+        totals = [row for row in result.by(key) if row[key]]
+        for place, row in enumerate(totals[:most]):
+            heading = f"{key}s" if len(totals) <= most else f"{most} of {len(totals)} {key}s"
+            rows.append(
+                [
+                    "" if place else heading,
+                    _shortened(row[key]),
+                    f"{row['kernels']:,}",
+                    f"{row['time_us']:,.1f}",
+                    f"{row['share']:.1%}",
+                ]
+            )
+    table = text_table(["costliest", "", "kernels", "time us", "share"], rows, ("costliest", ""))
+    memory = f"peak memory: {size_text(result.peak_hbm_bytes)} of {size_text(result.chip.hbm.size)}"
+    return "\n".join([printable(result._network), table, memory, total_line(result)])
+
+
+def _shortened(name: str) -> str:
+    half = _WIDEST_NAME // 2 - 2
+    return name if len(name) <= _WIDEST_NAME else f"{name[:half]}...{name[-half:]}"
