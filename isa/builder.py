@@ -17,7 +17,7 @@ from .chipfile import load_chip
 from .code import Code, Kernel
 from .core import Core
 from .dtypes import Array
-from .instructions import MNEMONICS, Instruction
+from .instructions import MNEMONICS, Instruction, SyncAll
 from .memory import BUFFERS, Address
 from .operands import convert, operands
 from .program import Program
@@ -171,5 +171,6 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         kernel.macs,
         kernel.tiling,
         origins=origins,
+        syncs=any(isinstance(x, SyncAll) for stream in streams for x in stream),
     )
     return Kernel(code, {name: name for name in tensors if name in used}, kernel.layer)

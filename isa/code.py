@@ -30,6 +30,7 @@ class Code:
     mmads: int = 0
     origins: Sequence[Sequence[str]] = ()  # by core, where each instruction was written
     looped: Callable[[int], list[Item]] | None = None  # the same stream, with its loops rolled up
+    syncs: bool = False  # whether its cores meet, and so cannot run one after another
 
 
 @dataclass(frozen=True, eq=False)

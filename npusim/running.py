@@ -138,12 +138,9 @@ def _run_network(
     network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
 ) -> Result:
     run_ops = _run_graph if network._edges else _run_each_alone
-    return replace(
-        run_ops(network, values, chip, warm, check),
-        skipped=network.skipped,
-        _network=", ".join(filter(None, (network.name, network._about, *_options(network)))),
-        _advice=network._advice,
-    )
+    title = ", ".join(filter(None, (network.name, network._about, *_options(network))))
+    result = run_ops(network, values, chip, warm, check)
+    return replace(result, skipped=network.skipped, _network=title, _advice=network._advice)
 
 
 def _options(network: Network) -> list[str]:

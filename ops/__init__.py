@@ -1,5 +1,6 @@
 """The operators, and their lowering to programs. Lowering sees shapes, never values."""
 
+from .compiler import maths
 from .conv.operators import (
     Conv2DBackpropFilter,
     Conv2DBackpropInput,
@@ -108,5 +109,5 @@ __all__ = [
     "ReduceMean", "ReduceMin", "ReduceSum", "ReduceVariance", "Relu", "Remainder", "Reshape",
     "Resize", "RmsNorm", "Roll", "Round", "Rsqrt", "Scatter", "Sigmoid", "Sign", "Silu", "Sin",
     "Slice", "SliceScatter", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Tanh", "Tile",
-    "TransData", "Transpose", "VectorOp", "Where",
+    "TransData", "Transpose", "VectorOp", "Where", "maths",
 ]  # fmt: skip

@@ -79,6 +79,9 @@ class Op:
         """What its kernel is called, and the op in a list of those not simulated."""
         return type(self).__name__
 
+    def may_omit(self, name: str) -> bool:
+        return name in self.optional
+
     def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
         """The outputs' specs. By default, those that lowering gives on a chip that takes all."""
         lowering = Lowering(load_chip("ascend950").replace({"hbm.size": 2**50}))
@@ -143,7 +146,7 @@ def input_names(op: Op, count: int) -> tuple[str, ...]:
 def input_specs(op: Op, given: Sequence[object]) -> tuple[Any, ...]:
     """The specs of an op's inputs, given as specs or as arrays. None for one left out."""
     return tuple(
-        None if value is None and name in op.optional else spec_of(name, value, op._types)
+        None if value is None and op.may_omit(name) else spec_of(name, value, op._types)
         for name, value in zip(input_names(op, len(given)), given, strict=True)
     )
 

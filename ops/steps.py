@@ -2,20 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache, partial
 from math import prod
 
+from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
 from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
 
 from .compiler.access import access, has_strides
-from .compiler.partition import Target, can_pad, evaluate, read, write
+from .compiler.partition import Target, can_pad, copy_cycles, evaluate, read, write
 from .loops import DoesNotFit
 from .lowering import Lowering
 from .strides import dense_strides
 from .tensor import Tensor
 from .vector import boxes
 from .vector.dilation import dilation
-from .vector.relayout import relayout
+from .vector.relayout import relayout, relayout_cycles
+from .vector.tiled import transfer_cycles
+
+_GAIN = 2.5  # how many times faster a turned copy must promise to be, as both estimates are rough
 
 
 def move(
@@ -24,11 +29,39 @@ def move(
     src: Tensor,
     spec: TensorSpec,
     plan: Callable[[], tuple[boxes.Box, ...]],
+    view: Tensor | None = None,
 ) -> Tensor:
+    """By the relayout kernel. If that would crawl through short runs, the compiler may do better.
+
+    `view` is src with the axes of the result, if there is such a view.
+    """
     dst = lowering.new(spec)
-    if not dst.is_empty:
-        lowering.launch(relayout(name, lowering.chip, spec.dtype, plan()), src=src, dst=dst)
+    if dst.is_empty:
+        return dst
+    planned, target = plan(), dst.logical()
+    cycles = _crawl(lowering.chip, spec, planned)
+    if cycles and view and has_strides(view.spec) and has_strides(spec) and can_pad(access(target)):
+        if _GAIN * copy_cycles(lowering, view, target) < cycles:
+            write(lowering, name, read(view), Target(target))
+            return dst
+        if "NHWC" in (src.spec.format, spec.format) and (src.spec.is_fractal or spec.is_fractal):
+            first = Tensor("first", TensorSpec(view.shape, view.dtype))
+            legs = (view, first), (first, target)
+            if _GAIN * sum(copy_cycles(lowering, *leg) for leg in legs) < cycles:
+                first = lowering.new(first.spec)  # a ragged last block of channels is whole here
+                write(lowering, name, read(view), Target(first))
+                write(lowering, name, read(first), Target(target))
+                return dst
+    lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
     return dst
+
+
+@lru_cache(maxsize=512)
+def _crawl(chip: Chip, spec: TensorSpec, planned: tuple[boxes.Box, ...]) -> float:
+    """One core's cycles, if the short runs make them many times those of the bytes; else 0."""
+    cycles = relayout_cycles(chip, spec.dtype, planned)
+    least = transfer_cycles(chip, spec.nbytes, spec.nbytes) + launch_cycles(chip, "vector", 1)
+    return cycles if cycles > _GAIN * least else 0
 
 
 def gather(
@@ -88,7 +121,9 @@ def to_format(
     if (src, spec) in lowering.converted:
         return lowering.converted[src, spec]
     source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
-    moved = move(lowering, name, source, spec, lambda: boxes.between(source.spec, spec))
+    moved = move(
+        lowering, name, source, spec, lambda: boxes.between(source.spec, spec), source.logical()
+    )
     return lowering.remember(src, moved)
 
 
@@ -168,8 +203,9 @@ def add_bias(lowering: Lowering, src: Tensor, bias: Tensor, axis: int) -> Tensor
 
 
 def transpose(lowering: Lowering, src: Tensor, perm: Sequence[int]) -> Tensor:
-    shape, strides = src.spec.shape, dense_strides(src.spec.shape, src.spec.itemsize)
-    return gather(lowering, "Transpose", src, [shape[a] for a in perm], [strides[a] for a in perm])
+    view, size = src.permuted(perm), src.spec.itemsize
+    plan = partial(boxes.strided, view.shape, [step * size for step in view.steps], size)
+    return move(lowering, "Transpose", src, view.spec, plan, view)
 
 
 def tile(lowering: Lowering, src: Tensor, reps: Sequence[int]) -> Tensor:

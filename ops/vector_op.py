@@ -71,7 +71,7 @@ class VectorOp(Op):
 class Elementwise(VectorOp):
     """`formula` sees inputs that broadcast. Its result takes their promoted type, as in PyTorch."""
 
-    inputs = ("x",)
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
     outputs = ("y",)
     floats: ClassVar[bool] = False  # whether integers give float32
 
@@ -144,6 +144,9 @@ class Grad(VectorOp):
     @property
     def label(self) -> str:
         return f"{self.op.label}Grad"
+
+    def may_omit(self, name: str) -> bool:
+        return name != "dy"
 
     def compute(self, dy: Expr, *given: Any) -> Expr:
         y, *inputs = (

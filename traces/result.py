@@ -13,6 +13,8 @@ from .report import save_report
 from .summary import summary
 from .tables import explanation, html_table, kernel_table, layer_table
 
+_SCREEN = 12  # a network of no more kernels is shown whole
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Record):
@@ -43,11 +45,14 @@ class Result(Record):
         """Write one HTML file that works offline, with `compare` side by side if it is given."""
         save_report(self, path, compare)
 
+    def _is_long(self) -> bool:
+        return bool(self._network) and len(self.kernels) > _SCREEN
+
     def __str__(self) -> str:
-        return summary(self) if self._network else kernel_table(self)
+        return summary(self) if self._is_long() else kernel_table(self)
 
     def __repr__(self) -> str:
         return f"<Result on {self.chip.name}: {len(self.kernels)} kernels, {self.time_us:.2f} us>"
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>" if self._network else html_table(self)
+        return f"<pre>{html.escape(str(self))}</pre>" if self._is_long() else html_table(self)

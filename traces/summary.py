@@ -4,7 +4,7 @@ from .record import Record
 from .tables import printable, size_text, text_table, total_line
 
 _MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}
-_WIDEST_NAME = 52
+_WIDEST_NAME = 48
 
 
 def summary(result: Record) -> str:

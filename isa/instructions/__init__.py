@@ -8,13 +8,13 @@ from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
 from .reduce import Vbrcb, Vreduce, Vsum
 from .shuffle import Vcast, Vtranspose
-from .sync import Barrier, Flag, SetFlag, WaitFlag
+from .sync import Barrier, Flag, SetFlag, SyncAll, WaitFlag
 from .transfer import Clear, Copy, Dn2Nz, Nd2Nz
 from .vector import Vcopy, Vdup
 
 __all__ = [
     "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "Dn2Nz", "Fixpipe", "Flag", "Gather",
-    "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter", "SetFlag", "Vadd",
-    "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul", "Vreduce",
-    "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitFlag",
+    "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter", "SetFlag", "SyncAll",
+    "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul",
+    "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitFlag",
 ]  # fmt: skip

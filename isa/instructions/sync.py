@@ -71,3 +71,13 @@ class Barrier(Instruction):
 
     def cost(self, chip: Chip) -> Cost:
         return Cost(0, 0)
+
+
+class SyncAll(Barrier):
+    """A barrier that also holds the core until every core of the kernel has come to its own."""
+
+    mnemonic = "sync_all"
+
+    def cost(self, chip: Chip) -> Cost:
+        # No measurement is public. The least it can take is a word to GM and a word back.
+        return Cost(chip.ub_to_gm.startup + chip.gm_to_ub.startup, 0)

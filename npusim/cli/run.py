@@ -180,7 +180,7 @@ def run(
         print(json.dumps(result.to_dict()))
         return
     tables = [result.table(by) for by, on in (("layer", layers), ("kernel", kernels)) if on]
-    print(*[result.explain(), ""] * explain, *(tables or [result]), *notes, *written, sep="\n")
+    print(*[result.explain(), ""] * explain, *(tables or [str(result)]), *notes, *written, sep="\n")
 
 
 def _refuse(kind: str, given: dict[str, object]) -> None:

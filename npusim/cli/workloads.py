@@ -23,7 +23,9 @@ from npusim.isa.spec import TensorSpec
 from npusim.machine.executor import require_host_memory
 from npusim.ops.op import Op
 
-OPS = {name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))}
+OPS: dict[str, Any] = {
+    name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))
+}
 
 
 def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:

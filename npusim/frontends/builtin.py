@@ -85,9 +85,9 @@ class Layers:
 
 
 def alexnet(net: Layers, x: Value) -> Any:
-    convs = {0: (64, 11, 4, 2), 3: (192, 5), 6: (384, 3), 8: (256, 3), 10: (256, 3)}
+    convs: dict[int, Any] = {0: (64, 11, 4, 2), 3: (192, 5), 6: (384, 3), 8: (256, 3), 10: (256, 3)}
     for index, sizes in convs.items():
-        x = net.relu(f"features.{index + 1}", net.conv(f"features.{index}", x, *sizes, bias=True))  # type: ignore[misc]
+        x = net.relu(f"features.{index + 1}", net.conv(f"features.{index}", x, *sizes, bias=True))
         x = net.pool(f"features.{index + 2}", x, 0) if index in (0, 3, 10) else x
     x = ops.Reshape((x.shape[0], prod(x.shape[1:])))(x)
     for index in (0, 3):

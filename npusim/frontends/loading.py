@@ -68,8 +68,8 @@ def load_network(
     else:
         network = network_of(_alone(model, name, forward, input_grad), name, fractal)
         vars(network)["_advice"] = "--step (step=True) simulates the whole training step"
-    options = {"forward": forward, "input_grad": input_grad, "fractal": fractal}
-    options |= {"step": step, "optimizer": optimizer, "fuse": fuse}  # type: ignore[dict-item]
+    options: dict[str, Any] = {"forward": forward, "input_grad": input_grad, "fractal": fractal}
+    options |= {"step": step, "optimizer": optimizer, "fuse": fuse}
     vars(network)["_reload"] = partial(load_network, source, batch=batch, dtype=dtype, **options)
     return network
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npusim import ops
 from npusim.isa.dtypes import SIZES
@@ -52,13 +52,10 @@ def _follows(result: Sizes, x: Sizes) -> bool:
     return x in (result, (result[0], prod(result[1:])))
 
 
-def _apply(model: Model, layer: TableLayer, x: Value, number: int) -> Value:
+def _apply(model: Model, layer: TableLayer, x: Value, number: int) -> Any:
     if isinstance(layer.op, ops.MaxPool):
-        y: Value = max_pool(layer.op, x)
-        return y
-    name = (
-        layer.name if f"{layer.name}.weight" not in model.draft.specs else f"{layer.name}#{number}"
-    )
+        return max_pool(layer.op, x)
+    taken = f"{layer.name}.weight" in model.draft.specs
+    name = f"{layer.name}#{number}" if taken else layer.name
     shapes = {"weight": layer.w, "bias": (layer.bias,)} if layer.bias else {"weight": layer.w}
-    y = layer.op(x, *(model.parameter(f"{name}.{k}", s, layer.dtype) for k, s in shapes.items()))
-    return y
+    return layer.op(x, *(model.parameter(f"{name}.{k}", s, layer.dtype) for k, s in shapes.items()))

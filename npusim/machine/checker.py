@@ -11,7 +11,7 @@ from npusim.base.errors import ArgumentError, Error
 from npusim.isa.chip import Chip
 from npusim.isa.code import Kernel
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.instructions import PIPES, Barrier, Instruction, SetFlag, WaitFlag
+from npusim.isa.instructions import PIPES, Barrier, Instruction, SetFlag, SyncAll, WaitFlag
 from npusim.isa.memory import BUFFERS, Region
 from npusim.isa.program import Program
 
@@ -39,6 +39,10 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}"
+
+
+# A core's findings, each with what makes it the same as another; None at each sync_all.
+Walk = Iterator[tuple[object, Finding] | None]
 
 
 class CheckError(Error):
@@ -143,6 +147,16 @@ class _KernelCheck:
                     "deadlock", f"these wait for ever{waits}\n  fix: put `{flag}` before the first"
                 )
 
+        meetings = {
+            core: [place for place, x in enumerate(stream) if isinstance(x, SyncAll)]
+            for core, stream in self.streams.items()
+            if self.kernel.code.syncs
+        }
+        if len(set(map(len, meetings.values()))) > 1:
+            few, many = (pick(meetings, key=lambda c: len(meetings[c])) for pick in (min, max))
+            where = self.describe(many << 32 | meetings[many][len(meetings[few])])
+            yield Finding("deadlock", f"core {few} never comes to\n  {where}\n  fix: add it there")
+
     def hazards(self, written: dict[str, Spans]) -> Iterator[Finding]:
         accesses = {x: _accesses(x) for x in {x for s in self.streams.values() for x in s}}
         names = self.kernel.tensors
@@ -154,23 +168,32 @@ class _KernelCheck:
         tensors = {name: Shadow(regions, written[name]) for name, regions in by_tensor.items()}
         shared = {local: tensors[name] for local, name in names.items() if name in tensors}
         reported: set[object] = set()
-        for core, stream in self.streams.items():
-            own = _by_space(accesses[instruction] for instruction in set(stream))
-            shadows = shared | {s: Shadow(own[s], _NOTHING) for s in BUFFERS if s in own}
-            for key, finding in self._walk(core, shadows, accesses):
-                if key not in reported:  # a fault in a loop shows once
-                    reported.add(key)
-                    yield finding
+        walks: Iterable[Walk] = (self._walk(core, shared, accesses) for core in self.streams)
+        while walks:  # each core in turn, up to the place where they next meet
+            paused = []
+            for walk in walks:
+                for found in walk:
+                    if found is None:
+                        paused.append(walk)
+                        break
+                    if found[0] not in reported:  # a fault in a loop shows once
+                        reported.add(found[0])
+                        yield found[1]
+                for shadow in tensors.values():
+                    shadow.next_core()
             for shadow in tensors.values():
-                shadow.next_core()
+                shadow.cores_met()
+            walks = paused
         written |= {name: shadow.written_spans() for name, shadow in tensors.items()}
 
     def _walk(
         self,
         core: int,
-        shadows: dict[str, Shadow],
+        shared: dict[str, Shadow],
         accesses: dict[Instruction, list[tuple[str, Region]]],
-    ) -> Iterator[tuple[object, Finding]]:
+    ) -> Walk:
+        own = _by_space(accesses[instruction] for instruction in set(self.streams[core]))
+        shadows = shared | {s: Shadow(own[s], _NOTHING) for s in BUFFERS if s in own}
         # For each pipe, the last instruction on every pipe that is known to have finished.
         finished = {pipe: dict.fromkeys(PIPES, -1) for pipe in PIPES}
         flags: dict[tuple[str, str, int], deque[dict[str, int]]] = defaultdict(deque)
@@ -184,6 +207,8 @@ class _KernelCheck:
                 finished[pipe] = {p: max(last, known[p]) for p, last in finished[pipe].items()}
             elif isinstance(instruction, Barrier):
                 finished = {pipe: dict.fromkeys(PIPES, stamp) for pipe in PIPES}
+                if isinstance(instruction, SyncAll):
+                    yield None
             for kind, region in accesses[instruction]:
                 if shadow := shadows.get(region.start.space):
                     yield from self._access(shadow, kind, region, stamp, finished[pipe])
@@ -211,8 +236,8 @@ class _KernelCheck:
                 )
             else:
                 fix = (
-                    "no flag orders cores: give each its own bytes, add atomically, or use two "
-                    "kernels"
+                    "no flag orders cores: give each its own bytes, add atomically, or put a "
+                    "sync_all between"
                 )
             message = (
                 f"{first} {_VERBS[other]} and {pipe} {_VERBS[kind]} bytes {low} to {high} of "

@@ -1,7 +1,7 @@
 """The numbers: every core's instructions, run on bytes."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +10,7 @@ from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.code import Code, Kernel, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
-from npusim.isa.instructions import Instruction
+from npusim.isa.instructions import Instruction, SyncAll
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import NAN_BYTE, Memories
 from npusim.isa.program import Program
@@ -63,15 +63,27 @@ def _run_kernel(
     code, chip = kernel.code, memories.chip
     short = lowered and code.tiles + code.mmads <= 256
     memories.prepared.clear()
-    for core in range(code.cores):
-        for name in buffers_of(chip, code.unit):
+    buffers = buffers_of(chip, code.unit)
+
+    def run(core: int) -> Iterator[bool]:
+        """Pauses at each sync_all, and lends the buffers to the other cores meanwhile."""
+        for name in buffers:
             memories.poison(name, buffer_size(chip, name))
         stream = _recent_stream(code, core) if short else code.stream(core)
         if not lowered:  # lowering never waits for a flag before it sets it
             stream = [stream[place] for place in legal_order(stream)[0]]
         for instruction in stream:
             instruction.execute(memories)
+            if code.syncs and type(instruction) is SyncAll:
+                own = {name: memories.spaces[name].copy() for name in buffers}
+                yield True
+                for name in buffers:
+                    memories.spaces[name][:] = own[name]
         core_done()
+
+    running: Iterable[Iterator[bool]] = map(run, range(code.cores))
+    while running:
+        running = [core for core in running if next(core, False)]
 
 
 def require_host_memory(program: Program) -> None:

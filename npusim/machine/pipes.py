@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from math import ceil
 from operator import attrgetter
@@ -13,7 +13,7 @@ import numpy as np
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.dtypes import Array
-from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag
+from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag, SyncAll
 from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 from npusim.isa.stream import Item, Repeat
@@ -61,8 +61,7 @@ class Prices:
     def places(self, items: Sequence[Item]) -> Array:
         """Each instruction's place, in the order of the stream. A loop is priced once."""
         parts = [np.zeros(0, np.int32)]
-        run: Iterable[Any]
-        for loops, run in groupby(items, lambda item: type(item) is Repeat):
+        for loops, run in groupby(list[Any](items), lambda item: type(item) is Repeat):
             if loops:
                 parts += [np.tile(self.places(loop.body), loop.turns) for loop in run]
             else:
@@ -86,7 +85,7 @@ class CoreWork:
     """A stream reduced to what timing needs: each instruction's price, and the totals."""
 
     def __init__(self, code: Code, core: int, prices: Prices) -> None:
-        self.prices, self.flags = prices.list, prices.flags
+        self.prices, self.flags, self.samples = prices.list, prices.flags, prices.samples
         self.places = (
             prices.places(code.looped(core))
             if code.looped
@@ -100,14 +99,17 @@ class CoreWork:
             self.prices, self.counts, strict=False
         ):
             self.busy["scalar"] += issue * count
-            self.busy[PIPES[pipe]] += cycles * count if kind == _RUN else 0
+            self.busy[PIPES[pipe]] += cycles * count if kind == _RUN and pipe else 0
             self.macs += cost.macs * count
             self.useful_macs += cost.useful_macs * count
             if cost.path and count:
                 self.moved[cost.path, cost.tensor] += cost.nbytes * count
 
-    def phases(self) -> Iterator[tuple[dict[int, Steps], int]]:
-        """From barrier to barrier: each pipe's steps, and the cycles that issuing them takes."""
+    def phases(self) -> Iterator[tuple[dict[int, Steps], int, int | None]]:
+        """From barrier to barrier: each pipe's steps, and the cycles that issuing them takes.
+
+        If the barrier is a meeting of all the cores, the last is what that costs.
+        """
         pipe_of, issue_of = (np.array([price[i] for price in self.prices], int) for i in (0, 2))
         step_of = [price[1] for price in self.prices].__getitem__
         for places in np.split(self.places, np.flatnonzero(pipe_of[self.places] == 0)):
@@ -118,15 +120,39 @@ class CoreWork:
                 for pipe, mine in own.items()
                 if mine.any()
             }
-            yield steps, int(issued.max(initial=0))
+            meets = places.size and isinstance(self.samples[places[0]], SyncAll)
+            yield steps, int(issued.max(initial=0)), step_of(places[0])[1] if meets else None
+
+
+class Meeting:
+    """Where the cores of a kernel wait for each other."""
+
+    def __init__(self, expected: int) -> None:
+        self._expected = expected
+        self._waiting: list[tuple[int, Callable[[int], None]]] = []
+
+    def arrive(self, time: int, leave: Callable[[int], None]) -> None:
+        self._waiting.append((time, leave))
+        if len(self._waiting) == self._expected:
+            waiting, self._waiting = self._waiting, []
+            last = max(time for time, _ in waiting)
+            for _, go_on in waiting:
+                go_on(last)
 
 
 class CoreRun:
     """Plays a CoreWork, standing for `cores` cores on the shared bandwidth."""
 
     def __init__(
-        self, work: CoreWork, cores: int, memory: SharedMemory, demand: Demand, record: bool
+        self,
+        work: CoreWork,
+        cores: int,
+        memory: SharedMemory,
+        demand: Demand,
+        meeting: Meeting,
+        record: bool,
     ) -> None:
+        self._meeting = meeting
         self.work, self.cores, self._memory, self._demand = work, cores, memory, demand
         self.end: int | None = None
         self.busy = dict(work.busy)
@@ -166,13 +192,27 @@ class CoreRun:
             if phase is None:
                 self.end = self._time
                 return
-            for pipe, end in self._ends.items():
-                self._other_waits[PIPES[pipe], "barrier"] += self._time - end
-            self._ends.clear()
-            self.issuing.append((self._time, phase[1]))
-            for pipe, steps in phase[0].items():
-                self._pipes[pipe] = self._play(pipe, steps, self._time)
-            ready.extend(self._pipes.values())
+            steps, issuing, meeting_cycles = phase
+            if meeting_cycles is not None:
+                self._meeting.arrive(
+                    self._time, partial(self._leave, steps, issuing, meeting_cycles)
+                )
+                return
+            self._begin(steps, issuing)
+
+    def _leave(self, steps: dict[int, Steps], issuing: int, cycles: int, met: int) -> None:
+        self._time = met + cycles
+        self._begin(steps, issuing)
+        self._advance()
+
+    def _begin(self, steps: dict[int, Steps], issuing: int) -> None:
+        for pipe, end in self._ends.items():
+            self._other_waits[PIPES[pipe], "barrier"] += self._time - end
+        self._ends.clear()
+        self.issuing.append((self._time, issuing))
+        for pipe, own in steps.items():
+            self._pipes[pipe] = self._play(pipe, own, self._time)
+        self._ready.extend(self._pipes.values())
 
     def _play(self, pipe: int, steps: Steps, origin: int) -> Iterator[None]:
         me, now, unissued = self._pipes[pipe], origin, 0

@@ -75,6 +75,9 @@ class Shadow:
             merged[kind, EARLIER] = np.maximum(stamps, merged.get((kind, EARLIER), -1))
         self._last = merged
 
+    def cores_met(self) -> None:
+        self._last = {}
+
     def written_spans(self) -> Spans:
         steps = np.diff(np.concatenate([[0], self.written, [0]]))[: len(self.edges)]
         return self.edges[steps == 1], self.edges[steps == -1]

@@ -22,7 +22,7 @@ from npusim.traces.kernel import CoreEvents, Events, KernelResult
 from .bandwidth import SharedMemory
 from .checker import CheckError
 from .l2 import L2, Traffic, hbm_efficiency, miss_rates
-from .pipes import CoreRun, CoreWork, Prices
+from .pipes import CoreRun, CoreWork, Meeting, Prices
 
 # For each tensor: its names in the code, its size, and its bytes in L2.
 Residency = tuple[tuple[tuple[str, ...], int, int], ...]
@@ -120,9 +120,9 @@ class KernelRun:
         efficiency = hbm_efficiency(chip, self.hbm_read, self.hbm_written)
         self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
         self.memory = SharedMemory(simpy.Environment(), record)
-        demand = cache(self._demand)
+        demand, meeting = cache(self._demand), Meeting(len(works))
         self.runs = [
-            CoreRun(work, len(group), self.memory, demand, record)
+            CoreRun(work, len(group), self.memory, demand, meeting, record)
             for group, work in zip(self.groups, works, strict=True)
         ]
         self.memory.env.run()

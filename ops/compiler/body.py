@@ -8,11 +8,11 @@ from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Gather, Instruction, Scatter, Vdup, Vtranspose
 from npusim.isa.instructions.vector import MAX_REPEATS
 from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, ceil_div
+from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import chunks, strided_copy
-from .emit import Emitter, Loop, merged, turns
-from .forms import Form, Geometry
+from .emit import FOLDS, Emitter, Loop, merged, turns
+from .forms import WORDS, Form, Geometry
 from .schedule import Action, Step, Value
 from .space import Space, Tile
 
@@ -24,9 +24,12 @@ def operand_name(number: int) -> str:
 class Body:
     """On the chip, whole rows are worked on, padding and all; only `valid` is reduced or stored."""
 
-    def __init__(self, emitter: Emitter, space: Space, geometry: Geometry, tile: Tile) -> None:
+    def __init__(
+        self, emitter: Emitter, space: Space, geometry: Geometry, tile: Tile, first: Tile
+    ) -> None:
         self.emit, self.space, self.geometry, self.tile = emitter, space, geometry, tile
         self.shape = tile.shape
+        self.first = first  # the first tile of the inner loops, whose layout their totals have
 
     def reads_gaps(self, step: Step) -> bool:
         """Whether it works on bytes that no load has written."""
@@ -35,14 +38,23 @@ class Body:
         return shape != self.tile.valid or any(
             form.gap > 1
             or geometry.rows(form, shape) > 1
-            and geometry.count(form, shape) != geometry.pitch(form, shape)
+            and geometry.length(form, shape) != geometry.pitch(form, shape)
             for form in forms
         )
 
     def transfer(
-        self, core: Core, number: int, form: Form, buffer: Address, offsets: Sequence[int]
+        self,
+        core: Core,
+        number: int,
+        form: Form,
+        buffer: Address,
+        offsets: Sequence[int],
+        end: float = 0,
     ) -> None:
-        """Load or store an operand's tile. `offsets` are those of every operand in GM."""
+        """Load or store an operand's tile. `offsets` are those of every operand in GM.
+
+        A ragged burst is slow, so a load takes whole blocks if that stays before byte `end`.
+        """
         space, moved = self.space, self.tile.moved[number]
         operand, strides = space.formula.operands[number], space.strides[number]
         nbytes = ((prod(moved[d] for d in form.inner) - 1) * form.gap + 1) * space.sizes[number]
@@ -50,10 +62,15 @@ class Body:
         stored = operand.term is not None
         ends = (gm, buffer) if stored else (buffer, gm)
         pairs = {d: (strides[d], ub[d]) if stored else (ub[d], strides[d]) for d in form.outer}
-        if operand.index is None:
-            strided_copy(core, *ends, nbytes, tuple((moved[d], *pairs[d]) for d in form.outer))
+        if operand.chooser is None:
+            last = gm.offset + sum((moved[digit] - 1) * strides[digit] for digit in form.outer)
+            if last + round_up(nbytes, BLOCK) <= end:
+                nbytes = round_up(nbytes, BLOCK)
+            strided_copy(
+                core, *ends, nbytes, tuple((moved[d], pairs[d][0], pairs[d][1]) for d in form.outer)
+            )
             return
-        picks = space.strides[operand.index]
+        picks = space.strides[operand.chooser]
         loops = sorted(merged((moved[d], (*pairs[d], picks[d])) for d in form.outer), reverse=True)
         once: Loop = (1, (0, 0, 0))
         picked = next((loop for loop in loops if loop[1][2]), once)
@@ -65,8 +82,8 @@ class Body:
                 kind(
                     dst=ends[0] + to,
                     src=ends[1] + at,
-                    index=_at(operand.index, offsets) + chooser,
-                    index_dtype=space.formula.operands[operand.index].dtype,
+                    index=_at(operand.chooser, offsets) + chooser,
+                    index_dtype=space.formula.operands[operand.chooser].dtype,
                     rows=operand.rows.size,
                     row_stride=operand.rows.stride * space.sizes[number],
                     nbytes=nbytes,
@@ -93,12 +110,12 @@ class Body:
         """The blocks of a row to work on: with its padding, if that lets rows join into one run."""
         geometry, shape = self.geometry, self.shape
         if geometry.rows(form, shape) == 1:
-            return ceil_div(geometry.count(form, shape) * SIZES[form.dtype], BLOCK)
+            return ceil_div(geometry.length(form, shape) * SIZES[form.dtype], BLOCK)
         same = [own for own in (form, *others) if own.kind == form.kind]
         width = min(
             geometry.pitch(own, shape)
             if geometry.rows(own, shape) > 1
-            else geometry.count(own, shape)
+            else geometry.length(own, shape)
             for own in same
         )
         return ceil_div(width * SIZES[form.dtype], BLOCK)
@@ -129,7 +146,7 @@ class Body:
     def _cast(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
         form, geometry = action.dst.form, self.geometry
         rows = geometry.rows(form, self.shape)
-        count = rows * (geometry.pitch if rows > 1 else geometry.count)(form, self.shape)
+        count = rows * (geometry.pitch if rows > 1 else geometry.length)(form, self.shape)
         old = action.args[0].form.dtype
         return self.emit.cast(at[0], at[1], form.dtype, old, count, action.detail)
 
@@ -139,7 +156,7 @@ class Body:
     def _turn(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
         """Between bursts and lanes, either way."""
         new, old, geometry = action.dst.form, action.args[0].form, self.geometry
-        rows, cols = geometry.count(new, self.shape), geometry.count(old, self.shape)
+        rows, cols = geometry.length(new, self.shape), geometry.length(old, self.shape)
         dst_stride, src_stride = self._row_bytes(new), self._row_bytes(old)
         return [
             Vtranspose(
@@ -158,13 +175,13 @@ class Body:
 
     def _spread(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
         raw, geometry = action.args[0].form, self.geometry
-        count, rows = geometry.count(raw, self.shape), geometry.rows(raw, self.shape)
+        count, rows = geometry.length(raw, self.shape), geometry.rows(raw, self.shape)
         return self.emit.spread(at[0], at[1], raw.dtype, count, rows, self._row_bytes(raw))
 
     def _pack(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
         """The first element of each block, side by side."""
         raw = action.dst.form
-        count = self.geometry.count(raw, self.shape)
+        count = self.geometry.length(raw, self.shape)
         return [
             Vtranspose(
                 at[0],
@@ -197,7 +214,7 @@ class Body:
             found += [
                 Vdup(
                     at[0] + part.start * step,
-                    0,
+                    0.0,
                     form.dtype,
                     blocks,
                     len(part),
@@ -208,6 +225,23 @@ class Body:
                 )
                 for part in chunks(self.geometry.rows(form, self.shape), MAX_REPEATS)
             ]
+        return found
+
+    def _accumulate(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+        form, op, valid, (total, part) = action.dst.form, action.detail, self.tile.valid, at
+        if self.tile == self.first:  # what it adds up in the padding is never looked at
+            loops = self._loops(action._replace(args=(action.dst, *action.args)))
+            return self.emit.arithmetic(FOLDS[op], form.dtype, (total, total, part), loops)
+        to, source = (self.geometry.strides(form, tile.shape) for tile in (self.first, self.tile))
+        rows: list[Loop] = [(valid[d], (to[d], source[d])) for d in form.outer]
+        blocks, ragged = divmod(valid[form.inner[0]] if form.inner else WORDS, WORDS)
+        found: list[Instruction] = []
+        if blocks:
+            loops = [(n, (a, a, b)) for n, (a, b) in ((blocks, (BLOCK, BLOCK)), *rows)]
+            found += self.emit.arithmetic(FOLDS[op], form.dtype, (total, total, part), loops)
+        if ragged:
+            ends = total + blocks * BLOCK, part + blocks * BLOCK
+            found += self.emit.join_first(op, form.dtype, *ends, ragged, rows)
         return found
 
     def _reduce(

@@ -27,8 +27,14 @@ class Buffers:
         self.slots: list[Form] = []
         self.slot_of: dict[Value, int] = {}
         self._temporaries: dict[object, list[int]] = defaultdict(list)
+        self._totals = {a.dst for step in self.steps for a in step.actions if a.op == "accumulate"}
         for step in self.steps:
             self._assign(step)
+        self._queued = [
+            [[value.form for _, value in getattr(step, side)] for step in self.steps]
+            for side in ("loads", "stores")
+        ]
+        self._forms = set(self.slots).union(*self._queued[0], *self._queued[1])
 
     def _assign(self, step: Step) -> None:
         last = {arg: place for place, action in enumerate(step.actions) for arg in action.args}
@@ -43,6 +49,8 @@ class Buffers:
                 for arg in dying:
                     if arg.form == heir.form and heir not in self.slot_of:
                         self.slot_of[heir] = self.slot_of[arg]
+                if action.op == "reduce" and action.args[0] in self._totals:
+                    self.slot_of[heir] = self.slot_of[action.args[0]]
             for value in (action.dst, *action.scratch):
                 if value.home in ("temporary", "kept") and value not in self.slot_of:
                     self.slot_of[value] = self._slot(value, busy)
@@ -64,10 +72,9 @@ class Buffers:
 
     def footprint(self, geometry: Geometry, shape: Sizes) -> tuple[int, int]:
         """The bytes of one buffer of each queue together, and of all the rest."""
-        nbytes = geometry.nbytes
-        loaded = max(sum([nbytes(v.form, shape) for _, v in step.loads]) for step in self.steps)
-        stored = max(sum([nbytes(v.form, shape) for _, v in step.stores]) for step in self.steps)
-        return loaded + stored, sum([nbytes(form, shape) for form in self.slots])
+        nbytes = {form: geometry.nbytes(form, shape) for form in self._forms}.__getitem__
+        queued = sum(max(sum(map(nbytes, forms)) for forms in side) for side in self._queued)
+        return queued, sum(map(nbytes, self.slots))
 
     def places(self, geometry: Geometry, shape: Sizes) -> Places:
         starts = [0]

@@ -32,6 +32,7 @@ from ..strides import Sizes
 from .forms import WORDS
 
 Loop = tuple[int, Sizes]
+FOLDS = {"sum": "add", "max": "max", "min": "min"}
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS
 
@@ -147,7 +148,7 @@ class Emitter:
         self, dst: Address, value: float, dtype: str, loops: Sequence[Loop]
     ) -> list[Instruction]:
         return [
-            Vdup(at[0], value, dtype, s.blocks, s.repeats, *s.strides, *s.steps)
+            Vdup(at[0], float(value), dtype, s.blocks, s.repeats, *s.strides, *s.steps)
             for at, s in self._over((dst,), loops)
         ]
 
@@ -216,8 +217,7 @@ class Emitter:
         """Halve an axis of (count, stride), from src to dst, which have the same layout."""
         (count, stride), half = axis, axis[0] // 2
         loops = [(n, (step,) * 3) for n, step in ((half, stride), *others)]
-        fold = "add" if op == "sum" else op
-        found = self.arithmetic(fold, dtype, (dst, src, src + (count - half) * stride), loops)
+        found = self.arithmetic(FOLDS[op], dtype, (dst, src, src + (count - half) * stride), loops)
         if count % 2 and dst.offset != src.offset:
             middle = [(n, (step,) * 2) for n, step in ((1, stride), *others)]
             found += self.copy(dst + half * stride, src + half * stride, middle)
@@ -268,14 +268,21 @@ class Emitter:
         blocks, ragged = divmod(count, WORDS)
         found = self.fold(op, dtype, dst, src, (blocks, BLOCK), rows)
         if ragged:
-            kind: type = MNEMONICS["vadd" if op == "sum" else "v" + op]
-            (height, (step,)), *rest = merged((n, (s,)) for n, s in rows) or [(1, (0,))]
-            for (at,), part in product(turns(rest, 1), chunks(height, MAX_REPEATS)):
-                total, tail = (start + (at + part.start * step) for start in (dst, src))
-                layout = (BLOCK,) * 3 + (step,) * 3
-                found.append(
-                    kind(total, total, tail + blocks * BLOCK, dtype, 1, len(part), *layout, ragged)
-                )
+            loops = [(n, (step,) * 2) for n, step in rows]
+            found += self.join_first(op, dtype, dst, src + blocks * BLOCK, ragged, loops)
+        return found
+
+    def join_first(
+        self, op: str, dtype: str, dst: Address, src: Address, count: int, rows: Sequence[Loop]
+    ) -> list[Instruction]:
+        """Fold the first `count` elements of a block of src into dst, for each row."""
+        kind: type = MNEMONICS["v" + FOLDS[op]]
+        (height, (to_step, step)), *rest = sorted(merged(rows), reverse=True) or [(1, (0, 0))]
+        layout = BLOCK, BLOCK, BLOCK, to_step, to_step, step
+        found = []
+        for (to, at), part in product(turns(rest, 2), chunks(height, MAX_REPEATS)):
+            total, tail = dst + (to + part.start * to_step), src + (at + part.start * step)
+            found.append(kind(total, total, tail, dtype, 1, len(part), *layout, count))
         return found
 
     def _by_blocks(

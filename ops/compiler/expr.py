@@ -16,7 +16,7 @@ from .access import Access
 Like: TypeAlias = "Expr | float"
 Axes = int | Sequence[int] | None
 _WITH_SCALAR = ("add", "mul", "max", "min")
-_IDENTITIES = {
+_IDENTITIES: dict[str, dict[str, float]] = {
     "float32": {"sum": 0.0, "max": -inf, "min": inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
 }

@@ -38,7 +38,7 @@ class Geometry(NamedTuple):
     align: int
     skew: bool
 
-    def count(self, form: Form, shape: Sizes) -> int:
+    def length(self, form: Form, shape: Sizes) -> int:
         """The elements that a row holds."""
         if form.kind == "blocks":
             return WORDS
@@ -53,7 +53,7 @@ class Geometry(NamedTuple):
         """The elements from one row to the next."""
         if form.kind == "blocks":
             return WORDS
-        units = ceil_div(self.count(form, shape), self.align)
+        units = ceil_div(self.length(form, shape), self.align)
         crowded = units % 4 == 0 if form.kind == "raw" else self.skew and units % 2 == 0
         return (units + (crowded and bool(form.outer))) * self.align
 

@@ -46,7 +46,7 @@ class Operand(NamedTuple):
     axes: tuple[Axis, ...]  # one for each of the domain
     offset: int
     term: int | None = None
-    index: int | None = None  # the operand that picks, from data, one of `rows`
+    chooser: int | None = None  # the operand that picks, from data, one of `rows`
     rows: Axis = FIXED
     adds: bool = False
     part: int = 0  # elements between the partial results of cores that share a reduction
@@ -92,7 +92,7 @@ class Placement:
         rest = table._replace(axes=(*table.axes[:axis], FIXED, *table.axes[axis + 1 :]))
         chooser = self.operand(index, _broadcast_axes(index.shape, shape, axes))
         operand = self.operand(rest, _broadcast_axes(rest.shape, shape, axes))
-        return operand._replace(index=self.number(index.name, chooser), rows=table.axes[axis])
+        return operand._replace(chooser=self.number(index.name, chooser), rows=table.axes[axis])
 
     def place(self, expr: Expr, axes: Sizes) -> int:
         expr = self.resolve(expr)

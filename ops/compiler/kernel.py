@@ -7,7 +7,7 @@ from typing import cast
 
 from npusim.isa.code import Code
 from npusim.isa.core import Core
-from npusim.isa.instructions import Barrier, Instruction
+from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 from npusim.isa.stream import Item, Repeat, unrolled
@@ -16,6 +16,7 @@ from ..loops import chunk, like_cores, unravel
 from ..strides import Sizes
 from .body import Body, operand_name
 from .emit import Emitter
+from .forms import Form
 from .layout import Layout
 from .schedule import Step, Value
 from .space import Piece, Tile
@@ -33,7 +34,10 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
 
     @cache
     def groups() -> list[list[int]]:
-        return like_cores(tuple(map(len, kernel.ranges(core))) for core in range(cores))
+        return like_cores(
+            (*map(len, kernel.ranges(core)), kernel.nears_end(core) and core + 1)
+            for core in range(cores)
+        )
 
     shape = space.largest(tile)
     tiling = {
@@ -63,23 +67,45 @@ class _Kernel:
         self.schedule, buffers = layout.schedule(tile, share)
         self.places = buffers.places(layout.geometry, self.space.largest(tile))
         self.emitter = Emitter(layout.chip)
+        # The loads that may be of several runs that are not whole blocks.
+        self.ragged = {
+            number
+            for step in self.schedule.steps
+            for number, value in step.loads
+            if value.form.outer and self.space.ends[number] and self._is_ragged(number, value.form)
+        }
         self.computed = cache(self._computed)
+
+    def _is_ragged(self, number: int, form: Form) -> bool:
+        shape, radices = self.space.largest(self.tile), self.space.radices
+        runs = (prod(extents[digit] for digit in form.inner) for extents in (shape, radices))
+        return form.gap > 1 or any(run * self.space.sizes[number] % BLOCK for run in runs)
 
     def ranges(self, core: int) -> list[range]:
         places = zip(self.space.dims, self.share, unravel(core, self.parts), strict=True)
         return [chunk(dim.size, n * dim.units[0], index) for dim, n, index in places]
 
-    def body(self, tile: Tile) -> Body:
-        return Body(self.emitter, self.space, self.layout.geometry, tile)
+    def nears_end(self, core: int) -> bool:
+        """Whether a load of whole blocks could run off the end of a tensor on this core."""
+        last = [part.stop - 1 for part in self.ranges(core)]
+        return any(
+            self.space.reach(number, last) + BLOCK > self.space.ends[number]
+            for number in self.ragged
+        )
 
-    def _computed(self, step: Step, tile: Tile, starts: Sizes) -> tuple[list[Instruction], bool]:
+    def body(self, tile: Tile, first: Tile) -> Body:
+        return Body(self.emitter, self.space, self.layout.geometry, tile, first)
+
+    def _computed(
+        self, step: Step, tile: Tile, first: Tile, starts: Sizes
+    ) -> tuple[list[Instruction], bool]:
         """A step's vector instructions, and whether they read gaps. `starts`: in, out, the rest."""
         homes = {"in": starts[0], "out": starts[1]}
 
         def address(value: Value) -> Address:
             return Address("ub", homes.get(value.home, starts[2]) + self.places.offsets[value])
 
-        body = self.body(tile)
+        body = self.body(tile, first)
         return body.compute(step, address), body.reads_gaps(step)
 
 
@@ -91,7 +117,7 @@ class _CoreProgram:
         self.loads = self.core.queue("ub", places.loaded, "mte2", "vector", depth)
         self.stores = self.core.queue("ub", places.stored, "vector", "mte3", depth)
         self.rest = self.core.alloc("ub", places.other)
-        self.reads_gaps = False
+        self.reads_gaps, self.nears_end = False, kernel.nears_end(index)
 
     def items(self) -> list[Item]:
         kernel, space = self.kernel, self.kernel.space
@@ -104,19 +130,21 @@ class _CoreProgram:
         start: Place = self._offsets(), tuple(first)
 
         def passes(place: Place) -> None:
+            self.first = space.tile(place[1])
             for before, within in kernel.schedule.passes:
                 self._step(before, place)
                 if within.actions:
                     dims = [dim for dim in order if dim in inner]
                     self._nest(dims, place, lambda at, step=within: self._step(step, at))  # type: ignore[misc]
 
+        self.first = space.tile(start[1])
         self.loads.prime()
         self.stores.prime()
         self._step(kernel.schedule.setup, start)
         self._nest([dim for dim in order if dim not in inner], start, passes)
         self.loads.drain()
         self.stores.drain()
-        return self._clearing() + self.stream if self.reads_gaps else self.stream
+        return self._cleared() if self.reads_gaps else self.stream
 
     def _offsets(self) -> list[int]:
         space, part = self.kernel.space, 0
@@ -128,8 +156,8 @@ class _CoreProgram:
         operands = zip(space.formula.operands, space.sizes, strict=True)
         return [(operand.offset + part * operand.part) * size for operand, size in operands]
 
-    def _clearing(self) -> list[Item]:
-        """Zeros for the gaps between rows. Only those of the loads' buffers hold the loads up."""
+    def _cleared(self) -> list[Item]:
+        """With zeros for the gaps between rows. The loads' buffers are released once cleared."""
         places, fill = self.kernel.places, self.kernel.emitter.fill
         loaded, end = self.kernel.layout.depth * places.loaded, self.rest.offset + places.other
         first, second = (
@@ -138,7 +166,8 @@ class _CoreProgram:
             else []
             for low, high in ((0, loaded), (loaded, end))
         )
-        return [*first, Barrier(), *second]
+        primed = self.loads.depth
+        return [*first, *self.stream[:primed], *second, *self.stream[primed:]]
 
     def _nest(self, dims: Sequence[int], place: Place, body: Callable[[Place], None]) -> None:
         if not dims:
@@ -153,7 +182,13 @@ class _CoreProgram:
                 further = dim.offsets(start + count * tile * dim.units[0])
                 self._nest(dims[1:], (list(map(int.__add__, offsets, further)), chosen), body)
 
-            self._repeat(turns, [tile * stride for stride in dim.strides[0]], turn)
+            # Turns that come within a block of a tensor's end differ, and stay out of the loop.
+            steps = [tile * stride for stride in dim.strides[0]]
+            least = min((steps[n] for n in self.kernel.ragged if steps[n]), default=BLOCK)
+            looped = max(turns - ceil_div(BLOCK, least), 0) if self.nears_end else turns
+            self._repeat(looped, steps, turn)
+            for count in range(looped, turns):
+                turn(count)
 
     def _repeat(self, turns: int, steps: Sequence[int], turn: Callable[[int], None]) -> None:
         """A loop whose body is as many turns as bring the queues round to the same buffers."""
@@ -175,17 +210,20 @@ class _CoreProgram:
     def _step(self, step: Step, place: Place) -> None:
         kernel, (offsets, pieces) = self.kernel, place
         tile = kernel.space.tile(pieces)
-        body, within = kernel.body(tile), kernel.places.offsets
+        body, within = kernel.body(tile, self.first), kernel.places.offsets
         loaded = stored = self.rest
         if step.loads:
             with self.loads.write() as buffer:
                 for number, value in step.loads:
-                    body.transfer(self.core, number, value.form, buffer + within[value], offsets)
+                    end = kernel.space.ends[number] if number in kernel.ragged else 0
+                    body.transfer(
+                        self.core, number, value.form, buffer + within[value], offsets, end
+                    )
             loaded = self.loads.pop()
         if step.stores:
             stored = self.stores.alloc()
         computed, gaps = kernel.computed(
-            step, tile, (loaded.offset, stored.offset, self.rest.offset)
+            step, tile, self.first, (loaded.offset, stored.offset, self.rest.offset)
         )
         self.stream += computed
         self.reads_gaps |= gaps

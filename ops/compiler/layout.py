@@ -1,7 +1,8 @@
 """One way to lay a formula's tiles out in UB, with the largest tile that fits and what it costs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from math import gcd, inf, prod
 
 from npusim.isa.chip import Chip, per_cycle
@@ -14,18 +15,18 @@ from ..strides import Sizes
 from .body import Body
 from .buffers import Buffers
 from .emit import Emitter
-from .forms import Geometry
+from .forms import WORDS, Geometry
 from .formula import stages
 from .schedule import Outline, Schedule, Step
 from .space import Space
 
-Fits = Callable[[Sizes], bool]
+Fullness = Callable[[Sizes], float]  # how much of the room a tile takes; over 1 does not fit
 _LONG_BURST = 4  # L2 lines
 
 
 def streamed(space: Space) -> list[int]:
     """The operands that make most of the traffic, the largest first."""
-    indices = {operand.index for operand in space.formula.operands}
+    indices = {operand.chooser for operand in space.formula.operands}
     sizes = {
         number: prod(space.radices[digit] for digit in digits)
         for number, digits in enumerate(space.varying)
@@ -56,15 +57,27 @@ class Layout:
         )
         self.depth = 2
         self._schedules: dict[tuple[Sizes, Sizes, Sizes], tuple[Schedule, Buffers]] = {}
+        self._footprints: dict[tuple[Sizes, Sizes], tuple[int, int]] = {}
         least = (1,) * len(space.dims)
         if not self.fits(least, self.everything):
             self.depth = 1
+
+    def could_skew(self) -> bool:
+        """Whether padding the rows would change the tile."""
+        units = ceil_div(self.space.largest(self.largest)[self.lane], self.geometry.align)
+        return bool(self.order) and not self.geometry.skew and units % 2 == 0
+
+    def skewed(self) -> "Layout":
+        geometry = self.geometry._replace(skew=True)
+        return Layout(self.chip, self.space, self.lane, self.order, geometry)
 
     def _multiple(self, digit: int) -> int:
         """Tiles of a multiple of this keep bursts in whole blocks."""
         align, space = self.geometry.align, self.space
         if digit == self.lane:
             return align
+        if self.geometry.skew and digit == self.order[-1]:
+            return WORDS  # the rows that an instruction takes across
         strides = [space.strides[n][digit] // space.sizes[n] for n in self.streamed]
         return max(align // gcd(align, s) if 0 < s < align else 1 for s in strides)
 
@@ -92,36 +105,37 @@ class Layout:
             self._schedules[single, whole, looped] = schedule, Buffers(schedule)
         return self._schedules[single, whole, looped]
 
-    def footprint(self, tile: Sizes, share: Sizes) -> tuple[int, int]:
-        """The bytes that a tile moves, and the bytes of UB that the kernel takes."""
-        buffers = self.schedule(tile, share)[1]
-        queued, other = buffers.footprint(self.geometry, self.space.largest(tile))
-        return queued, self.depth * queued + other
+    def fullness(self, tile: Sizes, share: Sizes, most_moved: float = inf) -> float:
+        """Of UB, or of the most bytes that a tile is to move."""
+        if (tile, share) not in self._footprints:
+            buffers = self.schedule(tile, share)[1]
+            self._footprints[tile, share] = buffers.footprint(
+                self.geometry, self.space.largest(tile)
+            )
+        moved, other = self._footprints[tile, share]
+        return max((self.depth * moved + other) / self.chip.ub.size, moved / most_moved)
 
-    def fits(self, tile: Sizes, share: Sizes, most_moved: float = inf) -> bool:
-        moved, taken = self.footprint(tile, share)
-        return taken <= self.chip.ub.size and moved <= most_moved
+    def fits(self, tile: Sizes, share: Sizes) -> bool:
+        return self.fullness(tile, share) <= 1
 
-    def grain(self, share: Sizes, fits: Fits) -> Sizes:
+    def grain(self, share: Sizes, fullness: Fullness) -> Sizes:
         """The least tile that fills a block of lanes and moves whole L2 lines."""
         tile, dim = (1,) * len(share), self.space.dim_of[self.lane]
         if self.lane == self.space.top[dim]:
-            tile = self._grown(tile, dim, min(share[dim], self.geometry.align), fits)
-        return self._lengthened(tile, share, self.chip.l2.line, fits)
+            tile = self._grown(tile, dim, min(share[dim], self.geometry.align), fullness)
+        return self._lengthened(tile, share, self.chip.l2.line, fullness)
 
     def tile(self, share: Sizes, most_moved: float = inf) -> Sizes:
-        def fits(tile: Sizes) -> bool:
-            return self.fits(tile, share, most_moved)
-
-        space, tile = self.space, self.grain(share, fits)
+        fullness = partial(self.fullness, share=share, most_moved=most_moved)
+        space, tile = self.space, self.grain(share, fullness)
         inward = list(dict.fromkeys(space.dim_of[d] for d in (self.lane, *reversed(self.order))))
         reduced = [dim for dim in inward if space.dims[dim].reduced]
         if self.passes > 1:
             rows = tuple(share[dim] if dim in reduced else n for dim, n in enumerate(tile))
             tile = rows if self.fits(rows, share) else tile  # one pass is worth any size of tile
-        tile = self._lengthened(tile, share, _LONG_BURST * self.chip.l2.line, fits)
+        tile = self._lengthened(tile, share, _LONG_BURST * self.chip.l2.line, fullness)
         for dim in dict.fromkeys((*reduced, *inward)):
-            tile = self._grown(tile, dim, share[dim], fits)
+            tile = self._grown(tile, dim, share[dim], fullness)
         even = tuple(map(self._even, range(len(tile)), tile, share))
         return even if self.fits(even, share) else tile
 
@@ -129,22 +143,25 @@ class Layout:
         multiple = self.multiples[dim]
         return balanced(total, extent, 1 if extent % multiple else multiple)
 
-    def _grown(self, tile: Sizes, dim: int, most: int, fits: Fits) -> Sizes:
+    def _grown(self, tile: Sizes, dim: int, most: int, fullness: Fullness) -> Sizes:
         """With as much of a dim as fits, up to `most`."""
 
         def sized(extent: int) -> Sizes:
             return (*tile[:dim], extent, *tile[dim + 1 :])
 
-        if most <= tile[dim] or fits(sized(most)):
-            return sized(max(most, tile[dim]))
         low, high = tile[dim], most
-        while high - low > max(1, low // 32):
-            middle = min((low + high) // 2, 8 * low)
-            low, high = (middle, high) if fits(sized(middle)) else (low, middle)
-        whole = low - low % self.multiples[dim]
-        return sized(whole if whole >= tile[dim] and fits(sized(whole)) else low)
+        if high <= low or fullness(sized(high)) <= 1:
+            return sized(max(low, high))
+        # The room that a tile takes is near enough a straight line in each extent.
+        while high - low > 1 and (start := fullness(sized(low))) < 0.97:
+            guess = low + int((high - low) * (1 - start) / (fullness(sized(high)) - start))
+            guess -= guess % self.multiples[dim] if guess > self.multiples[dim] else 0
+            if guess <= low:
+                break
+            low, high = (guess, high) if fullness(sized(guess)) <= 1 else (low, guess)
+        return sized(low)
 
-    def _lengthened(self, tile: Sizes, share: Sizes, nbytes: int, fits: Fits) -> Sizes:
+    def _lengthened(self, tile: Sizes, share: Sizes, nbytes: int, fullness: Fullness) -> Sizes:
         """Grow the shortest burst, until every one has `nbytes` or can grow no more."""
         operands = list(self.streamed)
         while operands:
@@ -152,7 +169,7 @@ class Layout:
             if length >= nbytes:
                 break
             wanted = tile[dim] * (2 if len(operands) > 1 else ceil_div(nbytes, int(length)))
-            grown = self._grown(tile, dim, min(share[dim], wanted), fits)
+            grown = self._grown(tile, dim, min(share[dim], wanted), fullness)
             if grown == tile:
                 operands.remove(operand)
             tile = grown
@@ -170,34 +187,49 @@ class Layout:
                 return length, dim
         return inf, 0
 
-    def cycles(self, tile: Sizes) -> float:
-        """What the whole formula takes on one core, from one tile's real instructions."""
-        space, chip = self.space, self.chip
+    @cached_property
+    def largest(self) -> Sizes:
+        """The tile if one core did it all."""
+        return self.tile(self.everything)
+
+    def cycles(self) -> tuple[float, str]:
+        """What all of it takes on one core, from one tile's instructions; and the busiest pipe."""
+        space, chip, tile = self.space, self.chip, self.largest
         schedule = self.schedule(tile, self.everything)[0]
         pieces = (
             next(d.pieces(range(d.size), n))[2] for d, n in zip(space.dims, tile, strict=True)
         )
-        body = Body(Emitter(chip), space, self.geometry, space.tile(tuple(pieces)))
+        first = space.tile(tuple(pieces))
+        body = Body(Emitter(chip), space, self.geometry, first, first)
         counts = list(map(ceil_div, self.everything, tile))
         outer = prod(n for dim, n in enumerate(counts) if dim not in schedule.outline.inner)
-        pipes: Counter[str] = Counter()
+        pipes: dict[str, float] = defaultdict(float)
         for pair in schedule.passes:
             for step, count in zip(pair, (outer, prod(counts)), strict=True):
                 for pipe, cycles in _step_cycles(chip, body, step).items():
                     pipes[pipe] += cycles * count
         busiest = max(pipes.values())
         overlap = 1 / prod(counts) if self.depth > 1 else 1
-        return busiest + (sum(pipes.values()) - busiest) * overlap
+        return busiest + (sum(pipes.values()) - busiest) * overlap, max(
+            pipes, key=pipes.__getitem__
+        )
+
+
+def l2_rate(chip: Chip) -> float:
+    """The bytes a cycle that each core gets from L2 when all draw on it."""
+    return per_cycle(chip, chip.l2.read_bandwidth) / chip.vector.cores
 
 
 def _step_cycles(chip: Chip, body: Body, step: Step) -> dict[str, float]:
     core, offsets = Core(chip), [0] * len(body.space.sizes)
     for number, value in (*step.loads, *step.stores):
-        body.transfer(core, number, value.form, Address("ub"), offsets)
+        body.transfer(
+            core, number, value.form, Address("ub"), offsets, body.space.ends[number] and inf
+        )
     places: dict[object, int] = {}
     computed = body.compute(step, lambda v: Address("ub", places.setdefault(v, len(places) << 24)))
     pipes = dict.fromkeys(("mte2", "mte3", "vector", "scalar", "l2"), 0.0)
-    l2_share = per_cycle(chip, chip.l2.read_bandwidth) / chip.vector.cores
+    l2_share = l2_rate(chip)
     for instruction in (*core.stream, *computed):
         cost = instruction.cost(chip)
         pipes[instruction.pipe] += cost.cycles

@@ -14,8 +14,8 @@ _RAMP = 256  # whole numbers that a program carries as a constant; longer ranges
 # erfc(x) = t P(t) exp(-x²) with t = 1 / (1 + p x): Abramowitz and Stegun, 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
-# logit(Φ(x)) = x P(x²): our own minimax fit, for results of 16 bits or fewer.
-_PROBIT = (1.59570405, 0.0728786462, -2.28671996e-4, -6.38651803e-5, 2.34669613e-6)
+# logit(Φ(x)) = x P(x²) up to |x| = 6: our own minimax fit, for results of 16 bits or fewer.
+_PROBIT = (1.59553004, 0.0733163212, -4.7377921e-4, -1.96907025e-5)
 # π in parts of few bits, so that their products with a count of half turns are exact.
 _PI = (3.140625, 9.65118408203125e-4, 2.5331974029541016e-6, 1.984187036896401e-9)
 
@@ -103,7 +103,7 @@ def erf(x: Expr) -> Expr:
 
 def normal_odds(x: Expr) -> Expr:
     """1 / Φ(x), closely enough for a 16-bit result."""
-    return exp(x * polynomial(x * x, [-c for c in _PROBIT])) + 1.0
+    return exp(x * polynomial(minimum(x * x, 36.0), [-c for c in _PROBIT])) + 1.0
 
 
 def normal_cdf(x: Expr) -> Expr:

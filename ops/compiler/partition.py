@@ -18,14 +18,15 @@ from .body import operand_name
 from .expr import Expr, load, squeezed
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula, formula_cycles
+from .sections import join_in_turn
 
 
 class Target(NamedTuple):
-    """Where an expression goes. With an `index`, that picks the place along `axis`."""
+    """Where an expression goes. With `places`, those are its indices along `axis`."""
 
     tensor: Tensor
     axis: int = 0
-    index: Expr | None = None
+    places: Expr | None = None
     adds: bool = False
 
 
@@ -37,7 +38,7 @@ def evaluate(lowering: Lowering, name: str, exprs: Sequence[Expr]) -> list[Tenso
     """New tensors, each laid out like the largest input of its shape."""
     compiler = _Compiler(lowering, name, {})
     roots = list(map(_viewed, exprs))
-    compiler.store(roots)
+    compiler.finish(roots)
     return [
         compiler.stored[root] if root is expr else compiler.view_of(expr)
         for root, expr in zip(roots, exprs, strict=True)
@@ -56,7 +57,7 @@ def _viewed(expr: Expr) -> Expr:
 def write(lowering: Lowering, name: str, expr: Expr, target: Target) -> None:
     """Into a tensor that is already there, or a view of one."""
     root = Expr("squeeze", (expr,), expr.shape, expr.dtype)
-    _Compiler(lowering, name, {root: target}).store([root])
+    _Compiler(lowering, name, {root: target}).finish([root])
 
 
 def copy_cycles(lowering: Lowering, source: Tensor, target: Tensor) -> float:
@@ -74,12 +75,21 @@ class _Compiler:
         self.stored: dict[Expr, Tensor] = {}
         self.replaced: dict[Expr, Expr] = {}
         self.joins: set[Expr] = set()  # reductions that put the cores' parts together
+        self._shared_at: int | None = None  # the number of the first kernel with partial results
         self._seen: set[Expr] = set()
 
     def resolve(self, expr: Expr) -> Expr:
         while expr in self.replaced:
             expr = self.replaced[expr]
         return expr
+
+    def finish(self, roots: Iterable[Expr]) -> None:
+        """Store the roots. A reduction that the cores share stays one launch with what follows."""
+        self.store(roots)
+        if self._shared_at is not None:
+            later = self.lowering.kernels[self._shared_at :]
+            if all(kernel.name == self.name and not kernel.code.syncs for kernel in later):
+                join_in_turn(self.lowering, self._shared_at)
 
     def store(self, exprs: Iterable[Expr]) -> None:
         roots = list(dict.fromkeys(exprs))
@@ -186,9 +196,9 @@ class _Compiler:
         for number, (root, term) in enumerate(terms.items()):
             axes, target = placement.domain.axes_of(root.shape) or (), self.targets.get(root)
             tensor = target.tensor if target else _laid_out(f"new {number}", root, placement)
-            if target and target.index is not None:
-                self._open_views(target.index)
-                index = self._unblocked(target.index)
+            if target and target.places is not None:
+                self._open_views(target.places)
+                index = self._unblocked(target.places)
                 operand = placement.indexed(access(tensor), target.axis, index, root.shape, axes)
                 operand = operand._replace(adds=target.adds)
             else:
@@ -224,6 +234,8 @@ class _Compiler:
 
     def _share(self, whole: Placement, terms: Mapping[Expr, int]) -> None:
         """Launch the first reductions, each core on its part, with what needs none of them."""
+        if self._shared_at is None:
+            self._shared_at = len(self.lowering.kernels)
         stage = stages(tuple(whole.terms))
         first = [node for node, term in whole.reductions.items() if stage[term] == 1]
         early = [root for root, term in terms.items() if not stage[term]]

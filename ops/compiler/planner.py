@@ -18,7 +18,7 @@ from ..vector.tiled import overlap_bytes
 from .forms import WORDS, Geometry
 from .formula import Formula
 from .kernel import vector_code
-from .layout import Layout, element_counts, streamed
+from .layout import Layout, element_counts, l2_rate, streamed
 from .space import Space, space_of
 
 # How a reduction may be shared by cores. With "ask", the planner gives no code if sharing would
@@ -56,16 +56,23 @@ def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, in
     operands = range(len(formula.operands))
     sizes = list(map(int.__mul__, element_counts(space, operands), space.sizes))
     stored = sum(n for n, o in zip(sizes, formula.operands, strict=True) if o.term is not None)
-    floor = max((sum(sizes) - stored) / chip.gm_to_ub.rate, stored / chip.ub_to_gm.rate)
+    floor = max(
+        (sum(sizes) - stored) / chip.gm_to_ub.rate,
+        stored / chip.ub_to_gm.rate,
+        sum(sizes) / l2_rate(chip),
+    )
     enough = _GOOD_ENOUGH * floor + launch_cycles(chip, "vector", 1)
     best, least = None, inf
     for layout in _layouts(chip, space):
-        if layout.fits((1,) * len(layout.everything), layout.everything):
-            cycles = layout.cycles(layout.tile(layout.everything))
-            if cycles < least:
+        while layout.fits((1,) * len(layout.everything), layout.everything):
+            cycles, pipe = layout.cycles()
+            if cycles < 0.97 * least:  # the earlier layouts are the plainer ones
                 best, least = layout, cycles
-            if least <= enough:
+            if least <= enough or pipe not in ("vector", "scalar") or not layout.could_skew():
                 break
+            layout = layout.skewed()
+        if least <= enough:
+            break
     return best, least, sum(sizes)
 
 
@@ -82,8 +89,10 @@ def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
         dim = space.dims[space.dim_of[digit]]
         strides = [space.strides[n][digit] // space.sizes[n] for n in large]
         group = align // gcd(align, *strides)
-        if digit in nearest and min(filter(None, strides)) > 1:
+        if any(space.is_gapped(number, digit) for number in large):
             group = _GAPPED_GROUP
+        elif digit == nearest[0]:
+            continue
         if len(dim.units) == 1 and 1 < group <= dim.size // 2:
             yield from _arrangements(chip, *space.turned(space.dim_of[digit], group), align)
         elif digit not in nearest:
@@ -99,14 +108,13 @@ def _arrangements(chip: Chip, space: Space, lane: int, align: int) -> Iterator[L
     spread = {d for varying in space.varying for d in digits if varying and d not in varying}
     folded = tuple(sorted(natural, key=lambda digit: digit not in spread | space.reduced))
     for order in dict.fromkeys((natural, folded)):
-        for skew in (False, True) if order else (False,):
-            yield Layout(chip, space, lane, order, Geometry(align, skew))
+        yield Layout(chip, space, lane, order, Geometry(align, skew=False))
 
 
 def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Sizes:
     """Each core's part: as many cores as repay their launch, and no finer than the grain."""
     chip, dims, everything = layout.chip, layout.space.dims, layout.everything
-    grain = layout.grain(everything, lambda tile: layout.fits(tile, everything))
+    grain = layout.grain(everything, lambda tile: layout.fullness(tile, everything))
     counts = tuple(
         1 if dim.reduced and sharing == "never" else min(ceil_div(total, n), chip.vector.cores)
         for dim, total, n in zip(dims, everything, grain, strict=True)
@@ -116,15 +124,14 @@ def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Size
     shares = np.minimum(np.ceil(totals / (ways * multiples)) * multiples, totals)
     parts = np.ceil(totals / shares)
     # A share that is less than a tile along some dim has shorter bursts or fewer lanes.
-    cramped = (shares < np.array(layout.tile(everything))[:, None]).sum(axis=0)
+    cramped = (shares < np.array(layout.largest)[:, None]).sum(axis=0)
     work = cycles * (shares / totals).prod(axis=0) * (1 + 0.05 * cramped)
     launch = launch_cycles(chip, "vector", parts.prod(axis=0))
     times = launch + np.maximum(work, _COLD_SHARE * nbytes / per_cycle(chip, chip.hbm.bandwidth))
-    if sharing == "ask":  # sharing takes a kernel to join the parts, and one for each later pass
-        join = launch_cycles(chip, "vector", 1) + 4 * chip.gm_to_ub.startup
-        later = layout.passes - 1
+    if sharing == "ask":  # the cores meet, one joins their parts, and each later pass reads again
+        join = 4 * (chip.gm_to_ub.startup + chip.ub_to_gm.startup)
         shared = parts[[dim.reduced for dim in dims]].prod(axis=0) > 1
-        times = times + shared * (join * max(layout.stages) + later * (launch + work / 2))
+        times = times + shared * (join * max(layout.stages) + (layout.passes - 1) * work / 4)
     best = int((times + 1e-3 * work).argmin())
     return tuple(int(n) for n in shares[:, best])
 

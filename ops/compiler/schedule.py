@@ -1,7 +1,8 @@
 """A formula as steps on tiles: what each loads, computes and stores, and in which form.
 
 Values that do not change in the inner loops are worked out in a step before them. A reduction over
-those loops is added up tile by tile, and what needs its result waits for another pass.
+those loops adds its tiles into one, which is folded after them; what needs its result waits for
+another pass.
 """
 
 from dataclasses import dataclass, field
@@ -17,7 +18,6 @@ from .space import Space
 
 _WIDEST_GAP = 16  # a burst takes in the elements between those wanted, up to so many
 _SMALL_INTEGERS = ("bool", "int8", "uint8")
-_FOLDS = {"sum": "add", "max": "max", "min": "min"}
 
 
 @dataclass(eq=False)
@@ -71,6 +71,7 @@ class Schedule:
         self._inner = frozenset(d for d, dim in enumerate(space.dim_of) if dim in outline.inner)
         self._carried = bool(self._inner & space.reduced)
         self._known: dict[tuple[int, Step | None], Value] = {}
+        self._totals: dict[int, Value] = {}  # for a reduction over the inner loops, a tile so far
         self._made_in: dict[Value, Step] = {}
         stage = stages(self.terms) if self._carried else [0] * len(self.terms)
         for number in range(max(stage) + 1):
@@ -89,11 +90,13 @@ class Schedule:
                 self._store(step, place, operand.term)
         for place, term in enumerate(self.terms):
             if term.op == "reduce" and stage[place] == number + 1:
-                part = self._reduce(within, term)
+                part = self._summand(within, term)
                 start = repr(identity(term.detail, term.dtype))
-                total = self._known[place, None] = self._act(before, "fill", part.form, (), start)
+                total = self._totals[place] = self._act(before, "fill", part.form, (), start)
                 total.home = "kept"
-                within.actions.append(Action(_FOLDS[term.detail], total, (total, part)))
+                within.actions.append(Action("accumulate", total, (part,), term.detail))
+                if self._made_in[part] is not within:
+                    part.home = "kept"
 
     def _form(self, digits: frozenset[int], dtype: str) -> Form:
         lane, outer = self.outline.lane, tuple(d for d in self.outline.order if d in digits)
@@ -124,11 +127,12 @@ class Schedule:
         step = within if self._digits[number] & self._inner else before
         key = number, step if step is within else None
         if key not in self._known:
-            self._known[key] = self._compute(step, self.terms[number], self._digits[number])
+            self._known[key] = self._compute(step, number)
         return self._known[key]
 
-    def _compute(self, step: Step, term: Term, digits: frozenset[int]) -> Value:
-        form = self._form(digits, term.dtype)
+    def _compute(self, step: Step, number: int) -> Value:
+        term = self.terms[number]
+        form = self._form(self._digits[number], term.dtype)
         if term.op == "const":
             value = self._act(self.setup, "fill", form, (), term.detail)
             value.home = "kept"
@@ -136,7 +140,7 @@ class Schedule:
         if term.op == "load":
             return self._load(step, term.detail)
         if term.op == "reduce":
-            return self._reduce(step, term)
+            return self._reduce(step, term, self._totals.get(number) or self._summand(step, term))
         args = tuple(map(self._value, term.args))
         if term.op == "cast" and not term.detail:
             value = self._cast(step, args[0], term.dtype)
@@ -159,11 +163,14 @@ class Schedule:
     def _copy(self, step: Step, value: Value, form: Form) -> Value:
         return value if value.form == form else self._act(step, "copy", form, (value,))
 
-    def _reduce(self, step: Step, term: Term) -> Value:
+    def _summand(self, step: Step, term: Term) -> Value:
         (number,) = term.args
-        digits, reduced = self._digits[number], self.space.reduced
-        source = self._copy(step, self._value(number), self._form(digits | reduced, term.dtype))
-        form = self._form(digits - reduced, term.dtype)
+        form = self._form(self._digits[number] | self.space.reduced, term.dtype)
+        return self._copy(step, self._value(number), form)
+
+    def _reduce(self, step: Step, term: Term, source: Value) -> Value:
+        reduced = self.space.reduced
+        form = self._form(self._digits[term.args[0]] - reduced, term.dtype)
         sums = Form("sums", form.outer, source.form.inner, term.dtype)
         scratch = (source.form, sums, form) if self.outline.lane in reduced else (source.form,)
         return self._act(step, "reduce", form, (source,), term.detail, scratch)

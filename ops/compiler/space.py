@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from npusim.isa.dtypes import SIZES
 
+from ..loops import DoesNotFit
 from ..strides import Sizes
 from .formula import Formula
 
@@ -83,16 +84,41 @@ class Space:
         self.sizes = [SIZES[operand.dtype] for operand in formula.operands]
         self.varying = [self._varying(number) for number in range(len(formula.operands))]
         self.by_stride = [self._by_stride(number) for number in range(len(formula.operands))]
+        self.ends = [self._end(number) for number in range(len(formula.operands))]
         self._tiles: dict[tuple[Piece, ...], Tile] = {}
 
+    def is_gapped(self, operand: int, digit: int) -> bool:
+        """Whether the operand's nearest elements lie along the digit, yet not side by side."""
+        nearest = self.by_stride[operand][:1] == [digit]
+        return nearest and self.strides[operand][digit] > self.sizes[operand]
+
+    def reach(self, operand: int, indices: Sequence[int]) -> int:
+        """One past the operand's bytes at an index of each dim."""
+        places = zip(self.dims, indices, strict=True)
+        start = (self.formula.operands[operand].offset + 1) * self.sizes[operand]
+        return start + sum(dim.offsets(index)[operand] for dim, index in places)
+
+    def _end(self, operand: int) -> int:
+        """How far a load may read past what it needs; 0 if that is not simply its last byte."""
+        own = self.formula.operands[operand]
+        if (
+            own.term is not None
+            or own.chooser is not None
+            or any(a.block or a.stride < 0 for a in own.axes)
+        ):
+            return 0
+        return (own.offset + 1 + sum((a.size - 1) * a.stride for a in own.axes)) * self.sizes[
+            operand
+        ]
+
     def _varying(self, operand: int) -> frozenset[int]:
-        index = self.formula.operands[operand].index
+        index = self.formula.operands[operand].chooser
         strides = self.strides[operand], self.strides[operand if index is None else index]
         return frozenset(digit for own in strides for digit, step in enumerate(own) if step)
 
     def _by_stride(self, operand: int) -> list[int]:
         """The digits that a burst could run along, the nearest first."""
-        index, strides = self.formula.operands[operand].index, self.strides[operand]
+        index, strides = self.formula.operands[operand].chooser, self.strides[operand]
         digits = (d for d, step in enumerate(strides) if step > 0)
         return sorted(
             (d for d in digits if index is None or not self.strides[index][d]),
@@ -138,6 +164,8 @@ def space_of(formula: Formula) -> Space:
     for axis, size in enumerate(formula.domain.sizes):
         axes = [operand.axes[axis] for operand in operands]
         units = tuple(sorted({1, *(own.block for own in axes if own.block)}, reverse=True))
+        if len(units) > 3 and size % units[0]:  # the padding after the last piece is no rectangle
+            raise DoesNotFit(f"one kernel cannot pad fractals of {len(units) - 1} different C0")
         strides = tuple(
             tuple(own.step(unit) * SIZES[o.dtype] for own, o in zip(axes, operands, strict=True))
             for unit in units

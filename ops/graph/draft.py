@@ -12,7 +12,7 @@ from npusim.isa.spec import TensorSpec, logical_shape
 
 from ..op import Input, Op, Value, defines, input_names, spec_of
 from ..strides import Sizes
-from ..vector_op import Grad, VectorOp
+from ..vector_op import VectorOp
 
 
 class Node(NamedTuple):
@@ -76,9 +76,11 @@ class Draft:
 
     def apply(self, op: Op, *inputs: Input) -> tuple[Value | None, ...]:
         specs = self.infer(op, [v.spec if isinstance(v, Value) else v for v in inputs])
-        results = tuple(spec and self.tensor(spec) for spec in specs)
+        results = tuple(self.tensor(spec) if spec else None for spec in specs)
         names = tuple(v.name if isinstance(v, Value) else v for v in inputs)
-        self._append(Node(op, names, tuple(v and v.name for v in results), self.layer, self.phase))
+        self._append(
+            Node(op, names, tuple(v.name if v else None for v in results), self.layer, self.phase)
+        )
         return results
 
     def add_alone(
@@ -86,7 +88,9 @@ class Draft:
     ) -> None:
         """An op on inputs of its own."""
         names = [f"{len(self.nodes)}.{name}" for name in input_names(op, len(specs))]
-        inputs = (s and self.input(name, s).name for name, s in zip(names, specs, strict=True))
+        inputs = (
+            self.input(name, s).name if s else None for name, s in zip(names, specs, strict=True)
+        )
         self._append(Node(op, tuple(inputs), (), layer, phase))
 
     def _append(self, node: Node) -> None:
@@ -154,7 +158,7 @@ def _several(results: Any) -> Sequence[Any]:
 def infer(op: Op, specs: Sequence[Any]) -> Sequence[TensorSpec | None]:
     """The specs of an op's outputs. An op that expands need not work them out itself."""
     for name, spec in zip(input_names(op, len(specs)), specs, strict=True):
-        left_out = spec is None and (name in op.optional or isinstance(op, Grad))
+        left_out = spec is None and op.may_omit(name)
         if not left_out and not (isinstance(op, VectorOp) and isinstance(spec, int | float)):
             spec_of(name, spec, op._types)
     if not defines(op, "expand") or defines(op, "infer"):

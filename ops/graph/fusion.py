@@ -32,7 +32,9 @@ class Fused(VectorOp):
     def compute(self, *inputs: Expr) -> Any:
         known: dict[Any, Any] = dict(zip(self.reads, inputs, strict=True))
         for node in self.members:
-            given = [known[name] if isinstance(name, str) else name for name in node.inputs]
+            given: list[Any] = [
+                known[name] if isinstance(name, str) else name for name in node.inputs
+            ]
             if isinstance(node.op, Reshape):
                 results: Sequence[Any] = [given[0].reshape(node.op.sizes(given[0].shape))]
             else:

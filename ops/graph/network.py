@@ -96,7 +96,7 @@ class Network:
         """What `result.outputs` are, in order."""
         if self._edges:
             return {name: self._specs[tensor] for name, tensor in self._outputs.items()}
-        found = {}
+        found: dict[str, TensorSpec] = {}
         for index, (layer, op, specs) in enumerate(self.layers):
             with in_layer(layer):
                 results = infer(op, specs)

@@ -64,7 +64,7 @@ def _plain(value: Any) -> Any:
         arguments = {f.name: _plain(getattr(value, f.name)) for f in fields(value)}  # type: ignore[arg-type]
         return {"op": saved_name(type(value)), "arguments": arguments}
     if isinstance(value, TensorSpec):
-        spec = {"shape": value.shape, "dtype": value.dtype, "format": value.format}
+        spec: dict[str, Any] = {"shape": value.shape, "dtype": value.dtype, "format": value.format}
         spec |= {"groups": value.groups} if value.groups > 1 else {}
         return {"spec": spec | ({"c0": value.c0} if value.c0 * value.itemsize != BLOCK else {})}
     if isinstance(value, tuple | list):

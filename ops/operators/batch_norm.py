@@ -58,14 +58,30 @@ class BatchNorm(Op):
         return BNInfer(self.eps)(x, old_mean, old_var, weight, bias), None, None, None, None
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
-        x, weight, bias, *running = (*call.x, None, None)
-        mean, rstd = call.y[1:3] if self.training else evaluation_statistics(*running[:2], self.eps)
+        x, weight, bias, *running = list[Any]([*call.x, None, None])
+        mean, rstd = (
+            call.y[1:3]
+            if self.training
+            else evaluation_statistics(running[0], running[1], self.eps)
+        )
         dx, dw, db = BatchNormGrad(self.training)(call.dy[0], x, mean, rstd, weight)
         return [dx, cast_like(dw, weight), cast_like(db, bias), None, None][: len(call.x)]
 
 
 def evaluation_statistics(mean: Value, variance: Value, eps: float) -> tuple[Value, Value]:
     return mean, Rsqrt()(Add()(cast_to(variance, "float32"), eps))
+
+
+def _pivot(x: Expr, axes: Sizes) -> Expr | None:
+    """A sample of each channel to sum squares about, as about 0 a large mean would cancel them.
+
+    A 16-bit type needs none: it runs out of digits before the float32 sums do.
+    """
+    if x.dtype != "float32" or not x.size:
+        return None
+    for axis in axes:
+        x = x.slice(axis, 0, 1)
+    return where(abs(x) < float("inf"), x, 0.0)
 
 
 @dataclass(frozen=True)
@@ -78,15 +94,12 @@ class BNTrainingReduce(VectorOp):
 
     def compute(self, x: Expr, old_mean: Any = None, old_var: Any = None) -> Any:
         axes, channels = _others(x, running_mean=old_mean, running_var=old_var), x.shape[1:2]
-        count, pivot = x.count(axes), x
-        # Squares are summed about one sample, not about 0, where a large mean would cancel them.
-        for axis in axes:
-            pivot = pivot.slice(axis, 0, 1)
-        pivot = where(abs(pivot) < float("inf"), pivot, 0.0) if x.size else x.sum(axes)
-        offset = x - pivot
+        count, pivot = x.count(axes), _pivot(x, axes)
+        offset = x if pivot is None else x - pivot
         shift = offset.mean(axes)
         variance = maths.maximum((offset * offset).mean(axes) - shift * shift, 0.0)
-        mean, variance = (pivot + shift).reshape(channels), variance.reshape(channels)
+        mean = (shift if pivot is None else pivot + shift).reshape(channels)
+        variance = variance.reshape(channels)
         unbiased = variance * (count / max(count - 1, 1))
         blend = self.momentum if x.size else 0.0
         running = [

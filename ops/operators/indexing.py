@@ -167,16 +167,16 @@ class Scatter(Op):
 
 def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, values: Expr) -> Tensor:
     """A new tensor that begins as `start`, and takes the values in the way that `target` says."""
-    assert target.index is not None
+    assert target.places is not None
     dtype = start.wide().dtype if target.adds and start.dtype != "int64" else start.dtype
     result = part = lowering.new(TensorSpec(start.shape, dtype))
     write(lowering, "TensorMove", start.to(dtype), Target(result))
     for axis, size in enumerate(values.shape):
         part = part if axis == target.axis else part.sliced(axis, range(size))
-    index = target.index if target.index.dtype == "int64" else target.index.to("int32")
+    index = target.places if target.places.dtype == "int64" else target.places.to("int32")
     if values.size and not start.size:
         raise ArgumentError(f"axis {target.axis} of {start.shape} is empty, so no index fits it")
-    write(lowering, name, values.to(dtype), target._replace(tensor=part, index=index))
+    write(lowering, name, values.to(dtype), target._replace(tensor=part, places=index))
     if dtype == start.dtype:
         return result
     return evaluate(lowering, "Cast", [read(result).to(start.dtype)])[0]

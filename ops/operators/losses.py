@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from npusim.base.errors import ArgumentError, whole
 
@@ -65,9 +65,9 @@ class LogSoftmax(_AlongAxis):
 class _Classes(Op):
     """The classes are on axis 1 of x, or on its only one. `weight` has one for each class."""
 
-    inputs = ("x", "target")
+    inputs: ClassVar[tuple[str, ...]] = ("x", "target")
     optional = ("weight",)
-    outputs = ("loss", "total_weight")
+    outputs: ClassVar[tuple[str, ...]] = ("loss", "total_weight")
     reduction: str = "mean"
     ignore_index: int = -100
     label_smoothing: float = 0.0

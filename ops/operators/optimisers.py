@@ -23,7 +23,7 @@ class CountStep(VectorOp):
     def compute(self, step: Expr) -> Any:
         step = step + 1.0
         biases = [-maths.expm1(step * math.log(max(beta, 1e-38))) for beta in self.betas]
-        return step, *(biases or [None, None])
+        return (step, *biases, None, None)[:3]
 
 
 class Optimiser(VectorOp):

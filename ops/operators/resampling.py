@@ -267,7 +267,7 @@ class Resize(Resampling):
     def tables(self, shape: Sizes) -> dict[int, Taps]:
         sizes = _spatial(shape)
         outputs = per_axis("size", self.size, len(sizes))
-        scales = self.scales or [None] * len(sizes)
+        scales: Sequence[float | None] = self.scales or [None] * len(sizes)
         if len(scales) != len(sizes):
             raise ArgumentError(
                 f"scales is {scales}, but x {shape} has {len(sizes)} axes to resize"

@@ -81,6 +81,11 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     )
 
 
+def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:
+    """Roughly what one core would take."""
+    return sum(Nest(box, SIZES[dtype]).cycles(chip) for box in boxes)
+
+
 def _deal(chip: Chip, boxes: Sequence[Box], nests: Sequence[Nest], room: int) -> list[list[_Piece]]:
     """Cut each box in proportion to its work, and give each piece to the least loaded core."""
     costs = [nest.cycles(chip) for nest in nests]

@@ -23,9 +23,21 @@ def cli(*words, cwd=None, code=0):
 
 
 def test_resnet50_prints_each_layer_and_the_total():
-    lines = cli("run", "resnet50", "--batch", 32).stdout.splitlines()
+    lines = cli("run", "resnet50", "--batch", 32, "--layers").stdout.splitlines()
     assert sum("conv" in line.split()[0] or "downsample" in line for line in lines) == 53
     assert f"{npusim.run(npusim.load_network('resnet50', 32)).cycles:,} cycles" in lines[-2]
+
+
+def test_a_network_prints_a_summary_that_fits_one_screen(tmp_path):
+    assert "--step" in cli("run", "resnet18").stdout.splitlines()[-1]
+    words = "run alexnet --step --optimizer adamw --fuse --save-network step.json"
+    printed = cli(*words.split(), cwd=tmp_path).stdout
+    assert len(printed.splitlines()) <= 22 and max(map(len, printed.splitlines())) <= 100
+    assert all(word in printed for word in ("forward", "backward", "ApplyAdamW", "peak memory"))
+    assert "not simulated" not in printed
+    saved = json.loads(cli("run", "step.json", "--json", cwd=tmp_path).stdout)
+    assert f"{saved['cycles']:,} cycles" in printed and saved["peak_hbm_bytes"] > 0
+    assert {kernel["phase"] for kernel in saved["kernels"]} == {"forward", "backward", "optimizer"}
 
 
 def test_an_op_from_files_writes_its_gradients(tmp_path):
@@ -97,6 +109,9 @@ def test_replay_prints_measured_beside_simulated(tmp_path):
         ("run nothing.csv", "cannot read nothing.csv"),
         ("run resnet18 --batch 0", "batch is 0"),
         ("run resnet18 --batch 99999999", "HBM"),
+        ("run resnet18 --step --batch 99999", "GiB), but the HBM"),
+        ("run resnet18 --fuse", "needs a step"),
+        ("run resnet18 --step --optimizer adam", "did you mean 'adamw'"),
         ("run resnet18 --set l1.size", "KEY=VALUE"),
         ("run resnet18 --route plain", "does not apply"),
         ("run MatMul 4x4 four", "neither a shape"),

@@ -103,7 +103,7 @@ def test_pack_and_transdata_put_each_element_where_the_formula_says(
         (((2, 1.5), "float16"), "whole number"),
         ((7, "float16"), "tuple"),
         (((1,) * 9, "float16"), "limit is 8"),
-        (((2,), "int8"), "convert it"),
+        (((2,), "float64"), "convert it"),
         (((2, 3), "float16", "NC1HWC0"), "needs 4 axes"),
         (((2, 3), "float16", "NZ"), "unknown format"),
         (((2, 5, 1, 1), "float16", "FRACTAL_Z_C04"), "up to 4"),

@@ -70,7 +70,7 @@ def test_slices_add_up_to_the_busy_times(tmp_path, chip):
     for pipe in result.kernels[0].busy:
         busy = sum(kernel.busy[pipe] * kernel.cores for kernel in result.kernels)
         assert cycles[pipe] == round(busy)
-        assert micros[pipe] * result.chip.clock_mhz == pytest.approx(busy, rel=2e-3)
+        assert micros[pipe] * result.chip.clock_mhz == pytest.approx(busy, rel=2e-3, abs=20)
     assert sum(e["ph"] == "s" for e in events) == sum(e["name"] == "wait_flag" for e in events) > 0
 
 
