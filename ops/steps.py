@@ -11,6 +11,7 @@ from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
 
 from .compiler.access import access, has_strides
 from .compiler.partition import Target, can_pad, copy_cycles, evaluate, read, write
+from .compiler.sections import join_in_turn
 from .loops import DoesNotFit
 from .lowering import Lowering
 from .strides import dense_strides
@@ -33,6 +34,7 @@ def move(
 ) -> Tensor:
     """By the relayout kernel. If that would crawl through short runs, the compiler may do better.
 
+    Weights always take the relayout kernel, whose time for them is that measured on silicon.
     `view` is src with the axes of the result, if there is such a view.
     """
     dst = lowering.new(spec)
@@ -40,7 +42,8 @@ def move(
         return dst
     planned, target = plan(), dst.logical()
     cycles = _crawl(lowering.chip, spec, planned)
-    if cycles and view and has_strides(view.spec) and has_strides(spec) and can_pad(access(target)):
+    weights = any(own.format.startswith("FRACTAL_Z") for own in (src.spec, spec))
+    if cycles and view and not weights and can_pad(access(target)):
         if _GAIN * copy_cycles(lowering, view, target) < cycles:
             write(lowering, name, read(view), Target(target))
             return dst
@@ -51,6 +54,7 @@ def move(
                 first = lowering.new(first.spec)  # a ragged last block of channels is whole here
                 write(lowering, name, read(view), Target(first))
                 write(lowering, name, read(first), Target(target))
+                join_in_turn(lowering, len(lowering.kernels) - 2)
                 return dst
     lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
     return dst

@@ -42,6 +42,7 @@ class Layers:
         kernel: int,
         stride: int = 1,
         pad: int | None = None,
+        *,
         groups: int = 1,
         bias: bool = False,
     ) -> Any:
