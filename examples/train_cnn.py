@@ -1,4 +1,4 @@
-"""Trains a small CNN for 20 steps on the simulator's gradients, beside PyTorch's own."""
+"""Trains a small CNN for 20 steps wholly on the simulator, and again on PyTorch alone."""
 
 from contextlib import nullcontext
 
@@ -22,13 +22,13 @@ def train(context) -> list[float]:
         with context:
             loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()
-        optimizer.step()
+            optimizer.step()
         losses.append(loss.item())
     return losses
 
 
 if __name__ == "__main__":
-    offloaded = npusim.pytorch.offload(chip="ascend910b2")
+    offloaded = npusim.pytorch.offload(chip="ascend910b2", step=True)
     print("step  simulated  PyTorch")
     for step, (ours, theirs) in enumerate(zip(train(offloaded), train(nullcontext()), strict=True)):
         print(f"{step:4}  {ours:9.5f}  {theirs:7.5f}")

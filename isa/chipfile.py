@@ -60,7 +60,7 @@ def _read(path: Path, parents: tuple[Path, ...]) -> Chip:
     name = str(entries.pop("name", (path.stem,))[0])
     lines = {key: line for key, (_, line) in entries.items()}
     try:
-        if version != VERSION:
+        if str(version).strip() not in (str(VERSION), f"{VERSION}.0"):
             raise ArgumentError(f"version is {shown(version)}, but this npusim reads {VERSION}")
         values: dict[str, Any] = {}
         preset = None
@@ -117,8 +117,12 @@ def _entries(path: Path) -> Iterator[tuple[str, Any, int]]:
 
 
 def _is_title(text: str, word: str) -> bool:
-    looks_like_key = "." in word.strip(".") or word.lower() in ("base", "name", "version", *KEYS)
-    return not looks_like_key and not re.match(r"\S+\s*=", text)
+    """Not if it starts like a key, or is one word and then a quantity."""
+    keys = ("base", "name", "version", *KEYS, *(key.replace(".", "_") for key in KEYS))
+    setting = re.match(
+        r"""\S+\s*=|[\w"'-]+\s*[:;,\t]\s*["']?\d[\d._]* ?[\w/]*["']?\s*(#|$)""", text
+    )
+    return not ("." in word.strip(".") or word.lower() in keys or setting)
 
 
 def _value(text: str) -> Any:

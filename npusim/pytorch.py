@@ -1,15 +1,53 @@
-"""Running the backward pass of a PyTorch model on the simulator. Needs the torch extra."""
+"""PyTorch models on the simulator: captured, or run op by op. Needs the torch extra."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from npusim.base.errors import import_extra
+from npusim.base.errors import ArgumentError, import_extra, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
+from npusim.isa.dtypes import canonical
+from npusim.ops.arguments import flag
+from npusim.ops.graph.network import Network, network_of
+from npusim.ops.precision import math_type
 
 if TYPE_CHECKING:
     from npusim.frontends.pytorch.offloading import Offload
 
-__all__ = ["offload"]
+__all__ = ["capture", "offload"]
+
+
+def capture(
+    model: Any,
+    inputs: Any,
+    *,
+    loss: Callable[[Any], Any] | None = None,
+    backward: bool = True,
+    optimizer: Any = None,
+    autocast: Any = None,
+    cube_math_type: str | int = "keep_dtype",
+    fuse: bool = False,
+    fractal: bool = False,
+) -> Network:
+    """A training step of a module or a function, as a network. It computes and changes nothing.
+
+    `inputs` is a tensor, a tuple, or a dict of keyword arguments. `loss` maps the output to a
+    scalar; the default is its `.loss`, else its sum. `optimizer` is "sgd", "adamw" or a torch.optim
+    instance. `backward=False` captures just the call.
+    """
+    import_extra("torch", "torch")
+    from npusim.frontends.pytorch import capturing
+
+    for name, given in (("model", model), ("loss", loss or callable)):
+        if not callable(given):
+            raise ArgumentError(f"{name} is {shown(given)}, but must be a module or a function")
+    if optimizer is not None and not flag("backward", backward):
+        raise ArgumentError("an optimizer needs gradients; leave it out, or backward=False")
+    dtype = None if autocast is None else canonical(autocast, "autocast", ("float16", "bfloat16"))
+    math = math_type(cube_math_type)
+    draft = capturing.capture(model, inputs, loss, backward, optimizer, dtype, math)
+    name = getattr(model, "__name__", type(model).__name__)
+    return network_of(draft, name, flag("fractal", fractal), flag("fuse", fuse))
 
 
 def offload(
@@ -18,13 +56,15 @@ def offload(
     numbers: bool = True,
     cube_math_type: str | int = "keep_dtype",
     model: Any = None,
+    step: bool = False,
 ) -> "Offload":
     """A context in which convolution, max-pool and matmul gradients come from the simulator.
 
-    With `numbers=False` they are only timed, which works on meta tensors too. `model` is the module
-    whose names the kernels carry; by default it is found from the forward pass or the parameters.
+    With `step`, every op does: forward, backward and optimiser. With `numbers=False` they are only
+    timed, which works on meta tensors too. `model` is the module whose names the kernels carry; by
+    default it is found from the forward pass or the parameters.
     """
     import_extra("torch", "torch")
     from npusim.frontends.pytorch.offloading import Offload
 
-    return Offload(chip, numbers, cube_math_type, model)
+    return Offload(chip, numbers, cube_math_type, model, flag("step", step))

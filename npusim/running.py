@@ -20,7 +20,7 @@ from npusim.machine.executor import execute, require_host_memory
 from npusim.machine.timing import require_steps, time_program
 from npusim.ops.graph.layouts import fractal_specs
 from npusim.ops.graph.lower import lower, lower_network
-from npusim.ops.graph.network import Network
+from npusim.ops.graph.network import Network, skipped_bytes
 from npusim.ops.op import Op, input_specs, spec_of
 from npusim.ops.tensor import Tensor
 from npusim.progress import progress
@@ -140,7 +140,13 @@ def _run_network(
     run_ops = _run_graph if network._edges else _run_each_alone
     title = ", ".join(filter(None, (network.name, network._about, *_options(network))))
     result = run_ops(network, values, chip, warm, check)
-    return replace(result, skipped=network.skipped, _network=title, _advice=network._advice)
+    return replace(
+        result,
+        skipped=network.skipped,
+        _network=title,
+        _advice=network._advice,
+        skipped_us=skipped_bytes(network) / chip.hbm.bandwidth * 1e6,
+    )
 
 
 def _options(network: Network) -> list[str]:

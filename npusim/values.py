@@ -10,12 +10,13 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import Array, numpy_dtype
 from npusim.isa.layouts import pack, unpack
 from npusim.isa.spec import TensorSpec
-from npusim.ops.graph.network import Network
+from npusim.ops.graph.network import Network, require_computable
 from npusim.ops.tensor import Tensor
 
 
 def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
     """The inputs and the optimiser's state, which starts as zeros, in their specs' types."""
+    require_computable(network)
     if missing := [name for name in network.inputs if name not in values]:
         more = f" and {len(missing) - 3} more" * (len(missing) > 3)
         raise ArgumentError(

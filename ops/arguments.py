@@ -90,6 +90,8 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 def axes_of(name: str, value: Ints, shape: Sequence[int]) -> tuple[int, ...]:
     """Axes of a shape, counted from 0."""
     rank, given = len(shape), as_tuple(value)
+    if given and not rank:
+        raise ArgumentError(f"{name} is {shown(value)}, but a 0-d tensor has no axes")
     if not all(-rank <= axis < rank for axis in given) or len({a % rank for a in given}) < len(
         given
     ):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from npusim.base.errors import ArgumentError
+from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES, promote
 from npusim.isa.spec import TensorSpec, logical_shape
 
@@ -26,7 +26,7 @@ class VectorOp(Op):
     _takes = "views"
 
     def compute(self, *inputs: Any) -> Any:
-        raise NotImplementedError
+        raise ArgumentError(f"{type(self).__name__} has no `compute`; give it one")
 
     def derivative(self, dy: Expr, y: Expr, *inputs: Any) -> Any:
         raise ArgumentError(f"{type(self).__name__} has no gradient; give it a `derivative`")
@@ -46,7 +46,15 @@ class VectorOp(Op):
 
     def results(self, *inputs: Any) -> list[Expr | None]:
         found = self.compute(*inputs)
-        return [found] if isinstance(found, Expr) else list(found)
+        several = found if isinstance(found, list | tuple) else [self._expression(found)]
+        return [None if result is None else self._expression(result) for result in several]
+
+    def _expression(self, result: object) -> Expr:
+        if not isinstance(result, Expr):
+            raise ArgumentError(
+                f"{type(self).__name__} gives {shown(result)}, but must give an expression"
+            )
+        return result
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [
@@ -76,12 +84,12 @@ class Elementwise(VectorOp):
     floats: ClassVar[bool] = False  # whether integers give float32
 
     def formula(self, *inputs: Any) -> Expr:
-        raise NotImplementedError
+        raise ArgumentError(f"{type(self).__name__} has no `formula`; give it one")
 
     def compute(self, *inputs: Any) -> Expr:
         dtype = result_type(*inputs)
         dtype = "float32" if self.floats and dtype not in FLOATS else dtype
-        return self.formula(*(as_expr(value, dtype) for value in inputs)).to(dtype)
+        return self._expression(self.formula(*(as_expr(v, dtype) for v in inputs))).to(dtype)
 
 
 def as_expr(value: Any, dtype: str) -> Any:

@@ -22,6 +22,7 @@ class Record:
     outputs: tuple[Array | None, ...] | None = None  # None for a timing-only run
     skipped: Mapping[str, int] = field(default_factory=dict)  # ops not simulated, with counts
     state: Mapping[str, Array] = field(default_factory=dict)  # the optimiser's, after the step
+    skipped_us: float = 0.0  # their bytes at the HBM's bandwidth, if known; never in the total
     _memory: Sequence[int] = ()  # bytes of HBM in use before the first kernel, and during each
     _network: str = ""  # what ran, in words, if it was a network
     _advice: str = ""  # how to get the skipped ops simulated
@@ -69,6 +70,7 @@ class Record:
             "peak_hbm_bytes": self.peak_hbm_bytes,
             "kernels": [as_dict(kernel) for kernel in self.kernels],
             "skipped": dict(self.skipped),
+            "skipped_us": self.skipped_us,
         }
 
 

@@ -79,6 +79,8 @@ def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
 
 def total_line(result: Record) -> str:
     line = f"total on {result.chip.name}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
+    if result.skipped_us:
+        line += f" (and, by their bytes, about {result.skipped_us:,.2f} us for ops not simulated)"
     skipped = ", ".join(f"{name} x{count}" for name, count in result.skipped.items())
     advice = f"; {result._advice}" if result._advice else ""
     return printable(line) + (f"\nnot simulated: {printable(skipped)}{advice}" if skipped else "")

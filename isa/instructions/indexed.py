@@ -60,6 +60,8 @@ class _Indexed(Instruction):
         if wrong.size:
             raise ArgumentError(
                 f"an index is {wrong[0]}, but must be from {-self.rows} to {self.rows - 1}"
+                + f" (a class label of {wrong[0] + self.rows} comes here as that)"
+                * int(wrong[0] < 0)
             )
         start, nbytes, loops = self._side(name)
         table = Region(start, nbytes, ((self.rows, self.row_stride), *loops))

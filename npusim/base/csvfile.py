@@ -10,6 +10,8 @@ from .files import PathLike, read_lines
 
 _SEPARATORS = ",;\t|"
 
+SUMS = ("total", "totals", "grand_total", "subtotal")  # what spreadsheets call a row of sums
+
 
 def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
     """Each row that is neither blank nor a comment, with its line number and its cells trimmed."""

@@ -16,7 +16,7 @@ from npusim.base.files import replacing
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.isa.dtypes import SIZES, Array, canonical, numpy_dtype
+from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical, numpy_dtype
 from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
@@ -73,7 +73,10 @@ def op_or_program(workload: str, arguments: Sequence[str] | None) -> Op | Progra
 
 
 def read_input(word: str, dtype: str | None) -> tuple[TensorSpec, Array | None]:
-    """SHAPE[:FORMAT] or FILE.npy[:FORMAT]. A file holds the logical array, which is packed here."""
+    """SHAPE or FILE.npy, then [:FORMAT][:TYPE]. A file holds the logical array."""
+    own = word.rpartition(":")[2].lower()
+    if own in SIZES:
+        word, dtype = word.rpartition(":")[0], own
     source, format = (
         (match[1], match[2]) if (match := re.fullmatch(r"(.+):(\w+)", word)) else (word, None)
     )
@@ -118,6 +121,8 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
     rng, arrays = np.random.default_rng(0), []
     for spec, array in zip(program.inputs, given, strict=True):
         values = rng.standard_normal(spec.shape, np.float32) if array is None else array
+        if array is None and spec.dtype not in FLOATS:
+            values = values > 0  # so that it is a fit index
         with np.errstate(over="ignore"):
             arrays.append(
                 pack(values, spec)

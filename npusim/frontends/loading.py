@@ -8,6 +8,7 @@ from npusim import ops
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.base.files import PathLike, as_path
 from npusim.isa.dtypes import FLOATS, canonical
+from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec, ceil_div, logical_shape
 from npusim.ops.arguments import flag
 from npusim.ops.graph.alone import heavy_ops_alone
@@ -15,11 +16,11 @@ from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.network import Layer, Network, network_of
 from npusim.ops.graph.saving import load
 from npusim.ops.graph.training import optimiser_named
-from npusim.ops.op import input_names
+from npusim.ops.op import Op, input_names
 
 from .builtin import BUILT_IN, built_in
 from .model import Model, training_step
-from .onnx_model import read_onnx
+from .onnx.reading import read_onnx
 from .table import read_table
 
 
@@ -49,17 +50,25 @@ def load_network(
     step, fuse, update = flag("step", step), flag("fuse", fuse), optimiser_named(optimizer)
     if hasattr(source, "state_dict"):
         raise ArgumentError("source is a PyTorch module; use npusim.pytorch.capture(model, inputs)")
+    if isinstance(source, Program | Op):
+        raise ArgumentError(
+            f"a {type(source).__name__} is not a network; call npusim.run on it for each chip, or "
+            "put ops in a Network([(name, op, specs)])"
+        )
     path = as_path(source)
     if path.suffix.lower() == ".json":
         fixed = {"batch": batch, "dtype": dtype, "forward": forward, "input_grad": not input_grad}
         return _saved(path, fractal, fuse, fixed | {"step": step, "optimizer": optimizer != "sgd"})
     if not step and (fuse or optimizer != "sgd"):
         raise ArgumentError(f"{'fuse' if fuse else 'optimizer'} needs a step: step=True, or --step")
+    if step and (forward or not input_grad):
+        option = "forward" if forward else "input_grad"
+        raise ArgumentError(f"{option} is only for a network without a step; leave it out")
     if isinstance(source, str) and source.lower() in BUILT_IN:
         source = name = source.lower()
         model = built_in(BUILT_IN[name], batch, dtype)
     elif path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
-        read = read_onnx if path.suffix.lower() == ".onnx" else read_table
+        read: Any = partial(read_onnx, step=step) if path.suffix.lower() == ".onnx" else read_table
         model, name, source = read(path, batch, dtype), path.stem, path.absolute()
     else:
         raise unknown("network", source, [*BUILT_IN, "or the path of a .csv, .onnx or .json file"])

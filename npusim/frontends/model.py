@@ -1,9 +1,11 @@
 """What a front end gives: a forward pass, with what is needed to train it."""
 
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import count
 from math import prod
 from typing import Any
 
@@ -26,9 +28,10 @@ class Model:
 
     draft: Draft = field(default_factory=Draft)
     parameters: list[str] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)
-    # Whether the results are scores for a loss. Else each gets its gradient as an input.
-    scored: bool = True
+    buffers: list[str] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)  # scores for a loss, or the loss
+    # Results that go on to layers that the model lacks. Each gets its gradient as an input.
+    loose: list[Value] = field(default_factory=list)
     # The ops that only a step simulates, by the names that the model's author knows.
     light: Counter[str] = field(default_factory=Counter)
     # The convolutions, max pools and matmuls, by number, whose input needs no gradient.
@@ -50,15 +53,19 @@ def max_pool(op: MaxPool, x: Value) -> Any:
 def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
     draft = model.draft
     buffers, seeds = list(draft.outputs), {}
-    if model.scored:
-        count = sum(name.startswith("input") for name in draft.inputs)
-        draft.outputs["loss"] = _loss(draft, model.results, count).name
-        with draft.within("loss", "backward"):
-            seeds["loss"] = draft.apply(Fill((), 1, "float32"))[0]
-    else:
-        for number, result in enumerate(model.results):
-            draft.outputs[f"output{number}"] = result.name
-            seeds[f"output{number}"] = draft.input(f"grad.output{number}", result.spec)
+    data = set(draft.inputs) - {*model.parameters, *model.buffers, *buffers}
+    draft.outputs["loss"] = _loss(draft, model.results, len(data)).name
+    with draft.within("loss", "backward"):
+        seeds["loss"] = draft.apply(Fill((), 1, "float32"))[0]
+    for number, result in enumerate(model.loose):
+        draft.outputs[f"output{number}"] = result.name
+        seeds[f"output{number}"] = draft.input(f"grad.output{number}", result.spec)
+    if model.loose:
+        warnings.warn(
+            f"{len(model.loose)} of the layers do not fit the one above them, so the step gives "
+            "each an input of its own, and the one above a gradient",
+            stacklevel=2,
+        )
     gradients = add_backward(draft, seeds, [*model.parameters, *model.sources])  # type: ignore[arg-type]
     finish_step(draft, gradients, dict.fromkeys(model.parameters, optimiser), buffers)
     update = optimiser.label if optimiser else "no optimiser"
@@ -67,15 +74,16 @@ def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
 
 
 def _loss(draft: Draft, results: Sequence[Value], taken: int) -> Value:
-    """The cross-entropy of each result against labels, which are the inputs after those `taken`."""
-    losses = []
+    """The model's own, or each result's cross-entropy against labels after the inputs `taken`."""
+    losses = [cast_to(result, "float32") for result in results if not result.shape]
+    names = (f"input{number}" for number in count(taken) if f"input{number}" not in draft.specs)
     with draft.within("loss"):
-        for number, scores in enumerate(results, taken):
+        for scores in () if losses else results:
             # Classes follow the batch in an image, and come last in a sequence.
             if len(scores.shape) < 4:
                 scores = Reshape((prod(scores.shape[:-1]), *(scores.shape[-1:] or (1,))))(scores)
             shape = scores.shape[:1] + scores.shape[2:]
-            labels = draft.input(f"input{number}", TensorSpec(shape, "int64"))
+            labels = draft.input(next(names), TensorSpec(shape, "int64"))
             losses.append(CrossEntropy()(cast_to(scores, "float32"), labels))
         total: Value = reduce(Add(), losses)
     return total

@@ -1,13 +1,12 @@
 """Layer tables: SCALE-Sim's, whose columns go by position, and ours, whose columns have names."""
 
-import difflib
 import re
 import warnings
 from collections.abc import Mapping, Sequence
 
 from npusim import ops
 from npusim.base import limits
-from npusim.base.csvfile import column_name, read_rows, whole_number
+from npusim.base.csvfile import SUMS, column_name, read_rows, whole_number
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.base.files import PathLike
 from npusim.isa.dtypes import FLOATS, canonical
@@ -16,41 +15,10 @@ from npusim.ops.op import Op
 from npusim.ops.strides import Sizes
 
 from .model import Model
+from .table_columns import CONV, GEMM, Columns, columns_of, is_header
 from .table_model import TableLayer, table_model
 
 VERSION = 1
-_CONV = ("name", "height", "width", "kernel_h", "kernel_w", "channels", "filters", "stride")
-_GEMM = ("name", "m", "n", "k")
-_EXTRA = (
-    "op",
-    "batch",
-    "padding",
-    "dilation",
-    "groups",
-    "type",
-    "kernel",
-    "output_padding",
-    "bias",
-    "dx",
-    "version",
-)
-_ALIASES = {
-    "layer": "name",
-    "layer_name": "name",
-    "ifmap_height": "height",
-    "ifmap_width": "width",
-    "filter_height": "kernel_h",
-    "filter_width": "kernel_w",
-    "kernel_size": "kernel",
-    "in_channels": "channels",
-    "num_filter": "filters",
-    "num_filters": "filters",
-    "out_channels": "filters",
-    "strides": "stride",
-    "batch_size": "batch",
-    "pad": "padding",
-    "dtype": "type",
-}
 _OPS = ("conv", "conv_transpose", "maxpool", "linear")
 _WORDS = {
     "yes": True,
@@ -66,67 +34,56 @@ _WORDS = {
 
 def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
     layers: list[TableLayer] = []
-    columns: Sequence[str] = ()
+    columns: Columns | None = None
     header: list[str] = []
     header_line = line = 1
     for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
         try:
             numbers = sum(bool(re.fullmatch(r"[-+\d.,x ]*\d", cell)) for cell in cells[1:])
-            if (
-                not columns and numbers < 3 and not _is_header(header, numbers)
-            ):  # a title, or the header
-                header, header_line = cells, line
+            if _is_section(cells) and (columns or is_header(header, 0)):
+                continue
+            if not columns and numbers < 3 and not is_header(header, numbers):
+                header, header_line = cells, line  # a title, or the header
                 continue
             if not columns:
                 line, data_line = header_line, line
-                columns = _named_columns(header)
-                line, named = data_line, bool(columns)
-                columns = columns or (
-                    _GEMM if len(header or cells) < len(_CONV) - 1 and numbers < 5 else _CONV
-                )
+                columns = columns_of(header, cells, numbers)
+                line = data_line
             if len(layers) == limits.LAYERS:
                 raise ArgumentError(f"a table has at most {limits.LAYERS:,} layers")
-            if named and len(cells) > len(columns):
+            if columns.ours and len(cells) > len(columns.names):
                 raise ArgumentError(
-                    f"the row has {len(cells)} cells, but the header has {len(columns)}"
+                    f"the row has {len(cells)} cells, but the header has {len(columns.names)}"
                 )
-            row = _Row(dict(zip(columns, cells, strict=False)), f"layer{len(layers)}", batch, dtype)
-            layers.append(
-                row.named() if named else row.scalesim() if columns is _CONV else row.product()
+            _warn_of_sparsity(path, cells[1:])
+            named = dict(zip(columns.names, cells, strict=False))
+            row = _Row(named, f"layer{len(layers)}", batch, dtype)
+            read = (
+                row.named if columns.ours else row.product if "m" in columns.names else row.scalesim
             )
+            layers.append(read())
         except ArgumentError as error:
             raise ArgumentError(f"{path}, line {line}: {error}") from None
     if not layers:
         raise ArgumentError(
-            f"{path}, line {line}: there is no layer; a row is {', '.join(_CONV)}, or "
-            f"{', '.join(_GEMM)}"
+            f"{path}, line {line}: there is no layer; a row is {', '.join(CONV)}, or "
+            f"{', '.join(GEMM)}"
         )
     return table_model(layers)
 
 
-def _is_header(cells: Sequence[str], numbers_below: int) -> bool:
-    """Whether these cells are the header, so that the row below is a layer however bad it is."""
-    known = sum(name in (*_CONV, *_GEMM, *_EXTRA, *_ALIASES) for name in map(column_name, cells))
-    return known >= 3 or (len(cells) >= 4 and numbers_below > 0)
+def _is_section(cells: Sequence[str]) -> bool:
+    """A name alone. One with many numbers is a layer whose separators were not understood."""
+    return not any(cells[1:]) and len(re.findall(r"\d+", cells[0])) < 3
 
 
-def _named_columns(header: Sequence[str]) -> Sequence[str]:
-    """Our table's columns, or none if this is SCALE-Sim's: ours has one that SCALE-Sim's lacks."""
-    names = [_ALIASES.get(name, name) for name in map(column_name, header)]
-    if not set(names) & set(_EXTRA):
-        return ()
-    known = dict.fromkeys((*_CONV, *_GEMM, *_EXTRA))
-    for index, name in enumerate(names):
-        if name and name not in known:
-            if difflib.get_close_matches(name[:80], known, cutoff=0.7):
-                raise unknown("column", header[index], known)
+def _warn_of_sparsity(path: PathLike, cells: Sequence[str]) -> None:
+    for ratio in filter(None, (re.fullmatch(r"(\d+) ?: ?(\d+)", cell) for cell in cells)):
+        if ratio[1] != ratio[2]:
             warnings.warn(
-                f"the column {shown(header[index])} is not one of ours, and is ignored",
+                f"{path} has a sparsity of {shown(ratio[0])}, but layers are timed as dense",
                 stacklevel=2,
             )
-        if name and name in names[:index]:
-            raise ArgumentError(f"the column {name} is there twice")
-    return names
 
 
 class _Row:
@@ -135,7 +92,7 @@ class _Row:
     ) -> None:
         self.cells = {column: cell for column, cell in cells.items() if cell}
         self.name = self.cells.get("name", name)
-        if column_name(self.name) in ("total", "totals", "grand_total"):
+        if column_name(self.name) in SUMS:
             raise ArgumentError(
                 f"{shown(self.name)} looks like a row of sums; remove it, or rename the layer"
             )
@@ -176,12 +133,26 @@ class _Row:
         return self._layer(ops.MatMul(transpose_b=True), (m * self.batch, k), (n, k), bias)
 
     def scalesim(self) -> TableLayer:
-        height, width, kernel_h, kernel_w, channels, filters, stride = map(self.number, _CONV[1:])
+        height, width, kernel_h, kernel_w, channels, filters, stride = map(self.number, CONV[1:])
         if kernel_h > height or kernel_w > width:
             raise ArgumentError(
                 f"the filter is {kernel_h}x{kernel_w}, but must fit the {height}x{width} input"
             )
-        groups = channels if re.search(r"DP|(?<![a-zA-Z])[Dd]p|[Dd]p(?![a-zA-Z])", self.name) else 1
+        if (kernel_h, kernel_w, channels, stride) == (1, width, 1, 1):  # its way to write a matmul
+            x = (height * self.batch, width)
+            return self._layer(ops.MatMul(transpose_b=True), x, (filters, width))
+        groups = channels if "DP" in self.name else 1
+        if groups > 1 and not re.search(r"(?<![A-Z])DP(?![A-Za-z])", self.name):
+            warnings.warn(
+                f"the DP in {shown(self.name)} makes it depthwise, as in SCALE-Sim; if it is not, "
+                "rename it",
+                stacklevel=2,
+            )
+        if groups < channels and re.search(r"(?<![a-zA-Z])[Dd]p|[Dd]p(?![a-zA-Z])", self.name):
+            warnings.warn(
+                f"{shown(self.name)} is not depthwise: as in SCALE-Sim, that takes DP in capitals",
+                stacklevel=2,
+            )
         filters = filters if filters == channels else filters * groups
         # SCALE-Sim rounds the output size up, which is padding at the far ends.
         padding = (0, (kernel_h - height) % stride, 0, (kernel_w - width) % stride)

@@ -32,19 +32,20 @@ class TableLayer(NamedTuple):
 
 
 def table_model(layers: Sequence[TableLayer]) -> Model:
-    """A table has no loss: each run of layers that fit together gets its gradient as an input."""
-    model, last = Model(scored=False), None
+    """The loss is of the last layer. Earlier runs of layers that fit together end loose."""
+    model, last = Model(), None
     for number, layer in enumerate(layers):
         model.draft.layer = layer.name
         model.fixed.update(() if layer.dx else (number,))
         if last and layer.dx and _follows(last.shape, layer.x):
             x = cast_to(last if last.shape == layer.x else ops.Reshape(layer.x)(last), layer.dtype)
-            model.results.pop()
+            model.loose.pop()
         else:
-            x = model.draft.input(f"input{len(model.results)}", TensorSpec(layer.x, layer.dtype))
+            x = model.draft.input(f"input{len(model.loose)}", TensorSpec(layer.x, layer.dtype))
             model.sources += [x.name] if layer.dx and number else []
         last = _apply(model, layer, x, number)
-        model.results.append(last)
+        model.loose.append(last)
+    model.results.append(model.loose.pop())
     return model
 
 

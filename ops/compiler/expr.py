@@ -5,9 +5,10 @@ Arithmetic is done in float32, or in int32 if no float takes part. `to` rounds t
 
 from collections.abc import Callable, Sequence
 from math import inf, prod
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from npusim.base.errors import ArgumentError
+from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS
 
 from ..strides import Sizes
@@ -23,7 +24,9 @@ _IDENTITIES: dict[str, dict[str, float]] = {
 
 
 class Expr:
-    """A node. Two nodes are the same only if they are one object."""
+    """A node. `==` compares elements, so tell nodes apart with `is`, or in a set or a dict."""
+
+    __array_ufunc__ = None  # NumPy leaves `array * expr` to us
 
     __slots__ = ("args", "detail", "dtype", "op", "shape")
 
@@ -91,6 +94,16 @@ class Expr:
     def __rtruediv__(self, other: float) -> "Expr":
         return binary("div", other, self.to("float32"))
 
+    def __pow__(self, _: Like) -> "Expr":
+        raise ArgumentError("an expression has no **; use maths.power(x, y)")
+
+    def __mod__(self, _: Like) -> "Expr":
+        raise ArgumentError(
+            "an expression has no % or //; use maths.remainder or maths.floor_divide"
+        )
+
+    __rpow__, __floordiv__ = __pow__, __mod__
+
     def __neg__(self) -> "Expr":
         return self * -1
 
@@ -129,6 +142,14 @@ class Expr:
     def ne(self, other: Like) -> "Expr":
         return compare("ne", self, other)
 
+    def __eq__(self, other: object) -> Any:
+        return self.eq(other) if isinstance(other, Expr | int | float) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.ne(other) if isinstance(other, Expr | int | float) else NotImplemented
+
+    __hash__ = object.__hash__
+
     def __lt__(self, other: Like) -> "Expr":
         return compare("lt", self, other)
 
@@ -163,6 +184,8 @@ class Expr:
 
     def _axes(self, axes: Axes) -> Sizes:
         given = range(self.rank) if axes is None else (axes,) if isinstance(axes, int) else axes
+        if self.rank and not all(-self.rank <= axis < self.rank for axis in given):
+            raise ArgumentError(f"axes is {axes}, but shape {self.shape} has {self.rank} axes")
         return tuple(sorted(axis % self.rank for axis in given)) if self.rank else ()
 
     def _reduce(self, op: str, axes: Axes) -> "Expr":
@@ -224,7 +247,9 @@ def load(source: Access) -> Expr:
 
 
 def constant(value: float, dtype: str | None = None) -> Expr:
-    kind = dtype or ("float32" if isinstance(value, float) else "int32")
+    if not isinstance(value, Real):
+        raise ArgumentError(f"an operand is {shown(value)}, but must be an expression or a number")
+    kind = dtype or ("int32" if isinstance(value, Integral) else "float32")
     if kind == "int32":  # the nearest that it can hold, so that comparisons come out right
         value = int(min(max(value, -(2**31)), 2**31 - 1))
     return Expr("const", (), (), kind, float(value))
@@ -287,6 +312,7 @@ def compare(mode: str, left: Like, right: Like) -> Expr:
 
 
 def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:
+    condition = condition if isinstance(condition, Expr) else constant(condition)
     test = condition if condition.op == "compare" else condition.to("float32").ne(0)
     x, y = _alike(chosen, otherwise)
     shape = broadcast(test.shape, x.shape, y.shape)

@@ -156,7 +156,22 @@ def power(x: Expr, exponent: Like) -> Expr:
     complex_root = where(y.eq(floor(y)) | base.eq(-math.inf), size, math.nan)
     result = where(y.eq(0), 1.0, where(base < 0, where(odd, -size, complex_root), size))
     result = where(y.ne(y) & base.ne(1), y, result)
-    return result if x.is_float or isinstance(exponent, float) else rounded(result, "nearest")
+    if (
+        x.is_float
+        or isinstance(exponent, float)
+        or isinstance(exponent, Expr)
+        and exponent.is_float
+    ):
+        return result
+    return _integer_power(x.wide(), y.to("int32"), rounded(result, "nearest").to("int32"))
+
+
+def _integer_power(x: Expr, y: Expr, estimate: Expr) -> Expr:
+    """By squaring. Past exponents 0 to 31 only -1, 0 and 1 fit, and the estimate is right."""
+    product = constant(1)
+    for bit in range(5):
+        product, x = where((y & (1 << bit)).ne(0), product * x, product), x * x
+    return where((y & ~31).eq(0), product, estimate)
 
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
@@ -168,10 +183,40 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
     return half * half * x if exponent % 2 else half * half
 
 
+def _halves(x: Expr) -> tuple[Expr, Expr]:
+    """Veltkamp's split into two numbers of 12 bits, whose products are exact."""
+    scaled = x * 4097.0
+    high = scaled - (scaled - x)
+    return high, x - high
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    """With the sign of a. A round takes 24 bits off the quotient, by Dekker's exact product."""
+    left, size = abs(a.to("float32")), abs(b.to("float32"))
+    size_high, size_low = _halves(size)
+    for _ in range(2):
+        quotient = rounded(left / size, "trunc")
+        (high, low), product = _halves(quotient), quotient * size
+        lost = high * size_high - product + high * size_low + low * size_high + low * size_low
+        left = where(quotient.eq(0), left, left - product - where(lost.eq(lost), lost, 0.0))
+    left = where(left < 0, left + size, left)
+    return where(a < 0, -left, left)
+
+
+def remainder(a: Expr, b: Expr, trunc: bool = False) -> Expr:
+    """With the sign of b, or with `trunc` of a."""
+    if not a.is_float and not b.is_float:
+        a, b = (a, abs(b) * where(a < 0, -1, 1)) if trunc else (a, b)
+        return a - floor_divide(a, b) * b
+    left = _fmod(a, b)
+    return left if trunc else where(left * sign(b) < 0, left + b, left)
+
+
 def floor_divide(a: Expr, b: Expr) -> Expr:
     if a.is_float or b.is_float:
-        quotient = floor(a / b)  # one too many, if the division rounded up to a whole number
-        return quotient - ((a - quotient * b) * sign(b) < 0).to("float32")
+        left = _fmod(a, b)
+        quotient = rounded((a - left) / b, "nearest") - (left * sign(b) < 0).to("float32")
+        return where(b.eq(0), a / b, quotient)
     # The vector unit divides floats only: two estimates bring the remainder within one divisor.
     quotient = (a / b).to("int32")
     quotient = quotient + ((a - quotient * b) / b).to("int32")

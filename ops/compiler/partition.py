@@ -192,7 +192,7 @@ class _Compiler:
     def _launch(self, placement: Placement, terms: Mapping[Expr, int], sharing: Sharing) -> bool:
         """False if nothing was launched, as the cores should share the reduction."""
         results: dict[Expr, Tensor] = {}
-        partial = [root for root in terms if sharing == "partial" and root in placement.reductions]
+        partial = {root for root in terms if sharing == "partial" and root in placement.reductions}
         for number, (root, term) in enumerate(terms.items()):
             axes, target = placement.domain.axes_of(root.shape) or (), self.targets.get(root)
             tensor = target.tensor if target else _laid_out(f"new {number}", root, placement)

@@ -7,7 +7,7 @@ from npusim.isa.dtypes import FLOATS
 
 from ..op import Call, Value, defines
 from ..operators.arithmetic import Add
-from .draft import Draft
+from .draft import Draft, Node
 
 
 def add_backward(
@@ -15,11 +15,18 @@ def add_backward(
 ) -> dict[str, Value]:
     """The gradient of each wanted tensor that has one. `seeds` are those of outputs, by name."""
     draft.expand(keep=lambda op: defines(op, "gradient"))
-    forward, varying = list(draft.nodes), set(wanted)
+    given = {draft.outputs[name]: seed for name, seed in seeds.items()}
+    return gradients_through(draft, list(draft.nodes), given, wanted)
+
+
+def gradients_through(
+    draft: Draft, forward: Sequence[Node], given: Mapping[str, Value], wanted: Sequence[str]
+) -> dict[str, Value]:
+    """From the `given` gradients of tensors that the nodes make."""
+    varying, gradients = set(wanted), dict(given)
     for node in forward:
         if varying.intersection(node.reads):
             varying.update(name for name in node.writes if draft.specs[name].dtype in FLOATS)
-    gradients = {draft.outputs[name]: seed for name, seed in seeds.items()}
     for node in reversed(forward):
         needed = [isinstance(name, str) and name in varying for name in node.inputs]
         if not any(needed) or not any(name in gradients for name in node.writes):

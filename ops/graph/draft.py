@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import Array
@@ -46,7 +48,6 @@ class Draft:
         self.constants: dict[str, Array] = {}
         self.orders: dict[str, Sizes] = {}
         self.skipped: Counter[str] = Counter()
-        self.skipped_bytes = 0
         self.about = ""
         self.layer, self.phase = "", "forward"
         self._inferred: dict[str, Sequence[TensorSpec | None]] = {}
@@ -72,6 +73,12 @@ class Draft:
     def constant(self, array: Array) -> Value:
         value = self.tensor(TensorSpec(array.shape, array.dtype))
         self.constants[value.name] = array
+        return value
+
+    def unknown_constant(self, spec: TensorSpec) -> Value:
+        """One whose values the model does not have, so that the network can only be timed."""
+        value = self.tensor(spec)
+        self.constants[value.name] = np.zeros(0, np.uint8)
         return value
 
     def apply(self, op: Op, *inputs: Input) -> tuple[Value | None, ...]:

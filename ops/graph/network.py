@@ -1,5 +1,6 @@
 """Network: ops on named tensors, in the order in which they run."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,6 +12,7 @@ from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
 from ..op import Op, input_specs
+from ..operators.special import Skipped
 from ..strides import Sizes
 from .draft import Draft, Node, infer, output_names
 from .saving import save
@@ -43,7 +45,6 @@ class Network:
     _state: Mapping[str, str] = field(hash=False)  # for each of the optimiser's tensors, its next
     _constants: Mapping[str, Array] = field(compare=False)
     _orders: Mapping[str, Sizes] = field(hash=False)  # of the axes in memory, if not their own
-    _skipped_bytes: int = field(compare=False)  # that the ops in `skipped` read and write
     _about: str = field(compare=False)  # what it is of its model, in words
     _advice: str = field(compare=False)  # how to get the skipped ops simulated
     # Loads the network again, with another batch or type.
@@ -73,7 +74,7 @@ class Network:
             name=str(name),
             fractal=bool(fractal),
             fuse=bool(fuse),
-            skipped=dict(draft.skipped),
+            skipped=dict(draft.skipped + Counter(node.op.label for node in _lacking(draft.nodes))),
             _specs=draft.specs,
             _edges=draft.edges,
             _inputs=tuple(draft.inputs),
@@ -81,7 +82,6 @@ class Network:
             _state=draft.state,
             _constants=draft.constants,
             _orders=draft.orders,
-            _skipped_bytes=draft.skipped_bytes,
             _about=draft.about,
             _advice="",
         )
@@ -126,6 +126,30 @@ class Network:
         return f"<Network {self.name}: {len(self.nodes)} ops>"
 
 
+def _lacking(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if isinstance(node.op, Skipped)]
+
+
+def skipped_bytes(network: Network) -> int:
+    """What the ops that we lack read and write."""
+    names = (name for node in _lacking(network.nodes) for name in (*node.reads, *node.writes))
+    return sum(network._specs[name].nbytes for name in names)
+
+
+def require_computable(network: Network) -> None:
+    if lacking := _lacking(network.nodes):
+        raise ArgumentError(
+            f"the network has no numbers, as {shown(lacking[0].op.label)} is not simulated; run "
+            "it without values"
+        )
+    constants = network._constants.items()
+    if any(not array.size and network._specs[name].nbytes for name, array in constants):
+        raise ArgumentError(
+            "the network has no numbers, as its model had no values for its constants; capture "
+            "it from the CPU, not the meta device"
+        )
+
+
 def network_of(draft: Draft, name: str, fractal: bool = False, fuse: bool = False) -> Network:
     network = Network.__new__(Network)
     network._take(draft, name, fractal, fuse)
@@ -139,8 +163,7 @@ def draft_of(network: Network) -> Draft:
     draft.inputs, draft.outputs = list(network._inputs), dict(network._outputs)
     draft.state, draft.constants = dict(network._state), dict(network._constants)
     draft.orders, draft.about = dict(network._orders), network._about
-    draft.skipped.update(network.skipped)
-    draft.skipped_bytes = network._skipped_bytes
+    draft.skipped = Counter(network.skipped) - Counter(n.op.label for n in _lacking(draft.nodes))
     return draft
 
 

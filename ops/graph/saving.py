@@ -37,7 +37,6 @@ def save(draft: Draft, name: str, fractal: bool, fuse: bool, path: PathLike) -> 
         "fractal": fractal,
         "fuse": fuse,
         "skipped": draft.skipped,
-        "skipped_bytes": draft.skipped_bytes,
         "inputs": draft.inputs,
         "outputs": draft.outputs,
         "state": draft.state,
@@ -98,7 +97,6 @@ class _Saved(_Strict):
     fractal: bool = False
     fuse: bool = False
     skipped: dict[str, NonNegativeInt] = {}
-    skipped_bytes: NonNegativeInt = 0
     inputs: list[str]
     outputs: dict[str, str]
     state: dict[str, str] = {}
@@ -153,7 +151,7 @@ def _at(where: str) -> Iterator[None]:
 
 def _draft(saved: _Saved) -> Draft:
     draft = Draft(saved.edges)
-    draft.about, draft.skipped_bytes = saved.about, min(saved.skipped_bytes, 2**62)
+    draft.about = saved.about
     draft.skipped.update(saved.skipped)
     for name in (*saved.inputs, *saved.state, *saved.constants):
         with _at(f"tensor {shown(name)}"):
@@ -166,9 +164,8 @@ def _draft(saved: _Saved) -> Draft:
                 draft.orders[name] = permutation("its order", saved.orders[name], spec.shape)
             if name in saved.constants:
                 data = base64.b64decode(saved.constants[name], validate=True)
-                draft.constants[name] = np.frombuffer(data, numpy_dtype(spec.dtype)).reshape(
-                    spec.shape
-                )
+                array = np.frombuffer(data, numpy_dtype(spec.dtype))
+                draft.constants[name] = array.reshape(spec.shape) if data else array
     draft.inputs = saved.inputs
     for number, entry in enumerate(saved.nodes):
         known = entry if isinstance(entry, dict) else {}

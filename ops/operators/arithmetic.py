@@ -78,6 +78,8 @@ class FloorDiv(Binary):
     def formula(self, a: Expr, b: Expr) -> Expr:
         if not self.trunc:
             return maths.floor_divide(a, b)
+        if a.is_float or b.is_float:
+            return rounded(a / b, "trunc")
         return maths.floor_divide(abs(a), abs(b)) * maths.sign(a) * maths.sign(b)
 
     def derivative(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> Any:
@@ -91,7 +93,7 @@ class Remainder(Binary):
     trunc: bool = False
 
     def formula(self, a: Expr, b: Expr) -> Expr:
-        return a - FloorDiv(self.trunc).formula(a, b) * b
+        return maths.remainder(a, b, self.trunc)
 
     def derivative(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> Any:
         return dy, -dy * FloorDiv(self.trunc).formula(a, b)

@@ -162,6 +162,22 @@ class Split(View):
 
 
 @dataclass(frozen=True)
+class Strided(View):
+    """Any view of a dense tensor, by strides and an offset in elements."""
+
+    _takes = "dense"
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int = 0
+
+    def views(self, a: Tensor) -> Sequence[Tensor]:
+        last = self.offset + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
+        if prod(self.shape) and (min((self.offset, *self.strides)) < 0 or last >= prod(a.shape)):
+            raise ArgumentError(f"strides {self.strides} reach outside a tensor of {a.shape}")
+        return [a.strided(self.shape, self.strides, self.offset)]
+
+
+@dataclass(frozen=True)
 class Roll(Op):
     """As numpy.roll along one axis."""
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, fields
 from typing import Any
 
+from npusim.base.errors import ArgumentError
+
 from ..arguments import flag, number
 from ..compiler import maths
 from ..compiler.expr import Expr, where
@@ -55,6 +57,15 @@ class Optimiser(VectorOp):
         raise NotImplementedError
 
     def compute(self, w: Expr, grad: Expr, *rest: Expr) -> Any:
+        names = (
+            *self.state,
+            *(CountStep.outputs[: 1 + len(self.clock.betas)] if self.clock else ()),
+        )
+        if len(rest) != len(names):
+            raise ArgumentError(
+                f"this {self.label} takes {2 + len(names)} inputs "
+                f"({', '.join(('w', 'grad', *names))}), not {2 + len(rest)}"
+            )
         found = self.update(w.wide(), -grad if self.maximize else grad.wide(), *rest)
         return [*(value.to(w.dtype) for value in found), None, None, None][:4]
 

@@ -56,7 +56,7 @@ class Reduction(VectorOp):
 
 @dataclass(frozen=True)
 class ReduceSum(Reduction):
-    """As numpy.sum, on the axes as the spec has them. The result is plain, in `dtype` or x's."""
+    """As numpy.sum, on the axes as the spec has them. The result is plain."""
 
     _takes = "as stored"
     dtype: Any = None
@@ -66,7 +66,7 @@ class ReduceSum(Reduction):
         self._set(dtype=None if self.dtype is None else canonical(self.dtype))
 
     def reduce(self, x: Expr, axes: Sizes) -> Expr:
-        dtype = self.dtype or x.dtype
+        dtype = self.dtype or (x.dtype if x.is_float else "int64")
         return (x.to("float32") if "float" in dtype else x).sum(axes).to(dtype)
 
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:

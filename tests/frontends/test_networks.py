@@ -164,7 +164,7 @@ def test_scalesim_columns_go_by_position_and_extra_ones_are_ignored(tmp_path):
         lambda text: "sep=;\n" + text.replace(",", ";"),
         lambda text: text.replace(",", ";"),
         str.upper,
-        str.lower,
+        lambda text: text.lower().replace("dp", "DP"),
         lambda text: text.replace("\n", "\n\n,,,\n"),
         lambda text: "My net, version 2\n\n" + text,
         lambda text: (

@@ -2,7 +2,9 @@
 
 import gc
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -46,13 +48,24 @@ class ModuleNames:
 
     def _mark(self) -> None:
         self._numbers.append(torch.autograd._get_sequence_nr())
-        self._names.append(self._stack[-1] if self._stack else "")
+        self._names.append(self.current)
 
-    def of(self, node: Any) -> str:
+    @property
+    def current(self) -> str:
+        """The module whose forward is running, if any is."""
+        return self._stack[-1] if self._stack else ""
+
+    def made(self, node: Any) -> str:
+        """The module in whose forward an autograd node was made, if that was seen."""
         index = bisect_right(self._numbers, node._sequence_nr())
-        if index and self._names[index - 1]:
-            return self._names[index - 1]
-        parameter = _weight_of(node)
+        return self._names[index - 1] if index else ""
+
+    def of(self, node: Any, tensors: Sequence[Any] = ()) -> str:
+        """A compiled graph is one node, so there the op's own `tensors` must tell."""
+        compiled = node.name().startswith("CompiledFunction")
+        if not compiled and (name := self.current or self.made(node)):
+            return name
+        parameter = _compiled_weight(node, tensors) if compiled else _weight_of(node)
         if parameter is not None and id(parameter) not in self._parameters:
             self._search(parameter)
         if "MaxPool" in node.name():
@@ -91,3 +104,13 @@ def _weight_of(node: Any) -> Any:
         if isinstance(getattr(source, "variable", None), torch.nn.Parameter):
             return source.variable
     return None
+
+
+def _compiled_weight(node: Any, tensors: Sequence[Any]) -> Any:
+    """The parameter that one of the tensors is, or else is a copy of in another layout or type."""
+    leaves = [getattr(source, "variable", None) for source, _ in node.next_functions]
+    weights = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 1]
+    pairs = [(weight, tensor) for weight in weights for tensor in tensors if not tensor.is_meta]
+    same = (w for w, t in pairs if w.data_ptr() == t.data_ptr())
+    equal = (w for w, t in pairs if w.shape == t.shape and torch.equal(w.to(t.dtype), t))
+    return next(chain(same, equal), None)

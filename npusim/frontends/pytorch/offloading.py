@@ -1,143 +1,180 @@
 """The dispatch mode behind `offload`."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-import numpy as np
 import torch
+from torch.optim import optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from npusim import ops
 from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.isa.dtypes import Array, canonical, numpy_dtype
-from npusim.isa.layouts import pack
-from npusim.isa.spec import TensorSpec
-from npusim.ops.arguments import per_axis
-from npusim.ops.op import Op
-from npusim.ops.operators.pooling import ceil_padding
 from npusim.ops.precision import math_type
 from npusim.running import run
 from npusim.traces import KernelResult, Result
 
+from . import calls
 from .names import ModuleNames
+from .one_op import OneOp
+from .paths import attention_backward_by_parts, same_paths
 
 aten = torch.ops.aten
-_BITS = {torch.float16: torch.int16, torch.bfloat16: torch.int16, torch.float32: torch.int32}
-
-
-class _Call(NamedTuple):
-    """An aten call as one of our ops."""
-
-    op: Op
-    specs: Sequence[TensorSpec]
-    arrays: Callable[[], Sequence[Array]]
-    returned: Callable[..., Any]  # from our outputs, as tensors, to aten's
+# What else the cube does in a backward pass: a checkpoint's second forward, and rarer gradients.
+_PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "conv_tbc", "convolution", "dot", "mm", "mv"}
+_NO_WORK = (
+    "empty",
+    "new_empty",
+    "_unsafe_view",
+    "_local_scalar_dense",
+    "set_",
+    "resize_",
+    "sym_",
+    "is_",
+)
+_AUTOCAST = (
+    "autocast does not reach meta tensors, so they are timed in their own type; use "
+    "npusim.pytorch.capture(autocast=...), or convert the model with .to(dtype)"
+)
 
 
 class Offload:
-    """`result` has the kernels so far; its `skipped` counts the backward's ops left to PyTorch."""
+    """`result` has the kernels so far; its `skipped` counts the ops that were left to PyTorch."""
 
     def __init__(
-        self, chip: PathLike | Chip, numbers: bool, cube_math_type: str | int, model: Any
+        self,
+        chip: PathLike | Chip,
+        numbers: bool,
+        cube_math_type: str | int,
+        model: Any,
+        step: bool,
     ) -> None:
         if model is not None and not isinstance(model, torch.nn.Module):
             raise ArgumentError(f"model is {shown(model)}, but must be a torch.nn.Module")
         self._chip, self._numbers, self._math = load_chip(chip), numbers, math_type(cube_math_type)
-        self._names = ModuleNames(model)
+        self._names, self._step = ModuleNames(model), step
         self._kernels: list[KernelResult] = []
         self._skipped: Counter[str] = Counter()
         self._turned: tuple[Any, ...] = ()
         self._last: tuple[Any, int] = (None, 0)
+        self._updating = False
+        self._attention = ""  # the layer whose backward is being taken apart
+        self._advice = ""
         self._exits = ExitStack()
 
     @property
     def result(self) -> Result:
-        return Result(self._chip, list(self._kernels), skipped=dict(self._skipped))
+        return Result(
+            self._chip,
+            list(self._kernels),
+            skipped=dict(self._skipped),
+            _network="offloaded" if self._step else "",
+            _advice=self._advice,
+        )
 
     def __enter__(self) -> Self:
-        for hook in self._names.hooks():
+        hooks = self._names.hooks()
+        if self._step:
+            hooks += [
+                optimizer.register_optimizer_step_pre_hook(lambda *_: self._update(True)),
+                optimizer.register_optimizer_step_post_hook(lambda *_: self._update(False)),
+            ]
+            self._exits.enter_context(same_paths())
+        for hook in hooks:
             self._exits.callback(hook.remove)
         self._exits.enter_context(_Mode(self._dispatch))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
+        self._updating = False
         self._last, self._turned = (None, 0), ()  # a node keeps its whole graph alive
 
+    def _update(self, updating: bool) -> None:
+        self._updating = updating
+
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        node = torch._C._current_autograd_node()
-        if node is None:  # not in a backward pass
-            return func(*args, **kwargs)
-        call = self._translate(func, args)
-        if call is None:
+        node, name = torch._C._current_autograd_node(), func.overloadpacket.__name__
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        self._mind_autocast(tensors)
+        if node is None and not self._step or _is_no_work(func, tensors):
             value = func(*args, **kwargs)
-            if func in (aten.t.default, aten.transpose.int):
+            if node and func in (aten.t.default, aten.transpose.int):
                 self._turned = (node, value.shape, value.stride())
-            elif not func.is_view and func is not aten._unsafe_view.default:
-                self._skipped[str(func.overloadpacket)] += 1
             return value
-        layer = self._names.of(node)
-        if self._numbers and args[0].is_meta:
+        if func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+            self._attention = self._names.of(node)
+            try:
+                return attention_backward_by_parts(_Mode(self._dispatch), *args, **kwargs)
+            finally:
+                self._attention = ""
+        call = self._translate(func, args)
+        if call or self._step or name.removesuffix("_") in _PRODUCTS:
+            layer = self._layer(node, tensors)
+            with in_layer(layer):
+                work = call or OneOp(func, args, kwargs, self._math)
+                result = self._run(work, tensors)
+            if result:
+                self._record(node, layer, result.kernels)
+                numbers = self._numbers and result.outputs is not None
+                return work.returned(*result.outputs or ()) if numbers else func(*args, **kwargs)
+        self._skipped[str(func.overloadpacket)] += 1
+        return func(*args, **kwargs)
+
+    def _mind_autocast(self, tensors: Sequence[Any]) -> None:
+        if any(tensor.is_meta and tensor.dtype == torch.float32 for tensor in tensors):
+            self._advice = _AUTOCAST  # the forward pass may have been outside the context
+            if torch.is_autocast_enabled("cpu"):
+                warnings.warn(_AUTOCAST, stacklevel=2)
+
+    def _layer(self, node: Any, tensors: Sequence[Any]) -> str:
+        if node:
+            return self._attention or self._names.of(node, tensors)
+        return self._names.current or ("optimizer" if self._updating else "")
+
+    def _run(self, work: calls.Call | OneOp, tensors: Sequence[Any]) -> Result | None:
+        if isinstance(work, OneOp) and (work.network is None or work.network.skipped):
+            return None
+        if self._numbers and any(tensor.is_meta for tensor in tensors):
             raise ArgumentError(
                 "meta tensors have no values; use offload(numbers=False) to time them"
             )
-        with in_layer(layer):
-            result = run(
-                call.op, *(call.arrays() if self._numbers else call.specs), chip=self._chip
-            )
-        self._record(node, [replace(kernel, layer=layer) for kernel in result.kernels])
-        if result.outputs is None:
-            return func(*args, **kwargs)
-        return call.returned(
-            *(a if a is None else _tensor(a).to(args[0].device) for a in result.outputs)
-        )
+        if isinstance(work, OneOp):
+            assert work.network is not None
+            return run(work.network, *[work.values] * self._numbers, chip=self._chip)
+        return run(work.op, *(work.arrays() if self._numbers else work.specs), chip=self._chip)
 
-    def _record(self, node: Any, kernels: list[KernelResult]) -> None:
+    def _record(self, node: Any, layer: str, kernels: Sequence[KernelResult]) -> None:
         """Without a bias, autograd takes a product's dw first. List dx first, as networks do."""
         last, start = self._last
-        if last is not node or not node.name().startswith(("MmBackward", "BmmBackward")):
+        product = node and not self._step and node.name().startswith(("MmBackward", "BmmBackward"))
+        if last is not node or not product:
             start = len(self._kernels)
-        self._kernels[start:start] = kernels
+        updating = self._updating and not torch.is_grad_enabled()  # else it is the step's closure
+        phase = "backward" if node else "optimizer" if updating else "forward"
+        self._kernels[start:start] = [replace(k, layer=layer, phase=phase) for k in kernels]
         self._last = node, start
 
-    def _translate(self, func: Any, args: Sequence[Any]) -> _Call | None:
-        translate = {
-            aten.convolution_backward.default: self._convolution,
-            aten.max_pool2d_with_indices_backward.default: _pool,
-            aten.mm.default: self._product,
-            aten.bmm.default: self._product,
-        }.get(func)
-        if translate is None or any(
-            t.dtype not in _BITS or t.layout != torch.strided for t in args[:2]
-        ):
+    def _translate(self, func: Any, args: Sequence[Any]) -> calls.Call | None:
+        operands = [arg for arg in args[:2] if isinstance(arg, torch.Tensor)]
+        if any(t.dtype not in calls.TYPES or t.layout != torch.strided for t in operands):
             return None
-        return translate(*args)  # type: ignore[operator, no-any-return]
-
-    def _convolution(self, dy: Any, x: Any, w: Any, _: Any, *arguments: Any) -> _Call:
-        stride, padding, dilation, transposed, extra, groups, mask = arguments
-        op = ops.ConvolutionBackward(
-            stride,
-            padding,
-            dilation,
-            groups,
-            self._math,
-            transposed,
-            extra if transposed else 0,
-            mask,
-            torch.are_deterministic_algorithms_enabled(),
-        )
-        return _plain_call(op, (dy, x, w), lambda *gradients: gradients)
-
-    def _product(self, a: Any, b: Any) -> _Call:
-        turned = self._is_turned(a), self._is_turned(b)
-        stored = [t.mT if turn else t for t, turn in zip((a, b), turned, strict=True)]
-        return _plain_call(ops.MatMul(*turned, self._math), stored, lambda c: c)
+        if func is aten.max_pool2d_with_indices_backward.default:
+            return calls.pool_backward(*args)
+        if func is aten.max_pool2d_with_indices.default:
+            return calls.pool(*args)
+        if func is aten.convolution_backward.default and not self._step:
+            return calls.convolution_backward(self._math, *args)
+        if func in (aten.mm.default, aten.bmm.default) and not self._step:
+            a, b = args
+            return calls.product(self._math, a, b, (self._is_turned(a), self._is_turned(b)))
+        return None
 
     def _is_turned(self, matrix: Any) -> bool:
         """Whether it is a transposed view. Strides cannot tell if it is expanded or one wide."""
@@ -156,55 +193,13 @@ class _Mode(TorchDispatchMode):  # type: ignore[misc]
         return self.dispatch(func, args, kwargs or {})
 
 
-def _plain_call(op: Op, tensors: Sequence[Any], returned: Callable[..., Any]) -> _Call:
-    specs = [TensorSpec(tuple(tensor.shape), str(tensor.dtype)) for tensor in tensors]
-    return _Call(op, specs, lambda: [_array(tensor) for tensor in tensors], returned)
-
-
-def _pool(
-    dy: Any,
-    x: Any,
-    kernel: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    ceil_mode: bool,
-    indices: Any,
-) -> _Call | None:
-    if max(dilation) > 1:
-        return None
-    top, left = per_axis("padding", padding, 2)
-    window = per_axis("kernel_size", kernel, 2), per_axis("stride", stride or kernel, 2)
-    image, pads = TensorSpec((1, *x.shape)[-4:], str(dy.dtype)), (top, top, left, left)
-    padded = ceil_padding(image.shape[2:], *window, pads) if ceil_mode else pads
-    pooled, mask = specs = ops.MaxPool(*window, padded).infer(image)
-
-    def arrays() -> list[Array]:
-        row, col = np.divmod(indices.cpu().numpy().reshape(pooled.shape), image.shape[3])
-        row -= np.arange(pooled.shape[2])[:, None] * window[1][0] - top
-        col -= np.arange(pooled.shape[3]) * window[1][1] - left
-        return [_array(dy).reshape(pooled.shape), _mask(row, col, mask)]
-
-    op = ops.MaxPoolGradWithMask(image.shape[2:], *window, padded)
-    return _Call(op, specs, arrays, lambda dx: dx.reshape(x.shape))
-
-
-def _mask(row: Array, col: Array, spec: TensorSpec) -> Array:
-    """Each maximum's place in its window, as the chip's own forward pass would have left it."""
-    mask, blocked = (
-        np.empty(spec.shape, numpy_dtype(spec.dtype)),
-        TensorSpec(row.shape, spec.dtype, "NC1HWC0"),
-    )
-    for i, j in np.ndindex(*spec.shape[2:4]):
-        mask[:, :, i, j] = pack(((row == i) & (col == j)).astype(np.float32), blocked)
-    return mask
-
-
-def _array(tensor: Any) -> Array:
-    bits = tensor.detach().cpu().resolve_neg().view(_BITS[tensor.dtype])
-    array: Array = bits.numpy().view(numpy_dtype(canonical(str(tensor.dtype))))
-    return array
-
-
-def _tensor(array: Array) -> Any:
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+def _is_no_work(func: Any, tensors: Sequence[Any]) -> bool:
+    """Views and allocations; and random numbers out of nothing, which are the host's data."""
+    if (
+        func.is_view
+        or func.namespace in ("profiler", "prim")
+        or torch.Tag.inplace_view in func.tags
+    ):
+        return True
+    drawn = not tensors and torch.Tag.nondeterministic_seeded in func.tags
+    return bool(drawn or func.overloadpacket.__name__.startswith(_NO_WORK))

@@ -1,11 +1,12 @@
 """Reading the profiler's kernel_details.csv and op_summary*.csv."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from npusim.base import limits
-from npusim.base.csvfile import column_name, read_rows, whole_number
+from npusim.base.csvfile import SUMS, column_name, read_rows, whole_number
 from npusim.base.errors import ArgumentError, shown
 from npusim.base.files import PathLike
 
@@ -42,8 +43,14 @@ def read_profile(path: PathLike) -> Iterator[Launch]:
     line = 1
     for count, (line, cells) in enumerate(read_rows(path, limits.PROFILE_FILE_BYTES)):
         if columns:
+            row = dict(zip(columns, cells, strict=False))
+            if _is_sum(row):
+                warnings.warn(
+                    f"{path}, line {line} is a row of sums, and is left out", stacklevel=2
+                )
+                continue
             try:
-                yield _launch(line, dict(zip(columns, cells, strict=False)))
+                yield _launch(line, row)
             except ArgumentError as error:
                 raise ArgumentError(f"{path}, line {line}: {error}") from None
             continue
@@ -60,6 +67,16 @@ def read_profile(path: PathLike) -> Iterator[Launch]:
         raise ArgumentError(
             f"{path}, line {line}: there is no header with {', '.join(_REQUIRED.values())}"
         )
+
+
+def _is_sum(row: Mapping[str, str]) -> bool:
+    """A spreadsheet's, which has a word for it in some column and no shapes."""
+    words = set(map(column_name, row.values()))
+    return (
+        bool(words & {*SUMS, "sum"})
+        and not row.get("input_shapes")
+        and (column_name(row.get("type", "")) in ("", *SUMS))
+    )
 
 
 def _launch(line: int, row: Mapping[str, str]) -> Launch:

@@ -1,0 +1,40 @@
+"""An ONNX file as a forward pass. Its weights need not be there."""
+
+import warnings
+from typing import Any
+
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, import_extra, shown
+from npusim.base.files import PathLike, as_path, read_bytes
+
+from ..model import Model
+
+
+def read_onnx(path: PathLike, batch: int | None, dtype: str | None, step: bool) -> Model:
+    onnx, data = import_extra("onnx", "onnx"), read_bytes(path, limits.ONNX_FILE_BYTES)
+    from .tensors import Source
+    from .walking import Walk
+
+    try:
+        proto: Any = onnx.load_model_from_string(data)
+        if proto.functions:
+            proto = import_extra("onnx.inliner", "onnx").inline_local_functions(proto)
+        if not proto.graph.node:
+            raise ValueError("its graph has no nodes")
+        source = Source(proto, as_path(path).parent)
+    except Exception as error:  # protobuf and onnx raise many kinds
+        raise ArgumentError(
+            f"{path} is not an ONNX model that can be read: {shown(str(error))}"
+        ) from None
+    try:
+        # An export with a fixed batch has that baked into its reshapes. To tell which of their
+        # sizes it is in, the graph is read at its own batch first.
+        walk = Walk(source, source.batch or batch or 1, dtype, step)
+        if batch and batch != walk.batch:
+            walk = Walk(source, batch, dtype, step, walk)
+        model = walk.finished()
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}, {error}") from None
+    for note in walk.notes:
+        warnings.warn(f"{path}: {note}", stacklevel=2)
+    return model

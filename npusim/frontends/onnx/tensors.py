@@ -1,0 +1,142 @@
+"""What each tensor that an ONNX graph starts from is: data, a weight or a constant."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+
+from npusim.base.errors import shown
+from npusim.isa.dtypes import SIZES
+from npusim.ops.strides import Sizes
+
+MOST_FOLDED = 2**22  # elements of a constant that is read or worked out
+_WEIGHT_PLACES = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
+    **dict.fromkeys(("MatMul", "PRelu", "RMSNormalization"), (1,)),
+    **{f"{kind}Normalization": (1, 2) for kind in ("Layer", "Instance", "Group")},
+    "BatchNormalization": (1, 2, 3, 4),
+    "Gather": (0,),
+}
+_SETTINGS = ("Resize", "Upsample", "Clip", "Pad", "Dropout")  # whose later inputs are not learnt
+_NAMED_WEIGHT = re.compile(r".*\b(weight|bias|running_mean|running_var)|onnx::(Conv|MatMul)_\d+")
+_FOLDED_BY_EXPORTER = re.compile(r"[a-z_]+_\d+|onnx::(Where|Add|Expand)_\d+|/.*_output_\d+")
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: Sizes
+    kind: int  # ONNX's number for its type
+
+
+class Unknown(NamedTuple):
+    """A tensor without a shape, which matters only if something that is timed needs it."""
+
+    cause: str
+
+
+def type_name(kind: int) -> str:
+    """Of a type that the chips lack, the nearest."""
+    name = onnx.helper.tensor_dtype_to_np_dtype(kind).name
+    return name if name in SIZES else "float32" if "float" in name else "int32"
+
+
+def dims_of(value: Any) -> list[int | str] | None:
+    if not value.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        for dim in value.tensor_type.shape.dim
+    ]
+
+
+def nodes_within(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            yield from nodes_within(attribute.g)
+
+
+class Source:
+    """`batch` is the file's own, or None if that is left open."""
+
+    def __init__(self, model: Any, folder: Path) -> None:
+        self.graph, self._folder = model.graph, folder
+        self.opsets = {
+            "" if entry.domain == "ai.onnx" else entry.domain: entry.version
+            for entry in model.opset_import
+        }
+        self.declared = {v.name: v.type for v in (*self.graph.value_info, *self.graph.output)}
+        self._users = defaultdict(list)
+        for node in nodes_within(self.graph):
+            for place, name in enumerate(node.input):
+                self._users[name].append((node, place))
+        stored = {tensor.name for tensor in self.graph.initializer}
+        inputs = [value for value in self.graph.input if value.name not in stored]
+        self.weights = [value for value in inputs[1:] if self._is_weight_input(value)]
+        names = {value.name for value in self.weights}
+        self.data = [value for value in inputs if value.name not in names]
+        shapes = [dims for value in self.data if (dims := dims_of(value.type))]
+        first = next((dims for dims in shapes if len(dims) > 1), shapes[0] if shapes else ["?"])[0]
+        self.batch = first if isinstance(first, int) and first else None
+        self._batch_name = first
+        kinds = [value.type.tensor_type.elem_type for value in inputs]
+        kinds += [tensor.data_type for tensor in self.graph.initializer]
+        self.float = next((type_name(k) for k in kinds if k and "float" in type_name(k)), "float32")
+
+    def _as_weight(self, name: str, depth: int = 0) -> list[bool]:
+        """For each use, whether it is one in a weight's place."""
+        uses = []
+        for node, place in self._users[name]:
+            if node.op_type in ("Identity", "Transpose", "Cast") and node.output and depth < 4:
+                uses += self._as_weight(node.output[0], depth + 1)
+            else:
+                uses.append(place in _WEIGHT_PLACES.get(node.op_type, ()))
+        return uses
+
+    def _is_weight_input(self, value: Any) -> bool:
+        """An export without parameters has its weights as inputs."""
+        dims, kind = dims_of(value.type), value.type.tensor_type.elem_type
+        if not dims or any(isinstance(n, str) for n in dims) or "float" not in type_name(kind):
+            return False
+        batched = len(dims) > 2 and any(n.op_type == "MatMul" for n, _ in self._users[value.name])
+        uses = self._as_weight(value.name)
+        return bool(_NAMED_WEIGHT.fullmatch(value.name) or uses and all(uses) and not batched)
+
+    def shape_at(self, value: Any, batch: int) -> Sizes | Unknown:
+        dims = dims_of(value.type)
+        shape = [
+            batch
+            if (size == self._batch_name != "?" and (isinstance(size, str) or not axis))
+            or (isinstance(size, str) and not axis)
+            else size
+            for axis, size in enumerate(dims or ())
+        ]
+        if dims is None or any(isinstance(size, str) for size in shape):
+            return Unknown(
+                f"the input {shown(value.name)} has shape {shown(dims or 'unknown')}; export with "
+                "fixed sizes but for the batch"
+            )
+        return tuple(map(int, shape))
+
+    def stored(self, tensor: Any, learnt: bool = True) -> Any:
+        """An initializer as a weight, or else as its values."""
+        size, uses = prod(tensor.dims), self._users[tensor.name]
+        if learnt and "float" in type_name(tensor.data_type) and size:
+            setting = all(node.op_type in _SETTINGS and place for node, place in uses)
+            constant = size == 1 or setting or _FOLDED_BY_EXPORTER.fullmatch(tensor.name)
+            if not constant or any(self._as_weight(tensor.name)) or size > MOST_FOLDED:
+                return Weight(tensor.name, tuple(tensor.dims), tensor.data_type)
+        try:
+            if size <= MOST_FOLDED:
+                return onnx.numpy_helper.to_array(tensor, str(self._folder))
+        except (OSError, ValueError, onnx.checker.ValidationError):
+            pass  # its external data is not there, which is said if its values are needed
+        return Absent(tensor.name, tuple(tensor.dims), tensor.data_type)
+
+
+class Absent(Weight):
+    """A constant without its values."""

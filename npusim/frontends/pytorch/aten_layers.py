@@ -1,0 +1,218 @@
+"""ATen's layers, which the chip runs as whole kernels: products, norms, pools and losses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npusim import ops
+from npusim.ops.arguments import per_axis
+from npusim.ops.graph.backward import gradients_through
+from npusim.ops.op import Value
+from npusim.ops.operators import batch_norm, norms
+from npusim.ops.operators.losses import NllLossGrad
+from npusim.ops.operators.pooling import ceil_padding
+from npusim.ops.operators.resampling import Resampling, ResamplingGrad
+from npusim.ops.operators.selection import WindowMax, pool_by_planes, unpool
+from npusim.ops.strides import Sizes
+from npusim.ops.vector_op import gradient_of
+
+from ..shaping import reshape
+from .aten import Rule, Site, backward_of, by_name, pad_pairs
+
+_REDUCTIONS = ("none", "mean", "sum")  # by ATen's number
+
+
+def _matmul(site: Site, a: Value, b: Value, bias: Value | None = None) -> Any:
+    if "float" not in a.dtype:  # the cube takes no integers
+        return NotImplemented
+    a = a if len(a.shape) > 1 else reshape(a, (1, *a.shape))
+    b = b if len(b.shape) > 1 else reshape(b, (*b.shape, 1))
+    return reshape(ops.MatMul(cube_math_type=site.math)(a, b, bias), site.shape)
+
+
+def _add_matmul(site: Site, start: Value, a: Value, b: Value, beta: float, alpha: float) -> Any:
+    if (beta, alpha) == (1, 1) and len(b.shape) > 1 and start.shape == b.shape[-1:]:
+        return _matmul(site, a, b, start)
+    product = _matmul(site, a, b)
+    if product is NotImplemented or not beta:
+        return product if alpha == 1 or product is NotImplemented else ops.Mul()(product, alpha)
+    return ops.Add(alpha)(start if beta == 1 else ops.Mul()(start, beta), product)
+
+
+def _convolution(site: Site, x: Value, w: Value, bias: Any, *given: Any) -> Any:
+    stride, padding, dilation, transposed, extra, groups = given[:6]
+    arguments = stride, padding, dilation, groups, site.math
+    op = ops.ConvolutionTranspose(*arguments, extra) if transposed else ops.Convolution(*arguments)
+    return op(x, w, bias)
+
+
+def backward_op(math: str, *given: Any) -> ops.ConvolutionBackward:
+    stride, padding, dilation, transposed, extra, groups, mask = given
+    return ops.ConvolutionBackward(
+        stride,
+        padding,
+        dilation,
+        groups,
+        math,
+        transposed,
+        extra if transposed else 0,
+        mask,
+        torch.are_deterministic_algorithms_enabled(),
+    )
+
+
+def _batch_norm(site: Site, x: Value, weight: Any, bias: Any, *given: Any) -> Any:
+    """The running statistics are given back, or changed where they are, or not there at all."""
+    running = given[:2] if len(given) > 3 else (None, None)
+    training = len(given) != 4 and given[-3]
+    y, mean, rstd, *new = ops.BatchNorm(training, *given[-2:])(x, weight, bias, *running)
+    if len(site.specs) == 5:
+        return y, mean, rstd, *(new if training else running)
+    site.changed |= {place: value for place, value in enumerate(new, 3) if value}
+    return y, mean, rstd
+
+
+def _batch_norm_backward(site: Site, dy: Value, x: Value, weight: Any, *given: Any) -> Any:
+    old_mean, old_var, mean, rstd, training, eps, _ = given
+    if not training:
+        mean, rstd = batch_norm.evaluation_statistics(old_mean, old_var, eps)
+    return batch_norm.BatchNormGrad(training)(dy, x, mean, rstd, weight)
+
+
+def _layer_norm_backward(site: Site, dy: Value, x: Value, shape: Sizes, *given: Any) -> Any:
+    mean, rstd, weight, _, _ = given
+    dx = norms.LayerNormXBackprop(len(shape))(dy, x, rstd, mean, weight)
+    return dx, *norms.LayerNormBetaGammaBackprop(len(shape))(dy, x, rstd, mean)
+
+
+def _nll_loss(site: Site, x: Value, target: Value, weight: Any, kind: int, ignored: int) -> Any:
+    return ops.NllLoss(_REDUCTIONS[kind], ignored)(x, target, weight)
+
+
+def _nll_loss_backward(site: Site, dy: Value, x: Value, target: Value, *given: Any) -> Any:
+    weight, kind, ignored, total = given
+    return NllLossGrad(_REDUCTIONS[kind], ignored, shape=x.shape)(dy, total, target, weight)
+
+
+def _loss_backward(op: ops.VectorOp, dy: Value, *inputs: Any) -> Value:
+    return gradient_of(op, 0, dy, dy.spec, inputs)
+
+
+def _batched(x: Value, rank: int) -> Any:
+    """With a batch axis, which PyTorch's pools can do without."""
+    return reshape(x, (1, *x.shape)[-rank - 2 :])
+
+
+def _max_pool(rank: int) -> Rule:
+    def rule(site: Site, x: Value, *given: Any) -> Any:
+        kernel = per_axis("kernel_size", given[0], rank)
+        stride, before, dilation = (per_axis("window", v or kernel, rank) for v in given[1:4])
+        y, places = WindowMax(site.shape[-rank:], kernel, stride, before, dilation)(x)
+        if max(dilation) == 1 and x.dtype in ("float16", "bfloat16", "float32"):
+            # The chip's kernels keep a mask instead, and the places go unless the model uses them.
+            pads, first = tuple(pad for pad in before for _ in "be"), len(site.draft.nodes)
+            pads = ceil_padding(x.shape[-rank:], kernel, stride, pads) if given[4] else pads
+            y = reshape(pool_by_planes(_batched(x, rank), kernel, stride, pads), site.shape)
+            site.pools[places.name] = site.draft.nodes[first:], x.name, y.name
+        return y, places
+
+    return rule
+
+
+def _max_pool_backward(rank: int) -> Rule:
+    def rule(site: Site, dy: Value, x: Value, *given: Any) -> Any:
+        places = given[-1]
+        if places.name not in site.pools:
+            return unpool(dy, places, x.shape, rank)
+        nodes, source, result = site.pools[places.name]
+        return gradients_through(site.draft, nodes, {result: dy}, [source])[source]
+
+    return rule
+
+
+def _resampling(name: str, rank: int, make: Callable[..., Resampling]) -> dict[str, Rule]:
+    """The rules for an op and for its backward, which has x or its shape beside the arguments."""
+
+    def forward(site: Site, x: Value, *given: Any) -> Any:
+        if site.overload == "vec":
+            return NotImplemented
+        image = _batched(x, rank)
+        return reshape(make(image, *given)(image), site.shape)
+
+    def backward(site: Site, dy: Value, *given: Any) -> Any:
+        arguments = given[1:] if isinstance(given[0], Value) else (given[0], *given[2:])
+        image, shape = _batched(dy, rank), (1, *site.shape)[-rank - 2 :]
+        op = make(image, *(arguments or [dy.shape[-rank:]]))
+        return reshape(ResamplingGrad(op, shape)(image), site.shape)
+
+    return {name: forward, f"{name}_backward": backward}
+
+
+def _resize(mode: str) -> Callable[..., Resampling]:
+    def make(_: Value, size: Sizes, *given: Any) -> Resampling:
+        corners, scales = (False, given) if mode.startswith("nearest") else (given[0], given[1:])
+        return ops.Resize(size, mode, corners, scales if all(scales) else None)
+
+    return make
+
+
+def _resampling_rules(rank: int) -> dict[str, Rule]:
+    linear = ("linear", "bilinear", "trilinear")[rank - 1]
+    makers: dict[str, Callable[..., Resampling]] = {
+        "avg_pool": lambda _, kernel, stride, *rest: ops.AvgPool(kernel, stride or None, *rest),
+        "_adaptive_avg_pool": lambda _, size: ops.AdaptiveAvgPool(size),
+        "upsample_nearest": _resize("nearest"),
+        "_upsample_nearest_exact": _resize("nearest-exact"),
+        f"upsample_{linear}": _resize("linear"),
+        "upsample_bicubic": _resize("cubic"),
+        "reflection_pad": lambda x, pads: ops.MirrorPad(pad_pairs(x, pads), "reflect"),
+        "replication_pad": lambda x, pads: ops.MirrorPad(pad_pairs(x, pads), "edge"),
+    }
+    rules: dict[str, Rule] = {}
+    for name, make in makers.items():
+        rules |= _resampling(f"{name}{rank}d", rank, make)
+    return rules
+
+
+_RULES: dict[str, Rule] = {
+    "mm bmm mv dot": lambda s, a, b, *_: _matmul(s, a, b),
+    "addmm baddbmm addmv": _add_matmul,
+    "convolution _convolution": _convolution,
+    "convolution_backward": lambda s, dy, x, w, _, *given: backward_op(s.math, *given)(dy, x, w),
+    "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "
+    "_native_batch_norm_legit_no_training": _batch_norm,
+    "native_batch_norm_backward": _batch_norm_backward,
+    "native_layer_norm": lambda s, x, shape, w, b, eps: ops.LayerNorm(len(shape), eps)(x, w, b),
+    "native_layer_norm_backward": _layer_norm_backward,
+    "native_group_norm": lambda s, x, w, b, *rest: ops.GroupNorm(*rest[-2:])(x, w, b),
+    "native_group_norm_backward": lambda s, *given: norms.GroupNormGrad(given[8])(*given[:5]),
+    "_softmax": lambda s, x, axis, _: ops.Softmax(axis)(x),
+    "_safe_softmax": lambda s, x, axis, _: ops.Softmax(axis, safe=True)(x),
+    "_log_softmax": lambda s, x, axis, _: ops.LogSoftmax(axis)(x),
+    "_softmax_backward_data": backward_of(lambda axis, _: ops.Softmax(axis), True),
+    "_log_softmax_backward_data": backward_of(lambda axis, _: ops.LogSoftmax(axis), True),
+    "nll_loss_forward nll_loss2d_forward": _nll_loss,
+    "nll_loss_backward nll_loss2d_backward": _nll_loss_backward,
+    "mse_loss": lambda s, x, target, kind: ops.MseLoss(_REDUCTIONS[kind])(x, target),
+    "mse_loss_backward": lambda s, dy, x, target, kind: _loss_backward(
+        ops.MseLoss(_REDUCTIONS[kind]), dy, x, target
+    ),
+    "binary_cross_entropy": lambda s, *given: ops.BinaryCrossEntropy(_REDUCTIONS[given[3]])(
+        *given[:3]
+    ),
+    "binary_cross_entropy_backward": lambda s, *given: _loss_backward(
+        ops.BinaryCrossEntropy(_REDUCTIONS[given[4]]), *given[:4]
+    ),
+    "binary_cross_entropy_with_logits": lambda s, x, target, weight, positive, kind: (
+        NotImplemented
+        if positive
+        else ops.BinaryCrossEntropy(_REDUCTIONS[kind], True)(x, target, weight)
+    ),
+    **{f"max_pool{rank}d_with_indices": _max_pool(rank) for rank in (2, 3)},
+    **{f"max_pool{rank}d_with_indices_backward": _max_pool_backward(rank) for rank in (2, 3)},
+    **{name: rule for rank in (1, 2, 3) for name, rule in _resampling_rules(rank).items()},
+}
+RULES = by_name(_RULES)
+# These take the statistics in float32, as their forward ops left them, whatever PyTorch's type.
+TAKE_ANY_TYPE = {f"native_{kind}_norm_backward" for kind in ("batch", "layer", "group")}

@@ -1,0 +1,137 @@
+"""Rarer element-wise functions, and the stand-in for an op that is not simulated."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from npusim.isa.spec import TensorSpec
+
+from ..arguments import choice, number
+from ..compiler import maths
+from ..compiler.expr import Expr, where
+from ..lowering import Lowering
+from ..op import Call, Op, Value
+from ..tensor import Tensor
+from .arithmetic import Binary, Function
+
+
+def _cosine_of(x: Expr) -> Expr:
+    return maths.sqrt((1.0 - x) * (x + 1.0))
+
+
+def _asinh(x: Expr) -> Expr:
+    size = abs(x)
+    near = maths.log1p(size + size * size / (maths.sqrt(size * size + 1.0) + 1.0))
+    return where(size > 1e9, maths.log(size) + math.log(2), near) * maths.sign(x)
+
+
+def _sinh(x: Expr) -> Expr:
+    return (maths.expm1(x) - maths.expm1(-x)) * 0.5
+
+
+def _cosh(x: Expr) -> Expr:
+    return (maths.exp(x) + maths.exp(-x)) * 0.5
+
+
+# Each function, and its slope.
+FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
+    "tan": (lambda x: maths.sin(x) / maths.cos(x), lambda x: maths.power(maths.cos(x), -2)),
+    "asin": (lambda x: maths.atan(x / _cosine_of(x)), lambda x: 1.0 / _cosine_of(x)),
+    "acos": (
+        lambda x: maths.atan(maths.sqrt((1.0 - x) / (x + 1.0))) * 2.0,
+        lambda x: -1.0 / _cosine_of(x),
+    ),
+    "sinh": (_sinh, _cosh),
+    "cosh": (_cosh, _sinh),
+    "asinh": (_asinh, lambda x: maths.rsqrt(x * x + 1.0)),
+    "acosh": (
+        lambda x: maths.log(x + maths.sqrt(x - 1.0) * maths.sqrt(x + 1.0)),
+        lambda x: maths.rsqrt(x * x - 1.0),
+    ),
+    "atanh": (lambda x: (maths.log1p(x) - maths.log1p(-x)) * 0.5, lambda x: 1.0 / (1.0 - x * x)),
+    "log2": (lambda x: maths.log(x) / math.log(2), lambda x: 1 / math.log(2) / x),
+    "log10": (lambda x: maths.log(x) / math.log(10), lambda x: 1 / math.log(10) / x),
+    "exp2": (
+        lambda x: maths.exp(x * math.log(2)),
+        lambda x: maths.exp(x * math.log(2)) * math.log(2),
+    ),
+    "erfc": (
+        lambda x: 1.0 - maths.erf(x),
+        lambda x: maths.exp(-(x * x)) * (-2 / math.sqrt(math.pi)),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Special(Function):
+    function: str
+
+    def __post_init__(self) -> None:
+        self._set(function=choice("function", self.function, FUNCTIONS))
+
+    @property
+    def label(self) -> str:
+        return self.function.title()
+
+    def formula(self, x: Expr) -> Expr:
+        return FUNCTIONS[self.function][0](x)
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        return dy * FUNCTIONS[self.function][1](x)
+
+
+@dataclass(frozen=True)
+class Atan2(Binary):
+    floats = True
+
+    def formula(self, a: Expr, b: Expr) -> Expr:
+        angle = maths.atan(where(abs(a).eq(abs(b)), abs(maths.sign(a)), abs(a / b)))
+        angle = where(b < 0, math.pi - angle, angle)
+        return where(a < 0, -angle, angle)
+
+
+@dataclass(frozen=True)
+class Elu(Function):
+    alpha: float = 1.0
+    scale: float = 1.0
+    input_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(**{name: number(name, value) for name, value in vars(self).items()})
+
+    def formula(self, x: Expr) -> Expr:
+        return where(x > 0, x, maths.expm1(x * self.input_scale) * self.alpha) * self.scale
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        slope = maths.exp(x * self.input_scale) * (self.alpha * self.input_scale)
+        return dy * where(x > 0, 1.0, slope) * self.scale
+
+
+@dataclass(frozen=True)
+class Skipped(Op):
+    """An op of the model that we lack. It launches nothing, and its results have no values."""
+
+    inputs = ("x",)
+    outputs = ("first", "result")
+    variadic = True
+    _takes = "views"
+    name: str
+    results: Sequence[TensorSpec]
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def may_omit(self, name: str) -> bool:
+        return True
+
+    def infer(self, *specs: TensorSpec) -> Sequence[TensorSpec]:
+        return self.results
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        specs = tuple(x.spec for x, needed in zip(call.x, call.needed, strict=True) if needed)
+        found = iter(Skipped(f"{self.name}Grad", specs)(*call.dy, *call.x))
+        return [next(found) if needed else None for needed in call.needed]
+
+    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
+        return [lowering.new(spec) for spec in self.results]
