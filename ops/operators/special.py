@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from npusim.isa.spec import TensorSpec
 
 from ..arguments import choice, number
@@ -134,4 +136,7 @@ class Skipped(Op):
         return [next(found) if needed else None for needed in call.needed]
 
     def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
-        return [lowering.new(spec) for spec in self.results]
+        results = [lowering.new(spec) for spec in self.results]
+        # No kernel writes them, so they are there from the start, as constants without values.
+        lowering.constants |= {tensor.name: np.zeros(0, np.uint8) for tensor in results}
+        return results

@@ -171,7 +171,7 @@ def test_a_captured_network_sweeps_and_runs_without_torch(tmp_path):
     with LocalCluster(n_workers=1, **local) as cluster, Client(cluster) as client:
         assert npusim.sweep(network, grid, executor=client.get_executor()).rows == rows
     network.save(tmp_path / "step.json")
-    code = "import sys; sys.modules['torch'] = None; from npusim.cli import main; main()"
+    code = "import sys; sys.modules['torch'] = None; from npusim.cli.main import main; main()"
     command = [sys.executable, "-c", code, "run", tmp_path / "step.json", "--json"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert f'"cycles": {npusim.run(network).cycles},' in printed
@@ -186,7 +186,7 @@ FUNCTIONS = {
     "reductions": lambda x: x.std(1) + x.logsumexp(1) + x.prod(1) + x.max(1)[0] + x.norm(dim=1),
     "scans": lambda x: x.cumsum(-1) + x.sort(-1)[0] + x.topk(2)[0].sum(-1, True),
     "indexing": lambda x: x[:, INDEX, :, INDEX].sum() + x[0, 0].gather(1, INDEX).index_select(1, INDEX[0]),
-    "scatters": lambda x: x[0, 0].scatter_add(1, INDEX, x[1, 1]).index_add(0, INDEX[0], x[0, 1, :4]),
+    "scatters": lambda x: x[0, 0].scatter_add(1, INDEX, x[1, 1, :2, :4]).index_add(0, INDEX[0], x[0, 1, :4]),
     "masks": lambda x: x.masked_fill(x > 1, 0).tril() + torch.where(x < 0, x, x * x).clamp(x.min(), x.mean()),
     "views": lambda x: x.unfold(2, 3, 2).diagonal(0, 1, 2).movedim(0, -1).repeat_interleave(2, 1),
     "pads": lambda x: F.pad(F.pad(F.pad(x, (1, 2, 0, 1), "reflect"), (1, 1, 1, 1), "circular"), (-1, 2)),
@@ -202,8 +202,8 @@ FUNCTIONS = {
     "attention": lambda x: F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True),
     "recurrent": lambda x: torch.lstm_cell(x[0, 0], [x[0, 1], x[0, 2]], x[1].flatten(0, 1), x[0].flatten(0, 1))[0],
     "losses": lambda x: F.smooth_l1_loss(x, x.flip(1)) + F.kl_div(x, x.softmax(1), reduction="sum") + F.cross_entropy(x[0, 0, :4], INDEX[0], label_smoothing=0.1),
-    "distances": lambda x: torch.cdist(x[0], x[1]) + F.cosine_similarity(x[0], x[1])[None],
-    "bags": lambda x: F.embedding_bag(INDEX, x[0, 0]) + F.embedding(INDEX, x[0, 1]).sum(1),
+    "distances": lambda x: torch.cdist(x[0], x[1]) + F.cosine_similarity(x[0], x[1])[:, None] + F.pdist(x[0, 0]).sum(),
+    "bags": lambda x: F.embedding_bag(INDEX, x[0, 0]) + F.embedding(INDEX, x[0, 1]).sum(1) + F.embedding_bag(INDEX.flatten(), x[1, 0], torch.tensor([0, 3]), mode="sum", per_sample_weights=x[1, 1, :2, :4].flatten()),
 }  # fmt: skip
 
 

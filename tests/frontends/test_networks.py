@@ -237,3 +237,77 @@ def test_a_network_made_in_python_names_the_layer_at_fault():
         npusim.run(
             npusim.Network([(ops.Cast("float32"), [spec]), ("odd", ops.MatMul(), [spec, spec])])
         )
+
+
+@pytest.mark.parametrize(
+    "text, same",
+    [
+        (
+            "name,height,width,channels,filters,kernel_h,kernel_w,stride\nc1,56,56,16,32,3,3,1",
+            "c1,56,56,3,3,16,32,1",
+        ),
+        ("name,m,k,n\nfc,8,16,32", "fc,8,32,16"),
+    ],
+)
+def test_clear_names_win_over_positions(tmp_path, text, same):
+    with pytest.warns(match="read by their names"):
+        assert table(tmp_path, text).layers == table(tmp_path, same).layers
+
+
+HEADER = (
+    "Layer name,IFMAP Height,IFMAP Width,Filter Height,Filter Width,Channels,Num Filter,Strides"
+)
+
+
+@pytest.mark.parametrize(
+    "text, same",
+    [
+        (f"{HEADER},batch size\nc_DP,12,12,3,3,8,1,2,1", "c_DP,12,12,3,3,8,1,2"),
+        (f"{HEADER}\nfc,512,1024,1,1024,1,768,1,", "fc,512,768,1024"),
+        (f"{HEADER}\nBlockA,\nc,9,9,3,3,8,8,1\nBlock 2", "c,9,9,3,3,8,8,1"),
+        (f"{HEADER},Sparsity\nc,9,9,3,3,8,8,1,1:1", "c,9,9,3,3,8,8,1"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_scalesims_own_ways_of_writing(tmp_path, text, same):
+    assert table(tmp_path, text).layers == table(tmp_path, same).layers
+
+
+@pytest.mark.parametrize(
+    "text, groups, words",
+    [
+        ("SDPA_proj,9,9,1,1,8,8,1", 8, "makes it depthwise"),
+        ("conv_dp,9,9,1,1,8,8,1", 1, "DP in capitals"),
+        (f"{HEADER},Sparsity\nc,9,9,3,3,8,8,1,2:4", 1, "timed as dense"),
+        ("name,height,width,channels,b,c,d,stride\nc,9,9,3,3,8,8,1", 1, "read as kernel_h"),
+    ],
+)
+def test_a_table_says_what_it_reinterprets(tmp_path, text, groups, words):
+    with pytest.warns(match=words):
+        assert table(tmp_path, text).layers[0].op.groups == groups
+
+
+def test_a_tables_step_has_a_loss_and_says_where_its_layers_do_not_join(tmp_path):
+    (tmp_path / "t.csv").write_text(models.SMALL_TABLE)
+    network = npusim.load_network(tmp_path / "t.csv", step=True)
+    assert network.inputs["input1"].shape == (4,) and "loss" in network.outputs
+    (tmp_path / "t.csv").write_text("a,9,9,3,3,8,8,1\nb,9,9,3,3,8,8,1")
+    with pytest.warns(match="1 of the layers do not fit"):
+        assert "grad.a.weight" in npusim.load_network(tmp_path / "t.csv", step=True).outputs
+
+
+def test_what_is_no_network_names_the_right_call():
+    with pytest.raises(npusim.Error, match="pytorch.capture"):
+        npusim.load_network(models.small())
+    program = npusim.lower(npusim.ops.Relu(), npusim.TensorSpec((4,), "float16"))
+    with pytest.raises(npusim.Error, match="call npusim.run on it"):
+        npusim.sweep(program, {"l1.size": ["1MiB"]})
+
+
+def test_a_chip_file_drops_no_setting(tmp_path):
+    (tmp_path / "c.toml").write_text('version = "1"\nbase = "ascend910a"')
+    assert npusim.load_chip(tmp_path / "c.toml").base == "ascend910a"
+    for first in ("l1_size: 1MiB", "l1size: 1 MiB", "cores, 4"):
+        (tmp_path / "c.toml").write_text(f'{first}\nbase = "ascend910a"')
+        with pytest.raises(npusim.Error, match="line 1"):
+            npusim.load_chip(tmp_path / "c.toml")

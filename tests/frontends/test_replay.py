@@ -140,6 +140,12 @@ def test_op_summary_and_spreadsheet_forms_read_alike(tmp_path):
     assert [k["simulated_us"] + k["measured_us"] for k in replay(path, CHIP).kernels] == clean
 
 
+def test_a_row_of_sums_is_no_kernel(tmp_path):
+    clean = replay(profile(tmp_path), CHIP)
+    with pytest.warns(match="row of sums"):
+        assert replay(profile(tmp_path, [HEADER, *ROWS, ["Total", "", "99"]]), CHIP) == clean
+
+
 @pytest.mark.parametrize(
     "rows, words",
     [

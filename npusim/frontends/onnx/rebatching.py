@@ -33,6 +33,13 @@ class Rebatch(NamedTuple):
             self._reshape(site, old[0].shape, grown[0])
         elif site.kind == "Expand" and baked and grown[0] == 0 and old[1][0] == self.own:
             site.inputs[1] = np.array([self.batch, *old[1][1:]])
+        elif (
+            site.kind == "Attention"
+            and grown[0] == 0
+            and grown[3:4] == [None]
+            and old[3] is not None
+        ):
+            self._beside(site, 3, -4, (self.own, 1, 1, 1), (self.batch, 1, 1, 1))
         elif site.kind in _SIDE_BY_SIDE and growing:
             was, now = old[growing[0]].shape, inputs[growing[0]].shape
             for place in set(range(len(old))) - set(growing):

@@ -190,8 +190,12 @@ class Walk(Context):
         if max(sizes, default=0) > MOST_FOLDED:
             return ()
         with suppress(Exception), np.errstate(all="ignore"):  # then the rules have their turn
-            feeds = dict(zip(node.input, inputs, strict=True))
-            results = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, feeds)
+            feeds = {name: self.tensors[name] for name in node.input if name}
+            ends = [[onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, node.output)]
+            graph = onnx.helper.make_graph(
+                [node], "fold", ends[0], ends[1]
+            )  # a bare node has no opset
+            results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)
             return [r if isinstance(r, list) else np.asarray(r) for r in results]
         return ()
 

@@ -1,13 +1,16 @@
 """How an ATen op that has no rule comes down to others: by PyTorch's own ways, and a few more."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 
+from .paths import with_autograd
+
 aten = torch.ops.aten
+_MAX = 2  # the mode of an embedding bag, after the sum and the mean
 
 
 def _weight_norm_backward(dy: Any, v: Any, g: Any, norm: Any, dim: int) -> Any:
@@ -46,7 +49,95 @@ def _conv_tbc(x: Any, w: Any, bias: Any, pad: int = 0) -> Any:
     return y.permute(2, 0, 1)
 
 
+def _pairs(x: Any, p: float = 2) -> Any:
+    first, second = torch.triu_indices(len(x), len(x), 1)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+def _adaptive_max_pool(x: Any, size: Any) -> Any:
+    """Each window is gathered at the length of the longest, with its last place repeated."""
+    rank, places = len(size), torch.zeros((), dtype=torch.int64)
+    for axis, (n, out) in enumerate(zip(x.shape[-rank:], size, strict=True)):
+        at = torch.arange(out)[:, None]
+        own = (at * n // out + torch.arange(-(-n // out) + (n % out > 0))).minimum(
+            ((at + 1) * n - 1) // out
+        )
+        shape = [1] * 2 * rank
+        shape[axis], shape[rank + axis] = own.shape
+        places = places * n + own.reshape(shape)
+    taps = x.flatten(-rank)[..., places.flatten(rank)]
+    y, chosen = taps.max(-1)
+    return y, places.flatten(rank).expand(taps.shape).gather(-1, chosen[..., None])[..., 0]
+
+
+def _unpool(rank: int, dy: Any, x: Any, places: Any) -> Any:
+    zeros = torch.zeros_like(x).flatten(-rank)
+    return zeros.scatter_add(-1, places.flatten(-rank), dy.flatten(-rank)).reshape(x.shape)
+
+
+def _bags(index: Any, offsets: Any) -> Any:
+    return (torch.arange(len(index))[:, None] >= offsets[1:]).sum(1)
+
+
+def _shares(rows: Any, bags: Any, mean: int, weights: Any) -> Any:
+    """The rows, each as much as it counts in its bag."""
+    rows = rows if weights is None else rows * weights[:, None]
+    return rows / (bags[:, None] == bags).sum(1, keepdim=True) if mean else rows
+
+
+def _embedding_bag(table: Any, index: Any, offsets: Any, *given: Any) -> Any:
+    _, mode, _, weights, has_end, padding = (
+        *given,
+        *(False, 0, False, None, False, -1)[len(given) :],
+    )
+    if mode == _MAX or padding >= 0:
+        return NotImplemented
+    bags, empty = _bags(index, offsets), table.new_zeros(len(offsets) - has_end, table.shape[1])
+    y = empty.index_add(0, bags, _shares(table[index], bags, mode, weights))
+    return y, bags, bags, bags  # the backward below reads none of these
+
+
+def _embedding_bag_backward(dy: Any, index: Any, offsets: Any, *given: Any) -> Any:
+    count, by_frequency, mode, _, weights, *padding = given[3:]
+    if mode == _MAX or by_frequency or max(padding, default=-1) >= 0:
+        return NotImplemented
+    bags = _bags(index, offsets)
+    return dy.new_zeros(count, dy.shape[1]).index_add(
+        0, index, _shares(dy[bags], bags, mode, weights)
+    )
+
+
+def _by_autograd(forward: Callable[..., Any], dy: Any, *tensors: Any) -> Any:
+    """The gradients of a forward decomposition, for an op whose own backward has none."""
+    with with_autograd():
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return torch.autograd.grad(forward(*leaves), leaves, dy, materialize_grads=True)
+
+
+def _grid_sampler_backward(dy: Any, x: Any, grid: Any, *given: Any) -> Any:
+    sample = decomposition_table[aten.grid_sampler_2d.default]
+    return _by_autograd(lambda x, grid: sample(x, grid, *given[:3]), dy, x, grid)
+
+
 _OURS: dict[Any, Callable[..., Any]] = {
+    aten.adaptive_max_pool2d.default: _adaptive_max_pool,
+    aten.adaptive_max_pool3d.default: _adaptive_max_pool,
+    aten.adaptive_max_pool2d_backward.default: partial(_unpool, 2),
+    aten.adaptive_max_pool3d_backward.default: partial(_unpool, 3),
+    aten._embedding_bag.default: _embedding_bag,
+    aten._embedding_bag_forward_only.default: _embedding_bag,
+    aten._embedding_bag_backward.default: _embedding_bag_backward,
+    aten._embedding_bag_per_sample_weights_backward.default: (
+        lambda dy, table, index, offsets, *_: (dy[_bags(index, offsets)] * table[index]).sum(1)
+    ),
+    aten.grid_sampler_2d_backward.default: _grid_sampler_backward,
+    aten._cdist_backward.default: (
+        lambda dy, a, b, p, _: _by_autograd(lambda a: _distances(a, b, p), dy, a)[0]
+    ),
+    aten._pdist_forward.default: _pairs,
+    aten._pdist_backward.default: lambda dy, x, p, _: _by_autograd(lambda x: _pairs(x, p), dy, x)[
+        0
+    ],
     aten.conv_tbc.default: _conv_tbc,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten._cdist_forward.default: _distances,

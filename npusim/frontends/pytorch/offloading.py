@@ -16,6 +16,7 @@ from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
+from npusim.ops.graph.lower import lower
 from npusim.ops.precision import math_type
 from npusim.running import run
 from npusim.traces import KernelResult, Result
@@ -130,7 +131,8 @@ class Offload:
     def _mind_autocast(self, tensors: Sequence[Any]) -> None:
         if any(tensor.is_meta and tensor.dtype == torch.float32 for tensor in tensors):
             self._advice = _AUTOCAST  # the forward pass may have been outside the context
-            if torch.is_autocast_enabled("cpu"):
+            torch.autocast_increment_nesting()  # beneath autocast, only its depth still shows
+            if torch.autocast_decrement_nesting():
                 warnings.warn(_AUTOCAST, stacklevel=2)
 
     def _layer(self, node: Any, tensors: Sequence[Any]) -> str:
@@ -148,7 +150,8 @@ class Offload:
         if isinstance(work, OneOp):
             assert work.network is not None
             return run(work.network, *[work.values] * self._numbers, chip=self._chip)
-        return run(work.op, *(work.arrays() if self._numbers else work.specs), chip=self._chip)
+        program = lower(work.op, *work.specs, chip=self._chip)
+        return run(program, *(work.arrays() if self._numbers else work.specs))
 
     def _record(self, node: Any, layer: str, kernels: Sequence[KernelResult]) -> None:
         """Without a bias, autograd takes a product's dw first. List dx first, as networks do."""

@@ -48,7 +48,8 @@ class OneOp:
         if id(tensor) not in self._given:
             name = f"input{len(self._given)}"
             # What an expanded tensor repeats is read once.
-            self.values[name] = tensor[tuple(slice(None if s else 1) for s in tensor.stride())]
+            part = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            self.values[name] = part.clone()  # NumPy's view of a tensor would stop it resizing
             fake = self._recorder.input(name, self.values[name])
             if fake.shape != tensor.shape:
                 with self._recorder:

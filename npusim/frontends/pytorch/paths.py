@@ -37,10 +37,17 @@ def same_paths() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(mkldnn)
 
 
-def attention_backward_by_parts(mode: Any, dy: Any, *given: Any, **options: Any) -> Any:
-    """The CPU's fused gradient as the meta device has it, with the `mode` seeing its products."""
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside a dispatch mode, which runs beneath it."""
     autograd = torch._C.DispatchKey.AutogradFunctionality
     with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
+        yield
+
+
+def attention_backward_by_parts(mode: Any, dy: Any, *given: Any, **options: Any) -> Any:
+    """The CPU's fused gradient as the meta device has it, with the `mode` seeing its products."""
+    with with_autograd():
         q, k, v = (tensor.detach().requires_grad_() for tensor in given[:3])
         y, _ = torch.ops.aten._scaled_dot_product_attention_math(
             q, k, v, is_causal=given[6], enable_gqa=q.shape[1] != k.shape[1], **options
