@@ -86,10 +86,8 @@ def _shares(rows: Any, bags: Any, mean: int, weights: Any) -> Any:
 
 
 def _embedding_bag(table: Any, index: Any, offsets: Any, *given: Any) -> Any:
-    _, mode, _, weights, has_end, padding = (
-        *given,
-        *(False, 0, False, None, False, -1)[len(given) :],
-    )
+    defaults: list[Any] = [False, 0, False, None, False, -1]
+    _, mode, _, weights, has_end, padding = list(given) + defaults[len(given) :]
     if mode == _MAX or padding >= 0:
         return NotImplemented
     bags, empty = _bags(index, offsets), table.new_zeros(len(offsets) - has_end, table.shape[1])
