@@ -1,12 +1,7 @@
 """The public way to write a program by hand."""
 
-import inspect
 import re
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 from npusim.base.errors import ArgumentError, shown, unknown
@@ -15,63 +10,14 @@ from npusim.base.files import PathLike
 from .chip import Chip
 from .chipfile import load_chip
 from .code import Code, Kernel
-from .core import Core
 from .dtypes import Array
-from .instructions import MNEMONICS, Instruction, SyncAll
+from .instructions import SyncAll
 from .memory import BUFFERS, Address
-from .operands import convert, operands
 from .program import Program
 from .spec import TensorSpec
+from .user_core import UserCore
 
 TENSOR_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
-
-
-class UserCore(Core):
-    """A core with a method for each instruction, such as `core.mmad(...)`."""
-
-    def __init__(self, chip: Chip) -> None:
-        super().__init__(chip)
-        self.origins: list[str] = []
-        self.emit = self._emit_from_here
-
-    def _emit_from_here(self, instruction: Instruction) -> None:
-        self.stream.append(instruction)
-        self.origins.append(_caller())
-
-    def __getattr__(self, mnemonic: str) -> Callable[..., None]:
-        if mnemonic not in MNEMONICS:
-            raise AttributeError(str(unknown("instruction", mnemonic, MNEMONICS)))
-        kind = MNEMONICS[mnemonic]
-
-        def emit(*args: Any, **kwargs: Any) -> None:
-            try:
-                given = _signature(mnemonic).bind(*args, **kwargs).arguments
-                values = {name: convert(operands(mnemonic)[name], v) for name, v in given.items()}
-            except (TypeError, ArgumentError) as error:
-                raise ArgumentError(f"{_caller()}: {mnemonic}: {error}") from None
-            self.emit(kind(**values))
-
-        return emit
-
-
-@cache
-def _signature(mnemonic: str) -> inspect.Signature:
-    return inspect.signature(MNEMONICS[mnemonic])
-
-
-def _caller() -> str:
-    """The line of the user's code that is emitting."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        (__package__, "contextlib")
-    ):
-        frame = frame.f_back
-    return f"{_file_name(frame.f_code.co_filename)}, line {frame.f_lineno}"
-
-
-@cache
-def _file_name(path: str) -> str:
-    return Path(path).name
 
 
 @dataclass

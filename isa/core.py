@@ -13,78 +13,12 @@ from .memory import ALIGNMENT, BIAS_TABLE, Address
 from .spec import round_up
 
 
-class Core:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
-        self.stream: list[Instruction] = []
-        self.emit: Callable[[Instruction], None] = self.stream.append
-        self._used = dict.fromkeys(ALIGNMENT, 0)
-        self._flags: Counter[tuple[str, str]] = Counter()
-        self._queues: list[Queue] = []
-
-    def alloc(self, memory: str, nbytes: int) -> Address:
-        """Reserve `nbytes` of l1, l0a, l0b, l0c or ub for the rest of the kernel."""
-        if memory not in ALIGNMENT:
-            raise unknown("buffer", memory, [name for name in ALIGNMENT if name != BIAS_TABLE])
-        start, size = self._used[memory], buffer_size(self.chip, memory)
-        if start + whole("nbytes", nbytes) > size:
-            raise ArgumentError(
-                f"overflow: {nbytes} more bytes do not fit in {memory}, which has {size} with "
-                f"{start} in use; use smaller tiles"
-            )
-        self._used[memory] += round_up(nbytes, ALIGNMENT[memory])
-        return Address(memory, start)
-
-    def queue(
-        self, memory: str, nbytes: int, producer: str, consumer: str, depth: int = 2
-    ) -> "Queue":
-        """`depth` buffers of `nbytes` that one pipe fills and another empties, in turn."""
-        slots = [self.alloc(memory, nbytes) for _ in range(whole("depth", depth, 1, 64))]
-        ready, free = self._ids(producer, consumer, depth), self._ids(consumer, producer, depth)
-        self._queues.append(Queue(self, slots, ready, free))
-        return self._queues[-1]
-
-    def _ids(self, src: str, dst: str, count: int) -> list[tuple[SetFlag, WaitFlag]]:
-        first = self._flags[src, dst]
-        self._flags[src, dst] += count
-        if first + count > self.chip.scalar.flags:
-            raise ArgumentError(
-                f"the queues need {first + count} flags from {src} to {dst}, but "
-                f"{self.chip.name} has {self.chip.scalar.flags}; use fewer or shallower queues"
-            )
-        return [_flag(src, dst, i) for i in range(first, first + count)]
-
-    def _unclaimed_places(self) -> list[int]:
-        """Where each buffer is released for the last time, last first. Nothing waits for those."""
-        pending = {flag.key for queue in self._queues for flag in queue.unclaimed()}
-        places = []
-        for place in range(len(self.stream) - 1, -1, -1):
-            if not pending:
-                break
-            instruction = self.stream[place]
-            if isinstance(instruction, SetFlag) and instruction.key in pending:
-                pending.remove(instruction.key)
-                places.append(place)
-        return places
-
-
-@lru_cache(maxsize=1024)
-def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
-    return SetFlag(src, dst, id), WaitFlag(src, dst, id)
-
-
-def finished(core: Core) -> list[Instruction]:
-    for place in core._unclaimed_places():
-        del core.stream[place]
-    return core.stream
-
-
 class Queue:
     """Buffers passed between two pipes. Use `write` and `read`, or the four steps within them."""
 
     def __init__(
         self,
-        core: Core,
+        core: "Core",
         slots: list[Address],
         ready: list[tuple[SetFlag, WaitFlag]],
         free: list[tuple[SetFlag, WaitFlag]],
@@ -141,3 +75,71 @@ class Queue:
     def unclaimed(self) -> list[SetFlag]:
         turns = range(max(0, self.pushed - self.depth), self.freed)
         return [self._free[turn % self.depth][0] for turn in turns]
+
+
+class Core:
+    _queue: type[Queue] = Queue
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self.stream: list[Instruction] = []
+        self.emit: Callable[[Instruction], None] = self.stream.append
+        self._used = dict.fromkeys(ALIGNMENT, 0)
+        self._flags: Counter[tuple[str, str]] = Counter()
+        self._queues: list[Queue] = []
+
+    def alloc(self, memory: str, nbytes: int) -> Address:
+        """Reserve `nbytes` of l1, l0a, l0b, l0c or ub for the rest of the kernel."""
+        if memory not in ALIGNMENT:
+            raise unknown("buffer", memory, [name for name in ALIGNMENT if name != BIAS_TABLE])
+        start, size = self._used[memory], buffer_size(self.chip, memory)
+        if start + whole("nbytes", nbytes) > size:
+            raise ArgumentError(
+                f"overflow: {nbytes} more bytes do not fit in {memory}, which has {size} with "
+                f"{start} in use; use smaller tiles"
+            )
+        self._used[memory] += round_up(nbytes, ALIGNMENT[memory])
+        return Address(memory, start)
+
+    def queue(
+        self, memory: str, nbytes: int, producer: str, consumer: str, depth: int = 2
+    ) -> Queue:
+        """`depth` buffers of `nbytes` that one pipe fills and another empties, in turn."""
+        slots = [self.alloc(memory, nbytes) for _ in range(whole("depth", depth, 1, 64))]
+        ready, free = self._ids(producer, consumer, depth), self._ids(consumer, producer, depth)
+        self._queues.append(self._queue(self, slots, ready, free))
+        return self._queues[-1]
+
+    def _ids(self, src: str, dst: str, count: int) -> list[tuple[SetFlag, WaitFlag]]:
+        first = self._flags[src, dst]
+        self._flags[src, dst] += count
+        if first + count > self.chip.scalar.flags:
+            raise ArgumentError(
+                f"the queues need {first + count} flags from {src} to {dst}, but "
+                f"{self.chip.name} has {self.chip.scalar.flags}; use fewer or shallower queues"
+            )
+        return [_flag(src, dst, i) for i in range(first, first + count)]
+
+    def _unclaimed_places(self) -> list[int]:
+        """Where each buffer is released for the last time, last first. Nothing waits for those."""
+        pending = {flag.key for queue in self._queues for flag in queue.unclaimed()}
+        places = []
+        for place in range(len(self.stream) - 1, -1, -1):
+            if not pending:
+                break
+            instruction = self.stream[place]
+            if isinstance(instruction, SetFlag) and instruction.key in pending:
+                pending.remove(instruction.key)
+                places.append(place)
+        return places
+
+
+@lru_cache(maxsize=1024)
+def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
+    return SetFlag(src, dst, id), WaitFlag(src, dst, id)
+
+
+def finished(core: Core) -> list[Instruction]:
+    for place in core._unclaimed_places():
+        del core.stream[place]
+    return core.stream

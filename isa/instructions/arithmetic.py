@@ -161,16 +161,22 @@ class _Transcendental(Unary):
 
 
 class Vexp(_Transcendental):
+    """dst = e to the power of src"""
+
     mnemonic = "vexp"
     apply = np.exp
 
 
 class Vln(_Transcendental):
+    """dst = the natural logarithm of src"""
+
     mnemonic = "vln"
     apply = np.log
 
 
 class Vsqrt(_Transcendental):
+    """dst = sqrt(src)"""
+
     mnemonic = "vsqrt"
     apply = np.sqrt
 
@@ -192,40 +198,54 @@ class Vrsqrt(Unary):
 
 
 class Vabs(Unary):
+    """dst = |src|"""
+
     mnemonic = "vabs"
     apply = np.abs
     rounds = False
 
 
 class Vrelu(Unary):
+    """dst = src where it is positive, else 0"""
+
     mnemonic = "vrelu"
     apply = staticmethod(lambda src: np.maximum(src, 0))
     rounds = False
 
 
 class Vnot(Unary):
+    """dst = src with each bit flipped"""
+
     mnemonic = "vnot"
     types = INTEGERS
     apply = np.invert
 
 
 class Vadds(WithScalar):
+    """dst = src + value"""
+
     mnemonic = "vadds"
     apply = np.add
 
 
 class Vmuls(WithScalar):
+    """dst = src * value"""
+
     mnemonic = "vmuls"
     apply = np.multiply
 
 
 class Vmaxs(WithScalar):
+    """dst = the larger of src and value"""
+
     mnemonic = "vmaxs"
     apply = np.maximum
     rounds = False
 
 
 class Vmins(WithScalar):
+    """dst = the smaller of src and value"""
+
     mnemonic = "vmins"
     apply = np.minimum
     rounds = False
@@ -240,6 +260,8 @@ class Vlrelu(WithScalar):
 
 
 class Vshl(WithScalar):
+    """dst = src shifted left by `value` bits"""
+
     mnemonic = "vshl"
     types = INTEGERS
     apply = np.left_shift
@@ -268,21 +290,29 @@ class Vaxpy(WithScalar):
 
 
 class Vadd(Binary):
+    """dst = a + b"""
+
     mnemonic = "vadd"
     apply = np.add
 
 
 class Vsub(Binary):
+    """dst = a - b"""
+
     mnemonic = "vsub"
     apply = np.subtract
 
 
 class Vmul(Binary):
+    """dst = a * b"""
+
     mnemonic = "vmul"
     apply = np.multiply
 
 
 class Vdiv(Binary):
+    """dst = a / b"""
+
     mnemonic = "vdiv"
     types = tuple(FLOATS)
     apply = np.divide
@@ -308,12 +338,16 @@ class Vmin(Binary):
 
 
 class Vand(Binary):
+    """dst = a & b"""
+
     mnemonic = "vand"
     types = INTEGERS
     apply = np.bitwise_and
 
 
 class Vor(Binary):
+    """dst = a | b"""
+
     mnemonic = "vor"
     types = INTEGERS
     apply = np.bitwise_or

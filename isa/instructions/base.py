@@ -60,7 +60,7 @@ class Instruction:
 
     @property
     def update(self) -> str:
-        """How it changes what it writes. Two accesses of one kind other than "write" commute."""
+        """How it changes what it writes, such as "add float16". Two alike commute, but writes."""
         return "write"
 
     def traffic(self) -> list[tuple[str, int]]:

@@ -179,7 +179,7 @@ class Fixpipe(Instruction):
 
     @property
     def update(self) -> str:
-        return "add" if self.atomic else "write"
+        return f"add {self.dtype}" if self.atomic else "write"
 
     def reads(self) -> tuple[Region, ...]:
         loops = (self.repeats, self.src_step), (self.rows, self.src_stride)

@@ -131,7 +131,7 @@ class Scatter(_Indexed):
 
     @property
     def update(self) -> str:
-        return "add" if self.atomic else "scatter"
+        return f"add {self.atomic}" if self.atomic else "scatter"
 
     def reads(self) -> tuple[Region, ...]:
         return self._side("src"), self._indices()

@@ -149,7 +149,27 @@ class Load3d(_Load):
     def reads(self) -> tuple[Region, ...]:
         taps, plane = self.kernel_h * self.kernel_w, self.height * self.width * BLOCK
         first, last = self.first_block // taps, (self.first_block + self.blocks - 1) // taps
-        return (Region(self.src + first * plane, (last - first + 1) * plane),)
+        top, bottom = self._image_rows(taps if first < last else 0)
+        if top >= bottom:
+            return ()
+        row = self.width * BLOCK
+        start = self.src + (first * plane + top * row)
+        return (Region(start, (bottom - top) * row, ((last - first + 1, plane),)),)
+
+    def _image_rows(self, all_taps: int) -> tuple[int, int]:
+        """The first row that the windows touch, and one past the last."""
+        first_tap = 0 if all_taps else self.first_block % (self.kernel_h * self.kernel_w)
+        last_tap = first_tap + (all_taps or self.blocks) - 1
+        top, bottom = (
+            window // self.out_width * self.stride_h
+            + tap // self.kernel_w * self.dilation_h
+            - self.pad_top
+            for window, tap in (
+                (self.first_row, first_tap),
+                (self.first_row + self.rows - 1, last_tap),
+            )
+        )
+        return max(top, 0), min(bottom + 1, self.height)
 
     def writes(self) -> tuple[Region, ...]:
         c0 = BLOCK // SIZES[self.dtype]

@@ -53,7 +53,7 @@ class Copy(Instruction):
 
     @property
     def update(self) -> str:
-        return self.atomic_op if self.atomic else "write"
+        return f"{self.atomic_op} {self.atomic}" if self.atomic else "write"
 
     def reads(self) -> tuple[Region, ...]:
         loops = (self.repeats, self.src_step), (self.count, self.src_stride)

@@ -74,7 +74,7 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
 
 def _is_section(cells: Sequence[str]) -> bool:
     """A name alone. One with many numbers is a layer whose separators were not understood."""
-    return not any(cells[1:]) and len(re.findall(r"\d+", cells[0])) < 3
+    return not any(cells[1:]) and len(re.findall(r"[|:;\s]\d+(?=[|:;\s]|$)", cells[0])) < 3
 
 
 def _warn_of_sparsity(path: PathLike, cells: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from npusim.isa.memory import BUFFERS, Region
 from npusim.isa.program import Program
 
 from .order import legal_order
-from .shadow import Shadow, Spans
+from .shadow import Shadow, Spans, fed_back
 
 MOST_FINDINGS = 20
 _NOTHING: Spans = (np.zeros(0, int), np.zeros(0, int))
@@ -83,6 +83,7 @@ def faults(program: Program, chip: Chip) -> Iterator[Finding]:
         if fatal:
             yield from fatal
             return
+        yield from check.chained_repeats()
         yield from check.hazards(written)
     for output in filter(None, program.output_names):
         (starts, ends), size = written[output], program.tensors[output].nbytes
@@ -92,6 +93,11 @@ def faults(program: Program, chip: Chip) -> Iterator[Finding]:
                 "unwritten",
                 f"{missing} bytes of output {output} are never written, from byte {first}",
             )
+
+
+def _verb(kind: str) -> str:
+    access, _, dtype = kind.partition(" ")
+    return f"{_VERBS[access]} {dtype}".strip()
 
 
 def _accesses(instruction: Instruction) -> list[tuple[str, Region]]:
@@ -136,6 +142,21 @@ class _KernelCheck:
                     if kind not in ("overflow", "misaligned"):
                         kind, message = "invalid", str(error)
                     yield Finding(kind, f"{message}\n  {self.describe(core << 32 | place)}")
+
+    def chained_repeats(self) -> Iterator[Finding]:
+        """The vector unit starts a repeat before the last has ended, so none may feed another."""
+        seen: set[Instruction] = set()
+        for core, stream in self.streams.items():
+            for place, instruction in enumerate(stream):
+                if instruction not in seen and instruction.pipe == "vector":
+                    seen.add(instruction)
+                    if (byte := fed_back(instruction)) is not None:
+                        yield Finding(
+                            "race",
+                            f"a repeat reads byte {byte} of ub, which an earlier repeat writes\n  "
+                            f"{self.describe(core << 32 | place)}\n  fix: make each repeat an "
+                            "instruction, or write elsewhere",
+                        )
 
     def deadlocks(self) -> Iterator[Finding]:
         for core, stream in self.streams.items():
@@ -240,7 +261,7 @@ class _KernelCheck:
                     "sync_all between"
                 )
             message = (
-                f"{first} {_VERBS[other]} and {pipe} {_VERBS[kind]} bytes {low} to {high} of "
+                f"{first} {_verb(other)} and {pipe} {_verb(kind)} bytes {low} to {high} of "
                 f"{space} "
                 f"in no fixed order\n  {self.describe(earlier)}\n  {self.describe(stamp)}\n  fix: "
                 f"{fix}"
@@ -249,7 +270,7 @@ class _KernelCheck:
         if kind != "write" and not shadow.written[cells].all():
             low, high = shadow.bytes_of(cells, ~shadow.written[cells])
             message = (
-                f"{pipe} {_VERBS[kind]} bytes {low} to {high} of {space}, which nothing has written"
+                f"{pipe} {_verb(kind)} bytes {low} to {high} of {space}, which nothing has written"
             )
             yield (space, pipe), Finding("unwritten", f"{message}\n  {self.describe(stamp)}")
         shadow.record(cells, kind, pipe, stamp)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from npusim.isa.dtypes import Array
+from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Region
 
 Spans = tuple[Array, Array]  # starts and ends
@@ -19,6 +20,37 @@ def spans(region: Region) -> Spans:
         if stride:
             starts = (starts[:, None] + np.arange(count) * stride).ravel()
     return starts, starts + nbytes
+
+
+def fed_back(instruction: Instruction) -> int | None:
+    """A byte that one repeat writes and a later one reads, if there is one."""
+    repeats = getattr(instruction, "repeats", 1)
+    for target in instruction.writes() if repeats > 1 else ():
+        for source in instruction.reads():
+            low, high = max(source.span[0], target.span[0]), min(source.span[1], target.span[1])
+            in_place = source.start.offset == target.start.offset and source[1:] == target[1:]
+            if low >= high or in_place or source.start.space != target.start.space:
+                continue
+            if not all(
+                region.loops and region.loops[0][0] == repeats for region in (source, target)
+            ):
+                continue
+            writer = np.full(high - low, repeats)
+            places, repeat = _bytes_within(target, low, high)
+            writer[places] = repeat
+            places, repeat = _bytes_within(source, low, high)
+            if (fed := places[writer[places] < repeat]).size:
+                return low + int(fed[0])
+    return None
+
+
+def _bytes_within(region: Region, low: int, high: int) -> tuple[Array, Array]:
+    """Each byte's place from `low`, and the turn of the outermost loop that touches it."""
+    places = np.array(region.start.offset - low)
+    for count, stride in (*region.loops, (region.nbytes, 1)):
+        places = places[..., None] + np.arange(count) * stride
+    inside = (places >= 0) & (places < high - low)
+    return places[inside], np.nonzero(inside)[0]
 
 
 class Shadow:

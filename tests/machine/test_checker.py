@@ -1,3 +1,4 @@
+import inspect
 import re
 from collections import Counter, deque
 from dataclasses import replace
@@ -7,7 +8,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.isa.instructions import PIPES, SetFlag, WaitFlag
+from npusim.isa.instructions import MNEMONICS, PIPES, SetFlag, WaitFlag
 from tests import helpers as h
 
 
@@ -251,3 +252,74 @@ def test_every_missing_flag_that_can_change_the_result_is_reported(chip, op, sha
                     finding.kind for finding in npusim.check(with_stream(program, index, broken))
                 ]
     assert harmful >= 5
+
+
+def kinds(emit, **options):
+    """But for the output, which these kernels leave alone."""
+    findings = npusim.check(written(emit, **options))
+    return [finding.kind for finding in findings if "never written" not in finding.message]
+
+
+def test_nested_reads_of_a_queue_hold_two_buffers():
+    def emit(core, x, y, ub):
+        queue = core.queue("ub", 64, "mte2", "vector")
+        for turn in range(2):
+            with queue.write() as a, queue.write() as b:
+                core.copy(a, x + 128 * turn, 64)
+                core.copy(b, x + (128 * turn + 64), 64)
+            with queue.read() as a:
+                with queue.read() as b:
+                    core.vadd(ub + 64 * turn, a, b, "float32", blocks=2)
+                core.vsub(ub + (128 + 64 * turn), a, ub + 64 * turn, "float32", blocks=2)
+        core.barrier()
+        core.copy(y, ub, 256)
+
+    x = np.arange(64, dtype="float32").reshape(4, 16)
+    (y,) = npusim.run(written(emit), x.ravel()).outputs
+    np.testing.assert_array_equal(y.reshape(4, 16), [x[0] + x[1], x[2] + x[3], -x[1], -x[3]])
+
+
+def test_holding_more_buffers_than_a_queue_has_is_refused():
+    def emit(core, x, y, ub):
+        queue = core.queue("ub", 64, "mte2", "vector", depth=1)
+        with queue.write(), queue.write():
+            pass
+
+    with pytest.raises(npusim.Error, match=r"test_checker.py, line \d+: .* depth of more than 1"):
+        written(emit)
+
+
+@pytest.mark.parametrize("first_row, expected", [(0, []), (4, ["race"])])
+def test_load3d_reads_only_the_rows_under_its_windows(first_row, expected):
+    def emit(core, x, y, l1):
+        core.copy(l1, x, 256)  # rows 0 to 3 of an image two pixels wide
+        core.barrier()
+        core.copy(l1 + 256, x, 256)
+        window = {"height": 8, "width": 2, "out_width": 2, "kernel_h": 3, "first_row": first_row}
+        core.load3d(core.alloc("l0a", 2048), l1, "float16", rows=4, blocks=3, **window)
+
+    assert kinds(emit, unit="cube") == expected
+
+
+@pytest.mark.parametrize("dst, src, expected", [(32, 0, ["race"]), (0, 32, []), (0, 0, [])])
+def test_a_repeat_may_not_read_an_earlier_ones_result(dst, src, expected):
+    def emit(core, x, y, ub):
+        core.vdup(ub, 1.0, "float16", blocks=8)
+        steps = {"dst_step": 32, "a_step": 32, "b_step": 32}
+        core.vadd(ub + dst, ub + src, ub + src, "float16", blocks=1, repeats=7, **steps)
+
+    assert kinds(emit) == expected
+
+
+@pytest.mark.parametrize("second, expected", [("float32", []), ("float16", ["race"])])
+def test_atomic_adds_commute_only_in_one_type(second, expected):
+    types = iter(["float32", second])
+    found = kinds(lambda *given: through(*given, atomic=next(types)), cores=2)
+    assert [kind for kind in found if kind != "unwritten"] == expected
+
+
+def test_a_core_shows_its_instructions():
+    core = npusim.Builder().kernel("k", "vector").core()
+    assert set(MNEMONICS) <= set(dir(core))
+    assert all(getattr(core, mnemonic).__doc__ for mnemonic in MNEMONICS)
+    assert list(inspect.signature(core.copy).parameters)[:3] == ["dst", "src", "nbytes"]
