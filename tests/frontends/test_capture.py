@@ -219,3 +219,14 @@ def test_atens_ops_and_their_gradients(name):
         "grad.input0": torch.autograd.grad(loss, x)[0].numpy(),
     }
     assert_step(outputs(network, {"input0": x}), expected)
+
+
+@pytest.mark.parametrize("lengths", [list, torch.tensor])
+def test_a_ctc_loss_is_listed_and_the_rest_is_timed(lengths):
+    def loss(scores):
+        targets = torch.ones(2, 4, dtype=torch.long)
+        return F.ctc_loss(scores.log_softmax(-1), targets, lengths([19, 19]), lengths([4, 3]))
+
+    result = npusim.run(capture(nn.Linear(8, 12), torch.randn(19, 2, 8), loss=loss))
+    assert result.skipped == {"aten._ctc_loss": 1, "aten._ctc_loss_backward": 1}
+    assert sum(kernel.macs for kernel in result.kernels) == 2 * 38 * 8 * 12

@@ -58,6 +58,12 @@ def test_what_the_chip_cannot_do_runs_on_the_host_and_is_listed():
     }
 
 
+def test_integers_past_int32_are_left_to_pytorch():
+    with offload(step=True) as offloaded:
+        found = torch.tensor([2**40]) + 1
+    assert found == 2**40 + 1 and offloaded.result.skipped == {"aten.add": 1}
+
+
 def test_dropout_follows_the_seed():
     def draw(seed):
         torch.manual_seed(seed)

@@ -187,3 +187,22 @@ def test_an_op_that_we_lack_is_skipped_both_ways(tmp_path):
     text = "g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[] y) { p = Conv(x, w)\n y = LRN<size=3>(p) }"
     result = npusim.run(parsed(tmp_path, text, step=True))
     assert result.skipped == {"LRN": 1, "LRNGrad": 1} and result.skipped_us > 0
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.rnn = nn.Embedding(50, 16), nn.LSTM(16, 16, batch_first=True)
+
+    def forward(self, x):
+        return F.linear(self.rnn(self.table(x))[0], self.table.weight)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_tied_and_folded_weights_are_trained_once(tmp_path, dynamo):
+    model = Tied().eval()
+    path = exported(tmp_path, model, torch.zeros(2, 5, dtype=torch.long), 18, dynamo, False)
+    network = npusim.load_network(path, batch=3, step=True)
+    sizes = [np.prod(s.shape) for name, s in network.outputs.items() if name.startswith("grad.")]
+    assert sum(sizes) == sum(parameter.numel() for parameter in model.parameters())
+    assert network.skipped == {"LSTM": 1, "LSTMGrad": 1}

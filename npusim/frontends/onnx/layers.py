@@ -98,6 +98,8 @@ def _product(a: Any, b: Any, turned: tuple[bool, bool], bias: Any = None) -> Any
 def _matmul(n: Site) -> Any:
     a, weight = _floats(n), n.raw(1)
     if type(weight) is Weight and len(weight.shape) == 2:
+        if table := n.context.source.tied_to(weight):
+            return _product(a, n.context.value(table, a.dtype), (False, True))
         # Exporters turn a Linear's weight round; in training it is stored [n, k].
         if weight.name not in n.draft.specs:
             n.draft.orders[weight.name] = (1, 0)

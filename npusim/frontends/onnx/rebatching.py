@@ -40,6 +40,10 @@ class Rebatch(NamedTuple):
             and old[3] is not None
         ):
             self._beside(site, 3, -4, (self.own, 1, 1, 1), (self.batch, 1, 1, 1))
+        elif site.kind == "Expand" and not baked and not growing and isinstance(old[1], np.ndarray):
+            was, now = tuple(old[1].tolist()), tuple(site.numbers(1))
+            for axis in (axis for axis in range(-len(was), 0) if was[axis] != now[axis]):
+                self._beside(site, 0, axis, was, now)
         elif site.kind in _SIDE_BY_SIDE and growing:
             was, now = old[growing[0]].shape, inputs[growing[0]].shape
             for place in set(range(len(old))) - set(growing):

@@ -14,23 +14,24 @@ from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 
 from ..model import Model
-from .tensors import Absent, Weight, type_name
+from .tensors import Absent, Source, Weight, type_name
 
 Rule = Callable[["Site"], Any]
 
 
 class Context:
-    """What the nodes of one reading share. `dtype` takes the place of the file's `own` float."""
+    """What the nodes of one reading share. `dtype` takes the place of the file's own float."""
 
-    def __init__(self, own: str, dtype: str | None, opset: int, step: bool) -> None:
-        self.model, self.opset, self.step = Model(), opset, step
-        self.draft, self._own, self.dtype = self.model.draft, own, dtype
+    def __init__(self, source: Source, dtype: str | None, step: bool) -> None:
+        self.source, self.dtype, self.step = source, dtype, step
+        self.model, self.opset = Model(), source.opsets.get("", 1)
+        self.draft = self.model.draft
         self.notes: dict[str, None] = {}
         self.made: dict[Any, Any] = {}  # a weight in a type, and a constant by its id
 
     def work_type(self, kind: int) -> str:
         name = type_name(kind)
-        return self.dtype if self.dtype and name == self._own else name
+        return self.dtype if self.dtype and name == self.source.float else name
 
     def master(self, weight: Weight, learnt: bool = True) -> Any:
         if weight.name not in self.draft.specs:

@@ -7,6 +7,7 @@ from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import onnx
 
 from npusim.base.errors import shown
@@ -14,10 +15,12 @@ from npusim.isa.dtypes import SIZES
 from npusim.ops.strides import Sizes
 
 MOST_FOLDED = 2**22  # elements of a constant that is read or worked out
+_MASKED = 1000  # a mask adds minus this or more
 _WEIGHT_PLACES = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), (1, 2)),
     **dict.fromkeys(("MatMul", "PRelu", "RMSNormalization"), (1,)),
     **{f"{kind}Normalization": (1, 2) for kind in ("Layer", "Instance", "Group")},
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2, 3)),
     "BatchNormalization": (1, 2, 3, 4),
     "Gather": (0,),
 }
@@ -70,11 +73,14 @@ class Source:
             for entry in model.opset_import
         }
         self.declared = {v.name: v.type for v in (*self.graph.value_info, *self.graph.output)}
+        self.frozen: dict[str, None] = {}  # float initializers that are taken for constants
         self._users = defaultdict(list)
         for node in nodes_within(self.graph):
             for place, name in enumerate(node.input):
                 self._users[name].append((node, place))
-        stored = {tensor.name for tensor in self.graph.initializer}
+        self._initializers = stored = {tensor.name: tensor for tensor in self.graph.initializer}
+        gathered = (node.input[0] for node in self.graph.node if node.op_type == "Gather")
+        self._tables = [stored[name] for name in gathered if name in stored]
         inputs = [value for value in self.graph.input if value.name not in stored]
         self.weights = [value for value in inputs[1:] if self._is_weight_input(value)]
         names = {value.name for value in self.weights}
@@ -124,18 +130,46 @@ class Source:
 
     def stored(self, tensor: Any, learnt: bool = True) -> Any:
         """An initializer as a weight, or else as its values."""
-        size, uses = prod(tensor.dims), self._users[tensor.name]
+        shape, uses = tuple(tensor.dims), self._users[tensor.name]
+        weight, size = Weight(tensor.name, shape, tensor.data_type), prod(shape)
         if learnt and "float" in type_name(tensor.data_type) and size:
-            setting = all(node.op_type in _SETTINGS and place for node, place in uses)
-            constant = size == 1 or setting or _FOLDED_BY_EXPORTER.fullmatch(tensor.name)
-            if not constant or any(self._as_weight(tensor.name)) or size > MOST_FOLDED:
-                return Weight(tensor.name, tuple(tensor.dims), tensor.data_type)
+            if any(self._as_weight(tensor.name)) or size > MOST_FOLDED:
+                return weight
+            if size > 1 and not all(node.op_type in _SETTINGS and place for node, place in uses):
+                if not _FOLDED_BY_EXPORTER.fullmatch(tensor.name) or self._is_bias(tensor):
+                    return weight
+                self.frozen[tensor.name] = None
+        values = self._values(tensor) if size <= MOST_FOLDED else None
+        return Absent(*weight) if values is None else values
+
+    def _values(self, tensor: Any) -> Any:
         try:
-            if size <= MOST_FOLDED:
-                return onnx.numpy_helper.to_array(tensor, str(self._folder))
+            return onnx.numpy_helper.to_array(tensor, str(self._folder))
         except (OSError, ValueError, onnx.checker.ValidationError):
-            pass  # its external data is not there, which is said if its values are needed
-        return Absent(tensor.name, tuple(tensor.dims), tensor.data_type)
+            return None  # its external data is not there, which is said if the values are needed
+
+    def _is_bias(self, tensor: Any) -> bool:
+        """Or a scale: a vector that is added or multiplied, and has no mask's huge values."""
+        applied = all(node.op_type in ("Add", "Mul") for node, _ in self._users[tensor.name])
+        if not applied or max(tensor.dims) < prod(tensor.dims):
+            return False
+        values = self._values(tensor)
+        return values is None or float(abs(values).max()) < _MASKED
+
+    def tied_to(self, weight: Weight) -> Weight | None:
+        """The embedding table that a weight is a transposed copy of, as exporters leave a head."""
+        tensors = self._initializers
+        for table in self._tables if weight.name in tensors else ():
+            if tuple(table.dims) == weight.shape[::-1] and table.name != weight.name:
+                own, other = self._values(tensors[weight.name]), self._values(table)
+                if (
+                    own is not None
+                    and other is not None
+                    and own.any()
+                    and np.array_equal(own.T, other)
+                ):
+                    return Weight(table.name, tuple(table.dims), table.data_type)
+        return None
 
 
 class Absent(Weight):

@@ -35,8 +35,8 @@ class Walk(Context):
     def __init__(
         self, source: Source, batch: int, dtype: str | None, step: bool, before: Any = None
     ) -> None:
-        super().__init__(source.float, dtype, source.opsets.get("", 1), step)
-        self.source, self.batch = source, batch
+        super().__init__(source, dtype, step)
+        self.batch = batch
         self._rebatch = before and Rebatch(before.tensors, before.batch, batch)
         self.tensors: dict[str, Any] = {"": None}
         self._live = {value.name for value in source.data}  # what depends on the data
@@ -63,6 +63,12 @@ class Walk(Context):
         self.model.results = [r for r in results if isinstance(r, Value) and r.dtype in FLOATS]
         if self.step and not self.model.results:
             raise ArgumentError("no output is a float that depends on the data, to take a loss of")
+        if self.step and (frozen := list(self.source.frozen)):
+            self.notes[
+                f"{len(frozen)} initializers that the exporter folded, such as {shown(frozen[0])}, "
+                "are taken for constants and not trained; to keep the model's own parameters, "
+                "export without constant folding (optimize=False, or do_constant_folding=False)"
+            ] = None
         self.model.about = f"batch {self.batch}"
         return self.model
 

@@ -34,6 +34,8 @@ _NO_WORK = (
     "new_empty",
     "_unsafe_view",
     "_local_scalar_dense",
+    "item",
+    "random_",
     "set_",
     "resize_",
     "sym_",

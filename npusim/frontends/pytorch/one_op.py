@@ -23,7 +23,7 @@ class OneOp:
         self._recorder = recorder = Recorder(math, _seed, lambda: ("", ""))
         self._given: dict[int, tuple[Any, Any, str]] = {}  # a tensor, its fake and its value's name
         types = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if any(is_foreign(t) or t.dtype == torch.float64 for t in types):
+        if any(is_foreign(t) or _is_too_wide(t) for t in types):
             return
         if torch.float64 in (kwargs.get("dtype"), *(a for a in args if isinstance(a, torch.dtype))):
             return
@@ -75,6 +75,13 @@ class OneOp:
         for fake, array in zip(self._outputs, arrays, strict=True):
             tensor_for(fake).copy_(tensor_of(array).reshape(fake.shape))
         return tree_map_only(torch.Tensor, tensor_for, self._result)
+
+
+def _is_too_wide(tensor: Any) -> bool:
+    """The vector unit computes in 32 bits."""
+    if tensor.dtype == torch.int64 and not tensor.is_meta:
+        return bool((tensor != tensor.int()).any())
+    return bool(tensor.dtype == torch.float64)
 
 
 def _seed() -> int:

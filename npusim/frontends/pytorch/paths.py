@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 
-class _OneKernelDropout(TorchFunctionMode):  # type: ignore[misc]
+class _AsOnAnAccelerator(TorchFunctionMode):  # type: ignore[misc]
     """On the CPU dropout is four ops and a mask of floats; an accelerator has the fused one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -17,6 +17,8 @@ class _OneKernelDropout(TorchFunctionMode):  # type: ignore[misc]
         drops = func is torch.nn.functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1
         if drops and not kwargs.get("inplace"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]
+        if func is torch.nn.functional.ctc_loss:  # with lists, it writes to a tensor's memory
+            args = (*args[:2], *map(torch.as_tensor, args[2:4]), *args[4:])
         return func(*args, **kwargs)
 
 
@@ -29,7 +31,7 @@ def same_paths() -> Iterator[None]:
     attention.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), _OneKernelDropout():
+        with sdpa_kernel(SDPBackend.MATH), _AsOnAnAccelerator():
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])

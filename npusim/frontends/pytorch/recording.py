@@ -28,6 +28,21 @@ _NEED_VALUES = (_A._local_scalar_dense.default, _A.equal.default, _A.is_nonzero.
 _MOST_KNOWN = 2**22  # elements of a tensor that is worked out on the host, to settle a branch
 
 
+def _ctc_results(log_chances: Any, targets: Any, *_: Any) -> Any:
+    """The losses, and the table of sums at the most that any lengths could need."""
+    time, batch = log_chances.shape[:2]
+    return log_chances.new_empty(batch), log_chances.new_empty(
+        batch, time, 2 * targets.shape[-1] + 1
+    )
+
+
+# The results of ops that fake tensors would need values for.
+_SHAPES: dict[Any, Callable[..., Any]] = {
+    _A._ctc_loss: _ctc_results,
+    _A._ctc_loss_backward: lambda dy, log_chances, *_: torch.empty_like(log_chances),
+}
+
+
 class Recorder(FakeTensorMode):  # type: ignore[misc]
     """`where` gives the layer and the phase of the op that is being dispatched."""
 
@@ -119,7 +134,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         if func._schema.is_mutable and (twin := functional_twin(func)):
             return self._mutate(func, twin, args, kwargs)
         with self._unrecorded():
-            result = func(*args, **kwargs)
+            result = _SHAPES.get(func.overloadpacket, func)(*args, **kwargs)
         results = [
             leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, FakeTensor)
         ]
