@@ -43,19 +43,10 @@ def move(
     planned, target = plan(), dst.logical()
     cycles = _crawl(lowering.chip, spec, planned)
     weights = any(own.format.startswith("FRACTAL_Z") for own in (src.spec, spec))
-    if cycles and view and not weights and can_pad(access(target)):
-        if _GAIN * copy_cycles(lowering, view, target) < cycles:
-            write(lowering, name, read(view), Target(target))
-            return dst
-        if "NHWC" in (src.spec.format, spec.format) and (src.spec.is_fractal or spec.is_fractal):
-            first = Tensor("first", TensorSpec(view.shape, view.dtype))
-            legs = (view, first), (first, target)
-            if _GAIN * sum(copy_cycles(lowering, *leg) for leg in legs) < cycles:
-                first = lowering.new(first.spec)  # a ragged last block of channels is whole here
-                write(lowering, name, read(view), Target(first))
-                write(lowering, name, read(first), Target(target))
-                join_in_turn(lowering, len(lowering.kernels) - 2)
-                return dst
+    turnable = cycles and view and not weights and can_pad(access(target))
+    if turnable and view and _GAIN * copy_cycles(lowering, view, target) < cycles:
+        write(lowering, name, read(view), Target(target))
+        return dst
     lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
     return dst
 
@@ -125,10 +116,42 @@ def to_format(
     if (src, spec) in lowering.converted:
         return lowering.converted[src, spec]
     source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
-    moved = move(
-        lowering, name, source, spec, lambda: boxes.between(source.spec, spec), source.logical()
-    )
+    if not _is_faster_by_planes(lowering, source.spec, spec):
+        return lowering.remember(src, _convert(lowering, name, source, spec))
+    first = len(lowering.kernels)
+    planes = _convert(lowering, name, source, TensorSpec(src.shape, src.dtype))
+    moved = _convert(lowering, name, planes, spec)
+    join_in_turn(lowering, first)
     return lowering.remember(src, moved)
+
+
+def _convert(lowering: Lowering, name: str, src: Tensor, spec: TensorSpec) -> Tensor:
+    return move(lowering, name, src, spec, lambda: boxes.between(src.spec, spec), src.logical())
+
+
+def _is_faster_by_planes(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -> bool:
+    """Channels last, a ragged block of channels is a short burst a pixel. In planes it is whole."""
+    if {src.format, dst.format} not in ({"NHWC", "NC1HWC0"}, {"NDHWC", "NDC1HWC0"}):
+        return False
+    fractal = dst if dst.is_fractal else src
+    if not fractal.nbytes or not fractal.shape[1] % fractal.c0:
+        return False
+    planes = TensorSpec(fractal.shape, fractal.dtype)
+    try:
+        direct = relayout_cycles(lowering.chip, src.dtype, boxes.between(src, dst))
+        legs = _leg_cycles(lowering, src, planes) + _leg_cycles(lowering, planes, dst)
+    except DoesNotFit:
+        return False
+    return legs + launch_cycles(lowering.chip, "vector", 1) < direct
+
+
+def _leg_cycles(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -> float:
+    """On the kernel that `move` takes."""
+    planned = boxes.between(src, dst)
+    if crawl := _crawl(lowering.chip, dst, planned):
+        turned = copy_cycles(lowering, Tensor("src", src).logical(), Tensor("dst", dst).logical())
+        return turned if _GAIN * turned < crawl else crawl
+    return relayout_cycles(lowering.chip, dst.dtype, planned)
 
 
 def _is_dense(spec: TensorSpec) -> bool:

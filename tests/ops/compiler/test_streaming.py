@@ -1,5 +1,6 @@
 """Simulated times: no shape costs a cliff, and large kernels keep up with the HBM."""
 
+import numpy as np
 import pytest
 
 import npusim
@@ -45,3 +46,27 @@ def test_sums_with_few_results_use_the_whole_bandwidth():
 def test_a_ragged_or_tiny_size_is_no_slower_than_a_larger_whole_one(op, spec, sizes, chip):
     *smaller, largest = (npusim.run(op, spec(c), chip=chip).cycles for c in sizes)
     assert max(smaller) <= 1.05 * largest
+
+
+@pytest.mark.parametrize("channels", [3, 17, 24])
+@pytest.mark.parametrize("formats", [("NHWC", "NC1HWC0"), ("NC1HWC0", "NHWC")])
+def test_ragged_channels_last_cost_no_cliff(formats, channels):
+    def time_us(count):
+        shape = (16, 128, 128, count) if formats[0] == "NHWC" else (16, count, 128, 128)
+        spec = npusim.TensorSpec(shape, "float16", formats[0])
+        return npusim.run(ops.TransData(formats[1]), spec).time_us
+
+    assert time_us(channels) < 2 * time_us(32)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_ragged_channels_last_keep_their_values(dtype):
+    x = np.random.default_rng(0).standard_normal((2, 48, 48, 17)).astype(dtype)
+    spec = npusim.TensorSpec(x.shape, dtype, "NHWC")
+    there = npusim.lower(ops.TransData("NC1HWC0"), spec)
+    (blocked,) = npusim.run(there, x, check=True).outputs
+    np.testing.assert_array_equal(
+        blocked, npusim.isa.pack(x.transpose(0, 3, 1, 2), there.outputs[0])
+    )
+    back = npusim.lower(ops.TransData("NHWC"), there.outputs[0])
+    np.testing.assert_array_equal(npusim.run(back, blocked, check=True).outputs[0], x)
