@@ -142,7 +142,7 @@ def _is_faster_by_planes(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -
         legs = _leg_cycles(lowering, src, planes) + _leg_cycles(lowering, planes, dst)
     except DoesNotFit:
         return False
-    return legs + launch_cycles(lowering.chip, "vector", 1) < direct
+    return bool(legs + launch_cycles(lowering.chip, "vector", 1) < direct)
 
 
 def _leg_cycles(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -> float:

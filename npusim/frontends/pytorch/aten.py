@@ -406,7 +406,9 @@ _RULES: dict[str, Rule] = {
         cast_to(x, s.dtype) if s.dtype in FLOATS else x
     ),
     "sort": _sort,
-    "topk": lambda s, x, count, axis, largest, _: shaping.sort(x, axis, largest, count),
+    "topk": lambda s, x, count, axis, largest, _: (
+        shaping.sort(x, axis, largest, count) if x.shape else NotImplemented
+    ),
     # Views
     "alias detach lift_fresh lift_fresh_copy": lambda s, x: x,
     "view _unsafe_view _reshape_alias squeeze unsqueeze": lambda s, x, *_: reshape(x, s.shape),
@@ -438,7 +440,7 @@ _RULES: dict[str, Rule] = {
     "triu": lambda s, x, offset: shaping.triangle(x, offset, True),
     # New tensors
     "empty empty_like empty_strided empty_permuted new_empty new_empty_strided": _empty,
-    "zeros zeros_like new_zeros zero": _filled(lambda *_: 0),
+    "zeros zeros_like new_zeros zero _efficientzerotensor": _filled(lambda *_: 0),
     "ones ones_like new_ones": _filled(lambda *_: 1),
     "full full_like fill": _filled(lambda _, value, *rest: value),
     "new_full": _filled(lambda _, shape, value, *rest: value),

@@ -1,5 +1,6 @@
 """How an ATen op that has no rule comes down to others: by PyTorch's own ways, and a few more."""
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -105,6 +106,56 @@ def _embedding_bag_backward(dy: Any, index: Any, offsets: Any, *given: Any) -> A
     )
 
 
+def _scatter_reduce(
+    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
+) -> Any:
+    """The chip scatters sums. For the rest, each element is held against every place."""
+    if not x.ndim:
+        return NotImplemented
+    source = source[tuple(map(slice, index.shape))]
+    counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(source))
+    if reduce in ("sum", "mean"):
+        total = (x if include_self else x.masked_fill(counts > 0, 0)).scatter_add(
+            dim, index, source
+        )
+        counts, rounding = (
+            (counts + int(include_self)).clamp_min(1),
+            None if x.is_floating_point() else "floor",
+        )
+        return total if reduce == "sum" else total.div(counts, rounding_mode=rounding)
+    if not index.numel():
+        return x.clone()
+    hit = index.unsqueeze(-1) == torch.arange(x.shape[dim])
+    neutral = {"amax": source.amin(), "amin": source.amax(), "prod": source.new_ones(())}[reduce]
+    found = getattr(torch, reduce)(torch.where(hit, source.unsqueeze(-1), neutral), dim % x.ndim)
+    found = found.movedim(-1, dim)
+    found = aten.constant_pad_nd(
+        found,
+        [p for a, b in zip(x.shape[::-1], found.shape[::-1], strict=True) for p in (0, a - b)],
+    )
+    join = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}[reduce]
+    return torch.where(counts > 0, join(x, found) if include_self else found, x)
+
+
+def _places_among(
+    edges: Any, x: Any, *, right: bool = False, side: Any = None, **options: Any
+) -> Any:
+    if options.get("sorter") is not None:
+        return NotImplemented
+    edges, x = edges if edges.ndim == 1 else edges.unsqueeze(-2), x.unsqueeze(-1)
+    return (edges > x if right or side == "right" else edges >= x).logical_not().sum(-1)
+
+
+def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
+    chosen, size = mask.expand(dy.shape).reshape(-1), math.prod(shape)
+    places = torch.where(chosen, chosen.cumsum(0) - 1, size)
+    return dy.new_zeros(size + 1).index_put([places], dy.reshape(-1), True)[:size].reshape(shape)
+
+
+def _shrink_backward(dy: Any, x: Any, edge: float) -> Any:
+    return torch.where(x.abs() > edge, dy, 0)
+
+
 def _by_autograd(forward: Callable[..., Any], dy: Any, *tensors: Any) -> Any:
     """The gradients of a forward decomposition, for an op whose own backward has none."""
     with with_autograd():
@@ -127,6 +178,22 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten._embedding_bag_backward.default: _embedding_bag_backward,
     aten._embedding_bag_per_sample_weights_backward.default: (
         lambda dy, table, index, offsets, *_: (dy[_bags(index, offsets)] * table[index]).sum(1)
+    ),
+    aten.scatter_reduce.two: _scatter_reduce,
+    aten.searchsorted.Tensor: _places_among,
+    aten.bucketize.Tensor: lambda x, edges, **options: _places_among(edges, x, **options),
+    aten.masked_scatter_backward.default: _masked_scatter_backward,
+    aten.hardshrink_backward.default: _shrink_backward,
+    aten.softshrink_backward.default: _shrink_backward,
+    aten.fmax.default: lambda a, b: torch.where((a > b) | b.isnan(), a, b),
+    aten.fmin.default: lambda a, b: torch.where((a < b) | b.isnan(), a, b),
+    aten.hypot.default: lambda a, b: (a * a + b * b).sqrt(),
+    aten.signbit.default: lambda x: (x < 0) | (1 / x < 0),
+    aten.isin.Tensor_Tensor: lambda x, among, invert=False, **_: (
+        (x.unsqueeze(-1) == among.reshape(-1)).any(-1) ^ invert
+    ),
+    aten.addbmm.default: lambda x, a, b, **scales: x.addmm(
+        a.transpose(0, 1).flatten(1), b.flatten(0, 1), **scales
     ),
     aten.grid_sampler_2d_backward.default: _grid_sampler_backward,
     aten._cdist_backward.default: (

@@ -216,7 +216,8 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     ) -> Sequence[Value | None]:
         present = [fake for fake in results if fake is not None]
         name = func.overloadpacket.__name__
-        rule = RULES.get(name) or RULES.get(name.removesuffix("_copy"))
+        copies_a_view = torch.Tag.view_copy in func.tags
+        rule = RULES.get(name.removesuffix("_copy") if copies_a_view else name)
         if not any(map(is_foreign, (*tensors, *present))) and func is not _A.view.dtype:
             if rule and func.namespace == "aten":
                 found = self._apply(rule, func, args, kwargs, present)
