@@ -118,7 +118,8 @@ def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
             raise ArgumentError(f'this is no saved network, which has "format": "{_FORMAT}"')
         if tree.get("version") != VERSION:
             version = shown(tree.get("version"))
-            raise ArgumentError(f"version is {version}, but this npusim reads {VERSION}")
+            hint = ", as a number without quotes" * isinstance(tree.get("version"), str)
+            raise ArgumentError(f"version is {version}, but this npusim reads {VERSION}" + hint)
         saved = _Saved.model_validate(tree)
         if len(saved.nodes) > limits.NODES:
             raise ArgumentError(f"it has {len(saved.nodes):,} nodes; the limit is {limits.NODES:,}")

@@ -58,6 +58,10 @@ def test_an_op_from_files_writes_its_gradients(tmp_path):
     assert printed == json.loads(json.dumps(result.to_dict()))
 
 
+def test_an_input_can_have_a_type_of_its_own():
+    assert "NllLoss" in cli("run", "CrossEntropy", "8x10", "8:int64", "--numbers").stdout
+
+
 def test_a_saved_program_runs_and_checks(tmp_path):
     vector_add.build().save(tmp_path / "add.npu")
     race.build().save(tmp_path / "race.npu")

@@ -48,6 +48,7 @@ def broken(tmp_path, change):
     "change, words",
     [
         (lambda t: t.update(version=2), "version is 2, but this npusim reads 1"),
+        (lambda t: t.update(version="1"), "as a number without quotes"),
         (lambda t: t.pop("format"), "no saved network"),
         (lambda t: t.pop("inputs"), "'inputs': field required"),
         (lambda t: t["nodes"][0].update(op="MatMull"), "node 0 .*did you mean 'MatMul'"),
