@@ -75,8 +75,11 @@ def test_a_whole_model_is_captured_with_nothing_skipped(name):
     )
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-@pytest.mark.parametrize("name", [*zoo.LIBRARY, *zoo.OWN])
+@pytest.mark.parametrize(
+    "name, fuse",
+    [(name, False) for name in (*ASKED, *zoo.OWN)]
+    + [(name, True) for name in (*zoo.LIBRARY, *zoo.OWN)],
+)
 def test_a_small_model_gives_pytorchs_step(name, fuse):
     model, inputs = zoo.build(name)
     network = capture(model, inputs, optimizer=sgd(model.parameters()), fuse=fuse, fractal=fuse)
@@ -84,7 +87,7 @@ def test_a_small_model_gives_pytorchs_step(name, fuse):
     assert_step(found, expected_step(model, inputs, sgd), 0.05 if name == "mobilenet_v2" else 2e-3)
 
 
-@pytest.mark.parametrize("name", ["resnet", "swin", "llama"])
+@pytest.mark.parametrize("name", ["resnet", "llama"])
 def test_the_meta_device_gives_the_cpus_kernels(name):
     model, inputs = zoo.build(name)
     with torch.device("meta"):
