@@ -43,7 +43,7 @@ def move(
     planned, target = plan(), dst.logical()
     cycles = _crawl(lowering.chip, spec, planned)
     weights = any(own.format.startswith("FRACTAL_Z") for own in (src.spec, spec))
-    turnable = cycles and view and not weights and can_pad(access(target))
+    turnable = cycles and not weights and can_pad(access(target))
     if turnable and view and _GAIN * copy_cycles(lowering, view, target) < cycles:
         write(lowering, name, read(view), Target(target))
         return dst

@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from npusim import ops
+from npusim.ops.arguments import inverse
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.indexing import index_update
@@ -57,9 +58,9 @@ def triangle(x: Value, offset: int, upper: bool) -> Any:
 
 def tile(x: Value, reps: Sequence[int]) -> Any:
     shape = (1,) * (len(reps) - len(x.shape)) + x.shape
-    spaced = reshape(x, [n for size in shape for n in (1, size)][-8:]) if len(shape) <= 4 else None
-    if spaced is None:
+    if len(shape) > 4:
         return ops.Tile(reps)(x)
+    spaced = reshape(x, [n for size in shape for n in (1, size)])
     spread = expand(spaced, [n for pair in zip(reps, shape, strict=True) for n in pair])
     return reshape(spread, [r * n for r, n in zip(reps, shape, strict=True)])
 
@@ -110,5 +111,4 @@ class Indexing:
         extra = max(len(values.shape) - len(self.shape), 0)
         values = expand(reshape(cast_to(values, self.rows.dtype), values.shape[extra:]), self.shape)
         rows = index_update(self.rows, self.axis, self.index, values, adds)
-        back = sorted(range(len(self.order)), key=self.order.__getitem__)
-        return ops.Permute(back)(reshape(rows, self.permuted.shape))
+        return ops.Permute(inverse(self.order))(reshape(rows, self.permuted.shape))

@@ -123,40 +123,40 @@ class _KernelCheck:
         text = instruction_text(self.instruction(stamp), self.kernel.tensors)
         return f"{origin} ({code.name}, core {core}): {text}"
 
+    def _distinct(self) -> Iterator[tuple[Instruction, int]]:
+        """Each instruction once, with its first stamp."""
+        seen: set[Instruction] = set()
+        for core, stream in self.streams.items():
+            for place, instruction in enumerate(stream):
+                if instruction not in seen:
+                    seen.add(instruction)
+                    yield instruction, core << 32 | place
+
     def operands(self) -> Iterator[Finding]:
         tensors = self.kernel.tensors
         sizes = {local: self.program.tensors[name].nbytes for local, name in tensors.items()}
-        seen: set[Instruction] = set()
-        for core, stream in self.streams.items():
-            for place, instruction in enumerate(stream):
-                if instruction in seen:
-                    continue
-                seen.add(instruction)
-                try:
-                    instruction.validate(self.chip, self.kernel.code.unit, sizes)
-                    for region in instruction.writes():
-                        if tensors.get(region.start.space) in self.given:
-                            raise ArgumentError(f"{region.start.space} is an input: read-only")
-                except ArgumentError as error:
-                    kind, _, message = str(error).partition(": ")
-                    if kind not in ("overflow", "misaligned"):
-                        kind, message = "invalid", str(error)
-                    yield Finding(kind, f"{message}\n  {self.describe(core << 32 | place)}")
+        for instruction, stamp in self._distinct():
+            try:
+                instruction.validate(self.chip, self.kernel.code.unit, sizes)
+                for region in instruction.writes():
+                    if tensors.get(region.start.space) in self.given:
+                        raise ArgumentError(f"{region.start.space} is an input: read-only")
+            except ArgumentError as error:
+                kind, _, message = str(error).partition(": ")
+                if kind not in ("overflow", "misaligned"):
+                    kind, message = "invalid", str(error)
+                yield Finding(kind, f"{message}\n  {self.describe(stamp)}")
 
     def chained_repeats(self) -> Iterator[Finding]:
         """The vector unit starts a repeat before the last has ended, so none may feed another."""
-        seen: set[Instruction] = set()
-        for core, stream in self.streams.items():
-            for place, instruction in enumerate(stream):
-                if instruction not in seen and instruction.pipe == "vector":
-                    seen.add(instruction)
-                    if (byte := fed_back(instruction)) is not None:
-                        yield Finding(
-                            "race",
-                            f"a repeat reads byte {byte} of ub, which an earlier repeat writes\n  "
-                            f"{self.describe(core << 32 | place)}\n  fix: make each repeat an "
-                            "instruction, or write elsewhere",
-                        )
+        for instruction, stamp in self._distinct():
+            if instruction.pipe == "vector" and (byte := fed_back(instruction)) is not None:
+                yield Finding(
+                    "race",
+                    f"a repeat reads byte {byte} of ub, which an earlier repeat writes\n  "
+                    f"{self.describe(stamp)}\n  fix: make each repeat an instruction, or write "
+                    "elsewhere",
+                )
 
     def deadlocks(self) -> Iterator[Finding]:
         for core, stream in self.streams.items():

@@ -22,6 +22,7 @@ from ..arguments import (
     choice,
     flag,
     ints,
+    inverse,
     number,
     pad_pairs,
     padding,
@@ -130,7 +131,7 @@ def _gathered(x: Expr, axis: int, taps: Taps, dtype: str) -> Expr:
         found = where(weights.eq(0), 0.0, found * weights)
     found = found.sum(2) if shape[2] > 1 else found
     found = found.to(dtype or found.dtype).reshape((*before, shape[1], *after))
-    return found.permute(np.argsort(order).tolist())
+    return found.permute(inverse(order))
 
 
 class Resampling(VectorOp):

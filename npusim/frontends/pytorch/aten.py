@@ -12,6 +12,7 @@ from typing import Any
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec
+from npusim.ops.arguments import inverse
 from npusim.ops.graph.draft import Draft
 from npusim.ops.op import Value
 from npusim.ops.operators import special
@@ -212,7 +213,7 @@ def _as_strided_scatter(site: Site, base: Value, part: Value, *layout: Any) -> A
         source(site.draft, ops.Arange(0, flat.shape[0]))
     )
     stored = reshape(index_update(flat, 0, places, part, False), [base.shape[a] for a in order])
-    return ops.Permute(sorted(range(len(base.shape)), key=list(order).__getitem__))(stored)
+    return ops.Permute(inverse(order))(stored)
 
 
 def _unfold(site: Site, x: Value, axis: int, size: int, step: int) -> Any:
