@@ -203,11 +203,17 @@ class _Parser:
         next(reversed(self.constants.values())).extend(bytes.fromhex(bare[1]))
 
     def _kernel(self, bare: list[str], named: Named) -> None:
-        _expect(bare, 2, named, ("unit", "layer", "macs"), "kernel NAME unit=cube|vector")
+        _expect(
+            bare, 2, named, ("unit", "vectors", "layer", "macs"), "kernel NAME unit=cube|vector|mix"
+        )
         if self.kernel and not self.kernel.cores:
             raise ArgumentError(f"kernel {shown(self.kernel.name)} has no `core` line")
         self.kernel = self.builder.kernel(_text(bare[1]), named.get("unit", "").lower())
         self.kernel.layer = _text(named.get("layer", ""))
+        if "vectors" in named:
+            if not self.kernel.vectors:
+                raise ArgumentError("vectors goes with unit=mix alone")
+            self.kernel.vectors = whole("vectors", _number(named["vectors"]), 1, limits.CORES)
         if "macs" in named:
             self.kernel.macs = whole("macs", _number(named["macs"]), 0, 2**80)
 

@@ -7,17 +7,18 @@ from typing import Any
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike
 
-from .chip import Chip
+from .chip import Chip, vectors_per_cube
 from .chipfile import load_chip
 from .code import Code, Kernel
 from .dtypes import Array
-from .instructions import SyncAll
+from .instructions import CrossFlag, SyncAll
 from .memory import BUFFERS, Address
 from .program import Program
 from .spec import TensorSpec
 from .user_core import UserCore
 
 TENSOR_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.]*")
+_UNITS = ("cube", "vector", "mix")
 
 
 @dataclass
@@ -29,14 +30,24 @@ class KernelBuilder:
     macs: int | None = None
     tiling: dict[str, Any] = field(default_factory=dict)
     cores: list[UserCore] = field(default_factory=list)
+    vectors: int = 0  # in each group of a mix kernel
 
     def core(self) -> UserCore:
-        """Add a core to the kernel."""
-        available = getattr(self.chip, self.unit).cores
-        if len(self.cores) == available:
-            raise ArgumentError(f"{self.chip.name} has only {available} {self.unit} cores")
+        """Add a core. In a mix kernel, each cube core comes before its vector cores."""
+        groups, member = divmod(len(self.cores), 1 + self.vectors)
+        unit = self.unit if self.unit != "mix" else "vector" if member else "cube"
+        used = groups * self.vectors + member - 1 if member else groups
+        available = getattr(self.chip, unit).cores
+        if used == available:
+            raise ArgumentError(f"{self.chip.name} has only {available} {unit} cores")
         self.cores.append(UserCore(self.chip))
         return self.cores[-1]
+
+    def group(self) -> tuple[UserCore, ...]:
+        """Add a cube core and its vector cores to a mix kernel."""
+        if not self.vectors:
+            raise ArgumentError(f'a {self.unit} kernel has no groups; use core(), or unit "mix"')
+        return tuple(self.core() for _ in range(1 + self.vectors))
 
 
 class Builder:
@@ -77,10 +88,15 @@ class Builder:
         return address
 
     def kernel(self, name: str, unit: str) -> KernelBuilder:
-        """Add a kernel for the "cube" or the "vector" cores."""
-        if unit not in ("cube", "vector"):
-            raise unknown("unit", unit, ("cube", "vector"))
-        self._kernels.append(KernelBuilder(self.chip, str(name), unit))
+        """Add a kernel for the "cube" cores, the "vector" cores, or a "mix" of both."""
+        if unit not in _UNITS:
+            raise unknown("unit", unit, _UNITS)
+        if unit == "mix" and "coupled" in self.chip.features:
+            raise ArgumentError(
+                f'unit is mix, but each core of {self.chip.name} has all the pipes; use "cube"'
+            )
+        vectors = vectors_per_cube(self.chip) if unit == "mix" else 0
+        self._kernels.append(KernelBuilder(self.chip, str(name), unit, vectors=vectors))
         return self._kernels[-1]
 
     def build(self) -> Program:
@@ -99,6 +115,11 @@ class Builder:
 def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
     if not kernel.cores:
         raise ArgumentError(f"kernel {shown(kernel.name)} has no core; add one")
+    if len(kernel.cores) % (1 + kernel.vectors):
+        raise ArgumentError(
+            f"kernel {shown(kernel.name)} has {len(kernel.cores)} cores, but a mix kernel takes "
+            f"whole groups of a cube core and {kernel.vectors} vector cores"
+        )
     streams, origins = [], []
     used: set[str] = set()
     for core in kernel.cores:
@@ -108,6 +129,7 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         for instruction in core.stream:
             ends = (getattr(instruction, name, None) for name in ("src", "dst", "index"))
             used.update(end.space for end in ends if isinstance(end, Address))
+    syncs = [x for stream in streams for x in stream if isinstance(x, SyncAll | CrossFlag)]
     code = Code(
         kernel.name,
         kernel.unit,
@@ -117,6 +139,8 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         kernel.macs,
         kernel.tiling,
         origins=origins,
-        syncs=any(isinstance(x, SyncAll) for stream in streams for x in stream),
+        syncs=bool(syncs or kernel.vectors),
+        vectors=kernel.vectors,
+        flags_reach_all=any(isinstance(x, CrossFlag) and x.scope == "all" for x in syncs),
     )
     return Kernel(code, {name: name for name in tensors if name in used}, kernel.layer)

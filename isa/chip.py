@@ -54,6 +54,7 @@ Feature = Literal[
     "dn2nz",
     "plain_layouts",  # cube kernels take plain tensors, so no TransData is needed
     "conv3d",
+    "vector_bf16",  # the vector unit computes in bfloat16, and casts between it and float16
     "saturate",  # casts clamp to the largest finite value
 ]
 Route = Literal[
@@ -148,6 +149,7 @@ class Mte(_Part):
 class Scalar(_Part):
     issue_cycles: Delay
     flags: Annotated[int, Field(ge=4, le=64)]
+    cross_flag_cycles: Delay = 150
 
 
 class Launch(_Part):
@@ -270,8 +272,13 @@ def per_cycle(chip: Chip, bandwidth: float) -> float:
 
 def launch_cycles(chip: Chip, unit: str, cores: Any) -> Any:
     """What starting a kernel on `cores` cores (a number or an array of them) costs."""
-    each = chip.launch.cube_core_ns if unit == "cube" else chip.launch.vector_core_ns
+    each = chip.launch.vector_core_ns if unit == "vector" else chip.launch.cube_core_ns
     return (chip.launch.base_ns + each * (cores - 1)) * chip.clock_mhz / 1000
+
+
+def vectors_per_cube(chip: Chip) -> int:
+    """The vector cores in a group of a mix kernel."""
+    return max(1, chip.vector.cores // chip.cube.cores)
 
 
 def macs_per_cycle(chip: Chip, dtype: str) -> float:

@@ -18,7 +18,7 @@ class Code:
     """What a kernel's cores run, apart from the tensors that it is launched on."""
 
     name: str
-    unit: str  # "cube" or "vector"
+    unit: str  # "cube", "vector", or "mix" for groups of a cube core and its vector cores
     cores: int
     stream: Callable[[int], list[Instruction]]  # emits one core's instructions when asked
     # Lists the cores in groups whose streams differ only in their GM offsets.
@@ -30,7 +30,37 @@ class Code:
     mmads: int = 0
     origins: Sequence[Sequence[str]] = ()  # by core, where each instruction was written
     looped: Callable[[int], list[Item]] | None = None  # the same stream, with its loops rolled up
-    syncs: bool = False  # whether its cores meet, and so cannot run one after another
+    syncs: bool = False  # whether its cores wait for each other, and so cannot run in turn
+    meetings: int = 0  # the sync_alls of each core, if it was lowered
+    vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
+    flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
+
+    def unit_of(self, core: int) -> str:
+        if self.unit != "mix":
+            return self.unit
+        return "vector" if core % (1 + self.vectors) else "cube"
+
+    def group_of(self, core: int) -> range:
+        """In a mix kernel, the cube core and its vector cores; else the core alone."""
+        first = core - core % (1 + self.vectors)
+        return range(first, first + 1 + self.vectors)
+
+    def number_of(self, core: int) -> int:
+        """Its number among the chip's cores of its kind."""
+        group, member = divmod(core, 1 + self.vectors)
+        return group * self.vectors + member - 1 if member else group
+
+    def cores_of(self, unit: str) -> list[int]:
+        return [core for core in range(self.cores) if self.unit_of(core) == unit]
+
+    def senders(self, core: int, scope: str) -> Sequence[int]:
+        """The cores that must all set a cross-core flag before this one's wait ends."""
+        if scope == "all":
+            return self.cores_of(self.unit_of(core))
+        group = self.group_of(core)
+        if core == group[0]:
+            return group[1:] if scope == "group" else ()
+        return group[:1] if scope == "group" else group[1:]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from npusim.base.errors import ArgumentError
 from .chip import Chip, parameters
 from .chipfile import PRESETS, load_chip
 from .code import Kernel, Listing
-from .instructions import Flag, Instruction
+from .instructions import Instruction
 from .memory import Address
 from .operands import operands
 from .spec import BLOCK, TensorSpec
@@ -23,7 +23,7 @@ def instruction_text(instruction: Instruction, tensors: Mapping[str, str]) -> st
         value = getattr(instruction, name)
         if isinstance(value, Address):
             words.append(f"{name}={tensors.get(value.space, value.space)}[{value.offset}]")
-        elif value != operand.default or isinstance(instruction, Flag):
+        elif value != operand.default or name == "id":
             words.append(f"{name}={str(value).lower()}")
     return " ".join(words)
 
@@ -75,6 +75,7 @@ def _tensor_line(role: str, name: str, spec: TensorSpec) -> str:
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     code = kernel.code
     header = f"kernel {json.dumps(code.name)} unit={code.unit}"
+    header += f" vectors={code.vectors}" if code.vectors else ""
     header += f" layer={json.dumps(kernel.layer)}" if kernel.layer else ""
     yield header + ("" if code.macs is None else f" macs={code.macs}")
     if code.tiling:

@@ -92,6 +92,7 @@ class Memories:
         self.saturate = "saturate" in chip.features
         self.spaces: dict[str, Array] = {}
         self.prepared: dict[object, Callable[[], object]] = {}
+        self.partners: list[Memories] = []  # of a cube core in a mix kernel: its vector cores'
         for name in BUFFERS:
             # One more block, always zero, is where load3d reads its padding.
             self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, np.uint8)

@@ -136,6 +136,7 @@ class UserCore(Core):
     mmad = _method(cube.Mmad)
     nd2nz = _method(transfer.Nd2Nz)
     scatter = _method(indexed.Scatter)
+    set_cross_flag = _method(sync.SetCrossFlag)
     set_flag = _method(sync.SetFlag)
     sync_all = _method(sync.SyncAll)
     vabs = _method(arithmetic.Vabs)
@@ -176,6 +177,7 @@ class UserCore(Core):
     vsub = _method(arithmetic.Vsub)
     vsum = _method(reduce.Vsum)
     vtranspose = _method(shuffle.Vtranspose)
+    wait_cross_flag = _method(sync.WaitCrossFlag)
     wait_flag = _method(sync.WaitFlag)
 
 
@@ -186,9 +188,9 @@ def _caller() -> str:
         (__package__, "contextlib")
     ):
         frame = frame.f_back
-    return f"{_file_name(frame.f_code.co_filename)}, line {frame.f_lineno}"
+    return line_of(frame.f_code.co_filename, frame.f_lineno)
 
 
 @cache
-def _file_name(path: str) -> str:
-    return Path(path).name
+def line_of(path: str, number: int) -> str:
+    return f"{Path(path).name}, line {number}"

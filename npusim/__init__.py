@@ -6,9 +6,8 @@ from npusim.frontends.loading import load_network
 from npusim.isa import Builder, Chip, Program, TensorSpec
 from npusim.isa.assembler import load_program
 from npusim.isa.chipfile import load_chip
-from npusim.ops.graph.lower import lower
 from npusim.ops.graph.network import Network
-from npusim.running import check, run
+from npusim.running import check, lower, run
 from npusim.studies.sweeping import sweep
 from npusim.traces import Result
 from npusim.version import VERSION

@@ -9,12 +9,13 @@ from npusim.isa.chip import Chip
 from npusim.isa.dtypes import canonical
 from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network, network_of
+from npusim.ops.op import Op
 from npusim.ops.precision import math_type
 
 if TYPE_CHECKING:
     from npusim.frontends.pytorch.offloading import Offload
 
-__all__ = ["capture", "offload"]
+__all__ = ["bind", "capture", "offload"]
 
 
 def capture(
@@ -68,3 +69,15 @@ def offload(
     from npusim.frontends.pytorch.offloading import Offload
 
     return Offload(chip, numbers, cube_math_type, model, flag("step", step))
+
+
+def bind(torch_op: Any, op: Op | Callable[..., Op] | None) -> None:
+    """From now on, `capture` and `offload(step=True)` run `op` for a torch.library op.
+
+    `op` takes the call's tensors. If the call has other arguments, give a function that makes the
+    op from them. None takes the binding away.
+    """
+    import_extra("torch", "torch")
+    from npusim.frontends.pytorch import binding
+
+    binding.bind(torch_op, op)

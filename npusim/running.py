@@ -1,4 +1,4 @@
-"""`run` and `check`: from an op, a program or a network to a Result."""
+"""`lower`, `run` and `check`: from an op, a program or a network to a Result."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,11 +15,13 @@ from npusim.isa.code import memory_in_use, require_hbm
 from npusim.isa.dtypes import Array
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
-from npusim.machine.checker import MOST_FINDINGS, Finding, faults, misfits, require_clean
+from npusim.machine.checker import MOST_FINDINGS, faults, misfits, require_clean
 from npusim.machine.executor import execute, require_host_memory
-from npusim.machine.timing import require_steps, time_program
+from npusim.machine.findings import Finding
+from npusim.machine.timing import cycles_alone, require_steps, time_program
+from npusim.ops.arguments import flag
 from npusim.ops.graph.layouts import fractal_specs
-from npusim.ops.graph.lower import lower, lower_network
+from npusim.ops.graph.lower import lower_network, lower_op
 from npusim.ops.graph.network import Network, skipped_bytes
 from npusim.ops.op import Op, input_specs, spec_of
 from npusim.ops.tensor import Tensor
@@ -28,6 +30,22 @@ from npusim.traces import KernelResult, Result
 from npusim.values import checked, fetched, stored
 
 DEFAULT_CHIP = "ascend910b2"
+
+
+def lower(
+    op: Op,
+    *specs: TensorSpec,
+    chip: PathLike | Chip = DEFAULT_CHIP,
+    route: str | None = None,
+    tiling: object = None,
+) -> Program:
+    """The program that computes `op` on `chip` for inputs of these specs.
+
+    `route` forces a named route of a convolution's backward. `tiling` bounds the tiles of the cube
+    kernels, with any of the keys m, n, k, k_l1, resident, split_k and cores; or gives a TileOp's
+    sizes; or is "tuned".
+    """
+    return lower_op(op, specs, load_chip(chip), route, tiling, cycles_alone)
 
 
 def run(
@@ -79,14 +97,18 @@ def require_l2(l2: object) -> None:
         raise unknown("l2 state", l2, ("cold", "warm"))
 
 
-def check(program: Program, chip: PathLike | Chip | None = None) -> list[Finding]:
-    """The program's races, deadlocks and other faults, up to 20. Empty if it has none."""
+def check(
+    program: Program, chip: PathLike | Chip | None = None, strict: bool = False
+) -> list[Finding]:
+    """The program's races, deadlocks and other faults, up to 20. Empty if it has none.
+
+    With `strict`, also what the simulator runs but the hardware would not.
+    """
     if not isinstance(program, Program):
         raise ArgumentError(f"program is {shown(program)}, but must be a Program")
     require_steps(program)
-    return list(
-        islice(faults(program, program.chip if chip is None else load_chip(chip)), MOST_FINDINGS)
-    )
+    target = program.chip if chip is None else load_chip(chip)
+    return list(islice(faults(program, target, flag("strict", strict)), MOST_FINDINGS))
 
 
 def _run_program(
@@ -156,7 +178,7 @@ def _options(network: Network) -> list[str]:
 def _run_graph(
     network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
 ) -> Result:
-    program, inputs, outputs, state = lower_network(network, chip)
+    program, inputs, outputs, state = lower_network(network, chip, cycles_alone)
     if values is None:
         return _run_program(program, None, chip, warm, check)
     require_host_memory(program)

@@ -52,6 +52,7 @@ from .operators.arithmetic import (
     Sub,
     Where,
 )
+from .operators.attention import Attention, AttentionGrad
 from .operators.basic import Cast, Dilation, Fill, Tile, TransData, Transpose
 from .operators.batch_norm import BatchNorm
 from .operators.copies import (
@@ -93,11 +94,13 @@ from .operators.reductions import (
     ReduceVariance,
 )
 from .operators.resampling import AdaptiveAvgPool, AvgPool, Flip, MirrorPad, Resize
+from .tile_op import TileOp
 from .vector_op import Elementwise, VectorOp
 
 __all__ = [
     "Abs", "AdaptiveAvgPool", "Add", "ApplyAdam", "ApplyAdamW", "ApplyMomentum", "ApplyRMSProp",
-    "Arange", "ArgMax", "ArgMin", "Atan", "AvgPool", "BatchNorm", "BinaryCrossEntropy", "Bitwise",
+    "Arange", "ArgMax", "ArgMin", "Atan", "Attention", "AttentionGrad", "AvgPool", "BatchNorm",
+    "BinaryCrossEntropy", "Bitwise",
     "Cast", "Clamp", "ClipGradNorm", "Compare", "Concat", "Contiguous", "Conv2DBackpropFilter",
     "Conv2DBackpropInput", "ConvTbcBackward", "Convolution", "ConvolutionBackward",
     "ConvolutionTranspose", "Cos", "CrossEntropy", "CumSum", "Dilation", "Div", "Dropout",
@@ -109,5 +112,5 @@ __all__ = [
     "ReduceMean", "ReduceMin", "ReduceSum", "ReduceVariance", "Relu", "Remainder", "Reshape",
     "Resize", "RmsNorm", "Roll", "Round", "Rsqrt", "Scatter", "Sigmoid", "Sign", "Silu", "Sin",
     "Slice", "SliceScatter", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Tanh", "Tile",
-    "TransData", "Transpose", "VectorOp", "Where", "maths",
+    "TileOp", "TransData", "Transpose", "VectorOp", "Where", "maths",
 ]  # fmt: skip

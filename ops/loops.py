@@ -11,8 +11,9 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.core import Core
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Copy
+from npusim.isa.instructions.vector import MAX_REPEATS
 from npusim.isa.memory import Address
-from npusim.isa.spec import ceil_div, round_up
+from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 Loop = tuple[int, int, int]  # count, destination stride, source stride
 ONCE: Loop = (1, 0, 0)
@@ -92,18 +93,32 @@ class CopyPlan:
                 rest.remove(loop)
                 break
         inner, outer = [*rest, ONCE, ONCE][:2]
-        self._operands, self._further = (nbytes, *inner, *outer), offsets(rest[2:])[1:]
+        self._ragged = bool(nbytes % BLOCK)
+        self._copies = [
+            (
+                to + part.start * outer[1],
+                at + part.start * outer[2],
+                (nbytes, *inner, len(part), *outer[1:]),
+            )
+            for to, at in offsets(rest[2:])
+            for part in chunks(outer[0], MAX_REPEATS)
+        ]
+
+    def instructions(self, dst: Address, src: Address, atomic: str = "") -> list[Copy]:
+        pad = self._ragged and dst.memory == "ub"
+        return [
+            Copy(dst + to, src + at, *operands, atomic, pad=pad)
+            for to, at, operands in self._copies
+        ]
 
     def emit(self, core: Core, dst: Address, src: Address, atomic: str = "") -> None:
-        core.emit(Copy(dst, src, *self._operands, atomic))
-        for to, at in self._further:
-            core.emit(Copy(dst + to, src + at, *self._operands, atomic))
+        core.stream += self.instructions(dst, src, atomic)
 
 
-_copy_plan = lru_cache(maxsize=4096)(CopyPlan)
+copy_plan = lru_cache(maxsize=4096)(CopyPlan)
 
 
 def strided_copy(
     core: Core, dst: Address, src: Address, nbytes: int, loops: tuple[Loop, ...], atomic: str = ""
 ) -> None:
-    _copy_plan(nbytes, loops).emit(core, dst, src, atomic)
+    copy_plan(nbytes, loops).emit(core, dst, src, atomic)

@@ -1,6 +1,7 @@
 """A program in the making: its tensors, and the kernels launched on them so far."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
@@ -12,6 +13,9 @@ from .cube.plan import Wishes
 from .strides import Sizes
 from .tensor import Tensor
 
+# Times kernels on these tensors. The machine lies above the ops, so it is handed in.
+Stopwatch = Callable[[Chip, Sequence[Kernel], Mapping[str, TensorSpec]], int]
+
 
 class Lowering:
     """With `fractal`, results stay in the cube's layouts, and each tensor is converted only once.
@@ -22,13 +26,18 @@ class Lowering:
     def __init__(
         self,
         chip: Chip,
-        route: str | None = None,
-        wishes: Wishes | None = None,
+        stopwatch: Stopwatch | None = None,
         fractal: bool = False,
         fuse: bool = False,
     ) -> None:
-        self.chip, self.route, self.wishes = chip, route, wishes or Wishes()
+        self.chip, self._stopwatch = chip, stopwatch
         self.fractal, self.fuse = fractal, fuse
+        self.route: str | None = None
+        self.wishes = Wishes()  # for the cube kernels' tiles
+        self.sizes: dict[str, int] = {}  # for those of a tile kernel
+        self.tuned = False  # whether the best tilings are timed, to keep the fastest
+        self.formulas: dict[Kernel, Any] = {}  # what each of the vector compiler's kernels computes
+        self.compiled: dict[Hashable, Any] = {}  # tile kernels, which layers repeat
         self.tensors: dict[str, TensorSpec] = {}
         self.kernels: list[Kernel] = []
         self.constants: dict[str, Array] = {}
@@ -36,6 +45,17 @@ class Lowering:
         self.refuses_early = True  # a network goes on, so as to say what all of it needs
         self.layer = self.phase = ""  # of the op being lowered
         self._tables: dict[tuple[Sizes, str, bytes], Tensor] = {}
+
+    def trial(self) -> "Lowering":
+        """One with the same tensors and no kernels, to try something out on."""
+        trial = Lowering(self.chip, self._stopwatch, self.fractal, self.fuse)
+        trial.tensors, trial.refuses_early = dict(self.tensors), False
+        return trial
+
+    def cycles(self, kernels: Sequence[Kernel]) -> int:
+        """What the kernels take by themselves, from a cold L2."""
+        assert self._stopwatch is not None
+        return self._stopwatch(self.chip, kernels, self.tensors)
 
     def has(self, feature: str) -> bool:
         return feature in self.chip.features

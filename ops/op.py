@@ -161,3 +161,11 @@ def spec_of(name: str, value: object, types: Sequence[str] = Op._types) -> Tenso
     if value.dtype not in types:
         canonical(value.dtype, f"the dtype of {name}", types)
     return value
+
+
+def output_names(op: Op, count: int) -> list[str]:
+    """If an op gives more outputs than it names, the last name is numbered."""
+    if count == len(op.outputs):
+        return list(op.outputs)
+    *fixed, last = op.outputs
+    return [*fixed, *(f"{last}{number}" for number in range(count))][:count]

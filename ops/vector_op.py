@@ -8,7 +8,7 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES, promote
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from .compiler.expr import Expr, constant
+from .compiler.expr import Expr, constant, nodes_of
 from .compiler.partition import evaluate, read
 from .lowering import Lowering
 from .op import Call, Input, Op, Value
@@ -185,14 +185,3 @@ def gradient_of(op: VectorOp, which: int, dy: Value, y: Any, inputs: Sequence[An
 
 def leaves(*exprs: Expr) -> set[Expr]:
     return {node for node in nodes_of(*exprs) if node.op == "load"}
-
-
-def nodes_of(*exprs: Expr) -> set[Expr]:
-    seen: set[Expr] = set()
-    waiting = list(exprs)
-    while waiting:
-        node = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            waiting += node.args
-    return seen

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from npusim.isa.code import Kernel
 from npusim.isa.dtypes import Array
-from npusim.isa.instructions import Barrier, Flag, Instruction
+from npusim.isa.instructions import Barrier, CrossFlag, Flag, Instruction
 
 _PATHS_OF = {
     "mte1": ("l1>",),
@@ -21,6 +21,7 @@ class CoreEvents(NamedTuple):
     """When each instruction of the first of a group of like cores ran, from the kernel's start."""
 
     cores: tuple[int, ...]
+    unit: str
     stream: Sequence[Instruction]
     start: Array
     end: Array
@@ -28,7 +29,9 @@ class CoreEvents(NamedTuple):
 
     def work(self) -> list[int]:
         """The places of the instructions that take time, which flags and barriers do not."""
-        return [i for i, x in enumerate(self.stream) if not isinstance(x, Flag | Barrier)]
+        return [
+            i for i, x in enumerate(self.stream) if not isinstance(x, Flag | CrossFlag | Barrier)
+        ]
 
 
 class Events(NamedTuple):
@@ -36,13 +39,18 @@ class Events(NamedTuple):
     hbm_load: list[tuple[int, float]]  # (cycle, bytes per cycle from then on)
 
     @property
-    def slowest(self) -> CoreEvents:
-        return max(self.groups, key=lambda group: group.end.max(initial=0))
+    def slowest(self) -> list[CoreEvents]:
+        """That of each kind of core."""
+        by_end = sorted(self.groups, key=lambda group: (group.end.max(initial=0), -group.cores[0]))
+        return sorted({group.unit: group for group in by_end}.values(), key=lambda g: g.unit)
 
 
 @dataclass(frozen=True)
 class KernelResult:
-    """One launch. Times by pipe are in cycles, as a mean over the cores used."""
+    """One launch. Times by pipe are in cycles, as a mean over the cores used.
+
+    In a mix kernel, that is over the kind of core on which the pipe is busier.
+    """
 
     name: str
     layer: str

@@ -8,8 +8,18 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike, replacing
+from npusim.isa.code import Code
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.instructions import PIPES, Flag, Instruction, SetFlag, WaitFlag
+from npusim.isa.instructions import (
+    PIPES,
+    CrossFlag,
+    Flag,
+    Instruction,
+    SetCrossFlag,
+    SetFlag,
+    WaitCrossFlag,
+    WaitFlag,
+)
 
 from .budget import allowance
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
@@ -57,7 +67,11 @@ def _core_bytes(group: CoreEvents) -> int:
     """An upper estimate, from one instruction of each kind."""
     samples = {type(x): x for x in group.stream}
     sizes = {
-        kind: 250 if isinstance(x, Flag) else 190 + len(instruction_text(x, {}))
+        kind: 350
+        if isinstance(x, CrossFlag)
+        else 250
+        if isinstance(x, Flag)
+        else 190 + len(instruction_text(x, {}))
         for kind, x in samples.items()
     }
     return 200 + sum(sizes[type(x)] for x in group.stream)
@@ -77,6 +91,8 @@ class _Trace:
         self._flows = count(1)
         self._named: set[tuple[int, int]] = set()
         self._texts: dict[Instruction, str] = {}
+        # By core, kind and flag: the cycle and the place in the trace of each cross-core flag.
+        self._crossings: dict[tuple[int, type, Any], list[tuple[int, str]]] = defaultdict(list)
 
     def _allowance(self) -> float:
         """The most bytes that any one kernel may take, for all to fit the budget."""
@@ -128,16 +144,17 @@ class _Trace:
         self, kernel: KernelResult, origin: int, recorded: Events, whole: bool
     ) -> Iterator[str]:
         code, slowest, load = launched(kernel).code, recorded.slowest, recorded.hbm_load
-        most = len(slowest.stream)
+        most = {group.cores: len(group.stream) for group in slowest}
+        shown = "all"
         if not whole:
             self.cut += 1
-            most = min(most, int(most * 0.95 * self.allowance / _core_bytes(slowest)))
+            share = min(1, 0.95 * self.allowance / sum(map(_core_bytes, slowest)))
+            most = {cores: int(count * share) for cores, count in most.items()}
             load = [(0, kernel.hbm_bytes / kernel.cycles)]
-        shown = (
-            "all"
-            if whole
-            else f"core {slowest.cores[0]}: {most} of {len(slowest.stream)} instructions"
-        )
+            shown = "; ".join(
+                f"core {group.cores[0]}: {most[group.cores]} of {len(group.stream)} instructions"
+                for group in slowest
+            )
         ts, dur = self._times(origin, origin + kernel.cycles)
         args = {
             "layer": kernel.layer,
@@ -159,12 +176,25 @@ class _Trace:
                 args={"GB/s": gbps},
             )
         self._texts.clear()
-        for group in recorded.groups if whole else [slowest] if most else []:
+        self._crossings.clear()
+        for group in recorded.groups if whole else [g for g in slowest if most[g.cores]]:
             for core in group.cores if whole else group.cores[:1]:
                 stream = group.stream if core == group.cores[0] else code.stream(core)
                 yield from self._core(
-                    kernel, origin, core, group, stream if whole else stream[:most]
+                    kernel, origin, core, group, stream if whole else stream[: most[group.cores]]
                 )
+        yield from self._cross_arrows(code)
+
+    def _cross_arrows(self, code: Code) -> Iterator[str]:
+        """To each wait for other cores, from the last of the sets that it needed."""
+        for (core, kind, flag), waits in list(self._crossings.items()):
+            senders = code.senders(core, flag[0]) if kind is WaitCrossFlag else ()
+            sets = [self._crossings[sender, SetCrossFlag, flag] for sender in senders]
+            for (_, end), *starts in zip(waits, *filter(None, sets), strict=False):
+                if starts:
+                    flow = f'"cat":"flag","name":"cross flag","id":{next(self._flows)}'
+                    yield f'{{"ph":"s",{max(starts)[1]},{flow}}}'
+                    yield f'{{"ph":"f","bp":"e",{end},{flow}}}'
 
     def _core(
         self,
@@ -175,14 +205,15 @@ class _Trace:
         stream: Sequence[Instruction],
     ) -> Iterator[str]:
         chip = self.result.chip
-        unit = "" if "coupled" in chip.features else kernel.unit + " "
-        pid = 1 + core + (chip.cube.cores if unit == "vector " else 0)
+        unit = "" if "coupled" in chip.features else group.unit + " "
+        number = launched(kernel).code.number_of(core)
+        pid = 1 + number + (chip.cube.cores if unit == "vector " else 0)
         tids = {
             pipe: pid * 10 + PIPES.index(pipe)
             for pipe in ("scalar", *(x.pipe for x in dict.fromkeys(stream)))
         }
         for pipe, tid in tids.items():
-            yield from self._names(pid, tid, f"{unit}core {core}", pipe)
+            yield from self._names(pid, tid, f"{unit}core {number}", pipe)
 
         def slice_(pipe: str, name: str, start: int, end: int, more: str = "") -> str:
             ts, dur = self._times(origin + start, origin + end)
@@ -196,12 +227,14 @@ class _Trace:
         for place, (x, start, end) in enumerate(
             zip(stream, group.start.tolist(), group.end.tolist(), strict=False)
         ):
-            if isinstance(x, Flag):  # an instant: the time spent waiting is not busy time
+            if isinstance(x, Flag | CrossFlag):  # an instant: the time spent waiting is not busy
                 yield slice_(x.pipe, x.mnemonic, end, end, f',"id":{x.id}')
-                if place in arrows:
+                ts = self._times(origin + end, origin + end)[0]
+                where = f'"pid":{pid},"tid":{tids[x.pipe]},"ts":{ts}'
+                if isinstance(x, CrossFlag):
+                    self._crossings[core, type(x), x.key].append((end, where))
+                elif place in arrows:
                     phase = '"ph":"s"' if isinstance(x, SetFlag) else '"ph":"f","bp":"e"'
-                    ts = self._times(origin + end, origin + end)[0]
-                    where = f'"pid":{pid},"tid":{tids[x.pipe]},"ts":{ts}'
                     yield f'{{{phase},{where},"cat":"flag","name":"flag","id":{arrows[place]}}}'
             else:
                 if x not in self._texts:

@@ -96,7 +96,8 @@ def _group_data(
             (start, int(group.end[place]) - start, texts.setdefault(text, len(texts)))
         )
     return {
-        "cores": group.cores,
+        "unit": group.unit,
+        "cores": [launch.code.number_of(core) for core in group.cores],
         "pipes": pipes,
         "cut": int(group.start[places[most]]) if len(places) > most else None,
     }

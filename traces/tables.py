@@ -9,7 +9,7 @@ from typing import Any
 
 from npusim.isa.chip import Chip, buffer_size
 
-from .kernel import KernelResult
+from .kernel import KernelResult, launched
 from .record import Record
 
 Rows = list[list[str]]
@@ -137,9 +137,10 @@ def explanation(kernel: KernelResult, chip: Chip) -> str:
         f"{name} {size_text(used)} of {size_text(buffer_size(chip, name))}"
         for name, used in kernel.peak_buffers.items()
     )
+    counts = {unit: len(launched(kernel).code.cores_of(unit)) for unit in ("cube", "vector")}
+    cores = " and ".join(f"{count} {unit}" for unit, count in counts.items() if count)
     lines = [
-        f"{title}: {kernel.cycles:,} cycles on {kernel.cores} {kernel.unit} cores, bound by "
-        f"{kernel.bound}",
+        f"{title}: {kernel.cycles:,} cycles on {cores} cores, bound by {kernel.bound}",
         text_table(["pipe", "busy", "share", "waited for"], rows, ("pipe", "waited for")),
         f"launch: {kernel.launch_cycles:,} cycles",
         f"bytes: {moved or 'none'}",

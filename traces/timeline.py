@@ -24,9 +24,9 @@ def plot_timeline(result: Record, path: PathLike) -> None:
     distinct, which = replays(result.kernels)
     recorded = [_busy_spans(events(kernel)) for kernel in distinct]
     spans: dict[tuple[str, str], list[Array]] = defaultdict(list)
-    for (start, kernel), index in zip(with_starts(result), which, strict=True):
-        for pipe, found in recorded[index].items():
-            spans["" if pipe == "hbm" else kernel.unit, pipe].append(found + [start, start, 0])
+    for (start, _), index in zip(with_starts(result), which, strict=True):
+        for row, found in recorded[index].items():
+            spans[row].append(found + [start, start, 0])
     edges, width = np.linspace(0, max(result.cycles, 1), _BINS + 1), max(result.time_us, 1e-3)
     load = _mean_level(spans.pop(("", "hbm"), []), edges) * result.chip.clock_mhz / 1000
     rows = [
@@ -63,14 +63,15 @@ def plot_timeline(result: Record, path: PathLike) -> None:
     save_figure(figure, path)
 
 
-def _busy_spans(recorded: Events) -> dict[str, Array]:
-    """Rows of (start, end, level), for each pipe and for the HBM."""
-    core = recorded.slowest
-    found: dict[str, list[tuple[float, ...]]] = defaultdict(list)
-    for place in core.work():
-        found[core.stream[place].pipe].append((core.start[place], core.end[place], 1))
-    found["scalar"] = [(start, end, 1) for start, end in core.issuing]
-    found["hbm"] = [
+def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:
+    """Rows of (start, end, level), for each pipe of each kind of core, and for the HBM."""
+    found: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
+    for core in recorded.slowest:
+        for place in core.work():
+            span = core.start[place], core.end[place], 1
+            found[core.unit, core.stream[place].pipe].append(span)
+        found[core.unit, "scalar"] = [(start, end, 1) for start, end in core.issuing]
+    found["", "hbm"] = [
         (at, until, rate)
         for (at, rate), (until, _) in zip(recorded.hbm_load, recorded.hbm_load[1:], strict=False)
     ]

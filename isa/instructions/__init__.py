@@ -1,20 +1,21 @@
 """The instruction set. An instruction is one class; defining it registers its mnemonic."""
 
 from .arithmetic import Vadd, Veq, Vgt, Vmax, Vmul, Vsel, Vsub
-from .base import MNEMONICS, PIPES, Cost, Instruction
+from .base import MNEMONICS, PIPES, Cost, Instruction, Seat
 from .compare import Vcmp, Vselect
 from .cube import Fixpipe, LoadBias, Mmad, Vdrain
 from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
 from .reduce import Vbrcb, Vreduce, Vsum
 from .shuffle import Vcast, Vtranspose
-from .sync import Barrier, Flag, SetFlag, SyncAll, WaitFlag
+from .sync import Barrier, CrossFlag, Flag, SetCrossFlag, SetFlag, SyncAll, WaitCrossFlag, WaitFlag
 from .transfer import Clear, Copy, Dn2Nz, Nd2Nz
 from .vector import Vcopy, Vdup
 
 __all__ = [
-    "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "Dn2Nz", "Fixpipe", "Flag", "Gather",
-    "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter", "SetFlag", "SyncAll",
-    "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul",
-    "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitFlag",
+    "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "CrossFlag", "Dn2Nz", "Fixpipe",
+    "Flag", "Gather", "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter",
+    "Seat", "SetCrossFlag", "SetFlag", "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy",
+    "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul", "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum",
+    "Vtranspose", "WaitCrossFlag", "WaitFlag",
 ]  # fmt: skip

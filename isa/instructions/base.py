@@ -16,6 +16,13 @@ PIPES = ("scalar", "cube", "vector", "mte1", "mte2", "mte3", "fixpipe")
 MNEMONICS: dict[str, type["Instruction"]] = {}
 
 
+class Seat(NamedTuple):
+    """The core that an instruction is given to."""
+
+    unit: str  # "cube" or "vector"
+    vectors: int = 0  # the vector cores of its group, in a mix kernel
+
+
 class Cost(NamedTuple):
     """What an instruction takes when it has the chip to itself and hits in L2."""
 
@@ -71,17 +78,16 @@ class Instruction:
         """The type that it computes in, and its MACs or the elements that it works on."""
         return "", 0
 
-    def validate(self, chip: Chip, unit: str, sizes: dict[str, int]) -> None:
-        """Refuse the instruction if a `unit` core cannot run it on tensors of these sizes."""
+    def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
+        """Refuse the instruction if that core cannot run it on tensors of these sizes."""
         for field in fields(self):
             value = getattr(self, field.name)
             if type(value) is int and value < 1 and not field.name.endswith(self.signed):
                 raise ArgumentError(f"{field.name} is {value}, but must be at least 1")
         self.check_operands(chip)
-        if self.pipe not in pipes_of(chip, unit):
-            raise ArgumentError(f"a {unit} core of {chip.name} has no {self.pipe} pipe")
+        require_pipe(self.pipe, chip, seat)
         for region in (*self.reads(), *self.writes()):
-            _check_region(region, chip, unit, sizes)
+            _check_region(region, chip, seat, sizes)
         for region in self.writes():
             low, high = region.span
             if region.runs * region.nbytes > high - low:
@@ -112,23 +118,32 @@ def pipes_of(chip: Chip, unit: str) -> tuple[str, ...]:
     return tuple(pipe for pipe in PIPES if pipe not in missing)
 
 
-def buffers_of(chip: Chip, unit: str) -> tuple[str, ...]:
-    if {"coupled", "l0c_to_ub", "ub_to_l1"} & set(chip.features) and unit == "cube":
+def require_pipe(pipe: str, chip: Chip, seat: Seat) -> None:
+    if pipe not in PIPES:
+        raise unknown("pipe", pipe, PIPES)
+    if pipe not in pipes_of(chip, seat.unit):
+        raise ArgumentError(f"a {seat.unit} core of {chip.name} has no {pipe} pipe")
+
+
+def buffers_of(chip: Chip, seat: Seat) -> tuple[str, ...]:
+    """Those that it can reach. In a mix kernel, UB is a vector core's and L1 the cube core's."""
+    features = set(chip.features)
+    if "coupled" in features or seat.unit == "cube" and {"l0c_to_ub", "ub_to_l1"} & features:
         return tuple(ALIGNMENT)
-    if unit == "vector":
-        return tuple(ALIGNMENT) if "coupled" in chip.features else ("ub",)
+    if seat.unit == "vector":
+        return ("ub", "l1") if seat.vectors and "ub_to_l1" in features else ("ub",)
     return ("l1", "l0a", "l0b", "l0c", BIAS_TABLE)
 
 
-def _check_region(region: Region, chip: Chip, unit: str, sizes: dict[str, int]) -> None:
+def _check_region(region: Region, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
     space, memory = region.start.space, region.start.memory
     if memory == "gm":
         if space not in sizes:
             raise unknown("tensor", space, sizes)
         size = sizes[space]
     else:
-        if memory not in buffers_of(chip, unit):
-            raise ArgumentError(f"a {unit} core of {chip.name} has no path to {memory}")
+        if memory not in buffers_of(chip, seat):
+            raise ArgumentError(f"a {seat.unit} core of {chip.name} has no path to {memory}")
         size, multiple = buffer_size(chip, memory), ALIGNMENT[memory]
         if region.start.offset % multiple:
             raise ArgumentError(f"misaligned: {region.start} is not a multiple of {multiple} bytes")

@@ -20,6 +20,7 @@ from .base import (
     Cost,
     Instruction,
     Recurring,
+    Seat,
     gm_cost,
     require_dtype,
     require_feature,
@@ -155,9 +156,11 @@ class Fixpipe(Instruction):
       layout nd:  [i*dst_stride][j]
       layout nz:  [j//c0*dst_pitch + i*dst_stride][j%c0]
       layout dn:  [j*dst_pitch][i]
+    In a mix kernel, a dst in UB is that of the group's vector core number `vector_core`.
     """
 
     mnemonic: ClassVar[str] = "fixpipe"
+    signed: ClassVar[tuple[str, ...]] = (*Instruction.signed, "vector_core")
     dst: Address
     src: Address
     dtype: str
@@ -172,6 +175,7 @@ class Fixpipe(Instruction):
     dst_step: int = 0
     src_step: int = 0
     atomic: bool = False
+    vector_core: int = 0
 
     @property
     def pipe(self) -> str:
@@ -206,7 +210,13 @@ class Fixpipe(Instruction):
         if self.atomic:
             before = widen(memories.region(target, bits.itemsize), self.dtype)
             bits = narrow(before + widen(bits, self.dtype), self.dtype, memories.saturate)
-        memories.write(target, bits)
+        (memories.partners[self.vector_core] if self.vector_core else memories).write(target, bits)
+
+    def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
+        Instruction.validate(self, chip, seat, sizes)
+        most = max(seat.vectors, 1) - 1 if self.dst.memory == "ub" else 0
+        if not 0 <= self.vector_core <= most:
+            raise ArgumentError(f"vector_core is {self.vector_core}, but here must be 0 to {most}")
 
     def cost(self, chip: Chip) -> Cost:
         (target,), memory = self.writes(), self.dst.memory

@@ -96,20 +96,28 @@ class Vtranspose(VectorInstruction):
 
         return turn
 
-    def cost(self, chip: Chip) -> Cost:
-        # A pass turns 16 rows of one block, or for 32-bit types just as well 8 rows of two.
+    @property
+    def square(self) -> tuple[int, int]:
+        """The rows and columns of a pass: 16 rows of one block, or just as well 8 of two."""
         c0 = BLOCK // SIZES[self.dtype]
-        down, across = min(
-            (ceil_div(self.rows, N0), ceil_div(self.cols, c0)),
-            (ceil_div(self.rows, c0), ceil_div(self.cols, N0)),
-            key=lambda grid: grid[0] * grid[1],
-        )
+        if c0 > N0:  # bytes fill a block only as 32 rows
+            return c0, c0
+
+        def effort(sides: tuple[int, int]) -> tuple[bool, int]:
+            down, across = map(ceil_div, (self.rows, self.cols), sides)
+            return min(down, across) > 1, down * across
+
+        return min((N0, c0), (c0, N0), key=effort)
+
+    def cost(self, chip: Chip) -> Cost:
+        down, across = map(ceil_div, (self.rows, self.cols), self.square)
         passes = down * across * self.repeats
         stall = max(
             bank_conflicts(chip, self.src_stride, min(self.rows, N0)),
             bank_conflicts(chip, self.dst_stride, min(self.cols, N0)),
         )
-        cycles = passes * max(chip.vector.transpose_cycles, stall)
+        halves = 2 if SIZES[self.dtype] == 1 and min(self.rows, self.cols) > N0 else 1
+        cycles = passes * halves * max(chip.vector.transpose_cycles, stall)
         return Cost(
             max(chip.vector.least_cycles, cycles), passes // max(down, across, self.repeats)
         )

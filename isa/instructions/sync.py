@@ -1,4 +1,4 @@
-"""Flags and barriers: all that orders one pipe against another."""
+"""Flags and barriers: all that orders one pipe, or one core, against another."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -6,7 +6,11 @@ from typing import ClassVar
 from npusim.base.errors import ArgumentError, unknown
 
 from ..chip import Chip
-from .base import PIPES, Cost, Instruction, pipes_of
+from .base import Cost, Instruction, Seat, require_pipe
+
+CROSS_FLAGS = 16
+CROSS_COUNT = 15  # the most that a cross-core flag's counter holds
+_SCOPES = ("group", "vectors", "all")
 
 
 @dataclass(slots=True, eq=False)
@@ -23,12 +27,9 @@ class Flag(Instruction):
     def cost(self, chip: Chip) -> Cost:
         return Cost(0, 0)
 
-    def validate(self, chip: Chip, unit: str, sizes: dict[str, int]) -> None:
+    def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
         for pipe in (self.src, self.dst):
-            if pipe not in PIPES:
-                raise unknown("pipe", pipe, PIPES)
-            if pipe not in pipes_of(chip, unit):
-                raise ArgumentError(f"a {unit} core of {chip.name} has no {pipe} pipe")
+            require_pipe(pipe, chip, seat)
         if self.src == self.dst:
             raise ArgumentError(f"a flag joins two pipes, but src and dst are both {self.src}")
         if "scalar" in (self.src, self.dst):
@@ -57,6 +58,70 @@ class WaitFlag(Flag):
     @property
     def pipe(self) -> str:
         return self.dst
+
+
+class CrossFlag(Instruction):
+    """A counter between cores. `scope` says whose sets a wait needs, one from each:
+
+    "group": in a mix kernel, the cube core needs all its vector cores', and each of them its;
+    "vectors": a group's vector cores need each other's; "all": all the cores of one kind do.
+    """
+
+    id: int
+    scope: str
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.scope, self.id
+
+    def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
+        require_pipe(self.pipe, chip, seat)
+        if self.scope not in _SCOPES:
+            raise unknown("scope", self.scope, _SCOPES)
+        if self.scope != "all" and not seat.vectors:
+            raise ArgumentError(f'scope is {self.scope}, which needs a "mix" kernel; use "all"')
+        if self.scope == "vectors" and seat.unit == "cube":
+            raise ArgumentError('scope is vectors, but a cube core takes "group" or "all"')
+        if not 0 <= self.id < CROSS_FLAGS:
+            raise ArgumentError(f"id is {self.id}, but must be 0 to {CROSS_FLAGS - 1}")
+
+
+@dataclass(slots=True, eq=False)
+class SetCrossFlag(CrossFlag):
+    """Count up flag `id` for the other cores of `scope`, once all before it on `src` is done."""
+
+    mnemonic: ClassVar[str] = "set_cross_flag"
+    src: str
+    id: int = 0
+    scope: str = "group"
+
+    @property
+    def pipe(self) -> str:
+        return self.src
+
+    def cost(self, chip: Chip) -> Cost:
+        return Cost(0, 0)
+
+    def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:
+        if self.src == "scalar":
+            raise ArgumentError("src is scalar, but the flag rides on a pipe that does the work")
+        CrossFlag.validate(self, chip, seat, sizes)
+
+
+@dataclass(slots=True, eq=False)
+class WaitCrossFlag(CrossFlag):
+    """Issue nothing more until the other cores of `scope` have set flag `id`; count it down."""
+
+    mnemonic: ClassVar[str] = "wait_cross_flag"
+    id: int = 0
+    scope: str = "group"
+
+    @property
+    def pipe(self) -> str:
+        return "scalar"
+
+    def cost(self, chip: Chip) -> Cost:
+        return Cost(chip.scalar.cross_flag_cycles, 0)
 
 
 @dataclass(slots=True, eq=False)

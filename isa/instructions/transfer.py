@@ -31,7 +31,8 @@ class Copy(Instruction):
     """dst[r*dst_step + i*dst_stride] = `nbytes` bytes at src[r*src_step + i*src_stride]
 
     for r in repeats and i in count. With `atomic` set to a dtype, the elements are joined with
-    those in GM by `atomic_op`: add, max or min.
+    those in GM by `atomic_op`: add, max or min. On the chip, the rest of a run's last block becomes
+    zero; the hardware does that only when `pad` asks for it.
     """
 
     mnemonic: ClassVar[str] = "copy"
@@ -46,6 +47,7 @@ class Copy(Instruction):
     src_step: int = 0
     atomic: str = ""
     atomic_op: str = "add"
+    pad: bool = False
 
     @property
     def pipe(self) -> str:

@@ -19,3 +19,4 @@ NODES = 300_000
 MMADS_PER_CORE = 5_000_000
 TILES_PER_CORE = 250_000
 SWEEP_POINTS = 100_000
+TILE_CALLS_PER_CORE = 200_000  # loads, stores and matmuls of a tile kernel

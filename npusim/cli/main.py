@@ -153,10 +153,12 @@ def check(
     program: Annotated[str, Argument(help="A .npu file.")],
     chip: options.Chip = None,
     changes: options.Changes = None,
+    strict: options.Strict = False,
 ) -> None:
     """Look for races, deadlock, overflow and other faults in a program."""
     loaded = load_program(program)
-    findings = npusim.running.check(loaded, workloads.chip_from(chip or loaded.chip, changes))
+    target = workloads.chip_from(chip or loaded.chip, changes)
+    findings = npusim.running.check(loaded, target, strict)
     print("\n".join(map(str, findings)) or f"{program}: no faults found")
     raise typer.Exit(1 if findings else 0)
 

@@ -30,3 +30,6 @@ Step = Annotated[
 ]
 Optimizer = Annotated[str, Option(help="A step's optimiser: sgd (with momentum), adamw or none.")]
 Fuse = Annotated[bool, Option("--fuse", help="Join a step's vector ops, as a graph compiler does.")]
+Strict = Annotated[
+    bool, Option("--strict", help="Also list what the simulator runs but the hardware would not.")
+]

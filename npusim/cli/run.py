@@ -1,6 +1,7 @@
 """npusim run."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -16,10 +17,9 @@ from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
-from npusim.ops.graph.lower import lower
 from npusim.ops.graph.network import Network
 from npusim.ops.op import Op
-from npusim.running import DEFAULT_CHIP
+from npusim.running import DEFAULT_CHIP, lower
 from npusim.traces import Result
 from npusim.traces.tables import kernel_csv, total_line
 
@@ -60,6 +60,7 @@ def run(
     no_check: Annotated[
         bool, Option("--no-check", help="Run a program even if it has races.")
     ] = False,
+    strict: options.Strict = False,
     save_program: Annotated[
         Path | None, Option(metavar="FILE.npu", help="Save an op's assembly text.")
     ] = None,
@@ -120,7 +121,7 @@ def run(
             and not Path(workload[:255]).exists()
         ):
             raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
-        _refuse(kind, {"an input": inputs, "--numbers": numbers})
+        _refuse(kind, {"an input": inputs, "--numbers": numbers, "--strict": strict})
         subject = load_network(
             workload,
             batch,
@@ -172,6 +173,8 @@ def run(
     notes = [total_line(other).partition("\n")[0]] if other else []
     if isinstance(program, Program):
         notes += _outputs(program, result, out or (Path("out") if files else None))
+        for finding in npusim.running.check(program, target, strict) if strict else ():
+            print(finding, file=sys.stderr)
         if save_program:
             program.save(save_program)
     elif save_network:

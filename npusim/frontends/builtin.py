@@ -6,6 +6,7 @@ from math import prod
 from typing import Any
 
 from npusim import ops
+from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
 from npusim.ops.op import Op, Value
 from npusim.ops.operators.basic import cast_to
@@ -18,8 +19,10 @@ CLASSES = 1000
 class Layers:
     """Each method adds a layer to the model, and gives its result."""
 
-    def __init__(self, model: Model, dtype: str) -> None:
+    def __init__(self, model: Model, dtype: str, step: bool) -> None:
         self.model, self.draft, self.dtype = model, model.draft, dtype
+        # Without a step, attention is its matmuls. The fused kernel takes no 8-bit type.
+        self.fuses_attention = step and SIZES[dtype] > 1
 
     def light(self, name: str, kind: str, op: Op, *inputs: Any) -> Any:
         """An op that a network without a step only counts, as a `kind`."""
@@ -170,17 +173,19 @@ def _attention(net: Layers, name: str, x: Value, batch: int, heads: int) -> Any:
     rows, width = x.shape
     tokens, size = rows // batch, width // heads
     packed = net.linear(f"{name}.in_proj", x, 3 * width, dot="_")
-    q, k, v = (
-        ops.Permute((1, 0, 2))(ops.Reshape((tokens, batch * heads, size))(part))
-        for part in ops.Split((width,) * 3, 1)(packed)
-    )
-    scaled = net.light(f"{name}.scores", "", ops.Mul(), q, size**-0.5)
-    scores = ops.MatMul()(scaled, ops.Permute((0, 2, 1))(k))
-    weights = net.light(f"{name}.softmax", "Softmax", ops.Softmax(), scores)
-    mixed = net.light(f"{name}.values", "", ops.MatMul(), weights, v)
-    return net.linear(
-        f"{name}.out_proj", ops.Reshape(x.shape)(ops.Permute((1, 0, 2))(mixed)), width
-    )
+    parts = ops.Split((width,) * 3, 1)(packed)
+    if net.fuses_attention:
+        split = ops.Reshape((tokens, batch, heads, size))
+        q, k, v = (ops.Permute((1, 2, 0, 3))(split(part)) for part in parts)
+        mixed = ops.Permute((2, 0, 1, 3))(net.light(name, "", ops.Attention(), q, k, v)[0])
+    else:
+        split = ops.Reshape((tokens, batch * heads, size))
+        q, k, v = (ops.Permute((1, 0, 2))(split(part)) for part in parts)
+        scaled = net.light(f"{name}.scores", "", ops.Mul(), q, size**-0.5)
+        scores = ops.MatMul()(scaled, ops.Permute((0, 2, 1))(k))
+        weights = net.light(f"{name}.softmax", "Softmax", ops.Softmax(), scores)
+        mixed = ops.Permute((1, 0, 2))(net.light(f"{name}.values", "", ops.MatMul(), weights, v))
+    return net.linear(f"{name}.out_proj", ops.Reshape(x.shape)(mixed), width)
 
 
 BUILT_IN: dict[str, Callable[[Layers, Value], Value]] = {
@@ -193,10 +198,14 @@ BUILT_IN: dict[str, Callable[[Layers, Value], Value]] = {
 
 
 def built_in(
-    build: Callable[[Layers, Value], Value], batch: int | None, dtype: str | None, side: int = 224
+    build: Callable[[Layers, Value], Value],
+    batch: int | None,
+    dtype: str | None,
+    side: int = 224,
+    step: bool = True,
 ) -> Model:
     model, batch, dtype = Model(), batch or 1, dtype or "float16"
     images = model.draft.input("input0", TensorSpec((batch, 3, side, side), "float32"))
-    model.results = [build(Layers(model, dtype), images)]
+    model.results = [build(Layers(model, dtype, step), images)]
     model.about = f"batch {batch}, {dtype}"
     return model

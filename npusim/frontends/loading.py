@@ -66,7 +66,7 @@ def load_network(
         raise ArgumentError(f"{option} is only for a network without a step; leave it out")
     if isinstance(source, str) and source.lower() in BUILT_IN:
         source = name = source.lower()
-        model = built_in(BUILT_IN[name], batch, dtype)
+        model = built_in(BUILT_IN[name], batch, dtype, step=step)
     elif path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
         read: Any = partial(read_onnx, step=step) if path.suffix.lower() == ".onnx" else read_table
         model, name, source = read(path, batch, dtype), path.stem, path.absolute()

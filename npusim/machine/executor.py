@@ -8,14 +8,16 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip, buffer_size
-from npusim.isa.code import Code, Kernel, gm_bytes, lifetimes
+from npusim.isa.code import Code, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
-from npusim.isa.instructions import Instruction, SyncAll
+from npusim.isa.instructions import Instruction, Seat
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import NAN_BYTE, Memories
 from npusim.isa.program import Program
 
-from .order import legal_order
+from .order import Interleaving, legal_order, linked_cores
+
+_MOST_SPARE = 4  # sets of buffers that are kept from kernel to kernel
 
 
 def execute(
@@ -28,15 +30,13 @@ def execute(
         gm[name].flags.writeable = False
     outputs = {name for name in program.output_names if name} - program.given
     gm |= {name: _poisoned(program, name) for name in outputs}
-    memories = Memories(chip)
+    spare: list[Memories] = []
     with np.errstate(all="ignore"):  # the hardware overflows in silence
         for kernel, born, dead in lifetimes(program):
             gm |= {name: _poisoned(program, name) for name in born}
-            memories.spaces |= {local: gm[name] for local, name in kernel.tensors.items()}
+            tensors = {local: gm[name] for local, name in kernel.tensors.items()}
             with in_layer(kernel.layer):
-                _run_kernel(kernel, memories, program.lowered, core_done)
-            for local in kernel.tensors:
-                del memories.spaces[local]
+                _Launch(kernel.code, chip, program.lowered, spare).run(tensors, core_done)
             for name in dead:
                 del gm[name]
     return tuple(
@@ -57,33 +57,63 @@ def _recent_stream(code: Code, core: int) -> list[Instruction]:
     return code.stream(core)
 
 
-def _run_kernel(
-    kernel: Kernel, memories: Memories, lowered: bool, core_done: Callable[[], None]
-) -> None:
-    code, chip = kernel.code, memories.chip
-    short = lowered and code.tiles + code.mmads <= 256
-    memories.prepared.clear()
-    buffers = buffers_of(chip, code.unit)
+class _Launch:
+    """Cores run one after another where they can, so that a few sets of buffers serve them all."""
 
-    def run(core: int) -> Iterator[bool]:
-        """Pauses at each sync_all, and lends the buffers to the other cores meanwhile."""
-        for name in buffers:
-            memories.poison(name, buffer_size(chip, name))
-        stream = _recent_stream(code, core) if short else code.stream(core)
-        if not lowered:  # lowering never waits for a flag before it sets it
-            stream = [stream[place] for place in legal_order(stream)[0]]
-        for instruction in stream:
-            instruction.execute(memories)
-            if code.syncs and type(instruction) is SyncAll:
-                own = {name: memories.spaces[name].copy() for name in buffers}
+    def __init__(self, code: Code, chip: Chip, lowered: bool, spare: list[Memories]) -> None:
+        self.code, self.chip, self.lowered, self.spare = code, chip, lowered, spare
+
+    def run(self, tensors: dict[str, Array], core_done: Callable[[], None]) -> None:
+        running: Iterable[Iterator[bool]] = (
+            self._linked(cores, tensors, core_done) for cores in linked_cores(self.code)
+        )
+        while running:
+            running = [cores for cores in running if next(cores, False)]
+        del self.spare[_MOST_SPARE:]
+        for memories in self.spare:
+            memories.prepared.clear()
+
+    def _linked(
+        self, cores: range, tensors: dict[str, Array], core_done: Callable[[], None]
+    ) -> Iterator[bool]:
+        """Pauses at each sync_all."""
+        streams = {core: self._stream(core) for core in cores}
+        own = [self.spare.pop() if self.spare else Memories(self.chip) for _ in cores]
+        before = [dict(memories.spaces) for memories in own]
+        for core, memories in zip(cores, own, strict=True):
+            memories.spaces |= tensors
+            for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
+                memories.poison(name, buffer_size(self.chip, name))
+        if self.code.vectors:
+            for first in range(0, len(cores), 1 + self.code.vectors):
+                _join(*own[first : first + 1 + self.code.vectors])
+        for turn in Interleaving(self.code, streams):
+            if turn is None:
                 yield True
-                for name in buffers:
-                    memories.spaces[name][:] = own[name]
-        core_done()
+                continue
+            core, places = turn
+            memories = own[core - cores.start]
+            for instruction in streams[core][places.start : places.stop]:
+                instruction.execute(memories)
+        for memories, spaces in zip(own, before, strict=True):
+            memories.spaces, memories.partners = spaces, []
+            core_done()
+        self.spare += reversed(own)  # so that each has the same part, and its views, next time
 
-    running: Iterable[Iterator[bool]] = map(run, range(code.cores))
-    while running:
-        running = [core for core in running if next(core, False)]
+    def _stream(self, core: int) -> list[Instruction]:
+        code = self.code
+        if self.lowered:  # lowering never waits for a flag before it sets it
+            short = code.tiles + code.mmads <= 256
+            return _recent_stream(code, core) if short else code.stream(core)
+        stream = code.stream(core)
+        return [stream[place] for place in legal_order(stream)[0]]
+
+
+def _join(cube: Memories, *vectors: Memories) -> None:
+    """The direct paths within a group."""
+    cube.partners, cube.spaces["ub"] = list(vectors), vectors[0].spaces["ub"]
+    for vector in vectors:
+        vector.spaces["l1"] = cube.spaces["l1"]
 
 
 def require_host_memory(program: Program) -> None:

@@ -9,18 +9,30 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import simpy
 
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.dtypes import Array
-from npusim.isa.instructions import PIPES, Cost, Flag, Instruction, SetFlag, SyncAll
+from npusim.isa.instructions import (
+    PIPES,
+    Barrier,
+    Cost,
+    CrossFlag,
+    Flag,
+    Instruction,
+    SetCrossFlag,
+    SetFlag,
+    SyncAll,
+)
 from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 from npusim.isa.stream import Item, Repeat
 
 from .bandwidth import Flow, SharedMemory
 
-_RUN, _WAIT, _SET, _MOVE = range(4)
+# A cross-core wait holds the scalar unit: each other pipe has a gate there, which it opens.
+_RUN, _WAIT, _SET, _MOVE, _CROSS_SET, _CROSS_WAIT, _GATE = range(7)
 Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
 Steps = Iterable[tuple[Step, int]]  # each with the cycle at which it is issued
 Demand = Callable[[Cost], tuple[int, float, float]]  # cycles alone, share of HBM, share of L2
@@ -77,6 +89,9 @@ class Prices:
         if isinstance(instruction, Flag):
             flag = self.flags.setdefault(instruction.key, len(self.flags))
             return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag), 0, cost
+        if isinstance(instruction, CrossFlag):
+            kind = _CROSS_SET if isinstance(instruction, SetCrossFlag) else _CROSS_WAIT
+            return pipe, (kind, (instruction.key, ceil(cost.cycles))), 0, cost
         step = (_MOVE, cost) if cost.tensor else (_RUN, ceil(cost.cycles))
         return pipe, step, round(cost.issues * self.chip.scalar.issue_cycles), cost
 
@@ -112,16 +127,57 @@ class CoreWork:
         """
         pipe_of, issue_of = (np.array([price[i] for price in self.prices], int) for i in (0, 2))
         step_of = [price[1] for price in self.prices].__getitem__
-        for places in np.split(self.places, np.flatnonzero(pipe_of[self.places] == 0)):
+        is_barrier = np.array([isinstance(x, Barrier) for x in self.samples], bool)
+        for places in np.split(self.places, np.flatnonzero(is_barrier[self.places])):
             pipes, issued = pipe_of[places], issue_of[places].cumsum()
-            own = {pipe: pipes == pipe for pipe in range(1, len(PIPES))}
-            steps: dict[int, Steps] = {
-                pipe: zip(map(step_of, places[mine].data), issued[mine].data, strict=True)
-                for pipe, mine in own.items()
-                if mine.any()
-            }
+            gates = (pipes == 0) & ~is_barrier[places]
+            steps: dict[int, Steps] = {}
+            if gates.any():
+                steps[0] = zip(map(step_of, places[gates].data), issued[gates].data, strict=True)
+            for pipe in range(1, len(PIPES)):
+                mine = pipes == pipe
+                if mine.any():
+                    own = zip(map(step_of, places[mine].data), issued[mine].data, strict=True)
+                    steps[pipe] = _gated(own, gates.cumsum()[mine].data) if 0 in steps else own
             meets = places.size and isinstance(self.samples[places[0]], SyncAll)
             yield steps, int(issued.max(initial=0)), step_of(places[0])[1] if meets else None
+
+
+def _gated(steps: Steps, waits_before: Iterable[int]) -> Steps:
+    passed = 0
+    for step, waits in zip(steps, waits_before, strict=True):
+        if waits > passed:
+            passed = waits
+            yield (_GATE, waits - 1), 0
+        yield step
+
+
+class CrossFlags:
+    """When each core of a kernel set each cross-core flag. One core stands for its like."""
+
+    def __init__(self, code: Code, env: simpy.Environment) -> None:
+        self._code, self._env = code, env
+        self._stands_for = {core: group[0] for group in code.groups() for core in group}
+        self._times: dict[tuple[int, object], list[int]] = defaultdict(list)
+        self._waiting: dict[tuple[int, object], list[Callable[[], None]]] = defaultdict(list)
+
+    def set(self, core: int, flag: object, time: int) -> None:
+        self._times[core, flag].append(time)
+        for resume in self._waiting.pop((core, flag), ()):
+            self._env.timeout(0).callbacks.append(lambda _, resume=resume: resume())  # type: ignore[misc]
+
+    def set_at(
+        self, core: int, flag: tuple[str, int], number: int, resume: Callable[[], None]
+    ) -> int | None:
+        """When the last sender set it for that wait. If one has yet to, `resume` is called then."""
+        latest = 0
+        for sender in self._code.senders(core, flag[0]):
+            key = self._stands_for[sender], flag
+            if len(self._times[key]) <= number:
+                self._waiting[key].append(resume)
+                return None
+            latest = max(latest, self._times[key][number])
+        return latest
 
 
 class Meeting:
@@ -141,24 +197,29 @@ class Meeting:
 
 
 class CoreRun:
-    """Plays a CoreWork, standing for `cores` cores on the shared bandwidth."""
+    """Plays a CoreWork, standing for a group of like cores on the shared bandwidth."""
 
     def __init__(
         self,
         work: CoreWork,
-        cores: int,
+        group: Sequence[int],
         memory: SharedMemory,
         demand: Demand,
         meeting: Meeting,
+        cross: CrossFlags,
         record: bool,
     ) -> None:
-        self._meeting = meeting
-        self.work, self.cores, self._memory, self._demand = work, cores, memory, demand
+        self._meeting, self._cross, self.core = meeting, cross, group[0]
+        self.work, self.cores, self._memory, self._demand = work, len(group), memory, demand
+        self._cross_waits: Counter[object] = Counter()
+        # For each cross-core wait of the phase: when it ended, and the scalar unit's origin then.
+        self._gates: list[tuple[int, int]] = []
+        self._at_gates: list[Iterator[None]] = []
         self.end: int | None = None
         self.busy = dict(work.busy)
         # By pipe, the start and end of each step, if they are recorded.
         self.times: list[list[tuple[int, int]]] = [[] for _ in PIPES]
-        self.issuing: list[tuple[int, int]] = []  # the scalar pipe's start and cycles, by phase
+        self.issuing: list[tuple[int, int]] = []  # the start and cycles of each stretch of issuing
         self._record = record
         self._flag_waits = [0] * len(work.flags)
         self._other_waits: Counter[tuple[str, str]] = Counter()
@@ -209,20 +270,47 @@ class CoreRun:
         for pipe, end in self._ends.items():
             self._other_waits[PIPES[pipe], "barrier"] += self._time - end
         self._ends.clear()
+        self._gates = []
+        if self._record and self.issuing:
+            self.times[0].append((self._time, self._time))  # the barrier
         self.issuing.append((self._time, issuing))
         for pipe, own in steps.items():
-            self._pipes[pipe] = self._play(pipe, own, self._time)
+            play = partial(self._play, pipe) if pipe else self._wait_for_others
+            self._pipes[pipe] = play(own, self._time)
         self._ready.extend(self._pipes.values())
+
+    def _resume(self, pipe: Iterator[None]) -> None:
+        self._ready.append(pipe)
+        self._advance()
+
+    def _wait_for_others(self, steps: Steps, origin: int) -> Iterator[None]:
+        """The scalar unit, from one cross-core wait to the next."""
+        resume, now = partial(self._resume, self._pipes[0]), origin
+        for (_, (flag, latency)), issued in steps:
+            number = self._cross_waits[flag]
+            while (at := self._cross.set_at(self.core, flag, number, resume)) is None:
+                yield
+            self._cross_waits[flag] += 1
+            came = origin + issued
+            now = max(came, at + latency)
+            origin += now - came
+            self._other_waits["scalar", "other cores"] += now - came
+            began, cycles = self.issuing.pop()
+            self.issuing += [(began, came - began), (now, cycles - (came - began))]
+            if self._record:
+                self.times[0].append((came, now))
+            self._gates.append((now, origin))
+            self._ready += self._at_gates
+            self._at_gates.clear()
+        self._ends[0] = now
+        del self._pipes[0]
 
     def _play(self, pipe: int, steps: Steps, origin: int) -> Iterator[None]:
         me, now, unissued = self._pipes[pipe], origin, 0
         posted, held, ready, waits = self._set, self._held, self._ready, self._flag_waits
         log = self.times[pipe] if self._record else None
 
-        def resume() -> None:
-            ready.append(me)
-            self._advance()
-
+        resume = partial(self._resume, me)
         for (kind, what), issued in steps:
             start = now
             if kind == _WAIT:
@@ -238,6 +326,16 @@ class CoreRun:
                 if waiter := held[what]:
                     held[what] = None
                     ready.append(waiter)
+            elif kind == _GATE:
+                while len(self._gates) <= what:
+                    self._at_gates.append(me)
+                    yield
+                opened, origin = self._gates[what]
+                self._other_waits[PIPES[pipe], "other cores"] += max(opened - now, 0)
+                now = max(now, opened)
+                continue
+            elif kind == _CROSS_SET:
+                self._cross.set(self.core, what[0], now)
             else:
                 if origin + issued > now:
                     start = origin + issued

@@ -10,7 +10,9 @@ from npusim.isa.memory import Region
 
 Spans = tuple[Array, Array]  # starts and ends
 Cells = slice | Array
-EARLIER = "an earlier core"
+Lane = tuple[int, str]  # a core and one of its pipes
+NOTHING: Spans = (np.zeros(0, int), np.zeros(0, int))
+_EARLIER: Lane = (-1, "")  # stands for all the cores that were walked before
 
 
 def spans(region: Region) -> Spans:
@@ -63,8 +65,8 @@ class Shadow:
         self._cells = {key: self._cover(runs) for key, runs in found.items()}
         self.written = np.zeros(max(len(self.edges) - 1, 0), bool)
         self.written[self._cover(written)] = True
-        # By (kind of access, pipe): the stamp of the last such access to each cell.
-        self._last: dict[tuple[str, str], Array] = {}
+        # By (kind of access, lane): the stamp of the last such access to each cell.
+        self._last: dict[tuple[str, Lane], Array] = {}
 
     def _cover(self, runs: Spans) -> Cells:
         low, high = (np.searchsorted(self.edges, edge) for edge in runs)
@@ -84,27 +86,27 @@ class Shadow:
         return int(self.edges[run[0]]), int(self.edges[run[-1] + 1])
 
     def conflicts(
-        self, cells: Cells, kind: str, pipe: str, finished: Mapping[str, int]
+        self, cells: Cells, kind: str, lane: Lane, finished: Mapping[Lane, int]
     ) -> Iterator[tuple[str, int, tuple[int, int]]]:
         """(kind, stamp, bytes) of earlier accesses that may not have finished by this one."""
-        for (other, other_pipe), stamps in self._last.items():
-            if other_pipe != pipe and (other != kind or kind == "write"):
+        for (other, other_lane), stamps in self._last.items():
+            if other_lane != lane and (other != kind or kind == "write"):
                 latest = int(stamps[cells].max())
-                if latest > finished.get(other_pipe, -1):
+                if latest > finished.get(other_lane, -1):
                     yield other, latest, self.bytes_of(cells, stamps[cells] == latest)
 
-    def record(self, cells: Cells, kind: str, pipe: str, stamp: int) -> None:
-        if (kind, pipe) not in self._last:
-            self._last[kind, pipe] = np.full(len(self.written), -1)
-        self._last[kind, pipe][cells] = stamp
+    def record(self, cells: Cells, kind: str, lane: Lane, stamp: int) -> None:
+        if (kind, lane) not in self._last:
+            self._last[kind, lane] = np.full(len(self.written), -1)
+        self._last[kind, lane][cells] = stamp
         if kind != "read":
             self.written[cells] = True
 
     def next_core(self) -> None:
-        """No flag orders one core against another, so all that came before is unfinished."""
-        merged: dict[tuple[str, str], Array] = {}
+        """No flag orders the next cores against these, so all that came before is unfinished."""
+        merged: dict[tuple[str, Lane], Array] = {}
         for (kind, _), stamps in self._last.items():
-            merged[kind, EARLIER] = np.maximum(stamps, merged.get((kind, EARLIER), -1))
+            merged[kind, _EARLIER] = np.maximum(stamps, merged.get((kind, _EARLIER), -1))
         self._last = merged
 
     def cores_met(self) -> None:

@@ -14,15 +14,15 @@ import simpy
 from npusim.base import limits
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip, launch_cycles, per_cycle
-from npusim.isa.code import Code, lifetimes
+from npusim.isa.code import Code, Kernel, Listing, lifetimes
 from npusim.isa.instructions import PIPES, Cost
-from npusim.isa.program import Program
+from npusim.isa.spec import TensorSpec
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
-from .checker import CheckError
+from .findings import CheckError
 from .l2 import L2, Traffic, hbm_efficiency, miss_rates
-from .pipes import CoreRun, CoreWork, Meeting, Prices
+from .pipes import CoreRun, CoreWork, CrossFlags, Meeting, Prices
 
 # For each tensor: its names in the code, its size, and its bytes in L2.
 Residency = tuple[tuple[tuple[str, ...], int, int], ...]
@@ -32,7 +32,7 @@ _timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]
 )
 
 
-def require_steps(program: Program) -> None:
+def require_steps(program: Listing) -> None:
     for code in (kernel.code for kernel in program.kernels):
         for what, count, most in (
             ("tiles", code.tiles, limits.TILES_PER_CORE),
@@ -46,7 +46,7 @@ def require_steps(program: Program) -> None:
 
 
 def time_program(
-    program: Program, chip: Chip, warm: bool, kernel_done: Callable[[], None]
+    program: Listing, chip: Chip, warm: bool, kernel_done: Callable[[], None]
 ) -> list[KernelResult]:
     sizes = {name: spec.nbytes for name, spec in program.tensors.items()}
     l2 = L2(chip.l2.size)
@@ -75,6 +75,14 @@ def time_program(
     return results
 
 
+def cycles_alone(chip: Chip, kernels: Sequence[Kernel], tensors: Mapping[str, TensorSpec]) -> int:
+    """For lowering, to choose between ways of doing the same work."""
+    used = {name: tensors[name] for kernel in kernels for name in kernel.tensors.values()}
+    listing = Listing(chip, used, (), (), tuple(kernels))
+    require_steps(listing)
+    return sum(result.cycles for result in time_program(listing, chip, False, lambda: None))
+
+
 def _residency(names: Mapping[str, str], sizes: Mapping[str, int], l2: L2) -> Residency:
     aliases = defaultdict(list)
     for local, name in names.items():
@@ -95,7 +103,7 @@ class KernelRun:
     def __init__(self, code: Code, chip: Chip, held: Residency, record: bool = False) -> None:
         self.code, self.chip = code, chip
         self.groups = code.groups()
-        self.launch = round(launch_cycles(chip, code.unit, code.cores))
+        self.launch = round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors)))
         self.prices = Prices(chip)
         self.tensor = {local: names[0] for names, _, _ in held for local in names}
         works = [CoreWork(code, group[0], self.prices) for group in self.groups]
@@ -121,8 +129,9 @@ class KernelRun:
         self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
         self.memory = SharedMemory(simpy.Environment(), record)
         demand, meeting = cache(self._demand), Meeting(len(works))
+        cross = CrossFlags(code, self.memory.env)
         self.runs = [
-            CoreRun(work, len(group), self.memory, demand, meeting, record)
+            CoreRun(work, group, self.memory, demand, meeting, cross, record)
             for group, work in zip(self.groups, works, strict=True)
         ]
         self.memory.env.run()
@@ -147,10 +156,7 @@ class KernelRun:
 
     def summary(self) -> KernelResult:
         code, runs = self.code, self.runs
-        waiting: dict[str, Counter[str]] = defaultdict(Counter)
-        for run in runs:
-            for pipe, causes in run.waiting().items():
-                waiting[pipe].update({cause: n * run.cores for cause, n in causes.items() if n})
+        busy, waiting = self._pipes()
         paths: Counter[str] = Counter()
         for (path, _), nbytes in self.moved.items():
             paths[path] += nbytes
@@ -166,8 +172,8 @@ class KernelRun:
             cycles=cycles,
             time_us=cycles / self.chip.clock_mhz,
             macs=useful if code.macs is None else code.macs,
-            busy={pipe: sum(r.busy[pipe] * r.cores for r in runs) / code.cores for pipe in PIPES},
-            waiting={pipe: _mean(waiting[pipe], code.cores) for pipe in PIPES if waiting[pipe]},
+            busy=busy,
+            waiting=waiting,
             bytes=dict(sorted(paths.items())),
             hbm_bytes=round(self.hbm_read + self.hbm_written),
             l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
@@ -178,6 +184,20 @@ class KernelRun:
             _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
             _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
         )
+
+    def _pipes(self) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """Means over the cores. In a mix kernel, over the kind on which the pipe is busier."""
+        kinds: dict[str, list[CoreRun]] = defaultdict(list)
+        for run in self.runs:
+            kinds[self.code.unit_of(run.core)].append(run)
+        waits = {run: run.waiting() for run in self.runs}
+        busy, waiting = {}, {}
+        for pipe in PIPES:
+            means = [(_mean(runs, lambda run: run.busy)[pipe], runs) for runs in kinds.values()]
+            busy[pipe], runs = max(means, key=lambda mean: mean[0])
+            causes = _mean(runs, lambda run, pipe=pipe: waits[run][pipe])  # type: ignore[misc]
+            waiting[pipe] = {cause: cycles for cause, cycles in sorted(causes.items()) if cycles}
+        return busy, {pipe: causes for pipe, causes in waiting.items() if causes}
 
     def _activity(self) -> dict[tuple[str, str], int]:
         """("bytes", memory) and (pipe, type): what the instructions of all the cores did."""
@@ -203,12 +223,15 @@ class KernelRun:
     def _core_events(self, group: Sequence[int], run: CoreRun) -> CoreEvents:
         stream = self.code.stream(group[0])
         logs = dict(zip(PIPES, map(iter, run.times), strict=True))
-        logs["scalar"] = ((start, start) for start, _ in run.issuing[1:])  # the barriers
         times = [next(logs[instruction.pipe]) for instruction in stream]
         start, end = np.array(times, np.int64).reshape(-1, 2).T + self.launch
         issuing = [(self.launch + at, self.launch + at + n) for at, n in run.issuing if n]
-        return CoreEvents(tuple(group), stream, start, end, issuing)
+        return CoreEvents(tuple(group), self.code.unit_of(group[0]), stream, start, end, issuing)
 
 
-def _mean(totals: Mapping[str, int], cores: int) -> dict[str, float]:
-    return {cause: cycles / cores for cause, cycles in sorted(totals.items())}
+def _mean(runs: Sequence[CoreRun], of: Callable[[CoreRun], Mapping[str, int]]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for run in runs:
+        totals.update({key: cycles * run.cores for key, cycles in of(run).items()})
+    cores = sum(run.cores for run in runs)
+    return {key: cycles / cores for key, cycles in totals.items()}

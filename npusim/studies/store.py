@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import sys
+import uuid
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,17 @@ def simulator_version() -> str:
 def network_digest(network: Network) -> str:
     edges = network.nodes, network.state, network._outputs, network._orders
     described = network.layers, network.fractal, network.fuse, edges
-    return hashlib.sha256(repr(described).encode()).hexdigest()
+    modules = sorted({type(node.op).__module__ for node in network.nodes})
+    sources = (_source(name) for name in modules if not name.startswith("npusim."))
+    return hashlib.sha256("".join([repr(described), *sources]).encode()).hexdigest()
+
+
+def _source(module: str) -> str:
+    """Of a user's ops, so that an edited kernel is timed again. One from a notebook always is."""
+    try:
+        return Path(sys.modules[module].__file__ or "").read_bytes().hex()
+    except (KeyError, AttributeError, OSError):
+        return uuid.uuid4().hex
 
 
 def point_key(network: str, chip: Chip, l2: str) -> str:

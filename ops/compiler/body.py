@@ -7,6 +7,7 @@ from npusim.isa.core import Core
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Gather, Instruction, Scatter, Vdup, Vtranspose
 from npusim.isa.instructions.vector import MAX_REPEATS
+from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
@@ -78,7 +79,7 @@ class Body:
         rest = [loop for loop in loops if loop is not picked and loop is not shared]
         kind: type = Scatter if stored else Gather
         for to, at, chooser in turns(rest, 3):
-            core.emit(
+            core.stream += within_limits(
                 kind(
                     dst=ends[0] + to,
                     src=ends[1] + at,
@@ -104,7 +105,7 @@ class Body:
             at = [address(value) for value in (action.dst, *action.args)]
             scratch = [address(value) for value in action.scratch]
             found += getattr(self, f"_{action.op}", self._arithmetic)(action, at, scratch)
-        return found
+        return all_within_limits(found)
 
     def _blocks(self, form: Form, *others: Form) -> int:
         """The blocks of a row to work on: with its padding, if that lets rows join into one run."""

@@ -3,7 +3,9 @@
 Arithmetic is done in float32, or in int32 if no float takes part. `to` rounds to a stored type.
 """
 
+import builtins
 from collections.abc import Callable, Sequence
+from itertools import count
 from math import inf, prod
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -16,6 +18,7 @@ from .access import Access
 
 Like: TypeAlias = "Expr | float"
 Axes = int | Sequence[int] | None
+BIRTHS = count()  # numbers the nodes as they are made, which is a tile kernel's program order
 _WITH_SCALAR = ("add", "mul", "max", "min")
 _IDENTITIES: dict[str, dict[str, float]] = {
     "float32": {"sum": 0.0, "max": -inf, "min": inf},
@@ -28,7 +31,7 @@ class Expr:
 
     __array_ufunc__ = None  # NumPy leaves `array * expr` to us
 
-    __slots__ = ("args", "detail", "dtype", "op", "shape")
+    __slots__ = ("args", "born", "detail", "dtype", "op", "shape")
 
     def __init__(
         self, op: str, args: tuple["Expr", ...], shape: Sizes, dtype: str, detail: Any = None
@@ -38,6 +41,10 @@ class Expr:
         self.shape = shape
         self.dtype = dtype
         self.detail = detail
+        self.born = next(BIRTHS)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} expression of shape {self.shape}>"
 
     @property
     def rank(self) -> int:
@@ -165,19 +172,18 @@ class Expr:
     def __bool__(self) -> bool:
         raise ArgumentError("an expression has no value until it runs; use where(...), not if")
 
-    def sum(self, axes: Axes = None) -> "Expr":
-        """Over `axes`, or over all. They stay, with size 1."""
-        return self._reduce("sum", axes)
+    def sum(self, axis: Axes = None) -> "Expr":
+        """Over an axis, several, or all. They stay, with size 1."""
+        return self._reduce("sum", axis)
 
-    def max(self, axes: Axes = None) -> "Expr":
-        return self._reduce("max", axes)
+    def max(self, axis: Axes = None) -> "Expr":
+        return self._reduce("max", axis)
 
-    def min(self, axes: Axes = None) -> "Expr":
-        return self._reduce("min", axes)
+    def min(self, axis: Axes = None) -> "Expr":
+        return self._reduce("min", axis)
 
-    def mean(self, axes: Axes = None) -> "Expr":
-        count = self.count(axes)
-        return self.to("float32").sum(axes) / count
+    def mean(self, axis: Axes = None) -> "Expr":
+        return self.to("float32").sum(axis) / self.count(axis)
 
     def count(self, axes: Axes = None) -> int:
         return prod(self.shape[axis] for axis in self._axes(axes))
@@ -185,7 +191,7 @@ class Expr:
     def _axes(self, axes: Axes) -> Sizes:
         given = range(self.rank) if axes is None else (axes,) if isinstance(axes, int) else axes
         if self.rank and not all(-self.rank <= axis < self.rank for axis in given):
-            raise ArgumentError(f"axes is {axes}, but shape {self.shape} has {self.rank} axes")
+            raise ArgumentError(f"axis is {axes}, but shape {self.shape} has {self.rank} axes")
         return tuple(sorted(axis % self.rank for axis in given)) if self.rank else ()
 
     def _reduce(self, op: str, axes: Axes) -> "Expr":
@@ -231,6 +237,24 @@ class Expr:
     def _view(self, shape: Sequence[int], change: Callable[[Access], Access | None]) -> "Expr":
         """Only what is in GM can be seen another way, so anything else is stored first."""
         return Expr("view", (self,), tuple(shape), self.dtype, change)
+
+    def __getitem__(self, rows: Any) -> "Expr":
+        """Some rows of a tile kernel's matmul, whose whole result may be too large for UB."""
+        if self.op == "cast" and self.args[0].op == "matmul":
+            return self.args[0][rows].to(self.dtype)
+        sliced = isinstance(rows, range | builtins.slice) and rows.step in (1, None)
+        part = range(self.shape[0])[rows.start : rows.stop] if sliced and self.shape else None
+        if self.op != "matmul" or not part:
+            raise ArgumentError(
+                f"{self} is indexed with {shown(rows)}, but only a matmul's result can be, by a "
+                "range of its rows; slice the tensor before it is loaded"
+            )
+        whole = len(part) == self.shape[0]
+        return (
+            self if whole else Expr("rows", (self,), (len(part), self.shape[1]), self.dtype, part)
+        )
+
+    __iter__ = None
 
     def take(self, axis: int, index: "Expr") -> "Expr":
         """The elements at `index` along an axis. The index has the same rank, and broadcasts."""
@@ -322,3 +346,13 @@ def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:
 def rounded(x: Expr, rounding: str) -> Expr:
     """To a whole number: "nearest", "floor", "ceil" or "trunc"."""
     return Expr("cast", (x.wide(),), x.shape, "float32", rounding) if x.is_float else x
+
+
+def nodes_of(*exprs: Expr) -> set[Expr]:
+    seen, waiting = set(exprs), list(exprs)
+    while waiting:
+        for arg in waiting.pop().args:
+            if arg not in seen:
+                seen.add(arg)
+                waiting.append(arg)
+    return seen

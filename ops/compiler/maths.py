@@ -113,6 +113,11 @@ def normal_cdf(x: Expr) -> Expr:
     return where(x < 0, tail, 1.0 - tail)
 
 
+def gelu(x: Expr) -> Expr:
+    """x Φ(x), to the precision of x's type."""
+    return x / normal_odds(x) if SIZES[x.dtype] < 4 else x * normal_cdf(x)
+
+
 def _sine(x: Expr, turns: Expr, whole: Expr) -> Expr:
     """sin(x - turns·π), with the sign turned for an odd `whole`."""
     for part in _PI:

@@ -1,11 +1,13 @@
-"""Several vector kernels as the sections of one, such as the parts of a concatenation."""
+"""Several kernels as the sections of one, such as the parts of a concatenation."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 
+from npusim.isa.chip import vectors_per_cube
 from npusim.isa.code import Code, Kernel
 from npusim.isa.instructions import Barrier, SyncAll
+from npusim.isa.spec import round_up
 from npusim.isa.stream import Item, prefixed, unrolled
 
 from ..loops import like_cores
@@ -21,16 +23,23 @@ def one_kernel(lowering: Lowering, name: str) -> Iterator[None]:
     sections = [kernel for kernel in launched if kernel.name == name]
     if len(sections) > 1:
         lowering.kernels[first:] = [kernel for kernel in launched if kernel.name != name]
-        code = _joined(name, tuple(kernel.code for kernel in sections), False)
+        code = _side_by_side(name, tuple(kernel.code for kernel in sections))
         lowering.launch_on(code, _tensors(sections))
 
 
-def join_in_turn(lowering: Lowering, first: int) -> None:
-    """Make the kernels from number `first` on one, whose cores meet between the sections."""
-    sections = lowering.kernels[first:]
-    del lowering.kernels[first:]
-    code = _joined(sections[0].name, tuple(kernel.code for kernel in sections), True)
-    lowering.launch_on(code, _tensors(sections))
+def join_in_turn(lowering: Lowering, first: int, main: int = 0) -> None:
+    """Make the kernels from number `first` on one, whose cores meet between the sections.
+
+    Only section number `main` may use the cube. It gives the kernel its name and its tiling.
+    """
+    sections, chip = lowering.kernels[first:], lowering.chip
+    codes = tuple(kernel.code for kernel in sections)
+    mixes = codes[main].unit != "vector" and "coupled" not in chip.features
+    vectors = (codes[main].vectors or vectors_per_cube(chip)) if mixes else 0
+    code = _in_turn(codes, main, vectors)
+    if all(len(code.cores_of(unit)) <= getattr(chip, unit).cores for unit in ("cube", "vector")):
+        del lowering.kernels[first:]
+        lowering.launch_on(code, _tensors(sections))
 
 
 def _tensors(sections: Sequence[Kernel]) -> dict[str, str]:
@@ -41,30 +50,34 @@ def _tensors(sections: Sequence[Kernel]) -> dict[str, str]:
     }
 
 
+def _items(code: Code, core: int, number: int) -> list[Item]:
+    return prefixed((code.looped or code.stream)(core), f"s{number}.")
+
+
+def _kinds(code: Code) -> dict[int, int]:
+    return {core: group[0] for group in code.groups() for core in group}
+
+
 @lru_cache(maxsize=512)
-def _joined(name: str, codes: tuple[Code, ...], meet: bool) -> Code:
+def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
     cores, start = max(code.cores for code in codes), 0
     work: list[list[tuple[int, int]]] = [[] for _ in range(cores)]  # (section, its core)
     for number, code in enumerate(codes):
         for core in range(code.cores):
             work[(start + core) % cores].append((number, core))
-        start += 0 if meet else code.cores
+        start += code.cores
 
     def looped(core: int) -> list[Item]:
         items: list[Item] = []
-        own = dict(work[core])
-        for number, code in enumerate(codes):
-            if meet and number:
-                items.append(SyncAll())
-            elif items and number in own:  # the next section takes over UB and the flags
+        for number, own in work[core]:
+            if items:  # the next section takes over UB and the flags
                 items.append(Barrier())
-            if number in own:
-                items += prefixed((code.looped or code.stream)(own[number]), f"s{number}.")
+            items += _items(codes[number], own, number)
         return items
 
     @cache
     def groups() -> list[list[int]]:
-        kinds = [{c: group[0] for group in code.groups() for c in group} for code in codes]
+        kinds = list(map(_kinds, codes))
         return like_cores(tuple((n, kinds[n][own]) for n, own in mine) for mine in work)
 
     return Code(
@@ -73,8 +86,52 @@ def _joined(name: str, codes: tuple[Code, ...], meet: bool) -> Code:
         cores,
         stream=lambda core: unrolled(looped(core)),
         groups=groups,
-        tiling={**(codes[0].tiling if meet else {}), "sections": len(codes)},
-        syncs=meet,
+        tiling={"sections": len(codes)},
         tiles=max(sum(codes[number].tiles for number, _ in mine) for mine in work),
         looped=looped,
+    )
+
+
+@lru_cache(maxsize=128)
+def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
+    """With `vectors`, a mix kernel that has so many in a group."""
+    size = 1 + vectors
+
+    def seat(code: Code, core: int) -> int:
+        if not vectors or code.vectors:
+            return core
+        return core * size if code.unit == "cube" else core // vectors * size + 1 + core % vectors
+
+    seats = [{seat(code, core): core for core in range(code.cores)} for code in codes]
+    cores = round_up(max(map(max, seats)) + 1, size)
+
+    def looped(core: int) -> list[Item]:
+        items: list[Item] = []
+        for number, (code, own) in enumerate(zip(codes, seats, strict=True)):
+            items += [SyncAll()] * bool(number)
+            items += _items(code, own[core], number) if core in own else [SyncAll()] * code.meetings
+        return items
+
+    @cache
+    def groups() -> list[list[int]]:
+        kinds = list(zip(map(_kinds, codes), seats, strict=True))
+        return like_cores(
+            (core % size == 0, *(kind[own[core]] if core in own else None for kind, own in kinds))
+            for core in range(cores)
+        )
+
+    return Code(
+        codes[main].name,
+        "mix" if vectors else codes[main].unit,
+        cores,
+        stream=lambda core: unrolled(looped(core)),
+        groups=groups,
+        macs=codes[main].macs,
+        tiling={**codes[main].tiling} if main else {**codes[0].tiling, "sections": len(codes)},
+        tiles=sum(code.tiles for code in codes),
+        mmads=codes[main].mmads,
+        looped=looped,
+        syncs=True,
+        meetings=len(codes) - 1 + sum(code.meetings for code in codes),
+        vectors=vectors,
     )

@@ -5,6 +5,7 @@ from math import inf
 
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import CUBE_SIZES
+from npusim.isa.limits import MAX_SIDE
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..loops import DoesNotFit, balanced
@@ -15,6 +16,8 @@ from .plan import Plan, Wishes, staged_bytes
 
 def fits_l0(chip: Chip, m: int, n: int) -> bool:
     m, n = round_up(m, N0), round_up(n, N0)
+    if max(m, n) > MAX_SIDE:
+        return False
     return m * n * 4 <= chip.l0c.size and m * BLOCK <= chip.l0a.size and n * BLOCK <= chip.l0b.size
 
 
@@ -54,6 +57,7 @@ def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, wishes: Wishes) -> Plan | None:
     blocks = min(max(room // 2, 1), ceil_div(gemm.length, gemm.unit) * gemm.unit_blocks)
     if wishes.k:
         blocks = min(room, max(wishes.k * CUBE_SIZES[dtype] // BLOCK, 1))
+    blocks = min(blocks, MAX_SIDE * CUBE_SIZES[dtype] // BLOCK)
     return Plan(gemm, blocks, min(room // blocks, 2), min(chip.l0c.size // (m * n * 4), 2))
 
 

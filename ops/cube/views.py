@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Dn2Nz, Fixpipe, Nd2Nz, Vdrain
+from npusim.isa.instructions.vector import MAX_REPEATS
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div, packing, round_up
 
@@ -143,7 +144,10 @@ def _pick(
     inner = next((loop for loop in rest if gm_side is None or loop[gm_side] == size), ONCE)
     if inner in rest:
         rest.remove(inner)
-    return inner, rest[0] if rest else ONCE, rest[1:]
+    outer = next((loop for loop in rest if loop[0] <= MAX_REPEATS), ONCE)
+    if outer in rest:
+        rest.remove(outer)
+    return inner, outer, rest
 
 
 class Activation(View):

@@ -177,11 +177,3 @@ def infer(op: Op, specs: Sequence[Any]) -> Sequence[TensorSpec | None]:
 
 def logical(spec: TensorSpec) -> TensorSpec:
     return TensorSpec(logical_shape(spec), spec.dtype)
-
-
-def output_names(op: Op, count: int) -> list[str]:
-    """If an op gives more outputs than it names, the last name is numbered."""
-    if count == len(op.outputs):
-        return list(op.outputs)
-    *fixed, last = op.outputs
-    return [*fixed, *(f"{last}{number}" for number in range(count))][:count]

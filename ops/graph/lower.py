@@ -5,9 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, in_layer, shown
-from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
-from npusim.isa.chipfile import load_chip
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 
@@ -15,12 +13,14 @@ from .. import steps
 from ..compiler.access import has_strides
 from ..compiler.partition import Target, read, write
 from ..cube.plan import read_wishes
-from ..lowering import Lowering
-from ..op import Op, defines, input_names, input_specs
+from ..lowering import Lowering, Stopwatch
+from ..op import Op, defines, input_names, input_specs, output_names
 from ..strides import ordered_strides
 from ..tensor import Tensor
+from ..tile_op import TileOp
 from ..vector_op import VectorOp
-from .draft import Draft, Node, logical, output_names
+from .draft import Draft, Node, logical
+from .epilogues import join_epilogues
 from .fusion import fuse
 from .layouts import fractal_weights, handed
 from .network import Network, draft_of
@@ -35,26 +35,28 @@ class Lowered(NamedTuple):
     state: Mapping[str, Tensor]
 
 
-def lower(
+def lower_op(
     op: Op,
-    *specs: TensorSpec,
-    chip: PathLike | Chip = "ascend910b2",
-    route: str | None = None,
-    tiling: object = None,
+    specs: Sequence[Any],
+    chip: Chip,
+    route: str | None,
+    tiling: object,
+    stopwatch: Stopwatch,
 ) -> Program:
-    """The program that computes `op` on `chip` for inputs of these specs.
-
-    `route` forces a named route of a convolution's backward. `tiling` bounds the tiles of the cube
-    kernels, with any of the keys m, n, k, k_l1, resident, split_k and cores.
-    """
     specs = input_specs(op, specs)
     if route is not None and not op._routed:
         raise ArgumentError(f"route is {shown(route)}, but {type(op).__name__} has no routes")
-    lowering = Lowering(load_chip(chip), route, read_wishes(tiling))
+    lowering = Lowering(chip, stopwatch)
+    lowering.route, lowering.tuned = route, isinstance(tiling, str) and tiling.lower() == "tuned"
+    if tiling is not None and not lowering.tuned:
+        if isinstance(op, TileOp):
+            lowering.sizes = op.read_tiling(tiling)
+        else:
+            lowering.wishes = read_wishes(tiling)
     names = input_names(op, len(specs))
     given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
     results = _lower_alone(lowering, op, [given.get(name) for name in names])
-    if tiling and not any(kernel.code.unit == "cube" for kernel in lowering.kernels):
+    if any(lowering.wishes) and not any(k.code.unit == "cube" for k in lowering.kernels):
         raise ArgumentError(
             f"tiling is {shown(tiling)}, but {type(op).__name__} runs no cube kernel here"
         )
@@ -100,9 +102,12 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
     return whole
 
 
-def lower_network(network: Network, chip: Chip) -> Lowered:
+def lower_network(network: Network, chip: Chip, stopwatch: Stopwatch) -> Lowered:
     fractal = network.fractal and "plain_layouts" not in chip.features
-    lowering, draft = Lowering(chip, fractal=fractal, fuse=network.fuse), draft_of(network)
+    lowering, draft = (
+        Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse),
+        draft_of(network),
+    )
     lowering.refuses_early = False
     draft.expand()
     draft.prune()
@@ -125,6 +130,8 @@ def lower_network(network: Network, chip: Chip) -> Lowered:
         for own in (draft.outputs, draft.state)
     )
     new = outputs | state
+    if network.fuse:
+        join_epilogues(lowering, {tensor.name for tensor in new.values()})
     program = Program(
         chip,
         lowering.tensors,

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, in_layer, shown
@@ -11,10 +11,11 @@ from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
-from ..op import Op, input_specs
+from ..op import Op, input_specs, output_names
 from ..operators.special import Skipped
 from ..strides import Sizes
-from .draft import Draft, Node, infer, output_names
+from .draft import Draft, Node, infer
+from .replacing import Replacements, replace_ops
 from .saving import save
 
 
@@ -118,12 +119,36 @@ class Network:
             for node in self.nodes
         )
 
+    def replace(self, replacements: Replacements) -> "Network":
+        """A copy in which other ops stand in, such as `{ops.Softmax: MySoftmax()}`.
+
+        A key is a class or a kernel's name. A value may also be a function, which is given each
+        such op and gives what stands in for it, or None to keep it.
+        """
+        draft = draft_of(self)
+        replace_ops(draft, replacements)
+        network = network_of(draft, self.name, self.fractal, self.fuse)
+        reload = self._reload and partial(_reloaded, self._reload, replacements)
+        vars(network).update(_advice=self._advice, _reload=reload)
+        return network
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A sweep's worker never reloads, and could not be sent a user's lambda."""
+        replaced = isinstance(self._reload, partial) and self._reload.func is _reloaded
+        return vars(self) | ({"_reload": None} if replaced else {})
+
     def save(self, path: PathLike) -> None:
         """As JSON, which `load_network` reads."""
         save(draft_of(self), self.name, self.fractal, self.fuse, path)
 
     def __repr__(self) -> str:
         return f"<Network {self.name}: {len(self.nodes)} ops>"
+
+
+def _reloaded(
+    reload: Callable[..., Network], replacements: Replacements, **changes: Any
+) -> Network:
+    return reload(**changes).replace(replacements)
 
 
 def _lacking(nodes: Iterable[Node]) -> list[Node]:

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from npusim.isa.dtypes import SIZES
-
 from ..arguments import choice, number
 from ..compiler import maths
 from ..compiler.expr import Expr, where
@@ -98,7 +96,7 @@ class Gelu(Function):
     def formula(self, x: Expr) -> Expr:
         if self.approximate == "tanh":
             return x / _tanh_odds(x)
-        return x / maths.normal_odds(x) if SIZES[x.dtype] < 4 else x * maths.normal_cdf(x)
+        return maths.gelu(x)
 
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
         if self.approximate == "none":

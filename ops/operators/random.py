@@ -19,7 +19,7 @@ _BITS = 24  # that a float32 holds exactly
 _FIRST, _SECOND, _GOLDEN = (n - 2**32 for n in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9))
 
 
-def _mixed(x: Expr) -> Expr:
+def mixed(x: Expr) -> Expr:
     for shift, multiplier in ((16, _FIRST), (13, _SECOND)):
         x = (x ^ (x >> shift & (1 << 32 - shift) - 1)) * multiplier
     return x  # its high bits depend on every bit that came in
@@ -28,8 +28,8 @@ def _mixed(x: Expr) -> Expr:
 def _uniform(count: int, seed: int) -> Expr:
     """A grid of at least `count` numbers in [0, 1)."""
     rows, row = maths.ramps(count)
-    keys = _mixed(_mixed(rows + 1) + seed % 2**31)
-    bits = _mixed(keys + row * _GOLDEN) >> 32 - _BITS
+    keys = mixed(mixed(rows + 1) + seed % 2**31)
+    bits = mixed(keys + row * _GOLDEN) >> 32 - _BITS
     return bits.to("float32") * 2.0**-_BITS + 0.5
 
 

@@ -13,8 +13,10 @@ from typing import NamedTuple
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core
-from npusim.isa.instructions import Vdup, Veq, Vmax, Vmul
+from npusim.isa.dtypes import SIZES
+from npusim.isa.instructions import Vcast, Vdup, Veq, Vmax, Vmul
 from npusim.isa.instructions.arithmetic import Binary, Vsub
+from npusim.isa.limits import vector_types
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
@@ -51,22 +53,12 @@ def grid(
     patch: Patch,
     row: int,
     col: int,
+    nbytes: int,
     steps: Sequence[int] = (1, 1),
-    nbytes: int = BLOCK,
 ) -> Grid:
     """Every `steps`th pixel of a patch, from (row, col)."""
     first = (row - patch.rows.start) * len(patch.cols) + col - patch.cols.start
     return Grid(pixels + first * nbytes, steps[1] * nbytes, steps[0] * len(patch.cols) * nbytes)
-
-
-def apply(
-    core: Core, kind: type[Binary], dtype: str, part: Patch, dst: Grid, a: Grid, b: Grid
-) -> None:
-    rows, cols = len(part.rows), len(part.cols)
-    across, down = (dst.across, a.across, b.across), (dst.down, a.down, b.down)
-    if all(step == cols * stride for stride, step in zip(across, down, strict=True)):
-        rows, cols = 1, rows * cols
-    core.emit(kind(dst.start, a.start, b.start, dtype, cols, rows, *across, *down))
 
 
 def mask_rows(axes: Sequence[PoolAxis], part: Patch, tap: Sequence[int]) -> Address:
@@ -85,6 +77,10 @@ class PoolKernel(TiledKernel):
         self, chip: Chip, image: Planes, axes: tuple[PoolAxis, PoolAxis], extents: Sequence[int]
     ) -> None:
         self.chip, self.axes, self.extents = chip, axes, extents
+        self.dtype = image.spec.dtype
+        self.computed = self.dtype if self.dtype in vector_types(chip) else "float32"
+        self.widens = self.computed != self.dtype
+        self.pixel = image.c0 * SIZES[self.computed]  # its bytes, as it is computed
         (down, across), (height, width) = axes, extents
         touched = image.count * prod(axis.out * axis.kernel for axis in axes) * BLOCK
         self.cores = worthwhile_cores(
@@ -100,6 +96,30 @@ class PoolKernel(TiledKernel):
     def _footprint(self, tile: Sequence[int], depth: int) -> int:
         """The bytes of UB that a tile takes. `__init__` calls it, so set what it needs first."""
         raise NotImplementedError
+
+    def _apply(
+        self, core: Core, kind: type[Binary], dtype: str, part: Patch, *operands: Grid
+    ) -> None:
+        """dst = a `kind` b on each pixel of `part`."""
+        rows, cols = len(part.rows), len(part.cols)
+        starts, across, down = zip(*operands, strict=True)
+        if all(step == cols * stride for stride, step in zip(across, down, strict=True)):
+            rows, cols = 1, rows * cols
+        for block in range(0, BLOCK * SIZES[dtype] // SIZES[self.dtype], BLOCK):
+            dst, a, b = (start + block for start in starts)
+            core.emit(kind(dst, a, b, dtype, cols, rows, *across, *down))
+
+    def _widened(self, core: Core, pixels: Address, wide: Address, patch: Patch) -> Address:
+        """Where the pixels are in the type that is computed in."""
+        if self.widens:
+            core.emit(Vcast(wide, pixels, self.computed, self.dtype, self._elements(patch)))
+        return wide if self.widens else pixels
+
+    def _elements(self, patch: Patch) -> int:
+        return patch.pixels * BLOCK // SIZES[self.dtype]
+
+    def _wide_bytes(self, rows: int, cols: int) -> int:
+        return rows * cols * self.pixel * self.widens
 
     def _patch(self, plane: int, *place: int) -> Patch:
         rows, cols = map(chunk, self.extents, self.tile, place)
@@ -136,7 +156,9 @@ class _MaxPool(PoolKernel):
             depth * queued
             + self.x.scratch_bytes(*reach)
             + self.y.scratch_bytes(*tile[:2])
-            + windows
+            + tile[0] * tile[1] * self.pixel
+            + self._wide_bytes(*reach)
+            + 2 * self._wide_bytes(*tile[:2])
         )
 
     def signature(self, *place: int) -> Hashable:
@@ -175,11 +197,11 @@ class _MaxPool(PoolKernel):
             yield (
                 tap,
                 Patch(tile.plane, rows, cols),
-                grid(pixels, reach, *first, (down.stride, across.stride)),
+                grid(pixels, reach, *first, self.pixel, (down.stride, across.stride)),
             )
 
     def start(self, core: Core) -> Callable[..., None]:
-        x, y, dtype, reach = self.x, self.y, self.x.spec.dtype, self._reach(self.tile)
+        x, y, dtype, reach = self.x, self.y, self.computed, self._reach(self.tile)
         windows = self.tile[0] * self.tile[1] * BLOCK
         loads = core.queue("ub", x.buffer_bytes(*reach), "mte2", "vector", self.depth)
         results = core.queue("ub", y.buffer_bytes(*self.tile[:2]), "vector", "mte3", self.depth)
@@ -188,52 +210,61 @@ class _MaxPool(PoolKernel):
             core.alloc("ub", x.scratch_bytes(*reach)),
             core.alloc("ub", y.scratch_bytes(*self.tile[:2])),
         )
-        unclaimed = core.alloc("ub", windows)  # 1 until a tap has taken the window's maximum
+        # 1 until a tap has taken the window's maximum.
+        unclaimed = core.alloc("ub", self.tile[0] * self.tile[1] * self.pixel)
+        wide_x = core.alloc("ub", self._wide_bytes(*reach))
+        wide_y = core.alloc("ub", self._wide_bytes(*self.tile[:2]))
+        wide_mask = core.alloc("ub", self._wide_bytes(*self.tile[:2]))
 
         def load(patch: Patch) -> Address:
             if loads.pushed > loads.freed:
                 loads.free()
             with loads.write() as buffer:
                 x.load(core, buffer, patch)
-            return x.pixels_of(core, loads.pop(), x_scratch, patch)
+            return self._widened(
+                core, x.pixels_of(core, loads.pop(), x_scratch, patch), wide_x, patch
+            )
+
+        def narrow(dst: Address, wide: Address, tile: Patch) -> None:
+            if self.widens:
+                core.emit(Vcast(dst, wide, self.dtype, dtype, self._elements(tile)))
 
         def write_mask(
             tile: Patch, tap: Sequence[int], part: Patch, values: Grid, maxima: Address
         ) -> None:
-            with masks.write() as mask:
+            blocks = tile.pixels * self.pixel // BLOCK
+            with masks.write() as buffer:
+                mask = wide_mask if self.widens else buffer
                 if part.pixels < tile.pixels:
-                    core.emit(Vdup(mask, 0.0, dtype, tile.pixels))
+                    core.emit(Vdup(mask, 0.0, dtype, blocks))
                 if part.pixels:
-                    corner = part.rows.start, part.cols.start
-                    apply(
-                        core,
-                        Veq,
-                        dtype,
-                        part,
-                        grid(mask, tile, *corner),
-                        values,
-                        grid(maxima, tile, *corner),
-                    )
-                    core.emit(Vmul(mask, mask, unclaimed, dtype, tile.pixels))
-                    core.emit(Vsub(unclaimed, unclaimed, mask, dtype, tile.pixels))
-            with masks.read() as mask:
+                    corner = part.rows.start, part.cols.start, self.pixel
+                    equal, largest = grid(mask, tile, *corner), grid(maxima, tile, *corner)
+                    self._apply(core, Veq, dtype, part, equal, values, largest)
+                    core.emit(Vmul(mask, mask, unclaimed, dtype, blocks))
+                    core.emit(Vsub(unclaimed, unclaimed, mask, dtype, blocks))
+                narrow(buffer, mask, tile)
+            with masks.read() as buffer:
                 row = len(tile.cols) * BLOCK
                 loops = ((len(tile.rows), self.axes[1].out * BLOCK, row),)
-                strided_copy(core, mask_rows(self.axes, tile, tap), mask, row, loops)
+                strided_copy(core, mask_rows(self.axes, tile, tap), buffer, row, loops)
 
         def emit(*place: int) -> None:
             tile = self._patch(*place)
-            parts, pixels = self._parts(tile), x_scratch
+            parts, pixels, blocks = self._parts(tile), x_scratch, tile.pixels * self.pixel // BLOCK
             with results.write() as buffer:
-                maxima = y.pixels_for(buffer, y_scratch)
-                core.emit(Vdup(maxima, -inf, dtype, tile.pixels))
-                core.emit(Vdup(unclaimed, 1.0, dtype, tile.pixels))
+                maxima = wide_y if self.widens else y.pixels_for(buffer, y_scratch)
+                core.emit(Vdup(maxima, -inf, dtype, blocks))
+                core.emit(Vdup(unclaimed, 1.0, dtype, blocks))
                 for patch, taps in parts:
                     pixels = load(patch) if patch.pixels else pixels
                     for _, part, values in self._taps(tile, patch, taps, pixels):
                         if part.pixels:
-                            so_far = grid(maxima, tile, part.rows.start, part.cols.start)
-                            apply(core, Vmax, dtype, part, so_far, so_far, values)
+                            so_far = grid(
+                                maxima, tile, part.rows.start, part.cols.start, self.pixel
+                            )
+                            self._apply(core, Vmax, dtype, part, so_far, so_far, values)
+                narrow(y.pixels_for(buffer, y_scratch), maxima, tile)
                 y.settle(core, buffer, y_scratch, tile)
             with results.read() as buffer:
                 y.store(core, buffer, tile)

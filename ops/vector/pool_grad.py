@@ -13,7 +13,7 @@ from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
 from ..loops import chunks, strided_copy
 from .planes import Patch, Planes
-from .pool import Grid, PoolAxis, PoolKernel, apply, grid, mask_rows
+from .pool import Grid, PoolAxis, PoolKernel, grid, mask_rows
 
 Tap = tuple[Sequence[int], Patch]  # a tap, and the windows in which it falls on the tile
 
@@ -38,7 +38,7 @@ class _MaxPoolGrad(PoolKernel):
         masked: bool,
     ) -> None:
         self.name = "MaxPoolGradWithMask" if masked else "MaxPoolGrad"
-        self.masked, self.dtype = masked, dx.dtype
+        self.masked = masked
         self.dx, self.x, self.dy, self.y = (
             Planes("dx", dx),
             Planes("x", dx),
@@ -48,6 +48,11 @@ class _MaxPoolGrad(PoolKernel):
         self.adds = any(axis.kernel > axis.stride for axis in axes)
         self.widening = 4 // dx.itemsize  # sums are kept in float32
         super().__init__(chip, self.dx, axes, [axis.size for axis in axes])
+
+    @property
+    def _sums(self) -> bool:
+        """Whether dx is summed in float32, or each term goes straight into it."""
+        return self.adds or self.widens
 
     def _sizes(self, tile: Sequence[int]) -> tuple[list[int], dict[str, int]]:
         """The bytes of the three queues (dx, dy with y, and x or the mask), and of the scratch."""
@@ -60,12 +65,15 @@ class _MaxPoolGrad(PoolKernel):
         scratch = {"dx": self.dx.scratch_bytes(*tile[:2]), "dy": self.dy.scratch_bytes(*reach)}
         if not self.masked:
             scratch |= {"x": scratch["dx"], "y": scratch["dy"]}
-        if self.adds:
+        if self._sums:
             scratch |= {
-                "term": one_tap,
+                "term": one_tap * self.pixel // BLOCK,
                 "wide": one_tap * self.widening,
                 "sum": tile[0] * tile[1] * BLOCK * self.widening,
             }
+        scratch["wide dy"] = self._wide_bytes(*reach)
+        scratch["wide y"] = 0 if self.masked else self._wide_bytes(*reach)
+        scratch["wide x"] = 0 if self.masked else self._wide_bytes(*tile[:2])
         return [big, small, one_tap] if self.masked else [big, 2 * small, big], scratch
 
     def _footprint(self, tile: Sequence[int], depth: int) -> int:
@@ -100,35 +108,31 @@ class _MaxPoolGrad(PoolKernel):
                 ]
                 yield Patch(tile.plane, high, wide), taps
 
-    def _under(self, pixels: Address, tile: Patch, tap: Tap, nbytes: int = BLOCK) -> Grid:
+    def _under(self, pixels: Address, tile: Patch, tap: Tap, nbytes: int) -> Grid:
         """The pixels of the tile on which a tap falls."""
         (down, across), ((i, j), part) = self.axes, tap
         first = down.pixel(part.rows.start, i), across.pixel(part.cols.start, j)
-        return grid(pixels, tile, *first, (down.stride, across.stride), nbytes)
+        return grid(pixels, tile, *first, nbytes, (down.stride, across.stride))
 
     def _accumulate(self, core: Core, scratch: dict[str, Address], tile: Patch, tap: Tap) -> None:
         part, pixel, term = tap[1], BLOCK * self.widening, scratch["term"]
-        if self.widening > 1:
+        if self.computed != "float32":
             term = scratch["wide"]
-            core.emit(Vcast(term, scratch["term"], "float32", self.dtype, part.pixels * self.dx.c0))
-        for block in range(0, pixel, BLOCK):
-            total = self._under(scratch["sum"] + block, tile, tap, pixel)
-            apply(
-                core,
-                Vadd,
-                "float32",
-                part,
-                total,
-                total,
-                Grid(term + block, pixel, len(part.cols) * pixel),
-            )
+            core.emit(Vcast(term, scratch["term"], "float32", self.dtype, self._elements(part)))
+        total = self._under(scratch["sum"], tile, tap, pixel)
+        terms = Grid(term, pixel, len(part.cols) * pixel)
+        self._apply(core, Vadd, "float32", part, total, total, terms)
 
     def start(self, core: Core) -> Callable[..., None]:
-        dtype, (queued, sizes) = self.dtype, self._sizes(self.tile)
+        dtype, pixel, (queued, sizes) = self.computed, self.pixel, self._sizes(self.tile)
         stores = core.queue("ub", queued[0], "vector", "mte3", self.depth)
         gradients = core.queue("ub", queued[1], "mte2", "vector", self.depth)
         selectors = core.queue("ub", queued[2], "mte2", "vector", self.depth)
         scratch = {name: core.alloc("ub", nbytes) for name, nbytes in sizes.items()}
+
+        def pixels_of(planes: Planes, buffer: Address, patch: Patch) -> Address:
+            pixels = planes.pixels_of(core, buffer, scratch[planes.name], patch)
+            return self._widened(core, pixels, scratch[f"wide {planes.name}"], patch)
 
         def from_mask(term: Grid, tap: Tap, dy: Grid) -> None:
             part, row = tap[1], len(tap[1].cols) * BLOCK
@@ -136,7 +140,9 @@ class _MaxPoolGrad(PoolKernel):
                 loops = ((len(part.rows), row, self.axes[1].out * BLOCK),)
                 strided_copy(core, mask, mask_rows(self.axes, part, tap[0]), row, loops)
             with selectors.read() as mask:
-                apply(core, Vmul, dtype, part, term, Grid(mask, BLOCK, row), dy)
+                wide = self._widened(core, mask, scratch.get("wide", mask), part)
+                masks = Grid(wide, pixel, len(part.cols) * pixel)
+                self._apply(core, Vmul, dtype, part, term, masks, dy)
 
         def scatter(tile: Patch, dx: Address, x: Address | None) -> None:
             for reach, taps in self._parts(tile):
@@ -145,52 +151,46 @@ class _MaxPoolGrad(PoolKernel):
                     if x:
                         self.y.load(core, buffer + queued[1] // 2, reach)
                 with gradients.read() as buffer:
-                    dy = self.dy.pixels_of(core, buffer, scratch["dy"], reach)
-                    y = x and self.y.pixels_of(core, buffer + queued[1] // 2, scratch["y"], reach)
+                    dy = pixels_of(self.dy, buffer, reach)
+                    y = x and pixels_of(self.y, buffer + queued[1] // 2, reach)
                     for tap in taps:
-                        part, corner = tap[1], (tap[1].rows.start, tap[1].cols.start)
+                        part = tap[1]
+                        corner = part.rows.start, part.cols.start, pixel
                         term = (
                             grid(scratch["term"], part, *corner)
-                            if self.adds
-                            else self._under(dx, tile, tap)
+                            if self._sums
+                            else self._under(dx, tile, tap, pixel)
                         )
                         if x and y:
-                            apply(
-                                core,
-                                Veq,
-                                dtype,
-                                part,
-                                term,
-                                self._under(x, tile, tap),
-                                grid(y, reach, *corner),
+                            under = self._under(x, tile, tap, pixel)
+                            self._apply(
+                                core, Veq, dtype, part, term, under, grid(y, reach, *corner)
                             )
-                            apply(core, Vsel, dtype, part, term, term, grid(dy, reach, *corner))
+                            self._apply(
+                                core, Vsel, dtype, part, term, term, grid(dy, reach, *corner)
+                            )
                         else:
                             from_mask(term, tap, grid(dy, reach, *corner))
-                        if self.adds:
+                        if self._sums:
                             self._accumulate(core, scratch, tile, tap)
 
         def emit(*place: int) -> None:
             tile = self._patch(*place)
             with stores.write() as buffer:
                 dx = self.dx.pixels_for(buffer, scratch["dx"])
-                core.emit(
-                    Vdup(
-                        scratch.get("sum", dx),
-                        0.0,
-                        dtype,
-                        tile.pixels * (self.widening if self.adds else 1),
-                    )
-                )
+                blocks = tile.pixels * (self.widening if self._sums else 1)
+                core.emit(Vdup(scratch.get("sum", dx), 0.0, dtype, blocks))
                 if self.masked:
                     scatter(tile, dx, None)
                 else:
                     with selectors.write() as loaded:
                         self.x.load(core, loaded, tile)
                     with selectors.read() as loaded:
-                        scatter(tile, dx, self.x.pixels_of(core, loaded, scratch["x"], tile))
-                if self.adds:
-                    core.emit(Vcast(dx, scratch["sum"], dtype, "float32", tile.pixels * self.dx.c0))
+                        scatter(tile, dx, pixels_of(self.x, loaded, tile))
+                if self._sums:
+                    core.emit(
+                        Vcast(dx, scratch["sum"], self.dtype, "float32", self._elements(tile))
+                    )
                 self.dx.settle(core, buffer, scratch["dx"], tile)
             with stores.read() as buffer:
                 self.dx.store(core, buffer, tile)

@@ -15,6 +15,7 @@ from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
+from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 
@@ -129,11 +130,14 @@ class _Move:
             loads.push()
             source, target = loads.pop(), stores.alloc()
             if (target.offset, source.offset) not in self._turns:
-                self._turns[target.offset, source.offset] = list(self._turn(target, source))
+                self._turns[target.offset, source.offset] = all_within_limits(
+                    self._turn(target, source)
+                )
             core.stream += self._turns[target.offset, source.offset]
             loads.free()
         else:
-            core.emit(Vdup(stores.alloc(), self.value, self.dtype, self.nbytes // BLOCK))
+            fill = Vdup(stores.alloc(), self.value, self.dtype, self.nbytes // BLOCK)
+            core.stream += within_limits(fill)
         stores.push()
         self.store.emit(core, Address("dst", dst), stores.pop())
         stores.free()

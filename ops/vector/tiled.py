@@ -10,6 +10,7 @@ from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
 from npusim.isa.core import Core, finished
 from npusim.isa.instructions import Instruction
+from npusim.isa.limits import all_within_limits
 from npusim.isa.spec import ceil_div
 
 from ..loops import DoesNotFit, balanced, chunk, like_cores, unravel
@@ -74,7 +75,7 @@ class TiledKernel:
             emit = self.start(core)
             for place in places(index):
                 emit(*place)
-            return finished(core)
+            return all_within_limits(finished(core))
 
         @cache
         def groups() -> list[list[int]]:

@@ -48,7 +48,7 @@ def test_a_race_names_both_lines_the_bytes_and_the_flag():
 @pytest.mark.parametrize(
     "kind, words, options, emit",
     [
-        ("race", "no flag orders cores", {"cores": 2}, through),
+        ("race", "no flag orders these cores", {"cores": 2}, through),
         ("race", "of y", {}, lambda c, x, y, ub: (through(c, x, y, ub), c.copy(ub + 512, y, 256))),
         ("deadlock", "set_flag src=mte2", {}, lambda c, *a: c.wait_flag("mte2", "vector")),
         (

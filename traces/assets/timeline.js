@@ -9,9 +9,9 @@ class Timeline {
   layOut(coresShown) {
     this.rows = [{ label: "kernel" }];
     for (const unit of ["cube", "vector"]) {
-      const kernels = this.result.kernels.filter(k => k.unit === unit);
-      const cores = kernels.reduce((most, k) => Math.max(most, k.cores), 0);
-      const pipes = Object.keys(this.pipes).filter(pipe => kernels.some(k => k.busy[pipe]));
+      const groups = this.result.details.flatMap(d => d.groups).filter(g => g.unit === unit);
+      const cores = groups.reduce((most, g) => Math.max(most, ...g.cores), -1) + 1;
+      const pipes = Object.keys(this.pipes).filter(pipe => groups.some(g => g.pipes[pipe]?.length));
       for (let core = 0; core < Math.min(cores, coresShown); core++) {
         pipes.forEach((pipe, i) => this.rows.push({ label: `${unit} ${core}: ${pipe}`, unit, core, pipe, first: !i }));
       }
@@ -25,8 +25,8 @@ class Timeline {
   time(x) { return this.view.from + (x - GUTTER) / this.width * this.view.span; }
 
   group(kernel, row) {
-    if (kernel.unit !== row.unit) return undefined;
-    return this.result.details[kernel.detail].groups.find(group => group.cores.includes(row.core));
+    const { groups } = this.result.details[kernel.detail];
+    return groups.find(group => group.unit === row.unit && group.cores.includes(row.core));
   }
 
   draw() {

@@ -7,6 +7,7 @@ from npusim import ops
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.spec import ceil_div
+from npusim.ops.operators.attention import MOST_HEAD_SIZE
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.pooling import ceil_padding
 from npusim.ops.operators.resampling import windows
@@ -163,17 +164,26 @@ def _attention(n: Site) -> Any:
             swap(reshape(x, (*x.shape[:2], count, x.shape[2] // count)), 1, 2)
             for x, count in zip((q, k, v), heads, strict=True)
         )
+    causal, scale = bool(n.get("is_causal")), n.get("scale", q.shape[-1] ** -0.5)
+    fits = max(q.shape[-1], v.shape[-1]) <= MOST_HEAD_SIZE and SIZES[q.dtype] > 1
+    if fits and (mask is None or mask.dtype == "bool" or mask.dtype in FLOATS):
+        y = ops.Attention(causal, scale)(q, k, v, mask)[0]
+    else:
+        y = _attention_in_parts(q, k, v, mask, causal, scale)
+    return reshape(swap(y, 1, 2), (y.shape[0], y.shape[2], y.shape[1] * y.shape[3])) if flat else y
+
+
+def _attention_in_parts(q: Any, k: Any, v: Any, mask: Any, causal: bool, scale: float) -> Any:
     k, v = (_for_each_head(x, q.shape[1]) for x in (k, v))
-    scores = ops.Mul()(ops.MatMul(transpose_b=True)(q, k), n.get("scale", q.shape[-1] ** -0.5))
-    causal = n.get("is_causal") and triangle(ops.Compare("eq")(scores, scores), 0, False)
-    for own in filter(None, (mask, causal)):
+    scores = ops.Mul()(ops.MatMul(transpose_b=True)(q, k), scale)
+    seen = triangle(ops.Compare("eq")(scores, scores), 0, False) if causal else None
+    for own in filter(None, (mask, seen)):
         scores = (
             ops.Where()(own, scores, -float("inf"))
             if own.dtype == "bool"
             else ops.Add()(scores, own)
         )
-    y = ops.MatMul()(ops.Softmax(safe=True)(scores), v)
-    return reshape(swap(y, 1, 2), (y.shape[0], y.shape[2], y.shape[1] * y.shape[3])) if flat else y
+    return ops.MatMul()(ops.Softmax(safe=True)(scores), v)
 
 
 def _for_each_head(x: Any, heads: int) -> Any:

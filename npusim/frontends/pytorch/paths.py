@@ -8,6 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from .attention import fused_attention, with_autograd
+
 
 class _AsOnAnAccelerator(TorchFunctionMode):  # type: ignore[misc]
     """On the CPU dropout is four ops and a mask of floats; an accelerator has the fused one."""
@@ -31,20 +33,12 @@ def same_paths() -> Iterator[None]:
     attention.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), _AsOnAnAccelerator():
+        with sdpa_kernel(SDPBackend.MATH), fused_attention(), _AsOnAnAccelerator():
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])
         attention.set_fastpath_enabled(before[1])
         torch._C._set_mkldnn_enabled(mkldnn)
-
-
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    """Inside a dispatch mode, which runs beneath it."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
-        yield
 
 
 def attention_backward_by_parts(mode: Any, dy: Any, *given: Any, **options: Any) -> Any:

@@ -18,6 +18,7 @@ from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.special import Skipped
 
 from . import aten, aten_layers
+from .binding import BOUND
 from .decompositions import decomposition, functional_twin
 from .tensors import array_of, is_foreign, spec_of
 
@@ -218,8 +219,9 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         name = func.overloadpacket.__name__
         copies_a_view = torch.Tag.view_copy in func.tags
         rule = RULES.get(name.removesuffix("_copy") if copies_a_view else name)
+        rule = BOUND.get(func.overloadpacket, rule if func.namespace == "aten" else None)
         if not any(map(is_foreign, (*tensors, *present))) and func is not _A.view.dtype:
-            if rule and func.namespace == "aten":
+            if rule:
                 found = self._apply(rule, func, args, kwargs, present)
                 if found is not NotImplemented:
                     return [found] if isinstance(found, Value) else list(found)[: len(results)]

@@ -1,0 +1,64 @@
+"""Fusion across units: a vector kernel joins the cube kernel before it, where that is faster."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from npusim.isa.code import Code, Kernel
+
+from ..compiler.body import operand_name
+from ..lowering import Lowering
+from ..tiles.epilogue import Epilogue, can_follow, with_epilogue
+
+_RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
+
+
+def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
+    """`lasting` are the tensors that are needed after the last kernel."""
+    kernels: dict[int, Kernel] = dict(enumerate(lowering.kernels))
+    users = defaultdict(list)  # the places of each tensor's kernels
+    for place, kernel in kernels.items():
+        for name in set(kernel.tensors.values()):
+            users[name].append(place)
+    faster: dict[tuple[Code, Code], bool] = {}
+    for place, cube in enumerate(lowering.kernels):
+        local = next((name for name in _RESULTS if name in cube.tensors), None)
+        if cube.code.unit != "cube" or local is None or cube.code.origins:  # not a tile kernel's
+            continue
+        result = cube.tensors[local]
+        first, *readers = users[result]
+        vector = kernels.get(readers[0]) if first == place and readers else None
+        if vector is None or vector not in lowering.formulas or vector.phase != cube.phase:
+            continue
+        keeps = len(readers) > 1 or result in lasting
+        joined = _joined(lowering, cube, local, vector, keeps)
+        if joined is None:
+            continue
+        if (joined.code, vector.code) not in faster:
+            apart = lowering.cycles([cube, vector])
+            faster[joined.code, vector.code] = lowering.cycles([joined]) < apart
+        if faster[joined.code, vector.code]:
+            del kernels[place]
+            kernels[readers[0]] = joined
+    lowering.kernels = list(kernels.values())
+
+
+def _joined(
+    lowering: Lowering, cube: Kernel, local: str, vector: Kernel, keeps: bool
+) -> Kernel | None:
+    formula, result = lowering.formulas[vector], cube.tensors[local]
+    sources = [n for n in range(len(formula.operands)) if vector.tensors[operand_name(n)] == result]
+    epilogue = Epilogue(formula, sources[0], local, lowering.tensors[result], keeps)
+    if (
+        len(sources) > 1
+        or formula.operands[sources[0]].term is not None
+        or not can_follow(epilogue)
+    ):
+        return None
+    name = f"FusionOp_{cube.name}_{vector.name.removeprefix('FusionOp_')}"
+    code = with_epilogue(name, lowering.chip, cube.code, epilogue)
+    if code is None or len(code.cores_of("vector")) > lowering.chip.vector.cores:
+        return None
+    tensors = {**cube.tensors, **vector.tensors}
+    if not code.vectors and not keeps:  # it never leaves the core
+        tensors = {own: tensor for own, tensor in tensors.items() if tensor != result}
+    return Kernel(code, tensors, cube.layer, cube.phase)

@@ -1,0 +1,350 @@
+"""Fused attention, in tiles: the scores of a tile of queries and a tile of keys never reach HBM.
+
+The forward pass keeps a running maximum and sum for each row (Dao et al., FlashAttention, 2022).
+The backward pass works the probabilities out again from those two.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from math import inf
+from typing import Any, ClassVar
+
+import numpy as np
+
+from npusim.base.errors import ArgumentError, whole
+from npusim.isa.dtypes import FLOATS
+from npusim.isa.spec import TensorSpec, ceil_div
+
+from .. import steps
+from ..arguments import flag, number
+from ..compiler.expr import Expr, where
+from ..compiler.maths import exp, maximum
+from ..lowering import Lowering
+from ..op import Call, Value
+from ..precision import math_type, precision
+from ..strides import ordered_strides
+from ..tensor import Tensor
+from ..tile_op import TileOp
+from ..tiles.slices import Slice
+from ..tiles.tracing import TileCore
+from .random import mixed
+
+MOST_HEAD_SIZE = 256
+_LOWEST = float(np.finfo(np.float32).min)  # a row's first maximum: -inf would give inf - inf
+_NONE: Any = None  # an optional input that is left out
+_TYPES = ("float16", "bfloat16", "float32")
+
+
+@dataclass(frozen=True)
+class _Attention(TileOp):
+    tunable: ClassVar = {"rows": (128, 64, 32, 16), "cols": (256, 128, 64, 32, 16)}
+    _takes = "views"
+    causal: bool = False
+    scale: float | None = None
+    dropout: float = 0.0
+    cube_math_type: str | int = "keep_dtype"
+
+    def __post_init__(self) -> None:
+        self._set(
+            causal=flag("causal", self.causal),
+            scale=None if self.scale is None else float(number("scale", self.scale)),
+            dropout=float(number("dropout", self.dropout, 0, 1)),
+            cube_math_type=math_type(self.cube_math_type),
+        )
+
+    def _arguments(self, **changes: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(_Attention)} | changes
+
+    def _blocks(self, core: TileCore, q: Slice, rows: int) -> Iterator[tuple[int, int, range]]:
+        """This core's tiles of queries, each with its batch item and head. The longest go first."""
+        batch, heads, length, _ = q.shape
+        count = ceil_div(length, rows)
+        for item, block, head in core.share((batch, count, heads)):
+            first = (count - 1 - block.start) * rows
+            yield item.start, head.start, range(first, min(first + rows, length))
+
+    def _likeness(self, core: TileCore, q: Slice, *_: Any, rows: int, cols: int) -> Hashable:
+        return tuple(part if self.causal else len(part) for *_, part in self._blocks(core, q, rows))
+
+    def _keys(self, core: TileCore, k: Slice, rows: range, cols: int) -> Iterator[range]:
+        return core.steps(min(rows.stop, k.shape[2]) if self.causal else k.shape[2], cols)
+
+    def _factor(self, q: Slice) -> float:
+        return q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    def _product(self, core: TileCore, *tiles: Any, **turned: Any) -> Expr:
+        return core.matmul(*tiles, hf32=self.cube_math_type == "use_hf32", **turned)
+
+    def _masked(
+        self, core: TileCore, scores: Expr, mask: Slice | None, place: tuple[Any, ...]
+    ) -> Expr:
+        if mask is not None:
+            tile = core.load(_broadcast(mask, place))
+            scores = where(tile, scores, -inf) if mask.dtype == "bool" else scores + tile
+        rows, cols = place[2:]
+        if self.causal and cols.stop - 1 > rows.start:
+            ahead = range(cols.start - rows.start, cols.stop - rows.start)
+            seen = core.indices(ahead, 1) <= core.indices(range(len(rows)), 0)
+            scores = where(seen, scores, -inf)
+        return scores
+
+    def _row_keys(self, core: TileCore, q: Slice, seed: Any, place: tuple[Any, ...]) -> Any:
+        """With the columns' keys, these hash each score's place, so no mask is stored."""
+        if not self.dropout:
+            return None
+        item, head, rows = place
+        first = (item * q.shape[1] + head) * q.shape[2] + 1
+        numbers = core.indices(range(first + rows.start, first + rows.stop), 0)
+        return mixed(mixed(numbers) + core.load(seed)) | 1
+
+    def _kept(self, core: TileCore, row_keys: Expr, cols: range) -> Expr:
+        draws = row_keys * mixed(core.indices(range(cols.start + 1, cols.stop + 1), 1))
+        return draws >= round(self.dropout * 2**32) - 2**31
+
+    @property
+    def _boost(self) -> float:
+        """What makes up for the dropped probabilities."""
+        return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
+
+    def _operands(self, lowering: Lowering, tensors: Sequence[Tensor]) -> tuple[list[Tensor], str]:
+        """In the cube's type, with adjacent elements in each row; and the math type for that."""
+        types = precision(lowering.chip, [tensors[0].dtype], str(self.cube_math_type))
+        rounded = (steps.cast(lowering, steps.plain(lowering, t), types.stored) for t in tensors)
+        return [
+            _in_rows(lowering, t) for t in rounded
+        ], "use_hf32" if types.cube == "hf32" else "keep_dtype"
+
+
+@dataclass(frozen=True)
+class Attention(_Attention):
+    """softmax(q kᵀ scale + mask) v, on [batch, heads, length, size].
+
+    k and v may have fewer heads, each shared by as many of q's. The mask broadcasts to the scores;
+    one of bools keeps those where it is true. `stats` and `seed` are for `AttentionGrad`.
+    """
+
+    inputs = ("q", "k", "v")
+    optional = ("mask",)
+    outputs = ("y", "stats", "seed")
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(seed=whole("seed", self.seed, 0, 2**63))
+
+    @property
+    def label(self) -> str:
+        return "FlashAttentionScore"
+
+    def infer(self, q: Any, k: Any, v: Any, mask: Any = None) -> Sequence[TensorSpec | None]:
+        _require_shapes(q, k, v, mask)
+        return [
+            TensorSpec((*q.shape[:3], v.shape[3]), q.dtype),
+            TensorSpec((2, *q.shape[:3]), "float32"),
+            TensorSpec((1,), "int32") if self.dropout else None,
+        ]
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        q, k, v, mask = (*call.x, None)[:4]
+        grad = AttentionGrad(**self._arguments(), mask_grad=bool(mask and call.needed[3]))
+        return list(grad(q, k, v, call.dy[0], *call.y, mask))[: len(call.x)]
+
+    def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
+        q, k, v, mask, seed, y, stats = tensors
+        for item, head, queries in self._blocks(core, q, rows):
+            shared = item, head * k.shape[1] // q.shape[1]
+            query = core.load(q[item, head, queries])
+            row_keys = self._row_keys(core, q, seed, (item, head, queries))
+            top: Any = _LOWEST
+            total: Any = None
+            mixture: Any = None
+            for keys in self._keys(core, k, queries, cols):
+                scores = self._product(core, query, core.load(k[*shared, keys]), transpose_b=True)
+                scores = self._masked(
+                    core, scores * self._factor(q), mask, (item, head, queries, keys)
+                )
+                before, top = top, maximum(scores.max(axis=1), top)
+                powers = exp(scores - top)
+                kept = (
+                    where(self._kept(core, row_keys, keys), powers, 0.0) if self.dropout else powers
+                )
+                weights = kept.to(q.dtype)
+                sums = powers.sum(axis=1)
+                values = self._product(core, weights, core.load(v[*shared, keys]))
+                if keys.start:
+                    decay = exp(before - top)
+                    total, mixture = total * decay + sums, mixture * decay + values
+                else:
+                    total, mixture = sums, values
+            inverse = where(total == 0, 0.0, 1.0 / total)  # a row with no key to see gives zeros
+            core.store(y[item, head, queries], mixture * (inverse * self._boost))
+            core.store(stats[0, item, head, queries], top)
+            core.store(stats[1, item, head, queries], inverse)
+
+    def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
+        *given, mask = [*tensors, _NONE][:4]
+        y_spec, stats_spec, seed_spec = self.infer(*(t and t.spec for t in (*given, mask)))
+        assert y_spec and stats_spec
+        seed = lowering.table(np.array([self.seed % 2**31], np.int32)) if seed_spec else None
+        if any(tensor.is_empty for tensor in given):
+            return steps.fill(lowering, y_spec), steps.fill(lowering, stats_spec), seed
+        (q, k, v), math = self._operands(lowering, given)
+        y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
+        inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
+        # The seed is an input of the kernel, so that all layers share one.
+        op = Attention(**self._arguments(cube_math_type=math))
+        op._launch(lowering, inputs, {"y": y, "stats": stats})
+        return y, stats, seed
+
+
+@dataclass(frozen=True)
+class AttentionGrad(_Attention):
+    """From the inputs and outputs of an `Attention` with the same arguments."""
+
+    inputs = ("q", "k", "v", "dy", "y", "stats")
+    optional = ("seed", "mask")
+    outputs = ("dq", "dk", "dv", "dmask")
+    mask_grad: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(mask_grad=flag("mask_grad", self.mask_grad))
+
+    @property
+    def label(self) -> str:
+        return "FlashAttentionScoreGrad"
+
+    def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
+        q, k, v, dy, y, stats, seed, mask = (*specs, None, None)[:8]
+        made = Attention(**self._arguments()).infer(q, k, v, mask)
+        given = {
+            "dy": (dy, made[0]),
+            "y": (y, made[0]),
+            "stats": (stats, made[1]),
+            "seed": (seed, made[2]),
+        }
+        for name, (spec, wanted) in given.items():
+            if wanted and (not spec or (spec.shape, spec.dtype) != (wanted.shape, wanted.dtype)):
+                found = f"{spec.dtype} {spec.shape}" if spec else "missing"
+                raise ArgumentError(
+                    f"{name} is {found}, but Attention gives {wanted.dtype} {wanted.shape}"
+                )
+        if self.mask_grad and (not mask or mask.dtype not in FLOATS):
+            raise ArgumentError("mask_grad needs a mask of floats")
+        return [
+            x and TensorSpec(x.shape, x.dtype) for x in (q, k, v, mask if self.mask_grad else None)
+        ]
+
+    def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
+        q, k, v, dy, y, stats, seed, mask, dq, dk, dv, dmask = tensors
+        factor = self._factor(q)
+        for item, head, queries in self._blocks(core, q, rows):
+            own, shared = (item, head, queries), (item, head * k.shape[1] // q.shape[1])
+            query, d_mixture = core.load(q[own]), core.load(dy[own])
+            top, inverse = (core.load(stats[n, *own, None]) for n in (0, 1))
+            expected = (d_mixture * core.load(y[own])).sum(axis=1)  # the row's sum of p dp
+            if self.dropout:
+                expected, inverse = expected * (1 - self.dropout), inverse * self._boost
+            row_keys, d_query = self._row_keys(core, q, seed, own), None
+            for keys in self._keys(core, k, queries, cols):
+                key, value = core.load(k[*shared, keys]), core.load(v[*shared, keys])
+                scores = self._product(core, query, key, transpose_b=True)
+                d_weights = self._product(core, d_mixture, value, transpose_b=True)
+                kept = weights = (
+                    exp(self._masked(core, scores * factor, mask, (*own, keys)) - top) * inverse
+                )
+                if self.dropout:
+                    keeps = self._kept(core, row_keys, keys)
+                    kept, d_weights = where(keeps, weights, 0.0), where(keeps, d_weights, 0.0)
+                kept = kept.to(q.dtype)
+                d_scores = (d_weights - expected) * weights
+                if dmask is not None:
+                    part = _broadcast(dmask, (*own, keys))
+                    spread = [axis for axis in (0, 1) if part.shape[axis] == 1]
+                    core.store(part, d_scores.sum(spread), add=True)
+                d_product = (d_scores * factor).to(q.dtype)
+                d_value = self._product(core, kept, d_mixture, transpose_a=True)
+                core.store(dv[*shared, keys], d_value, add=True)
+                d_query = self._product(core, d_product, key, d_query)
+                d_key = self._product(core, d_product, query, transpose_a=True)
+                core.store(dk[*shared, keys], d_key, add=True)
+            assert d_query is not None
+            core.store(dq[own], d_query)
+
+    def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
+        *given, y, stats, seed, mask = [*tensors, _NONE, _NONE][:8]
+        specs = self.infer(*(t and t.spec for t in tensors))
+        if any(tensor.is_empty for tensor in given):
+            return [steps.fill(lowering, spec) if spec else None for spec in specs]
+        operands, math = self._operands(lowering, given)
+        results = [
+            _like(lowering, spec, x) for spec, x in zip(specs[:3], operands, strict=False) if spec
+        ]
+        dmask = lowering.new(specs[3]) if specs[3] else None
+        y, stats = (_in_rows(lowering, steps.plain(lowering, tensor)) for tensor in (y, stats))
+        inputs = (*operands, y, stats, seed, _mask(lowering, mask))
+        op = AttentionGrad(**self._arguments(cube_math_type=math), mask_grad=self.mask_grad)
+        op._launch(
+            lowering,
+            dict(zip((*self.inputs, *self.optional), inputs, strict=True)),
+            dict(zip(self.outputs, (*results, dmask and _with_four_axes(dmask)), strict=True)),
+        )
+        return *results, dmask
+
+
+def _require_shapes(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None) -> None:
+    shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
+    if {len(x.shape) for x in (q, k, v)} != {4}:
+        raise ArgumentError(f"{shapes}, but each must be [batch, heads, length, size]")
+    if k.shape[:3] != v.shape[:3] or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+        raise ArgumentError(
+            f"{shapes}, but k must have the batch and size of q, and the heads and length of v"
+        )
+    if q.shape[1] % max(k.shape[1], 1):
+        raise ArgumentError(f"{shapes}, but the heads of q must be a multiple of those of k")
+    if max(q.shape[3], v.shape[3]) > MOST_HEAD_SIZE:
+        raise ArgumentError(f"{shapes}, but a head's size is at most {MOST_HEAD_SIZE}")
+    if len({x.dtype for x in (q, k, v)}) > 1 or q.dtype not in _TYPES:
+        raise ArgumentError(
+            f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}, but must all be one of "
+            f"{', '.join(_TYPES)}"
+        )
+    scores = (*q.shape[:3], k.shape[2])
+    if mask is not None:
+        sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+        if len(mask.shape) > 4 or any(own not in (1, size) for own, size in sizes):
+            raise ArgumentError(f"mask has shape {mask.shape}, but must broadcast to {scores}")
+        if mask.dtype not in ("bool", *_TYPES):
+            raise ArgumentError(f"mask is {mask.dtype}, but must be bool or {', '.join(_TYPES)}")
+
+
+def _broadcast(tensor: Slice, place: Sequence[Any]) -> Slice:
+    """The part at a place among the scores, of a tensor that has size 1 on some of their axes."""
+    alone = (0, 0, range(1), range(1))
+    return tensor[
+        tuple(at if n > 1 else one for n, at, one in zip(tensor.shape, place, alone, strict=True))
+    ]
+
+
+def _with_four_axes(tensor: Tensor) -> Tensor:
+    return tensor.strided((1, 1, 1, 1, *tensor.spec.shape)[-4:], (0, 0, 0, 0, *tensor.steps)[-4:])
+
+
+def _mask(lowering: Lowering, mask: Tensor | None) -> Tensor | None:
+    """What an expanded mask repeats is read as a broadcast."""
+    if mask is None:
+        return None
+    mask = _with_four_axes(steps.plain(lowering, mask))
+    shape = [size if step else 1 for size, step in zip(mask.shape, mask.steps, strict=True)]
+    return _in_rows(lowering, mask.strided(shape, mask.steps))
+
+
+def _in_rows(lowering: Lowering, tensor: Tensor) -> Tensor:
+    adjacent = tensor.steps[-1] == 1 or tensor.shape[-1] == 1
+    return tensor if adjacent else steps.dense(lowering, tensor)
+
+
+def _like(lowering: Lowering, spec: TensorSpec, model: Tensor) -> Tensor:
+    """With its axes in the model's order, so that putting the heads side by side costs nothing."""
+    order = sorted(range(3), key=lambda axis: -model.steps[axis] or -inf)
+    return lowering.new(spec).strided(spec.shape, ordered_strides(spec.shape, [*order, 3]))

@@ -1,0 +1,192 @@
+"""TileOp: an op whose kernel is written in tiles. docs/kernels.md teaches it."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+from math import inf, prod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.isa.memory import ALIGNMENT
+from npusim.isa.spec import TensorSpec
+
+from . import steps
+from .compiler.partition import Target, read, write
+from .compiler.sections import join_in_turn
+from .loops import DoesNotFit
+from .lowering import Lowering
+from .op import Op, input_names, output_names
+from .tensor import Tensor
+from .tiles.compiling import Compiled, Compiler
+from .tiles.estimate import Estimate
+from .tiles.slices import Slice
+from .tiles.tracing import INDICES, SUMS, TileCore
+
+Tensors = Mapping[str, Tensor | None]
+Sizes = dict[str, int]
+_TIMED = 4  # of the sizes with the best estimates, under tiling="tuned"
+
+
+@dataclass(frozen=True)
+class TileOp(Op):
+    """`kernel(core, *inputs, *outputs, **sizes)` says what one core does, in tiles.
+
+    `tunable` names the sizes, each with the values that it may take. Those that are estimated
+    to be fastest are used, unless `tiling` gives others.
+    """
+
+    inputs: ClassVar[tuple[str, ...]] = ("x",)
+    outputs: ClassVar[tuple[str, ...]] = ("y",)
+    tunable: ClassVar[Mapping[str, Sequence[int]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__init__" in vars(cls):
+            raise ArgumentError(
+                f"{cls.__name__} has an __init__; make its arguments the fields of a "
+                "@dataclass(frozen=True)"
+            )
+
+    def kernel(self, core: TileCore, *tensors: Any, **sizes: Any) -> None:
+        raise ArgumentError(f"{type(self).__name__} has no `kernel`; give it one")
+
+    def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
+        """By default, each output is like the first input."""
+        return [TensorSpec(specs[0].shape, specs[0].dtype)] * len(self.outputs)
+
+    def read_tiling(self, tiling: object) -> Sizes:
+        keys = (*self.tunable, "cores")
+        if not isinstance(tiling, Mapping):
+            raise ArgumentError(
+                f'tiling is {shown(tiling)}, but must be "tuned" or a dict with {", ".join(keys)}'
+            )
+        for key in tiling:
+            if key not in keys:
+                raise unknown("tiling key", key, keys)
+        return {key: whole(f"tiling {key}", value, 1) for key, value in tiling.items()}
+
+    def _likeness(self, core: TileCore, *tensors: Any, **sizes: Any) -> Hashable:
+        """Equal for cores that are alike. An op that says so is spared tracing them all."""
+        raise NotImplementedError
+
+    def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
+        names = (
+            *input_names(self, len(tensors)),
+            *self.optional[len(tensors) - len(self.inputs) :],
+        )
+        given = [t and steps.channels_first(lowering, t) for t in tensors]
+        given = [t and t.view(t.shape) for t in given] + [None] * (len(names) - len(given))
+        specs = self.infer(*(t and t.spec for t in given[: len(tensors)]))
+        if not isinstance(specs, Sequence) or not all(s is None or _is_plain(s) for s in specs):
+            raise ArgumentError(
+                f"infer of {self.label} gives {shown(specs)}, but must give a list with a plain "
+                "TensorSpec for each output"
+            )
+        results = [lowering.new(TensorSpec(s.shape, s.dtype)) if s else None for s in specs]
+        outputs = dict(zip(output_names(self, len(results)), results, strict=True))
+        self._launch(lowering, dict(zip(names, given, strict=True)), outputs)
+        return results
+
+    def _launch(self, lowering: Lowering, inputs: Tensors, outputs: Tensors) -> None:
+        if all(tensor is None or tensor.is_empty for tensor in outputs.values()):
+            return
+        if twice := set(inputs) & set(outputs):
+            raise ArgumentError(f"{self.label} has an input and an output named {twice.pop()}")
+        tensors = {name: t for name, t in {**inputs, **outputs}.items() if t}
+        local = {name: tensor._replace(name=_local(name)) for name, tensor in tensors.items()}
+        slices = [
+            Slice.of(local[name], name in outputs) if name in local else None
+            for name in (*inputs, *outputs)
+        ]
+        key = self, tuple(local.items())
+        if key not in lowering.compiled:
+            lowering.compiled[key] = self._best(lowering, slices, tensors)
+        self._start(lowering, lowering.compiled[key], tensors)
+
+    def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:
+        """What is added to is zeroed before and rounded after, in the same launch."""
+        first, casts = len(lowering.kernels), []
+        given = {_local(name): tensor for name, tensor in tensors.items()}
+        for name in sorted(compiled.summed):
+            output = given[name]
+            flat = total = Tensor(output.name, TensorSpec((prod(output.shape),), output.dtype))
+            if output.dtype != "float32":
+                total = given[name + SUMS] = lowering.new(TensorSpec(flat.shape, "float32"))
+                casts.append((read(total).to(output.dtype), Target(flat)))
+                del given[name]
+            steps.write_constant(lowering, self.label, total)
+        for name, nbytes in compiled.workspaces.items():
+            given[name] = lowering.new(TensorSpec((nbytes,), "uint8"))
+        if compiled.indices:
+            given[INDICES] = lowering.table(np.arange(compiled.indices, dtype=np.int32))
+        lowering.launch(compiled.code, **given)
+        for cast, target in casts:
+            write(lowering, self.label, cast, target)
+        if compiled.summed:
+            join_in_turn(lowering, first, len(compiled.summed))
+
+    def _choices(self, asked: Sizes) -> Iterator[list[Sizes]]:
+        """The sizes that give equally large tiles, from the largest down."""
+        for name, values in self.tunable.items():
+            if not isinstance(values, Sequence) or not values or name == "cores":
+                raise ArgumentError(
+                    f"tunable has {name}: {shown(values)}, but takes a tuple of sizes for each "
+                    'name but "cores"'
+                )
+        choices = ([asked[name]] if name in asked else own for name, own in self.tunable.items())
+        for _, alike in groupby(sorted(product(*choices), key=prod, reverse=True), prod):
+            yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in alike]
+
+    def _best(
+        self, lowering: Lowering, slices: Sequence[Slice | None], tensors: Mapping[str, Tensor]
+    ) -> Compiled:
+        """Tiles shrink for as long as that is estimated to help."""
+
+        def bound(method: Callable[..., Any], sizes: Sizes) -> Callable[[TileCore], Any]:
+            return lambda core: method(core, *slices, **sizes)
+
+        cores, refusals = lowering.sizes.get("cores"), []
+        fitting: list[tuple[Estimate, Compiler, Sizes]] = []
+        for alike in self._choices(lowering.sizes):
+            before = min((estimate.cycles for estimate, *_ in fitting), default=inf)
+            first = len(fitting)
+            for sizes in alike:
+                try:
+                    compiler = Compiler(bound(self.kernel, sizes), lowering.chip, cores)
+                    fitting.append((compiler.estimate(), compiler, sizes))
+                except DoesNotFit as error:
+                    refusals.append(error)
+            if min((estimate.cycles for estimate, *_ in fitting[first:]), default=0) > before:
+                break
+        outputs = {s.whole.name: s.shape for s in slices if s and s.is_output}
+        trusted = type(self)._likeness is not TileOp._likeness
+        made: list[Compiled] = []
+        for estimate, compiler, sizes in sorted(fitting, key=lambda fit: fit[0]):
+            if len(made) < (_TIMED if lowering.tuned else 1):
+                compiler.teams = compiler.teams if cores else estimate.teams
+                likeness = bound(self._likeness, sizes) if trusted else None
+                try:
+                    made.append(compiler.compile(self.label, sizes, outputs, likeness))
+                except DoesNotFit as error:  # later tiles may need more than the first
+                    refusals.append(error)
+        if not made:
+            raise refusals[-1]
+        if len(made) == 1:
+            return made[0]
+        return min(made, key=lambda compiled: self._cycles(lowering, compiled, tensors))
+
+    def _cycles(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> int:
+        trial = lowering.trial()
+        self._start(trial, compiled, tensors)
+        return trial.cycles(trial.kernels)
+
+
+def _local(name: str) -> str:
+    """A tensor's name in the code, which must not be that of a buffer."""
+    return f"{name}_" if name in ALIGNMENT else name
+
+
+def _is_plain(spec: object) -> bool:
+    return isinstance(spec, TensorSpec) and not spec.is_fractal

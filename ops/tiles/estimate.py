@@ -1,0 +1,47 @@
+"""A rough time for a tile kernel, from the first items of one core: to choose sizes and cores."""
+
+from collections import Counter, defaultdict
+from math import hypot
+from typing import NamedTuple
+
+from npusim.isa.chip import launch_cycles, per_cycle
+from npusim.isa.spec import ceil_div
+
+from .assembling import Schedule
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    teams: int
+
+
+def estimate(schedule: Schedule, probed: int, items: int, most_teams: int) -> Estimate:
+    """The schedule is of `probed` items, out of `items` that at most so many teams share."""
+    chip, busy = schedule.chip, Counter[tuple[str, str]]()
+    turns: dict[tuple[str, str], set[int]] = defaultdict(set)
+    l2 = 0.0  # cycles of the whole L2's bandwidth
+    for task in schedule.work.tasks:
+        core = "" if "coupled" in chip.features else task.side
+        turns[core, task.pipe].add(task.turn)
+        for instruction in task.emit(0):
+            cost = instruction.cost(chip)
+            busy[core, task.pipe] += round(cost.cycles)
+            busy[core, "scalar"] += round(cost.issues * chip.scalar.issue_cycles)
+            rate = chip.l2.read_bandwidth if task.pipe == "mte2" else chip.l2.write_bandwidth
+            cores = schedule.work.cores if task.side == "vector" else 1
+            l2 += cost.wire_bytes * cores / per_cycle(chip, rate)
+    one_turn = {lane: busy[lane] / len(own) for lane, own in turns.items()}
+    filling = sum(one_turn.values()) - max(one_turn.values(), default=0)
+    item = max(busy.values(), default=0) / probed + (0 if schedule.placed.overlaps else filling)
+    unit = "cube" if "cube" in schedule.sides else "vector"
+    return min(
+        Estimate(
+            launch_cycles(chip, unit, teams)
+            + hypot(
+                ceil_div(items, teams) * item, items * l2 / probed
+            )  # they overlap, but not wholly
+            + filling,
+            teams,
+        )
+        for teams in range(1, min(items, most_teams) + 1)
+    )

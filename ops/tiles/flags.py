@@ -1,0 +1,120 @@
+"""The flags that tasks need: one for each dependence that no earlier flag already implies."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from npusim.isa.chip import Chip
+from npusim.isa.instructions import (
+    PIPES,
+    Instruction,
+    SetCrossFlag,
+    SetFlag,
+    WaitCrossFlag,
+    WaitFlag,
+)
+from npusim.isa.instructions.sync import CROSS_COUNT
+
+from .tasks import Buffer, Task
+
+Lane = tuple[str, str]  # a core and a pipe
+Clock = dict[Lane, int]  # the last batch of each lane that is known to have finished
+
+
+class Flags:
+    """`before` and `after` each batch, by the side whose stream they go into.
+
+    A flag holds one bit, or across cores a small count. So a set may need to know that an earlier
+    one was taken: half of the ids answer the other half, where nothing else says so.
+    """
+
+    def __init__(
+        self,
+        batches: Sequence[Sequence[Task]],
+        chip: Chip,
+        is_mixed: bool,
+        taken: Mapping[tuple[str, str], int],
+    ) -> None:
+        """`taken` are the ids between two pipes that are not ours."""
+        self.chip, self.taken = chip, taken
+        self._sides = [batch[0].side for batch in batches]
+        self.before: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
+        self.after: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
+        self._lanes = [(b[0].side if is_mixed else "", b[0].pipe) for b in batches]
+        self._known: dict[Lane, Clock] = defaultdict(dict)
+        self._clocks: list[Clock] = []  # what each batch knew as it ran
+        self._waits: dict[tuple[Lane, object], list[int]] = defaultdict(list)
+        writers: dict[Buffer, int] = {}
+        users: dict[Buffer, Clock] = defaultdict(dict)
+        for now, batch in enumerate(batches):
+            lane, needs = self._lanes[now], []
+            for task in batch:
+                needs += [writers[b.owner] for b in task.reads if b.owner in writers]
+                for buffer in task.writes:
+                    for earlier in (buffer.owner,) if buffer.owner in writers else buffer.follows:
+                        needs += users[earlier].values()
+                    writers[buffer.owner] = now
+                for buffer in (*task.reads, *task.writes):
+                    users[buffer.owner][lane] = now
+            for source in sorted(set(needs), reverse=True):
+                other = self._lanes[source]
+                if other != lane and self._known[lane].get(other, -1) < source:
+                    self._join(source, now)
+            self._clocks.append(self._known[lane])
+
+    def _join(self, source: int, now: int) -> None:
+        src, dst = self._lanes[source], self._lanes[now]
+        crosses = src[0] != dst[0]
+        waits = self._waits[src, dst[0] if crosses else dst]
+        room = CROSS_COUNT if crosses else self._ids(src[1], dst[1])
+        turn = 0 if crosses else len(waits) % room
+        send, receive, answer, answered = (
+            _across(src[1], self._lanes[waits[-room]][1] if len(waits) >= room else dst[1])
+            if crosses
+            else _within(
+                src[1],
+                dst[1],
+                self._first(src[1], dst[1]) + turn,
+                self.chip.scalar.flags - 1 - turn,
+            )
+        )
+        place = self.after[source]
+        if len(waits) >= room:
+            cleared = waits[-room]
+            if self._clocks[source].get(self._lanes[cleared], -1) < cleared:
+                self.before[cleared].append((self._sides[cleared], answer))
+                place = self.before[cleared] if cleared > source else place
+                place.append((self._sides[source], answered))
+        place.append((self._sides[source], send))
+        self.before[now].append((self._sides[now], receive))
+        waits.append(now)
+        learnt = self._clocks[source] | {src: source}
+        for lane in [(dst[0], pipe) for pipe in PIPES] if crosses else [dst]:
+            known = self._known[lane]
+            self._known[lane] = known | {k: n for k, n in learnt.items() if n > known.get(k, -1)}
+
+    def _first(self, src: str, dst: str) -> int:
+        return self.taken.get((src, dst), 0)
+
+    def _ids(self, src: str, dst: str) -> int:
+        """Data takes ids from the lowest that is free, and answers from the highest."""
+        return (self.chip.scalar.flags - max(self._first(src, dst), self._first(dst, src))) // 2
+
+
+@cache
+def _within(src: str, dst: str, id: int, answer: int) -> tuple[Instruction, ...]:
+    there, back = (src, dst, id), (dst, src, answer)
+    return SetFlag(*there), WaitFlag(*there), SetFlag(*back), WaitFlag(*back)
+
+
+@cache
+def _across(src: str, dst: str) -> tuple[Instruction, ...]:
+    """Each pipe sets its own id, so that the sets of an id are in order."""
+    id = PIPES.index(src) - 1
+    answer = len(PIPES) + id
+    return (
+        SetCrossFlag(src, id),
+        WaitCrossFlag(id),
+        SetCrossFlag(dst, answer),
+        WaitCrossFlag(answer),
+    )

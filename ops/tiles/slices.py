@@ -1,0 +1,145 @@
+"""A kernel's tensors in GM, sliced in elements."""
+
+from collections.abc import Sequence
+from math import prod
+from numbers import Integral
+from typing import Any, NamedTuple, NoReturn
+
+from npusim.base.errors import ArgumentError, shown
+from npusim.isa.dtypes import SIZES
+from npusim.isa.memory import Address
+
+from ..compiler.expr import Expr
+from ..strides import Sizes, reshaped_strides
+from ..tensor import Tensor
+
+
+class Window(NamedTuple):
+    """A tile's place in GM: rows of adjacent elements. The offset and stride are in elements."""
+
+    name: str
+    dtype: str
+    offset: int
+    rows: int
+    cols: int
+    stride: int
+
+    def at(self, row: int) -> Address:
+        return Address(self.name, (self.offset + row * self.stride) * SIZES[self.dtype])
+
+    @property
+    def pitch(self) -> int:
+        return self.stride * SIZES[self.dtype]
+
+
+class Slice:
+    """Part of a tensor. Index it as an array, or with ranges; what passes the end is left out."""
+
+    __array_ufunc__ = None
+
+    def __init__(
+        self, whole: Tensor, is_output: bool, box: Sequence[range], axes: Sequence[int | None]
+    ) -> None:
+        self.whole, self.is_output = whole, is_output
+        self.box = tuple(box)  # on each axis of the whole
+        self._axes = axes  # for each of its own axes, that of the whole; None for a new one
+        self.shape: Sizes = tuple([1 if axis is None else len(box[axis]) for axis in axes])
+
+    @classmethod
+    def of(cls, tensor: Tensor, is_output: bool) -> "Slice":
+        shape = tensor.spec.shape
+        return cls(tensor, is_output, list(map(range, shape)), range(len(shape)))
+
+    @property
+    def dtype(self) -> str:
+        return self.whole.dtype
+
+    def __repr__(self) -> str:
+        parts = ", ".join(f"{part.start}:{part.stop}" for part in self.box)
+        return f"<{self.whole.name}[{parts}] in GM>"
+
+    def reshape(self, *shape: Any) -> "Slice":
+        """A whole tensor in another shape. One size may be -1."""
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        size, known = prod(self.shape), prod(n for n in given if n != -1)
+        sizes = [size // max(known, 1) if n == -1 else n for n in given]
+        strides = None
+        if self.shape == self.whole.spec.shape and prod(sizes) == size and min(sizes) > 0:
+            strides = reshaped_strides(self.shape, self.whole.steps, sizes)
+        if strides is None:
+            raise ArgumentError(
+                f"{self} cannot be reshaped to {tuple(given)}; reshape a whole tensor, to as many "
+                "elements"
+            )
+        return Slice.of(self.whole.strided(sizes, strides), self.is_output)
+
+    def __getitem__(self, key: Any) -> "Slice":
+        keys = list(key) if isinstance(key, tuple) else [key]
+        spare = len(self._axes) - sum(k is not None and k is not Ellipsis for k in keys)
+        if spare < 0:
+            raise ArgumentError(f"{self} has {len(self._axes)} axes, but is given more indices")
+        at = next((place for place, k in enumerate(keys) if k is Ellipsis), len(keys))
+        keys[at : at + 1] = [slice(None)] * spare
+        box, axes, own = list(self.box), list[int | None](), iter(self._axes)
+        for index in keys:
+            axis = None if index is None else next(own, None)
+            part = self._part(range(1) if axis is None else box[axis], index)
+            if axis is not None:
+                box[axis] = part
+            if not isinstance(index, Integral):
+                axes.append(axis)
+        return Slice(self.whole, self.is_output, box, axes)
+
+    def _part(self, within: range, index: Any) -> range:
+        if index is None:
+            return within
+        if isinstance(index, range | slice) and index.step in (1, None):
+            part = within[index.start : index.stop]
+        elif isinstance(index, Integral):
+            part = within[int(index) : int(index) + 1 or None]
+        else:
+            raise ArgumentError(
+                f"an index is {shown(index)}, but must be a whole number, a range or a slice with "
+                "step 1, or None"
+            )
+        if not part:
+            raise ArgumentError(
+                f"the index {index} leaves nothing of {self}, whose axis has {len(within)}"
+            )
+        return part
+
+    def window(self) -> Window:
+        """As a tile, which has two axes: one of size 1 is put in front, or some are dropped."""
+        steps = self.whole.steps
+        axes = [
+            (n, 0 if a is None else steps[a]) for n, a in zip(self.shape, self._axes, strict=True)
+        ]
+        while len(axes) > 2 and (single := [axis for axis in axes if axis[0] == 1]):
+            axes.remove(single[0])
+        if len(axes) > 2:
+            raise ArgumentError(
+                f"{self} has shape {self.shape}, but a tile has two axes; index the others, or "
+                "reshape the tensor"
+            )
+        (rows, stride), (cols, step) = [(1, 0), (1, 0), *axes][-2:]
+        if cols > 1 and step != 1:
+            raise ArgumentError(
+                f"the elements in a row of {self} are {step} apart, but must be adjacent; take it "
+                "as a column, with [..., None]"
+            )
+        offset = self.whole.offset + sum(p.start * s for p, s in zip(self.box, steps, strict=True))
+        return Window(self.whole.name, self.dtype, offset, rows, cols, stride)
+
+    def _not_loaded(self, *_: object) -> NoReturn:
+        raise ArgumentError(f"{self} is not a tile; the units work on what core.load gives")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _not_loaded
+    __truediv__ = __rtruediv__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _not_loaded
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Expr, name):
+            self._not_loaded()
+        raise AttributeError(f"a slice of a tensor has no {name}")
+
+    def __setitem__(self, *_: object) -> NoReturn:
+        raise ArgumentError(f"{self} cannot be assigned to; use core.store(slice, tile)")
