@@ -1,7 +1,7 @@
 """TileOp: an op whose kernel is written in tiles. docs/kernels.md teaches it."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, product
 from math import inf, prod
 from typing import Any, ClassVar
@@ -71,6 +71,10 @@ class TileOp(Op):
         """Equal for cores that are alike. An op that says so is spared tracing them all."""
         raise NotImplementedError
 
+    def _useful(self, macs: int, *tensors: Any) -> int:
+        """Of all the kernel's MACs."""
+        return macs
+
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         names = (
             *input_names(self, len(tensors)),
@@ -102,7 +106,9 @@ class TileOp(Op):
         ]
         key = self, tuple(local.items())
         if key not in lowering.compiled:
-            lowering.compiled[key] = self._best(lowering, slices, tensors)
+            best = self._best(lowering, slices, tensors)
+            code = replace(best.code, macs=self._useful(best.code.macs or 0, *slices))
+            lowering.compiled[key] = best._replace(code=code)
         self._start(lowering, lowering.compiled[key], tensors)
 
     def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:

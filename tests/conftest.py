@@ -1,3 +1,4 @@
+import gc
 import os
 import weakref
 
@@ -6,6 +7,9 @@ import pytest
 # The test workers already fill the cores.
 for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(name, "1")
+
+# With PyTorch loaded, the default spends much of the time looking for cycles.
+gc.set_threshold(100_000, 20, 100)
 
 MOST_STEPS = (
     4000  # tiles and mmads in all; checking every full-size network would take many minutes

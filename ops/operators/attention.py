@@ -271,6 +271,11 @@ class AttentionGrad(_Attention):
             assert d_query is not None
             core.store(dq[own], d_query)
 
+    def _useful(self, macs: int, *tensors: Any) -> int:
+        """Not those that work the scores out again."""
+        size, value_size = tensors[0].shape[3], tensors[2].shape[3]
+        return int(macs * 2 * (size + value_size) // (3 * size + 2 * value_size))
+
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         *given, y, stats, seed, mask = [*tensors, _NONE, _NONE][:8]
         specs = self.infer(*(t and t.spec for t in tensors))
