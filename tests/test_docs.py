@@ -63,7 +63,7 @@ def test_every_instruction_is_listed_with_its_operands(mnemonic):
         " ".join(f.name for f in fields if (f.default is MISSING) == need) for need in (True, False)
     )
     listed = re.search(rf"(?m)^\|[^|]*`{mnemonic}`[^|]*\|([^|]*)\|", page("instructions.md"))[1]
-    assert listed.strip() == required + (f" [{optional}]" if optional else "")
+    assert listed.strip() == (required + (f" [{optional}]" if optional else "")).strip()
 
 
 def test_every_chip_key_is_listed():
