@@ -1,11 +1,13 @@
-"""Reproduces the fitted chip parameters: python -m benchmarks.fit [--folds N]
+"""Fits the presets' values that are marked as fitted: python -m benchmarks.fit [GENERATION ...]
 
-Coordinate descent over a fixed ladder of values for each parameter, from the middle of each, on
-the absolute error of the kernels' times plus that of their pipes' busy times. With --folds, it also
-fits N times with every Nth row left out, and reports the error on the rows left out.
+Each kernel's time is close to linear in each value, so one pass over the measurements for each
+gives a model that can be fitted to any of them at once. It is fitted to all, for the presets; and
+without each workload in turn, for silicon/left_out.json. Run it again after a large step, as
+lowering and the slopes follow the presets.
 """
 
-import argparse
+import json
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
@@ -13,106 +15,113 @@ from typing import NamedTuple
 
 import numpy as np
 
-import npusim
-from benchmarks.measured import busy_us, error_text, rows
+from benchmarks.measured import FOLDER, WORKLOADS, Case, Workload, cases, counts
 
-B = ("ascend910b2", "ascend910b4")
+LEFT_OUT = FOLDER / "left_out.json"
+LONGEST_US = 800  # longer kernels are slow to time, and say no more
+_RUNGS = 101  # values that are tried, from the least to the most
 
 
 class Parameter(NamedTuple):
     key: str
-    chips: tuple[str, ...]  # the first one's preset holds the value
-    units: tuple[str, ...]  # the kinds of kernel that it affects
-    ladder: tuple[float, ...]
+    least: float
+    most: float
+    divides: bool = False  # whether times go with its inverse
+    preset: str = ""  # the one that it belongs to, if not all of the generation
+
+    def scaled(self, value: float) -> float:
+        return 1 / value if self.divides else value
+
+    def of(self, workload: Workload) -> bool:
+        return self.preset in ("", workload.preset)
 
 
-_LAUNCH = (25, 50, 75, 100, 150, 200, 250, 300, 350)
-_ISSUE = (10, 20, 30, 40, 50, 60, 80, 100)
-_STARTUP = (0, 15, 30, 45, 60, 80, 100)
+_SETUP = (Parameter("scalar.setup_cycles", 0, 4000), Parameter("scalar.loop_cycles", 0, 10000))
+_TRANSFERS = (
+    Parameter("mte.ragged_burst_cycles", 0, 50),
+    Parameter("mte.transpose_startup", 0, 200),
+)
 GENERATIONS = {
-    "910B": (
-        # Under 345: a MatMul on 16 cores takes only 6.3 us longer than its busiest pipe.
-        Parameter("launch.cube_core_ns", B, ("cube",), _LAUNCH[:-1]),
-        Parameter("launch.vector_core_ns", B[:1], ("vector",), _LAUNCH),
-        Parameter("launch.vector_core_ns", B[1:], ("vector",), _LAUNCH),
-        Parameter("scalar.issue_cycles", B, ("cube", "vector"), _ISSUE),
-        Parameter("mte.ragged_burst_cycles", B, ("vector",), (5, 10, 15, 20, 25, 30, 40, 50, 60)),
-        Parameter("mte.load3d_stride_cycles", B, ("cube",), (0, 0.5, 1, 1.5, 2, 2.5, 3, 4)),
-        Parameter("mte.transpose_startup", B, ("cube",), _STARTUP),
-        Parameter("hbm.cube_core_rate", B, ("cube",), (14, 16, 18, 20, 22, 24, 28, 32)),
-    ),
-    "910A": (
-        Parameter("launch.cube_core_ns", ("ascend910a",), ("cube",), _LAUNCH),
-        Parameter("launch.vector_core_ns", ("ascend910a",), ("vector",), _LAUNCH),
-        Parameter("scalar.issue_cycles", ("ascend910a",), ("cube", "vector"), _ISSUE),
-        Parameter("mte.load3d_cycles", ("ascend910a",), ("cube",), (0, 2, 4, 6, 8, 12, 16, 20, 24)),
-        Parameter("mte.transpose_startup", ("ascend910a",), ("cube",), _STARTUP),
-        Parameter("gm_to_l1.rate", ("ascend910a",), ("cube",), (24, 32, 48, 64, 110, 166)),
+    "910A": (*_SETUP, *_TRANSFERS),
+    "910B": (*_SETUP, *_TRANSFERS, Parameter("hbm.mixed_efficiency", 0.5, 1, True, "ascend910b2")),
+    "950": (
+        *_SETUP,
+        Parameter("hbm.efficiency", 0.5, 1, divides=True),
+        Parameter("hbm.mixed_efficiency", 0.5, 1, divides=True),
     ),
 }
-ROWS = rows()
 Values = Mapping[Parameter, float]
 
 
 @cache
-def _errors(index: int, changes: tuple[tuple[str, float], ...]) -> tuple[float, float]:
-    row = ROWS[index]
-    kernel = row.simulate(dict(changes))
-    pipes = [abs(busy_us(kernel, pipe) - busy) for pipe, busy in row.busy_us.items()]
-    return kernel.time_us / row.time_us - 1, float(np.mean(pipes or 0)) / row.time_us
+def _cases(name: str) -> tuple[Workload, list[Case]]:
+    (workload,) = (workload for workload in WORKLOADS if workload.name == name)
+    return workload, [c for c in cases(workload) if c.time_us <= LONGEST_US]
 
 
-def errors(index: int, values: Values) -> tuple[float, float]:
-    """Of the time, and of the pipes' busy times as a share of it."""
-    row = ROWS[index]
-    return _errors(
-        index,
-        tuple((p.key, v) for p, v in values.items() if row.chip in p.chips and row.unit in p.units),
-    )
+class Slopes(NamedTuple):
+    """Of a workload's cases. Times are over the measured ones."""
+
+    workload: Workload
+    units: np.ndarray
+    times: np.ndarray
+    slopes: dict[Parameter, np.ndarray]
+    start: dict[Parameter, float]  # the scaled values that give `times`
+
+    def loss(self, values: Values) -> float:
+        """The mean size of the log error, for cube, vector and short kernels alike."""
+        moved = (slope * (p.scaled(values[p]) - self.start[p]) for p, slope in self.slopes.items())
+        errors = np.abs(np.log(np.maximum(self.times + sum(moved), 0.01)))
+        return sum(errors[self.units == unit].mean() for unit in set(self.units))
 
 
-def fit(parameters: Sequence[Parameter], indices: Sequence[int]) -> Values:
-    def loss(values: Values) -> float:
-        return float(np.abs([errors(index, values) for index in indices]).sum())
+def slopes_of(name: str) -> Slopes:
+    workload, own = _cases(name)
 
-    values = {p: p.ladder[(len(p.ladder) - 1) // 2] for p in parameters}
+    def times(changes: Mapping[str, float]) -> np.ndarray:
+        chip = workload.chip(changes)
+        return np.array([case.simulated_us(chip) / case.time_us for case in own])
+
+    start, slopes = times({}), {}
+    for p in filter(lambda p: p.of(workload), GENERATIONS[workload.generation]):
+        value, step = workload.chip()[p.key], (p.most - p.least) / 10
+        moved = value + step if value + step <= p.most else value - step
+        slopes[p] = (times({p.key: moved}) - start) / (p.scaled(moved) - p.scaled(value))
+    values = {p: p.scaled(workload.chip()[p.key]) for p in slopes}
+    units = np.array([case.unit if counts(workload, case) else "short" for case in own])
+    return Slopes(workload, units, start, slopes, values)
+
+
+def fit(parameters: Sequence[Parameter], data: Sequence[Slopes]) -> Values:
+    """Coordinate descent, from the middle of each range."""
+    ladders = {p: np.linspace(p.least, p.most, _RUNGS).round(3).tolist() for p in parameters}
+    values = {p: ladder[_RUNGS // 2] for p, ladder in ladders.items()}
     while True:
         before = values
-        for p in parameters:
-            values = min(({**values, p: value} for value in (values[p], *p.ladder)), key=loss)
+        for p, ladder in ladders.items():
+            tried = ({**values, p: value} for value in (values[p], *ladder))
+            values = min(tried, key=lambda own: sum(slopes.loss(own) for slopes in data))
         if values == before:
             return values
 
 
-def fit_generation(name: str, folds: int) -> tuple[Values, dict[int, float], dict[int, float]]:
-    """The values, and by row the error when fitted on and when left out."""
-    parameters = GENERATIONS[name]
-    own = [i for i, row in enumerate(ROWS) if any(row.chip in p.chips for p in parameters)]
-    values, left_out = fit(parameters, own), {}
-    for fold in range(folds):
-        without = fit(parameters, [i for i in own if i not in own[fold::folds]])
-        left_out |= {i: errors(i, without)[0] for i in own[fold::folds]}
-    return values, {i: errors(i, values)[0] for i in own}, left_out
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folds", type=int, default=0)
-    folds = parser.parse_args().folds
+def main(generations: Sequence[str]) -> None:
+    chosen = [workload for workload in WORKLOADS if workload.generation in generations]
     with ProcessPoolExecutor() as pool:
-        results = list(pool.map(fit_generation, GENERATIONS, [folds] * len(GENERATIONS)))
-    for p, value in (item for values, _, _ in results for item in values.items()):
-        preset = npusim.load_chip(p.chips[0])[p.key]
-        print(
-            f"{p.chips[0]}: {p.key} = {value:g}"
-            + ("" if value == preset else f"  (the preset has {preset:g})")
-        )
-    for column, title in [(1, "fitted on"), (2, "left out")][: 2 if folds else 1]:
-        found = {i: e for result in results for i, e in result[column].items()}
-        for unit in ("cube", "vector"):
-            text = error_text([e for i, e in found.items() if ROWS[i].unit == unit])
-            print(f"{unit} kernels, rows {title}: median / mean error {text}")
+        data = list(pool.map(slopes_of, [workload.name for workload in chosen]))
+    left_out = json.loads(LEFT_OUT.read_text()) if LEFT_OUT.exists() else {}
+    for generation in generations:
+        own = [slopes for slopes in data if slopes.workload.generation == generation]
+        for p, value in fit(GENERATIONS[generation], own).items():
+            preset = next(s.workload.chip()[p.key] for s in own if p.of(s.workload))
+            print(f"{generation}: {p.key} = {value:g} (the preset has {preset:g})")
+        for slopes in own:
+            values = fit(GENERATIONS[generation], [other for other in own if other is not slopes])
+            left_out[slopes.workload.name] = {
+                p.key: v for p, v in values.items() if p in slopes.slopes
+            }
+    LEFT_OUT.write_text(json.dumps(left_out, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or list(GENERATIONS))

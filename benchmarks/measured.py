@@ -1,68 +1,182 @@
-"""The kernels measured on silicon, and running one of them on the simulator."""
+"""The kernels and calls measured on silicon, and running them on the simulator."""
 
 import csv
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import npusim
-from npusim import TensorSpec, ops
+from npusim import Chip
+from npusim.frontends.replay.history import Warmth
+from npusim.frontends.replay.profile import Launch, Stored
+from npusim.frontends.replay.rebuilding import uses_cube
+from npusim.frontends.replay.simulating import Rebuilder, timed
+from npusim.machine.timing import Timer, cycles_alone, time_program
+from npusim.ops.graph.lower import lower_network
 from npusim.traces import KernelResult
 
-CUBE_KERNELS = ("Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter", "MatMul")
+FOLDER = Path(__file__).parent / "silicon"
+PIPES = ("cube", "vector", "scalar", "mte1", "mte2", "mte3", "fixpipe")
+LEAST_US = 10  # of a profile's kernel, for its error to count
+_30_CORES = {
+    "clock_mhz": 900,
+    "cube.cores": 30,
+    "vector.cores": 30,
+    "l2.read_bandwidth": "2970GB/s",
+    "l2.write_bandwidth": "2322GB/s",
+}
+_CUBE_CALLS = ("conv2d", "conv3d_weight", "matmul", "linear", "attention")
+_STREAMS = ("gelu", "maximum", "sigmoid")
+_OTHERS = ("conv2d", "conv3d_weight", "matmul", "attention", "softmax", "rms_norm", "permute")
+Changes = Mapping[str, float]
 
 
-class Row(NamedTuple):
-    chip: str
-    kernel: str
-    cores: int
-    l2: str
-    op: Any
-    specs: tuple[TensorSpec, ...]
+class Workload(NamedTuple):
+    """A profile, or the calls of one source on one chip."""
+
+    name: str
+    generation: str
+    preset: str
+    changes: Mapping[str, Any] = {}
+    calls: Sequence[str] = ()
+
+    def chip(self, changes: Changes | None = None) -> Chip:
+        return npusim.load_chip(self.preset).replace({**self.changes, **(changes or {})})
+
+
+WORKLOADS = (
+    Workload("alexnet_910a", "910A", "ascend910a"),
+    Workload("resnet50_910_30core", "910A", "ascend910a", _30_CORES),
+    Workload("vit_910_30core", "910A", "ascend910a", _30_CORES),
+    Workload("alexnet_910b2", "910B", "ascend910b2"),
+    Workload("llm_910b4", "910B", "ascend910b4"),
+    Workload("calls_910b2", "910B", "ascend910b2", calls=(*_STREAMS, *_OTHERS)),
+    Workload("linear_910b2", "910B", "ascend910b2", calls=("linear",)),
+    # The 950 has one source, so its two kinds of call take turns at being left out.
+    Workload("streams_950", "950", "ascend950", calls=_STREAMS),
+    Workload("others_950", "950", "ascend950", calls=_OTHERS),
+)
+
+
+class Case(NamedTuple):
+    """A distinct kernel or a call, lowered. `run` times it on a chip with the same buffers."""
+
+    kind: str
+    about: str
+    unit: str
     time_us: float
-    busy_us: dict[str, float]
+    count: int
+    total_us: float
+    busy_us: Mapping[str, float]
+    nbytes: int  # of its inputs and outputs
+    run: Callable[[Chip], list[KernelResult]]
 
-    @property
-    def unit(self) -> str:
-        return "cube" if self.kernel in CUBE_KERNELS else "vector"
-
-    def simulate(self, changes: Mapping[str, float] | None = None) -> KernelResult:
-        chip = npusim.load_chip(self.chip).replace(
-            {**(changes or {}), f"{self.unit}.cores": self.cores}
-        )
-        result = npusim.run(self.op, *self.specs, chip=chip, l2=self.l2)
-        (kernel,) = (kernel for kernel in result.kernels if kernel.name == self.kernel)
-        return kernel
+    def simulated_us(self, chip: Chip) -> float:
+        return sum(kernel.time_us for kernel in self.run(chip))
 
 
-def rows() -> list[Row]:
-    with (Path(__file__).parent / "silicon" / "kernels.csv").open(newline="") as file:
-        return [
-            Row(
-                line["chip"],
-                line["kernel"],
-                int(line["cores"]),
-                line["l2"],
-                getattr(ops, line["op"])(**json.loads(line["args"])),
-                tuple(TensorSpec(*spec) for spec in json.loads(line["inputs"])),
-                float(line["time_us"]),
-                {
-                    key[5:-3]: float(value)
-                    for key, value in line.items()
-                    if key.startswith("busy_") and value
-                },
+def _rows(name: str) -> list[dict[str, str]]:
+    with (FOLDER / f"{name}.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def profile_us(workload: Workload) -> float:
+    return sum(float(row["total_us"]) for row in _rows(workload.name))
+
+
+def cases(workload: Workload, changes: Changes | None = None) -> list[Case]:
+    make = _calls if workload.calls else _kernels
+    return list(make(workload, workload.chip(changes)))
+
+
+def _tensors(text: str) -> tuple[Stored, ...]:
+    words = (tensor.split(" ") for tensor in text.split(";") if tensor)
+    return tuple(
+        Stored(tuple(int(n) for n in shape.split("x") if n), dtype, format, *map(int, groups))
+        for shape, dtype, format, *groups in words
+    )
+
+
+def _kernels(workload: Workload, chip: Chip) -> Iterator[Case]:
+    rebuilder = Rebuilder(chip)
+    for row in _rows(workload.name):
+        tensors = _tensors(row["inputs"]), _tensors(row["outputs"])
+        launch = Launch(0, "", row["type"], 0, int(row["cores"]), row["hf32"] == "1", *tensors)
+        warmth = Warmth(tuple(map(float, row["held"].split())), float(row["dirty"]))
+        with suppress(npusim.Error):
+            yield Case(
+                kind=row["type"],
+                about=" ".join("x".join(map(str, t.shape)) for t in (*tensors[0], *tensors[1])[:3]),
+                unit="cube" if uses_cube(row["type"]) else "vector",
+                time_us=float(row["time_us"]),
+                count=int(row["count"]),
+                total_us=float(row["total_us"]),
+                busy_us={pipe: float(row[pipe]) for pipe in PIPES if row[pipe]},
+                nbytes=sum(t.nbytes for side in tensors for t in side),
+                run=partial(_replayed, launch, rebuilder.of(launch).program, warmth),
             )
-            for line in csv.DictReader(file)
-        ]
 
 
-def busy_us(kernel: KernelResult, pipe: str) -> float:
-    return kernel.busy[pipe] * kernel.time_us / kernel.cycles
+def _replayed(launch: Launch, program: Any, warmth: Warmth, chip: Chip) -> list[KernelResult]:
+    return timed(launch, program, warmth, Timer(chip))
 
 
-def error_text(errors: Sequence[float]) -> str:
-    """Median / mean of the absolute errors."""
-    return f"{np.median(np.abs(errors)):.1%} / {np.mean(np.abs(errors)):.1%}" if errors else ""
+def _calls(workload: Workload, chip: Chip) -> Iterator[Case]:
+    for row in _rows("calls"):
+        if row["chip"] == workload.preset and row["call"] in workload.calls:
+            network = _network(row["call"], row["args"], row["dtype"], row["shapes"])
+            program = lower_network(network, chip, cycles_alone).program
+            yield Case(
+                kind=row["call"],
+                about=f"{row['dtype']} {row['shapes']}",
+                unit="cube" if row["call"] in _CUBE_CALLS else "vector",
+                time_us=float(row["time_us"]),
+                count=1,
+                total_us=float(row["time_us"]),
+                busy_us={},
+                nbytes=sum(s.nbytes for s in (*network.inputs.values(), *network.outputs.values())),
+                run=partial(_called, program),
+            )
+
+
+def _called(program: Any, chip: Chip) -> list[KernelResult]:
+    return time_program(program, chip, False, lambda: None)
+
+
+@cache
+def _network(call: str, args: str, dtype: str, shapes: str) -> npusim.Network:
+    import torch
+    import torch.nn.functional as F
+
+    given = json.loads(args)
+    functions: dict[str, Callable[..., Any]] = {
+        "conv3d_weight": lambda x, dy: torch.nn.grad.conv3d_weight(x, grad_output=dy, **given),
+        "rms_norm": lambda x, weight: F.rms_norm(x, weight.shape, weight),
+        "permute": lambda x: x.permute(given["dims"]).contiguous(),
+        "attention": lambda *qkv: F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv)),
+    }
+    function = functions.get(call) or partial(
+        getattr(F, call, None) or getattr(torch, call), **given
+    )
+    inputs = [
+        torch.empty(s, dtype=getattr(torch, dtype), device="meta") for s in json.loads(shapes)
+    ]
+    math = "allow_fp32_down_precision" if call == "conv2d" else "keep_dtype"
+    return npusim.pytorch.capture(function, inputs, backward=False, cube_math_type=math)
+
+
+def busy_us(kernels: Sequence[KernelResult], pipe: str) -> float:
+    return sum(kernel.busy[pipe] * kernel.time_us / kernel.cycles for kernel in kernels)
+
+
+def counts(workload: Workload, case: Case) -> bool:
+    return bool(workload.calls) or case.time_us >= LEAST_US
+
+
+def median_error(measured: Sequence[float], simulated: Sequence[float]) -> float:
+    return float(np.median(np.abs(np.divide(simulated, measured) - 1)))

@@ -105,6 +105,7 @@ class Vector(_Part):
     block_cycles_16bit: Rate = 7
     block_cycles_fp32: Rate = 1
     max_cycles: Rate = 7
+    dependent_cycles: Delay = 0
 
 
 class Operands(_Part):
@@ -131,6 +132,8 @@ class Hbm(_Part):
     bandwidth: Bandwidth
     mixed_efficiency: Annotated[float, Field(ge=0.01, le=1)]
     cube_core_rate: Rate
+    latency: Delay = 0
+    efficiency: Annotated[float, Field(ge=0.01, le=1)] = 1
 
 
 class Link(_Part):
@@ -144,12 +147,15 @@ class Mte(_Part):
     load3d_stride_cycles: Delay
     load3d_cycles: Delay
     transpose_startup: Delay
+    load3d_pixel_cycles: Delay = 0
 
 
 class Scalar(_Part):
     issue_cycles: Delay
     flags: Annotated[int, Field(ge=4, le=64)]
     cross_flag_cycles: Delay = 150
+    setup_cycles: Delay = 0
+    loop_cycles: Delay = 0
 
 
 class Launch(_Part):

@@ -20,6 +20,7 @@ from npusim.machine.executor import execute, require_host_memory
 from npusim.machine.findings import Finding
 from npusim.machine.timing import cycles_alone, require_steps, time_program
 from npusim.ops.arguments import flag
+from npusim.ops.cube.plan import is_tuned
 from npusim.ops.graph.layouts import fractal_specs
 from npusim.ops.graph.lower import lower_network, lower_op
 from npusim.ops.graph.network import Network, skipped_bytes
@@ -30,6 +31,7 @@ from npusim.traces import KernelResult, Result
 from npusim.values import checked, fetched, stored
 
 DEFAULT_CHIP = "ascend910b2"
+Values = Mapping[str, Array] | None
 
 
 def lower(
@@ -42,8 +44,8 @@ def lower(
     """The program that computes `op` on `chip` for inputs of these specs.
 
     `route` forces a named route of a convolution's backward. `tiling` bounds the tiles of the cube
-    kernels, with any of the keys m, n, k, k_l1, resident, split_k and cores; or gives a TileOp's
-    sizes; or is "tuned".
+    kernels, with any of the keys m, n, k, k_l1, resident, split_k and cores, which may also stand
+    under "dx" and "dw"; or gives a TileOp's sizes; or is "tuned".
     """
     return lower_op(op, specs, load_chip(chip), route, tiling, cycles_alone)
 
@@ -72,12 +74,13 @@ def run(
         return _run_program(workload, _arrays(workload, inputs), target, l2 == "warm", check)
     target = load_chip(DEFAULT_CHIP if chip is None else chip)
     if isinstance(workload, Network):
-        if route is not None or tiling is not None:
-            raise ArgumentError("a network takes no route or tiling; run one of its ops instead")
+        if route is not None:
+            raise ArgumentError("a network takes no route; run one of its ops instead")
+        require_network_tiling(tiling)
         if len(inputs) > 1 or inputs and not isinstance(inputs[0], Mapping):
             raise ArgumentError("a network takes its inputs as one dict, by network.inputs' names")
         values = checked(workload, inputs[0]) if inputs else None
-        return _run_network(workload, values, target, l2 == "warm", check)
+        return _run_network(workload, values, target, l2 == "warm", check, tiling)
     if not isinstance(workload, Op):
         raise ArgumentError(
             f"the workload is {shown(workload)}, but must be an op, a Program or a Network (see "
@@ -95,6 +98,14 @@ def run(
 def require_l2(l2: object) -> None:
     if l2 not in ("cold", "warm"):
         raise unknown("l2 state", l2, ("cold", "warm"))
+
+
+def require_network_tiling(tiling: object) -> None:
+    if tiling is not None and not is_tuned(tiling):
+        raise ArgumentError(
+            f'tiling is {shown(tiling)}, but a network takes no tiling other than "tuned"; for '
+            "sizes, run one of its ops"
+        )
 
 
 def check(
@@ -157,11 +168,11 @@ def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
 
 
 def _run_network(
-    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
 ) -> Result:
     run_ops = _run_graph if network._edges else _run_each_alone
-    title = ", ".join(filter(None, (network.name, network._about, *_options(network))))
-    result = run_ops(network, values, chip, warm, check)
+    title = ", ".join(filter(None, (network.name, network._about, *_options(network, tiling))))
+    result = run_ops(network, values, chip, warm, check, tiling)
     return replace(
         result,
         skipped=network.skipped,
@@ -171,14 +182,15 @@ def _run_network(
     )
 
 
-def _options(network: Network) -> list[str]:
-    return ["fused"] * network.fuse + ["fractal layouts"] * network.fractal
+def _options(network: Network, tiling: object) -> list[str]:
+    options = {"fused": network.fuse, "fractal layouts": network.fractal, "tuned": tiling}
+    return [name for name, chosen in options.items() if chosen]
 
 
 def _run_graph(
-    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
 ) -> Result:
-    program, inputs, outputs, state = lower_network(network, chip, cycles_alone)
+    program, inputs, outputs, state = lower_network(network, chip, cycles_alone, is_tuned(tiling))
     if values is None:
         return _run_program(program, None, chip, warm, check)
     require_host_memory(program)
@@ -193,7 +205,7 @@ def _run_graph(
 
 
 def _run_each_alone(
-    network: Network, values: Mapping[str, Array] | None, chip: Chip, warm: bool, check: bool | None
+    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
 ) -> Result:
     """Each op starts with the same L2: what runs between two of them is not simulated."""
     fractal = network.fractal and "plain_layouts" not in chip.features
@@ -202,7 +214,7 @@ def _run_each_alone(
         if (op, specs) not in programs:
             with in_layer(name):
                 stored_specs = fractal_specs(op, specs) if fractal else specs
-                programs[op, specs] = lower(op, *stored_specs, chip=chip)
+                programs[op, specs] = lower(op, *stored_specs, chip=chip, tiling=tiling)
                 require_steps(programs[op, specs])
     timed: dict[Any, Result] = {}
     kernels: list[KernelResult] = []

@@ -1,7 +1,8 @@
 """A program in the making: its tensors, and the kernels launched on them so far."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
@@ -13,8 +14,11 @@ from .cube.plan import Wishes
 from .strides import Sizes
 from .tensor import Tensor
 
-# Times kernels on these tensors. The machine lies above the ops, so it is handed in.
-Stopwatch = Callable[[Chip, Sequence[Kernel], Mapping[str, TensorSpec]], int]
+# Times kernels on these tensors, some of them in L2. The machine is above the ops: it is handed in.
+Stopwatch = Callable[[Chip, Sequence[Kernel], Mapping[str, TensorSpec], Sequence[str]], int]
+T = TypeVar("T")
+_TIMED = 8
+_RECENT = 8  # kernels whose tensors are taken to be in L2, as far as they fit
 
 
 class Lowering:
@@ -33,7 +37,8 @@ class Lowering:
         self.chip, self._stopwatch = chip, stopwatch
         self.fractal, self.fuse = fractal, fuse
         self.route: str | None = None
-        self.wishes = Wishes()  # for the cube kernels' tiles
+        self.wishes = Wishes()  # for the tiles of the cube kernels being lowered
+        self.wishes_for: Mapping[str, Wishes] = {}  # "dx" and "dw", where they have their own
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
         self.tuned = False  # whether the best tilings are timed, to keep the fastest
         self.formulas: dict[Kernel, Any] = {}  # what each of the vector compiler's kernels computes
@@ -52,10 +57,34 @@ class Lowering:
         trial.tensors, trial.refuses_early = dict(self.tensors), False
         return trial
 
-    def cycles(self, kernels: Sequence[Kernel]) -> int:
-        """What the kernels take by themselves, from a cold L2."""
+    def cycles(self, kernels: Sequence[Kernel], warm: Sequence[str] = ()) -> int:
+        """What the kernels take by themselves, with only the `warm` tensors in L2."""
         assert self._stopwatch is not None
-        return self._stopwatch(self.chip, kernels, self.tensors)
+        return self._stopwatch(self.chip, kernels, self.tensors, warm)
+
+    @property
+    def candidates(self) -> int:
+        """How many of a cube kernel's tilings are timed."""
+        return _TIMED if self.tuned else 1
+
+    def fastest(self, ways: Sequence[T], launch: Callable[["Lowering", T], None]) -> T:
+        """Of several ways to the same result, which `launch` adds to a lowering."""
+
+        def cycles(way: T) -> int:
+            trial = self.trial()
+            launch(trial, way)
+            recent = self.kernels[: -_RECENT - 1 : -1]
+            return trial.cycles(trial.kernels, [n for k in recent for n in k.tensors.values()])
+
+        return ways[0] if len(ways) == 1 else min(ways, key=cycles)
+
+    @contextmanager
+    def part(self, name: str, deterministic: bool) -> Iterator[None]:
+        common, self.wishes = self.wishes, self.wishes_for.get(name, self.wishes)
+        if deterministic:  # one core adds up each sum, always in the same order
+            self.wishes = self.wishes._replace(split_k=1)
+        yield
+        self.wishes = common
 
     def has(self, feature: str) -> bool:
         return feature in self.chip.features

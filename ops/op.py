@@ -136,8 +136,9 @@ def input_names(op: Op, count: int) -> tuple[str, ...]:
         return (*names[:-1], *(f"{names[-1]}{i}" for i in range(count - least + 1)))
     if not least <= count <= len(names):
         more = f", and may take {', '.join(op.optional)}" if op.optional else ""
+        count_taken = f"{'at least ' * op.variadic}{least} input{'s' * (least != 1)}"
         raise ArgumentError(
-            f"{type(op).__name__} takes {'at least ' * op.variadic}{least} inputs "
+            f"{type(op).__name__} takes {count_taken} "
             f"({', '.join(op.inputs) or 'none'}){more}, not {count}"
         )
     return names[:count]

@@ -34,7 +34,6 @@ def move(
 ) -> Tensor:
     """By the relayout kernel. If that would crawl through short runs, the compiler may do better.
 
-    Weights always take the relayout kernel, whose time for them is that measured on silicon.
     `view` is src with the axes of the result, if there is such a view.
     """
     dst = lowering.new(spec)
@@ -42,8 +41,7 @@ def move(
         return dst
     planned, target = plan(), dst.logical()
     cycles = _crawl(lowering.chip, spec, planned)
-    weights = any(own.format.startswith("FRACTAL_Z") for own in (src.spec, spec))
-    turnable = cycles and not weights and can_pad(access(target))
+    turnable = cycles and has_strides(src.spec) and has_strides(spec) and can_pad(access(target))
     if turnable and view and _GAIN * copy_cycles(lowering, view, target) < cycles:
         write(lowering, name, read(view), Target(target))
         return dst

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from inspect import signature
 from itertools import groupby, product
 from math import inf, prod
 from typing import Any, ClassVar
@@ -48,6 +49,19 @@ class TileOp(Op):
                 f"{cls.__name__} has an __init__; make its arguments the fields of a "
                 "@dataclass(frozen=True)"
             )
+        for side in ("inputs", "optional", "outputs"):
+            names = getattr(cls, side)
+            if not isinstance(names, tuple | list) or not all(isinstance(n, str) for n in names):
+                raise ArgumentError(
+                    f"{side} of {cls.__name__} is {shown(names)}, but must be a tuple of names, "
+                    'such as ("x",)'
+                )
+        names = [*cls.inputs, *cls.optional]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ArgumentError(
+                f"{cls.__name__} names the input {twice[0]} twice; `optional` has further inputs, "
+                "which follow those in `inputs`"
+            )
 
     def kernel(self, core: TileCore, *tensors: Any, **sizes: Any) -> None:
         raise ArgumentError(f"{type(self).__name__} has no `kernel`; give it one")
@@ -88,10 +102,21 @@ class TileOp(Op):
                 f"infer of {self.label} gives {shown(specs)}, but must give a list with a plain "
                 "TensorSpec for each output"
             )
+        self._require_signature((*names, *output_names(self, len(specs))))
         results = [lowering.new(TensorSpec(s.shape, s.dtype)) if s else None for s in specs]
         outputs = dict(zip(output_names(self, len(results)), results, strict=True))
         self._launch(lowering, dict(zip(names, given, strict=True)), outputs)
         return results
+
+    def _require_signature(self, tensors: Sequence[str]) -> None:
+        try:
+            signature(self.kernel).bind("core", *tensors, **self.tunable)
+        except TypeError:
+            wanted = ", ".join(("self", "core", *tensors, *self.tunable))
+            raise ArgumentError(
+                f"the kernel of {self.label} must take ({wanted}): its inputs, an output for each "
+                "spec that `infer` gives, and its tunable sizes"
+            ) from None
 
     def _launch(self, lowering: Lowering, inputs: Tensors, outputs: Tensors) -> None:
         if all(tensor is None or tensor.is_empty for tensor in outputs.values()):
@@ -179,14 +204,7 @@ class TileOp(Op):
                     refusals.append(error)
         if not made:
             raise refusals[-1]
-        if len(made) == 1:
-            return made[0]
-        return min(made, key=lambda compiled: self._cycles(lowering, compiled, tensors))
-
-    def _cycles(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> int:
-        trial = lowering.trial()
-        self._start(trial, compiled, tensors)
-        return trial.cycles(trial.kernels)
+        return lowering.fastest(made, lambda trial, compiled: self._start(trial, compiled, tensors))
 
 
 def _local(name: str) -> str:

@@ -7,6 +7,7 @@ with zeros to a multiple of 16, so that each block is a stack of fractals.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from math import gcd
 from typing import ClassVar
 
 import numpy as np
@@ -115,7 +116,10 @@ class Load2d(_Load):
         return _copier(target, [(target[:, :, : self.rows], source)])
 
     def cost(self, chip: Chip) -> Cost:
-        return self._cost(chip, self.repeats, chip.mte.transpose_startup * self.transpose, 0)
+        # Single fractals go by the hardware's own repeat; larger matrices take an instruction each.
+        single = self.rows <= N0 and self.cols * SIZES[self.dtype] <= BLOCK
+        issues = 1 if single else self.repeats
+        return self._cost(chip, issues, chip.mte.transpose_startup * self.transpose, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -203,9 +207,22 @@ class Load3d(_Load):
         return turn
 
     def cost(self, chip: Chip) -> Cost:
-        # The 16 rows of a fractal lie further apart in L1 as the stride grows.
-        strided = chip.mte.load3d_stride_cycles * (self.stride_w - 1)
-        return self._cost(chip, 1, 0, chip.mte.load3d_cycles + strided)
+        mte, link = chip.mte, chip.l1_to_l0a if self.dst.memory == "l0a" else chip.l1_to_l0b
+        gathering = self._reads_per_fractal() * mte.load3d_pixel_cycles
+        extra = mte.load3d_cycles + mte.load3d_stride_cycles * (self.stride_w - 1)
+        return self._cost(chip, 1, 0, max(gathering - FRACTAL / link.rate, 0) + extra)
+
+    def _reads_per_fractal(self) -> float:
+        """L1 gives 8 adjacent pixels at a time, a stride that is no power of 2 only one.
+
+        A fractal whose windows span several rows of the image takes one more read for each.
+        """
+        stride, width = self.stride_w, self.out_width
+        along = min(2 * stride, N0) if stride & (stride - 1) == 0 else N0
+        if self.rows <= width or width % N0 == 0:
+            return along
+        breaks = (N0 - gcd(width, N0)) / width  # the ends of rows within a fractal, on average
+        return min(along + breaks + min(breaks, 1), N0 + 2)
 
     def check_operands(self, chip: Chip) -> None:
         _Load.check_operands(self, chip)

@@ -82,6 +82,10 @@ def sweep(
     dask: Annotated[
         str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
     ] = None,
+    tiling: Annotated[
+        str | None,
+        Option(metavar="tuned", help="Time each kernel's best tilings, for the fastest."),
+    ] = None,
 ) -> None:
     """Time a network on many variants of a chip.
 
@@ -117,7 +121,14 @@ def sweep(
     target = load_chip(chip or DEFAULT_CHIP).replace(fixed)
     with dask_cluster(dask) if dask else nullcontext() as executor:
         result = sweep_network(
-            network, values, chip=target, l2=l2, executor=executor, workers=workers, out=out
+            network,
+            values,
+            chip=target,
+            l2=l2,
+            executor=executor,
+            workers=workers,
+            out=out,
+            tiling=tiling,
         )
     if out and len(result._varying_keys()) <= 2:
         result.plot(os.path.join(out, "sweep.png"))
@@ -136,6 +147,7 @@ def replay(
     all_cores: Annotated[
         bool, Option("--all-cores", help="Do not hold kernels to the profile's Block Dim.")
     ] = False,
+    kernels: Annotated[bool, Option("--kernels", help="List each kernel too.")] = False,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -145,7 +157,7 @@ def replay(
     result = replay_profile(profile, workloads.chip_from(chip or DEFAULT_CHIP, changes), free)
     if out:
         write_text(out / "replay.csv", result.csv())
-    print(json.dumps(result.to_dict()) if as_json else result)
+    print(json.dumps(result.to_dict()) if as_json else result.text(kernels))
 
 
 @app.command()

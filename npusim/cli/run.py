@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
+from npusim.ops.cube.plan import is_tuned
 from npusim.ops.graph.network import Network
 from npusim.ops.op import Op
 from npusim.running import DEFAULT_CHIP, lower
@@ -54,7 +56,10 @@ def run(
     ] = None,
     route: Annotated[str | None, Option(help="Force a route of an op.")] = None,
     tiling: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Bound an op's tiles, such as m=128.")
+        list[str] | None,
+        Option(
+            metavar="KEY=VALUE", help="Bound an op's tiles, such as m=128 or dw.n=64; or tuned."
+        ),
     ] = None,
     numbers: Annotated[bool, Option("--numbers", help="Compute on seeded random inputs.")] = False,
     no_check: Annotated[
@@ -88,13 +93,14 @@ def run(
     """
     is_op, is_program = workload.lower() in workloads.OPS, workloads.is_program(workload)
     kind = "an op" if is_op else "a program" if is_program else "a network"
+    wishes = workloads.tiling_from(tiling)
     if not is_op:
         _refuse(
             kind,
             {
                 "--arg": arguments,
                 "--route": route,
-                "--tiling": tiling,
+                "--tiling": tiling and (is_program or not is_tuned(wishes)),
                 "--save-program": save_program,
             },
         )
@@ -137,14 +143,11 @@ def run(
         chip or (subject.chip if isinstance(subject, Program) else DEFAULT_CHIP), changes
     )
     given = [workloads.read_input(word, dtype) for word in inputs or ()]
-    wishes = {
-        key: workloads.literal(value) for key, value in workloads.pairs("--tiling", tiling).items()
-    }
 
     def prepared(chip: Chip) -> Program | Network:
         if isinstance(subject, Op):
             return lower(
-                subject, *(spec for spec, _ in given), chip=chip, route=route, tiling=wishes or None
+                subject, *(spec for spec, _ in given), chip=chip, route=route, tiling=wishes
             )
         return subject
 
@@ -163,12 +166,15 @@ def run(
         arrays = workloads.input_arrays(
             program, [array for _, array in given] or [None] * len(program.inputs), numbers
         )
-    check = False if no_check else None
-    result = npusim.running.run(program, *arrays, chip=target, l2=l2, check=check)
-    second = workloads.chip_from(compare, None) if compare else None
-    other = (
-        npusim.running.run(prepared(second), chip=second, l2=l2, check=check) if second else None
+    simulate = partial(
+        npusim.running.run,
+        l2=l2,
+        check=False if no_check else None,
+        tiling=None if is_op else wishes,
     )
+    result = simulate(program, *arrays, chip=target)
+    second = workloads.chip_from(compare, None) if compare else None
+    other = simulate(prepared(second), chip=second) if second else None
     written = _save_views(result, other, out, full) if out else []
     notes = [total_line(other).partition("\n")[0]] if other else []
     if isinstance(program, Program):

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 from npusim.machine.executor import require_host_memory
+from npusim.ops.cube.plan import is_tuned
 from npusim.ops.op import Op
 
 OPS: dict[str, Any] = {
@@ -139,3 +141,15 @@ def save_array(path: Path, array: Array) -> None:
             temporary,
             array if hasattr(np, array.dtype.name) else array.astype(np.float32),
         )
+
+
+def tiling_from(words: Sequence[str] | None) -> object:
+    """`dx.m=128` is the key m under dx."""
+    if not words or len(words) == 1 and is_tuned(words[0]):
+        return words[0] if words else None
+    tiling: dict[str, Any] = {}
+    parts: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in pairs("--tiling", words).items():
+        part, _, own = key.rpartition(".")
+        (parts[part] if part else tiling)[own] = literal(value)
+    return parts | tiling

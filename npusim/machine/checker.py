@@ -137,8 +137,8 @@ def _cross_deadlocks(streams: Streams) -> Iterator[Finding]:
                 sender = turns.lacking(core, wait)[0]
                 yield Finding(
                     "deadlock",
-                    f"core {core} waits for ever for set number "
-                    f"{turns.waits[core, wait.key] + 1} of a flag from core {sender}\n  "
+                    f"core {core} waits for ever on flag {wait.id} (scope {wait.scope}): core "
+                    f"{sender} sets it only {turns.waits[core, wait.key]} times\n  "
                     f"{streams.describe(stamp_of(core, streams.orders[core][at]))}\n  "
                     f"{_falls_short(streams, sender, stuck.get(sender), wait)}\n  fix: give each "
                     f"wait its `set_cross_flag id={wait.id} scope={wait.scope}` on core {sender}, "

@@ -1,67 +1,106 @@
-"""What L2 holds, tensor by tensor, and so how much of a kernel's traffic reaches HBM."""
+"""L2 as a write-back cache: what it holds of each tensor, and what a kernel sends to HBM."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
 
+_STEPS = 32  # shares that are told apart, so that a repeated kernel's timing can be reused
+
 
 class Traffic(NamedTuple):
-    """One kernel's use of one tensor, over all its cores."""
+    """One kernel's use of one tensor, in bytes, over all its cores."""
 
     size: int
     read: int
     written: int
+    lost: int = 0  # that it touches again after its own other traffic has pushed them out
+
+    @property
+    def touched(self) -> int:
+        return min(self.size, max(self.read, self.written))
+
+
+class Lines(NamedTuple):
+    nbytes: float = 0
+    dirty: float = 0
+
+
+class Misses(NamedTuple):
+    """The bytes that a kernel moves to and from HBM."""
+
+    fetched: tuple[int, ...]  # of each tensor
+    written_back: int
 
 
 class L2:
-    """The resident bytes of each tensor. The least recently used leave first."""
+    """The least recently used lines leave first. A write reaches HBM only when its line leaves."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.resident: dict[str, int] = {}
+        self.lines: dict[str, Lines] = {}  # the least recently used first
+        self._used = 0.0
 
     def preload(self, sizes: Mapping[str, int]) -> None:
         """Hold the tensors in the given order, as far as they fit."""
         for name, size in sizes.items():
-            self.resident[name] = min(size, self.capacity - sum(self.resident.values()))
+            self.hold(name, Lines(min(size, self.capacity - self._used)))
 
-    def touch(self, touched: Mapping[str, int]) -> None:
-        """A kernel went through these bytes of these tensors side by side."""
-        sizes = {name: max(n, self.resident.pop(name, 0)) for name, n in touched.items()}
-        total = max(sum(sizes.values()), self.capacity, 1)
-        kept = {name: size * self.capacity // total for name, size in sizes.items()}
-        room = self.capacity - sum(kept.values())
-        for name in reversed(self.resident):
-            self.resident[name] = min(self.resident[name], room)
-            room -= self.resident[name]
-        self.resident = {name: size for name, size in self.resident.items() if size} | kept
+    def hold(self, name: str, lines: Lines) -> None:
+        self.drop(name)
+        if lines.nbytes >= 1:
+            self.lines[name] = lines
+            self._used += lines.nbytes
 
-    def drop(self, name: str) -> None:
-        self.resident.pop(name, None)
+    def drop(self, name: str) -> Lines:
+        """A dead tensor's memory is handed out again, so its lines take new writes for nothing."""
+        lines = self.lines.pop(name, Lines())
+        self._used -= lines.nbytes
+        return lines
+
+    def serve(self, traffic: Mapping[str, Traffic]) -> Misses:
+        """A kernel goes through its tensors side by side."""
+        fetched, own, again = [], {}, 0
+        for name, use in traffic.items():
+            before = self.drop(name)
+            absent = use.touched * (1 - min(before.nbytes / max(use.size, 1), 1))
+            own[name] = Lines(before.nbytes + absent, max(before.dirty, min(use.size, use.written)))
+            fetched.append(0 if use.written else _rounded(absent, use.touched))
+            fetched[-1] += use.lost if use.read else 0
+            again += 0 if use.read else use.lost
+        footprint = sum(lines.nbytes for lines in own.values())
+        kept = min(1.0, self.capacity / max(footprint, 1))
+        written_back = self._make_room(footprint * kept)
+        for name, lines in own.items():
+            written_back += lines.dirty * (1 - kept)
+            self.hold(name, Lines(lines.nbytes * kept, lines.dirty * kept))
+        whole = sum(use.touched for use in traffic.values())
+        exact = not kept  # without a cache, every write goes through
+        return Misses(
+            tuple(fetched),
+            again + (round(written_back) if exact else _rounded(written_back, whole)),
+        )
+
+    def _make_room(self, nbytes: float) -> float:
+        """Gives the dirty bytes that leave."""
+        written_back = 0.0
+        while self.lines and (excess := self._used + nbytes - self.capacity) >= 1:
+            name, lines = next(iter(self.lines.items()))
+            share = min(1.0, excess / lines.nbytes)
+            written_back += lines.dirty * share
+            if share == 1:
+                self.drop(name)
+            else:
+                self.lines[name] = Lines(lines.nbytes - excess, lines.dirty * (1 - share))
+                self._used -= excess
+        return written_back
 
 
-def miss_rates(
-    chip: Chip, traffic: Mapping[str, Traffic], resident: Mapping[str, int]
-) -> dict[tuple[str, bool], float]:
-    """By (tensor, is a write), the share of bytes that cost HBM traffic.
-
-    The first touch of a byte misses unless it is resident; a write that misses displaces a line,
-    which costs as much. Later touches miss only as far as the reused tensors overflow L2.
-    """
-    reused = sum(t.size for t in traffic.values() if max(t.read, t.written) > t.size)
-    overflow = max(0.0, 1 - chip.l2.size / reused) if reused else 0.0
-    rates = {}
-    for name, (size, read, written) in traffic.items():
-        for write, moved in ((False, read), (True, written)):
-            if moved:
-                first = min(size, moved)
-                missed = first * (1 - resident[name] / size) + (moved - first) * overflow
-                rates[name, write] = missed / moved
-    return rates
+def _rounded(part: float, whole: int) -> int:
+    return round(_STEPS * part / max(whole, 1)) * whole // _STEPS
 
 
 def hbm_efficiency(chip: Chip, read: float, written: float) -> float:
     """The bus loses time turning round, in full once a third of the bytes go the other way."""
     mix = min(1.0, 3 * min(read, written) / (read + written)) if read + written else 0.0
-    return 1 - mix * (1 - chip.hbm.mixed_efficiency)
+    return chip.hbm.efficiency * (1 - mix * (1 - chip.hbm.mixed_efficiency))

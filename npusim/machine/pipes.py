@@ -1,120 +1,44 @@
 """One core in time: in-order pipes that run ahead until a flag or a GM transfer holds them."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from functools import cache, partial
-from itertools import groupby
-from math import ceil
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import simpy
 
-from npusim.isa.chip import Chip
 from npusim.isa.code import Code
-from npusim.isa.dtypes import Array
 from npusim.isa.instructions import (
     PIPES,
     Barrier,
     Cost,
-    CrossFlag,
-    Flag,
-    Instruction,
-    SetCrossFlag,
-    SetFlag,
     SyncAll,
 )
-from npusim.isa.memory import Address
-from npusim.isa.operands import operands
-from npusim.isa.stream import Item, Repeat
+from npusim.isa.stream import Item
 
 from .bandwidth import Flow, SharedMemory
+from .prices import CROSS_SET, GATE, RUN, SET, WAIT, Prices, Step
 
-# A cross-core wait holds the scalar unit: each other pipe has a gate there, which it opens.
-_RUN, _WAIT, _SET, _MOVE, _CROSS_SET, _CROSS_WAIT, _GATE = range(7)
-Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
 Steps = Iterable[tuple[Step, int]]  # each with the cycle at which it is issued
 Demand = Callable[[Cost], tuple[int, float, float]]  # cycles alone, share of HBM, share of L2
-
-
-# The pipe, the step, the scalar cycles and the cost.
-_Price = tuple[int, Step, int, Cost]
-
-
-@cache
-def _shape_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
-    """Gets all that an instruction's cost may depend on: everything but its offsets."""
-    fields = operands(mnemonic).values()
-    return attrgetter(
-        "mnemonic", *(f"{f.name}.space" if f.type is Address else f.name for f in fields)
-    )
-
-
-class Prices:
-    """What a kernel's instructions cost on a chip, worked out once for each shape."""
-
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
-        self.flags: dict[tuple[str, str, int], int] = {}
-        self.list: list[_Price] = []
-        self.samples: list[Instruction] = []  # an instruction of each shape
-        self._places: dict[Hashable, int] = {}
-
-    def place(self, instruction: Instruction) -> int:
-        shape = _shape_of(instruction.mnemonic)(instruction)
-        place = self._places.get(shape)
-        if place is None:
-            place = self._places[shape] = len(self.list)
-            self.list.append(self._price(instruction))
-            self.samples.append(instruction)
-        return place
-
-    def places(self, items: Sequence[Item]) -> Array:
-        """Each instruction's place, in the order of the stream. A loop is priced once."""
-        parts = [np.zeros(0, np.int32)]
-        for loops, run in groupby(list[Any](items), lambda item: type(item) is Repeat):
-            if loops:
-                parts += [np.tile(self.places(loop.body), loop.turns) for loop in run]
-            else:
-                parts.append(self.flat_places(list(run)))
-        return np.concatenate(parts)
-
-    def flat_places(self, stream: Sequence[Instruction]) -> Array:
-        distinct = {x: self.place(x) for x in dict.fromkeys(stream)}
-        return np.fromiter(map(distinct.__getitem__, stream), np.int32, len(stream))
-
-    def _price(self, instruction: Instruction) -> _Price:
-        pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
-        if isinstance(instruction, Flag):
-            flag = self.flags.setdefault(instruction.key, len(self.flags))
-            return pipe, (_SET if isinstance(instruction, SetFlag) else _WAIT, flag), 0, cost
-        if isinstance(instruction, CrossFlag):
-            kind = _CROSS_SET if isinstance(instruction, SetCrossFlag) else _CROSS_WAIT
-            return pipe, (kind, (instruction.key, ceil(cost.cycles))), 0, cost
-        step = (_MOVE, cost) if cost.tensor else (_RUN, ceil(cost.cycles))
-        return pipe, step, round(cost.issues * self.chip.scalar.issue_cycles), cost
 
 
 class CoreWork:
     """A stream reduced to what timing needs: each instruction's price, and the totals."""
 
-    def __init__(self, code: Code, core: int, prices: Prices) -> None:
+    def __init__(self, items: Sequence[Item], prices: Prices) -> None:
         self.prices, self.flags, self.samples = prices.list, prices.flags, prices.samples
-        self.places = (
-            prices.places(code.looped(core))
-            if code.looped
-            else prices.flat_places(code.stream(core))
-        )
+        self.places = prices.places(items)
         self.counts = np.bincount(self.places).tolist()  # of each price
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
+        self.setup = self.busy["scalar"] = prices.setup_cycles(self.counts)
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
         self.macs = self.useful_macs = 0
         for (pipe, (kind, cycles), issue, cost), count in zip(
             self.prices, self.counts, strict=False
         ):
             self.busy["scalar"] += issue * count
-            self.busy[PIPES[pipe]] += cycles * count if kind == _RUN and pipe else 0
+            self.busy[PIPES[pipe]] += cycles * count if kind == RUN and pipe else 0
             self.macs += cost.macs * count
             self.useful_macs += cost.useful_macs * count
             if cost.path and count:
@@ -128,8 +52,9 @@ class CoreWork:
         pipe_of, issue_of = (np.array([price[i] for price in self.prices], int) for i in (0, 2))
         step_of = [price[1] for price in self.prices].__getitem__
         is_barrier = np.array([isinstance(x, Barrier) for x in self.samples], bool)
+        setup = self.setup
         for places in np.split(self.places, np.flatnonzero(is_barrier[self.places])):
-            pipes, issued = pipe_of[places], issue_of[places].cumsum()
+            pipes, issued = pipe_of[places], issue_of[places].cumsum() + setup
             gates = (pipes == 0) & ~is_barrier[places]
             steps: dict[int, Steps] = {}
             if gates.any():
@@ -140,7 +65,8 @@ class CoreWork:
                     own = zip(map(step_of, places[mine].data), issued[mine].data, strict=True)
                     steps[pipe] = _gated(own, gates.cumsum()[mine].data) if 0 in steps else own
             meets = places.size and isinstance(self.samples[places[0]], SyncAll)
-            yield steps, int(issued.max(initial=0)), step_of(places[0])[1] if meets else None
+            yield steps, int(issued.max(initial=setup)), step_of(places[0])[1] if meets else None
+            setup = 0
 
 
 def _gated(steps: Steps, waits_before: Iterable[int]) -> Steps:
@@ -148,7 +74,7 @@ def _gated(steps: Steps, waits_before: Iterable[int]) -> Steps:
     for step, waits in zip(steps, waits_before, strict=True):
         if waits > passed:
             passed = waits
-            yield (_GATE, waits - 1), 0
+            yield (GATE, waits - 1), 0
         yield step
 
 
@@ -248,7 +174,7 @@ class CoreRun:
                 next(ready.pop(), None)
             if self._pipes:
                 return
-            self._time = max([self._time, *self._ends.values()])
+            self._time = max([self._time, *self._ends.values(), *map(sum, self.issuing[-1:])])
             phase = next(self._phases, None)
             if phase is None:
                 self.end = self._time
@@ -313,7 +239,7 @@ class CoreRun:
         resume = partial(self._resume, me)
         for (kind, what), issued in steps:
             start = now
-            if kind == _WAIT:
+            if kind == WAIT:
                 while not posted[what]:
                     held[what] = me
                     yield
@@ -321,12 +247,12 @@ class CoreRun:
                 if at > now:
                     waits[what] += at - now
                     now = at
-            elif kind == _SET:
+            elif kind == SET:
                 posted[what].append(now)
                 if waiter := held[what]:
                     held[what] = None
                     ready.append(waiter)
-            elif kind == _GATE:
+            elif kind == GATE:
                 while len(self._gates) <= what:
                     self._at_gates.append(me)
                     yield
@@ -334,13 +260,13 @@ class CoreRun:
                 self._other_waits[PIPES[pipe], "other cores"] += max(opened - now, 0)
                 now = max(now, opened)
                 continue
-            elif kind == _CROSS_SET:
+            elif kind == CROSS_SET:
                 self._cross.set(self.core, what[0], now)
             else:
                 if origin + issued > now:
                     start = origin + issued
                     unissued += start - now
-                if kind == _RUN:
+                if kind == RUN:
                     now = start + what
                 else:
                     self._memory.start(start, Flow(*self._demand(what), self.cores, resume))

@@ -1,11 +1,11 @@
 """The time: kernels one after another, each on SimPy with one core for each group of like cores."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from math import ceil
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,19 +17,25 @@ from npusim.isa.chip import Chip, launch_cycles, per_cycle
 from npusim.isa.code import Code, Kernel, Listing, lifetimes
 from npusim.isa.instructions import PIPES, Cost
 from npusim.isa.spec import TensorSpec
+from npusim.isa.stream import Item
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
 from .findings import CheckError
-from .l2 import L2, Traffic, hbm_efficiency, miss_rates
-from .pipes import CoreRun, CoreWork, CrossFlags, Meeting, Prices
+from .l2 import L2, Misses, Traffic, hbm_efficiency
+from .pipes import CoreRun, CoreWork, CrossFlags, Meeting
+from .prices import Prices
+from .reuse import lost_shares
 
-# For each tensor: its names in the code, its size, and its bytes in L2.
-Residency = tuple[tuple[tuple[str, ...], int, int], ...]
-_RESIDENCY_STEPS = 64  # shares of a tensor in L2 that are told apart, so that timings can be reused
-_timed: WeakKeyDictionary[Code, dict[Any, tuple[KernelResult, dict[str, Traffic]]]] = (
-    WeakKeyDictionary()
-)
+Tensors = tuple[tuple[tuple[str, ...], int], ...]  # each one's names in the code, and its size
+
+
+class _Timed(NamedTuple):
+    traffic: list[Traffic]
+    results: dict[Misses, KernelResult]
+
+
+_timed: WeakKeyDictionary[Code, dict[tuple[Chip, Tensors], _Timed]] = WeakKeyDictionary()
 
 
 def require_steps(program: Listing) -> None:
@@ -48,122 +54,173 @@ def require_steps(program: Listing) -> None:
 def time_program(
     program: Listing, chip: Chip, warm: bool, kernel_done: Callable[[], None]
 ) -> list[KernelResult]:
-    sizes = {name: spec.nbytes for name, spec in program.tensors.items()}
     l2 = L2(chip.l2.size)
     if warm:  # an allocator hands out recently used memory, so the outputs' lines are there too
-        l2.preload(
-            {name: sizes[name] for name in (*program.input_names, *program.output_names) if name}
-        )
-    results = []
-    replays: dict[tuple[Code, Residency], Callable[[], Events]] = {}
+        names = (name for name in (*program.input_names, *program.output_names) if name)
+        l2.preload({name: program.tensors[name].nbytes for name in names})
+    timer, results = Timer(chip), []
     for kernel, _, dead in lifetimes(program):
-        names = kernel.tensors
-        held = _residency(names, sizes, l2)
-        known = _timed.setdefault(kernel.code, {})
-        if (chip, held) not in known:
-            run = KernelRun(kernel.code, chip, held)
-            known[chip, held] = run.summary(), run.traffic
-        result, traffic = known[chip, held]
-        l2.touch({names[n]: min(t.size, t.read + t.written) for n, t in traffic.items()})
+        results.append(timer.time(kernel, program.tensors, l2))
         for name in dead:
             l2.drop(name)
-        events = replays.setdefault((kernel.code, held), partial(_events, kernel.code, chip, held))
-        results.append(
-            replace(result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events)
-        )
         kernel_done()
     return results
 
 
-def cycles_alone(chip: Chip, kernels: Sequence[Kernel], tensors: Mapping[str, TensorSpec]) -> int:
+class Timer:
+    """Times kernels on a chip. One that misses L2 as it did before is not played again."""
+
+    def __init__(self, chip: Chip) -> None:
+        self.chip = chip
+        self._work = lru_cache(maxsize=64)(partial(KernelWork, chip))
+        self._replays: dict[object, Callable[[], Events]] = {}
+
+    def traffic(self, kernel: Kernel, specs: Mapping[str, TensorSpec]) -> dict[str, Traffic]:
+        """By the program's names for the tensors."""
+        names, tensors = _tensors(kernel, specs)
+        return dict(zip(names, self._known(kernel.code, tensors).traffic, strict=True))
+
+    def _known(self, code: Code, tensors: Tensors) -> _Timed:
+        known = _timed.setdefault(code, {})
+        if (self.chip, tensors) not in known:
+            known[self.chip, tensors] = _Timed(self._work(code, tensors).traffic, {})
+        return known[self.chip, tensors]
+
+    def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
+        code, (names, tensors) = kernel.code, _tensors(kernel, specs)
+        traffic, results = self._known(code, tensors)
+        misses = l2.serve(dict(zip(names, traffic, strict=True)))
+        if misses not in results:
+            results[misses] = KernelRun(self._work(code, tensors), misses).summary()
+        replay = partial(_events, self.chip, code, tensors, misses)
+        events = self._replays.setdefault((code, tensors, misses), replay)
+        return replace(
+            results[misses], layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
+        )
+
+
+def cycles_alone(
+    chip: Chip, kernels: Sequence[Kernel], tensors: Mapping[str, TensorSpec], warm: Sequence[str]
+) -> int:
     """For lowering, to choose between ways of doing the same work."""
     used = {name: tensors[name] for kernel in kernels for name in kernel.tensors.values()}
-    listing = Listing(chip, used, (), (), tuple(kernels))
+    listing = Listing(chip, used, tuple(name for name in warm if name in used), (), tuple(kernels))
     require_steps(listing)
-    return sum(result.cycles for result in time_program(listing, chip, False, lambda: None))
+    return sum(result.cycles for result in time_program(listing, chip, True, lambda: None))
 
 
-def _residency(names: Mapping[str, str], sizes: Mapping[str, int], l2: L2) -> Residency:
+def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str], Tensors]:
     aliases = defaultdict(list)
-    for local, name in names.items():
+    for local, name in kernel.tensors.items():
         aliases[name].append(local)
-    held = []
-    for name, local_names in aliases.items():
-        steps = round(_RESIDENCY_STEPS * l2.resident.get(name, 0) / max(sizes[name], 1))
-        held.append((tuple(local_names), sizes[name], sizes[name] * steps // _RESIDENCY_STEPS))
-    return tuple(held)
+    return list(aliases), tuple((tuple(own), specs[name].nbytes) for name, own in aliases.items())
 
 
-def _events(code: Code, chip: Chip, held: Residency) -> Events:
+def _events(chip: Chip, code: Code, tensors: Tensors, misses: Misses) -> Events:
     """Per-instruction times are not kept: a trace plays the kernel again."""
-    return KernelRun(code, chip, held, record=True).events()
+    return KernelRun(KernelWork(chip, code, tensors), misses, record=True).events()
+
+
+class KernelWork:
+    """What a kernel's cores do, whatever L2 holds when it starts."""
+
+    def __init__(self, chip: Chip, code: Code, tensors: Tensors) -> None:
+        self.chip, self.code, self.groups = chip, code, code.groups()
+        self.prices = Prices(chip)
+        self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
+        self.moved: Counter[tuple[str, str]] = Counter()  # bytes by path and tensor
+        self.works: list[CoreWork] = []
+        firsts: dict[str, Sequence[Item]] = {}
+        for group in self.groups:
+            items = (code.looped or code.stream)(group[0])
+            firsts.setdefault(code.unit_of(group[0]), items)
+            self.works.append(CoreWork(items, self.prices))
+            self.moved.update({key: n * len(group) for key, n in self.works[-1].moved.items()})
+        by_name = {name: self._traffic([name], size) for names, size in tensors for name in names}
+        self.traffic = [self._traffic(names, size) for names, size in tensors]
+        footprint = sum(use.touched for use in self.traffic)
+        if footprint > chip.l2.size:
+            lost = self._lost(by_name, firsts.values())
+            between = 1 - chip.l2.size / footprint if code.meetings else 0
+            for at, (names, size) in enumerate(tensors):
+                again = max(sum(by_name[name].touched for name in names) - size, 0) * between
+                total = round(sum(lost.get(name, 0) for name in names) + again)
+                self.traffic[at] = self.traffic[at]._replace(lost=total)
+
+    def _traffic(self, names: Sequence[str], size: int) -> Traffic:
+        moved = [0, 0]
+        for (path, tensor), nbytes in self.moved.items():
+            moved[_is_write(path)] += nbytes * (tensor in names)
+        return Traffic(size, *moved)
+
+    def _lost(
+        self, uses: Mapping[str, Traffic], streams: Iterable[Sequence[Item]]
+    ) -> dict[str, float]:
+        spare = {name: use.read + use.written - use.touched for name, use in uses.items()}
+        if not self.chip.l2.size:
+            return {name: max(use.read, use.written) - use.touched for name, use in uses.items()}
+        lost: dict[str, float] = {}
+        touched = {name: use.touched for name, use in uses.items()}
+        for items in streams if any(spare.values()) else ():
+            for name, share in lost_shares(items, self.prices, touched, self.chip.l2.size).items():
+                lost[name] = min(lost.get(name, 0) + share * touched[name], spare[name])
+        return lost
+
+
+def _is_write(path: str) -> bool:
+    return path.endswith(">gm")
 
 
 class KernelRun:
-    def __init__(self, code: Code, chip: Chip, held: Residency, record: bool = False) -> None:
-        self.code, self.chip = code, chip
-        self.groups = code.groups()
+    def __init__(self, work: KernelWork, misses: Misses, record: bool = False) -> None:
+        code, chip = self.code, self.chip = work.code, work.chip
+        self.work, self.misses, self.groups = work, misses, work.groups
         self.launch = round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors)))
-        self.prices = Prices(chip)
-        self.tensor = {local: names[0] for names, _, _ in held for local in names}
-        works = [CoreWork(code, group[0], self.prices) for group in self.groups]
-        self.moved: Counter[tuple[str, str]] = Counter()
-        for group, work in zip(self.groups, works, strict=True):
-            self.moved.update({key: nbytes * len(group) for key, nbytes in work.moved.items()})
-        self.traffic = {
-            name: Traffic(size, self._bytes(name, False), self._bytes(name, True))
-            for (name, *_), size, _ in held
-        }
-        self.misses = miss_rates(
-            chip, self.traffic, {names[0]: nbytes for names, _, nbytes in held}
-        )
-        self.hbm_read, self.hbm_written = (
-            sum(
-                self._bytes(name, write) * rate
-                for (name, w), rate in self.misses.items()
-                if w == write
-            )
-            for write in (False, True)
-        )
+        self.hbm_read, self.hbm_written = sum(misses.fetched), misses.written_back
         efficiency = hbm_efficiency(chip, self.hbm_read, self.hbm_written)
         self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
         self.memory = SharedMemory(simpy.Environment(), record)
-        demand, meeting = cache(self._demand), Meeting(len(works))
+        demand, meeting = cache(self._demand), Meeting(len(work.works))
         cross = CrossFlags(code, self.memory.env)
         self.runs = [
-            CoreRun(work, group, self.memory, demand, meeting, cross, record)
-            for group, work in zip(self.groups, works, strict=True)
+            CoreRun(own, group, self.memory, demand, meeting, cross, record)
+            for group, own in zip(self.groups, work.works, strict=True)
         ]
         self.memory.env.run()
         if any(run.end is None for run in self.runs):
             raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
 
-    def _bytes(self, name: str, write: bool) -> int:
-        return sum(
-            n
-            for (path, t), n in self.moved.items()
-            if self.tensor.get(t) == name and path.endswith("gm") == write
-        )
-
     def _demand(self, cost: Cost) -> tuple[int, float, float]:
-        chip, write = self.chip, cost.path.endswith("gm")
-        missed, cycles = cost.nbytes * self.misses[self.tensor[cost.tensor], write], cost.cycles
+        """Each transfer has its tensor's mean share of misses."""
+        chip, traffic, write = self.chip, self.work.traffic, _is_write(cost.path)
+        number, written = self.work.number[cost.tensor], sum(use.written for use in traffic)
+        by_writes = min(self.hbm_written, written)  # the rest of the dirty lines make way for reads
+        if write:
+            fetched, to_hbm = 0.0, by_writes / written
+        else:
+            fetched = self.misses.fetched[number] / traffic[number].read
+            to_hbm = fetched * (1 + (self.hbm_written - by_writes) / max(self.hbm_read, 1))
+        cycles = cost.cycles + fetched * chip.hbm.latency
         if cost.path.startswith("gm>l"):
-            cycles = max(cycles, missed / chip.hbm.cube_core_rate)
+            cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
         alone = ceil(cycles - 1e-6) or 1
         l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
-        return alone, missed / self.hbm_rate / alone, cost.wire_bytes / l2_rate / alone
+        return (
+            alone,
+            cost.nbytes * to_hbm / self.hbm_rate / alone,
+            cost.wire_bytes / l2_rate / alone,
+        )
 
     def summary(self) -> KernelResult:
         code, runs = self.code, self.runs
         busy, waiting = self._pipes()
         paths: Counter[str] = Counter()
-        for (path, _), nbytes in self.moved.items():
+        for (path, _), nbytes in self.work.moved.items():
             paths[path] += nbytes
         cycles = self.launch + max(run.end or 0 for run in runs)
         issued = sum(run.work.macs * run.cores for run in runs)
         useful = sum(run.work.useful_macs * run.cores for run in runs)
-        read = sum(traffic.read for traffic in self.traffic.values())
+        read = sum(traffic.read for traffic in self.work.traffic)
         return KernelResult(
             name=code.name,
             layer="",
@@ -206,7 +263,7 @@ class KernelRun:
             counts.update({place: n * run.cores for place, n in enumerate(run.work.counts)})
         done: Counter[tuple[str, str]] = Counter()
         for place, count in counts.items():
-            instruction = self.prices.samples[place]
+            instruction = self.work.prices.samples[place]
             for memory, nbytes in instruction.traffic():
                 done["bytes", memory] += nbytes * count
             dtype, operations = instruction.operations()

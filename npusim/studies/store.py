@@ -46,9 +46,9 @@ def _source(module: str) -> str:
         return uuid.uuid4().hex
 
 
-def point_key(network: str, chip: Chip, l2: str) -> str:
+def point_key(network: str, chip: Chip, options: object) -> str:
     return hashlib.sha256(
-        repr((simulator_version(), network, chip.name, parameters(chip), l2)).encode()
+        repr((simulator_version(), network, chip.name, parameters(chip), options)).encode()
     ).hexdigest()[:32]
 
 

@@ -17,7 +17,7 @@ from npusim.isa.chip import KEYS, Chip
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network
 from npusim.progress import progress
-from npusim.running import DEFAULT_CHIP, require_l2, run
+from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
 
 from .executors import local_processes
 from .result import Sweep
@@ -35,6 +35,7 @@ def sweep(
     executor: Executor | None = None,
     workers: int | None = None,
     out: PathLike | None = None,
+    tiling: str | None = None,
 ) -> Sweep:
     """Time `network` at every combination of `values`: chip keys, chip, batch or dtype.
 
@@ -42,6 +43,8 @@ def sweep(
     it finishes and is not run again. A point that cannot run is a row with its error.
     """
     require_l2(l2)
+    require_network_tiling(tiling)
+    options = {"l2": l2, "tiling": tiling and "tuned"}
     axes, store = _axes(values), Store(out)
     if executor is not None and not hasattr(executor, "submit"):
         raise ArgumentError(
@@ -59,7 +62,7 @@ def sweep(
         except Error as error:
             row |= _failure(error)
             continue
-        key = point_key(digest, target, l2)
+        key = point_key(digest, target, options)
         if kept := store.get(key):
             row |= kept
         else:
@@ -71,7 +74,9 @@ def sweep(
     ):
         try:
             for key, (workload, target, _) in waiting.items():
-                futures[pool.submit(_time_point, workload, target, l2, simulator_version())] = key
+                futures[
+                    pool.submit(_time_point, workload, target, options, simulator_version())
+                ] = key
             for future in as_completed(futures):
                 same = waiting[futures[future]][2]
                 store.put(futures[future], same[0], future.result())
@@ -145,14 +150,16 @@ def _failure(error: Error) -> dict[str, Any]:
     return {"cycles": None, "time_us": None, "error": str(error)}
 
 
-def _time_point(network: Network, chip: Chip, l2: str, version: str) -> dict[str, Any]:
+def _time_point(
+    network: Network, chip: Chip, options: Mapping[str, Any], version: str
+) -> dict[str, Any]:
     if version != simulator_version():
         raise Error(
             f"a worker has npusim {simulator_version()}, not {version}; install the same on all"
         )
     try:
         with progress("", 0, show=False):
-            result = run(network, chip=chip, l2=l2)
+            result = run(network, chip=chip, **options)
     except Error as error:
         return _failure(error)
     return {"cycles": result.cycles, "time_us": result.time_us, "error": None}

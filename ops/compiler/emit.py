@@ -119,7 +119,7 @@ class Emitter:
     def _over(
         self, operands: Sequence[Address], loops: Sequence[Loop]
     ) -> Iterator[tuple[list[Address], Sweep]]:
-        for sweep in _sweeps(tuple(loops), self.chip.scalar.issue_cycles, self.chip.ub.bank_groups):
+        for sweep in _sweeps(tuple(loops), _overhead(self.chip), self.chip.ub.bank_groups):
             yield [start + at for start, at in zip(operands, sweep.offsets, strict=True)], sweep
 
     def arithmetic(
@@ -315,7 +315,12 @@ class Emitter:
 
     def _cycles(self, instructions: Sequence[Instruction]) -> float:
         first = instructions[0].cost(self.chip)
-        return len(instructions) * (first.cycles + self.chip.scalar.issue_cycles)
+        return len(instructions) * (first.cycles + _overhead(self.chip))
+
+
+def _overhead(chip: Chip) -> float:
+    """What one more instruction costs."""
+    return max(chip.scalar.issue_cycles, chip.vector.dependent_cycles)
 
 
 def _with_dense(rows: Sequence[tuple[int, int]], pitch: int) -> list[Loop]:

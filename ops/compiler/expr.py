@@ -11,7 +11,7 @@ from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from npusim.base.errors import ArgumentError, shown
-from npusim.isa.dtypes import FLOATS
+from npusim.isa.dtypes import FLOATS, SIZES, canonical
 
 from ..strides import Sizes
 from .access import Access
@@ -65,6 +65,8 @@ class Expr:
     def to(self, dtype: str) -> "Expr":
         if dtype == self.dtype:
             return self
+        if not isinstance(dtype, str) or dtype not in SIZES:
+            return self.to(canonical(dtype, "the type"))
         if self.op == "const" and dtype in _IDENTITIES:
             return constant(self.detail, dtype)
         if self.op == "compare":

@@ -232,7 +232,7 @@ def _step_cycles(chip: Chip, body: Body, step: Step) -> dict[str, float]:
     l2_share = l2_rate(chip)
     for instruction in (*core.stream, *computed):
         cost = instruction.cost(chip)
-        pipes[instruction.pipe] += cost.cycles
+        pipes[instruction.pipe] += cost.cycles + chip.vector.dependent_cycles * (not cost.path)
         pipes["scalar"] += cost.issues * chip.scalar.issue_cycles
         pipes["l2"] += cost.wire_bytes / l2_share
     return pipes

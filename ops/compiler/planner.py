@@ -127,7 +127,7 @@ def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Size
     cramped = (shares < np.array(layout.largest)[:, None]).sum(axis=0)
     work = cycles * (shares / totals).prod(axis=0) * (1 + 0.05 * cramped)
     launch = launch_cycles(chip, "vector", parts.prod(axis=0))
-    times = launch + np.maximum(work, _COLD_SHARE * nbytes / per_cycle(chip, chip.hbm.bandwidth))
+    times = launch + np.hypot(work, _COLD_SHARE * nbytes / per_cycle(chip, chip.hbm.bandwidth))
     if sharing == "ask":  # the cores meet, one joins their parts, and each later pass reads again
         join = 4 * (chip.gm_to_ub.startup + chip.ub_to_gm.startup)
         shared = parts[[dim.reduced for dim in dims]].prod(axis=0) > 1

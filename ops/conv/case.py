@@ -1,6 +1,7 @@
 """One convolution being lowered: its operands in the forms that kernels want, and the launches."""
 
 from npusim.base.errors import ArgumentError
+from npusim.isa.code import Code
 from npusim.isa.spec import (
     ACTIVATION_FORMATS,
     CHANNELS_LAST,
@@ -138,7 +139,7 @@ class Case:
         **bias: Tensor,
     ) -> None:
         lowering, specs = self.lowering, (dst.spec, src.spec, w.spec)
-        code = convolution(
+        codes = convolution(
             name,
             lowering.chip,
             self.types.cube,
@@ -147,23 +148,30 @@ class Case:
             gradient,
             self.shape.macs,
             lowering.wishes,
+            lowering.candidates,
             row,
         )
-        lowering.launch(code, dst=dst, src=src, w=w, **bias)
+
+        def launch(lowering: Lowering, code: Code) -> None:
+            lowering.launch(code, dst=dst, src=src, w=w, **bias)
+
+        launch(lowering, lowering.fastest(codes, launch))
 
     def filter_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, model: TensorSpec | None
     ) -> Tensor:
         lowering, dw = self.lowering, self._result(shape.w, "float32", x, model, shape.groups)
-        # Without a split, one core adds up each sum, always in the same order.
-        wishes = lowering.wishes._replace(split_k=1) if self.deterministic else lowering.wishes
-        name = f"{self.kernels}BackpropFilter"
-        code = filter_gradient(
-            name, lowering.chip, self.types.cube, shape, (dw.spec, dy.spec, x.spec), wishes
+        name, specs = f"{self.kernels}BackpropFilter", (dw.spec, dy.spec, x.spec)
+        codes = filter_gradient(
+            name, lowering.chip, self.types.cube, shape, specs, lowering.wishes, lowering.candidates
         )
-        if code.tiling["split_k"] > 1:
-            steps.write_constant(lowering, "MemSet", dw)
-        lowering.launch(code, dw=dw, dy=dy, x=x)
+
+        def launch(lowering: Lowering, code: Code) -> None:
+            if code.tiling["split_k"] > 1:
+                steps.write_constant(lowering, "MemSet", dw)
+            lowering.launch(code, dw=dw, dy=dy, x=x)
+
+        launch(lowering, lowering.fastest(codes, launch))
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
             lowering.launch(

@@ -233,7 +233,8 @@ def lower_gradients(
             case.operand(name)
         elif any(name in way.cast for way in ways.values()):
             case.cast(name)
-    return {
-        name: steps.result(case.lowering, ways[name].build(case, model), model)
-        for name, model in wanted.items()
-    }
+    found = {}
+    for name, model in wanted.items():
+        with case.lowering.part(name, case.deterministic):
+            found[name] = steps.result(case.lowering, ways[name].build(case, model), model)
+    return found

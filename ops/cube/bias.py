@@ -1,6 +1,5 @@
 """A bias that a cube kernel starts its sums from. It goes from L1 through the bias table."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
@@ -9,8 +8,6 @@ from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Copy
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
-
-from .gemm import Gemm
 
 _L1_SHARE = 4  # a bias takes at most this part of L1
 
@@ -43,10 +40,13 @@ class Bias(NamedTuple):
         return start
 
 
-def beside(bias: Bias | None, chip: Chip, gemms: Iterable[Gemm]) -> tuple[Chip, Iterable[Gemm]]:
-    """The chip that the bias leaves to the tiles, and the tiles whose columns fit its table."""
+def beside(bias: Bias | None, chip: Chip) -> Chip:
+    """The chip that the bias leaves to the tiles."""
     if bias is None:
-        return chip, gemms
+        return chip
     l1 = chip.l1.model_copy(update={"size": chip.l1.size - bias.nbytes})
-    narrow = (gemm for gemm in gemms if round_up(gemm.n, N0) * 4 <= chip.cube.bias_size)
-    return chip.model_copy(update={"l1": l1}), narrow
+    return chip.model_copy(update={"l1": l1})
+
+
+def fits_table(bias: Bias | None, chip: Chip, columns: int) -> bool:
+    return bias is None or round_up(columns, N0) * 4 <= chip.cube.bias_size

@@ -15,7 +15,7 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
-from .bias import Bias, beside
+from .bias import Bias, beside, fits_table
 from .gemm import Axis, Gemm, Held, Segment, Step, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
@@ -48,8 +48,9 @@ def convolution(
     gradient: bool,
     macs: int,
     wishes: Wishes,
+    count: int,
     bias: Bias | None = None,
-) -> Code:
+) -> Sequence[Code]:
     """y from x, or if `gradient` dx from dy. `specs` are those of dst, src and w."""
     dst, src = Activation("dst", specs[0]), Activation("src", specs[1])
     weights = Weights("w", specs[2], shape.groups, shape.filters, shape.channels)
@@ -68,13 +69,16 @@ def convolution(
     else:
         options = [(forward(*depth, True), forward(*height, True), forward(*width, False))]
     problem = partial(_Convolution, shape, dst, src, weights, gradient)
-    gemms = [
-        problem(slides, *tile)
-        for slides in options
-        for tile in _tiles(beside(bias, chip, ())[0], slides, src.c0, weights, gradient, wishes)
-    ]
-    room, fitting = beside(bias, chip, gemms)
-    return cube_code(name, chip, dtype, choose(name, room, dtype, fitting, wishes), macs, bias)
+    room = beside(bias, chip)
+
+    def gemms(wishes: Wishes) -> Iterator[Gemm]:
+        for slides in options:
+            for pixels, taps, n in _tiles(room, slides, src.c0, weights, gradient, wishes):
+                if fits_table(bias, chip, n):
+                    yield problem(slides, pixels, taps, n)
+
+    plans = choose(name, room, dtype, gemms, wishes, count)
+    return [cube_code(name, chip, dtype, plan, macs, bias) for plan in plans]
 
 
 def _unit_bytes(

@@ -1,6 +1,7 @@
 """What a plan would take: the costs of one real load, step and store, scaled up."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from math import inf, prod
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from ..loops import splits
 from ..vector.tiled import worthwhile_cores
 from .gemm import Gemm, Held, Segment
 from .plan import Plan, Wishes, blocks_per_tile, staging_queue
+from .walk import Walk
 
 
 def lower_bound(chip: Chip, dtype: str, plan: Plan, cores: int) -> float:
@@ -69,15 +71,21 @@ class Estimate:
         self.store_cycles: Any = self.store.cycles
         if "k" in varies:
             split = self.parts[[v == "k" for v in varies]].prod(axis=0)
-            self.fixed = self.fixed + np.where(
-                split > (wishes.split_k or inf), inf, (split > 1) * self._memset(gemm)
-            )
+            allowed = (split <= (wishes.split_k or inf)) & (split > gemm.must_split)
+            self.fixed = self.fixed + np.where(allowed, (split > 1) * self._around_split(gemm), inf)
             self.store_cycles = np.where(split > 1, chip.mte.atomic_factor, 1) * self.store.cycles
+        self._walks = cache(partial(Walk, chip, gemm, self.parts))
 
-    def _memset(self, gemm: Gemm) -> float:
-        cycles = gemm.out.spec.nbytes / self.chip.ub_to_gm.rate
-        cores = worthwhile_cores(self.chip, cycles)
-        return float(launch_cycles(self.chip, "vector", cores) + cycles / cores)
+    def _around_split(self, gemm: Gemm) -> float:
+        """Zeroing the sums before, and rounding them after."""
+        chip, nbytes = self.chip, gemm.out.spec.nbytes
+        passes = [nbytes / chip.ub_to_gm.rate] + [nbytes / chip.gm_to_ub.rate] * gemm.rounded
+        cores = [worthwhile_cores(chip, cycles) for cycles in passes]
+        waits = chip.gm_to_ub.startup + chip.ub_to_gm.startup + 2 * chip.scalar.setup_cycles
+        return sum(
+            float(launch_cycles(chip, "vector", n)) + waits + cycles / n
+            for cycles, n in zip(passes, cores, strict=True)
+        )
 
     def _take(self, instructions: Sequence[Instruction] | None = None) -> _Sample:
         """The cost of what was just emitted."""
@@ -157,7 +165,7 @@ class Estimate:
                 mte2 + tail,
                 stores - self.store_cycles + start + tail,
                 scalar,
-                l2 * self.cores,
+                np.maximum(l2 * self.cores, self._walks(plan.resident).hbm_cycles),
             ]
         )
         times = (

@@ -33,7 +33,8 @@ def filter_gradient(
     shape: ConvShape,
     specs: tuple[TensorSpec, ...],
     wishes: Wishes,
-) -> Code:
+    count: int,
+) -> Sequence[Code]:
     """dw from dy and x, whose `specs` are in that order.
 
     With a split sum, dw must start as zeros.
@@ -45,17 +46,19 @@ def filter_gradient(
         for axis, skip in zip(shape.axes(), (True, True, False), strict=True)
     ]
     kernel, c1 = (len(slides[1].taps), len(slides[2].taps)), ceil_div(dw.channels, x.c0)
-    columns = dict.fromkeys(
-        _columns(c1, kernel, most // x.c0) for most in side_limits(wishes.n, max(N0, x.c0))
-    )
-    columns.update({} if wishes.n else {(1, 1, 1): None})
-    gemms = [
-        _Filter(shape, dw, dy, x, slides, m, cols, pixels)
-        for m, cols in product(tile_sides(dw.filters, wishes.m, max(N0, x.c0)), columns)
-        if fits_l0(chip, m, prod(cols) * x.c0)
-        for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, wishes)
-    ]
-    return cube_code(name, chip, dtype, choose(name, chip, dtype, gemms, wishes), shape.macs)
+
+    def gemms(wishes: Wishes) -> Iterator[Gemm]:
+        columns = dict.fromkeys(
+            _columns(c1, kernel, most // x.c0) for most in side_limits(wishes.n, max(N0, x.c0))
+        )
+        columns.update({} if wishes.n else {(1, 1, 1): None})
+        for m, cols in product(tile_sides(dw.filters, wishes.m, max(N0, x.c0)), columns):
+            if fits_l0(chip, m, prod(cols) * x.c0):
+                for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, wishes):
+                    yield _Filter(shape, dw, dy, x, slides, m, cols, pixels)
+
+    plans = choose(name, chip, dtype, gemms, wishes, count)
+    return [cube_code(name, chip, dtype, plan, shape.macs) for plan in plans]
 
 
 def _columns(c1: int, kernel: tuple[int, int], most: int) -> Columns:

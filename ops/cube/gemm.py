@@ -56,6 +56,8 @@ class Gemm:
     a_bytes: int  # L1 bytes for a unit
     b_bytes: int
     typical: Sequence[int]  # the place of a full tile, for estimates
+    must_split = False  # whether `out` is there only for cores that share a sum
+    rounded = False  # whether `out` is cast to a narrower type afterwards
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
         """The row of the bias for the tile at a place, and the tile's first column in it."""
@@ -96,9 +98,8 @@ def side_limits(wish: int | None, smallest: int = N0) -> list[int]:
 def tile_sides(total: int, wish: int | None, multiple: int) -> list[int]:
     if wish:
         return [min(total, max(wish // multiple, 1) * multiple)]
-    return sorted(
-        {balanced(total, most, multiple) for most in side_limits(None, multiple)}, reverse=True
-    )
+    limits = (*side_limits(None, multiple), 192)  # 3 x 64, since core counts have a factor of 3
+    return sorted({balanced(total, most, multiple) for most in limits}, reverse=True)
 
 
 def last_differs(count: int, total: int, size: int) -> Callable[[int], Hashable] | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -15,12 +16,15 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import balanced, chunk, chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
-from .bias import Bias, beside
+from .bias import Bias, beside, fits_table
 from .gemm import Axis, Gemm, Held, Segment, Step, last_differs, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .views import View
+
+_LEAST_PART = 1024  # elements of a sum that are worth a core of their own
+_PART_STEP = 256  # keeps rows on whole L2 lines
 
 
 @lru_cache(maxsize=512)
@@ -32,21 +36,37 @@ def matmul(
     c: TensorSpec,
     transposed: tuple[bool, bool],
     wishes: Wishes,
+    count: int,
     bias: Bias | None = None,
-) -> Code:
-    """The tensors are named "a" and "b". A view's rows must be dense."""
+) -> Sequence[Code]:
+    """The tensors are named "a" and "b". A view's rows must be dense.
+
+    With a split sum, "c" is `sums_spec(c)`, and must start as zeros.
+    """
     batch, (m, n) = c.shape[:-2], c.shape[-2:]
     left, right = _Matrix(a, batch, transposed[0]), _Matrix(b, batch, not transposed[1])
     out, align = _Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
-    gemms = (
-        _MatMul(left, right, out, rows, cols)
-        for rows in tile_sides(m, wishes.m, align)
-        for cols in tile_sides(n, wishes.n, align)
-        if fits_l0(chip, rows, cols)
-    )
-    name, (room, fitting) = "BatchMatMul" if batch else "MatMul", beside(bias, chip, gemms)
-    plan = choose(name, room, dtype, fitting, wishes)
-    return cube_code(name, chip, dtype, plan, prod(c.shape) * left.k, bias)
+
+    def gemms(wishes: Wishes) -> Iterator[Gemm]:
+        splits = not bias and wishes.split_k != 1 and min(c.itemsize, a.spec.itemsize) > 1
+        for rows, cols in product(tile_sides(m, wishes.m, align), tile_sides(n, wishes.n, align)):
+            if fits_l0(chip, rows, cols) and fits_table(bias, chip, cols):
+                yield _MatMul(left, right, out, rows, cols, left.k)
+                tiles = prod(batch) * ceil_div(m, rows) * ceil_div(n, cols)
+                parts = min(chip.cube.cores // tiles, wishes.split_k or chip.cube.cores)
+                if splits and (parts := min(parts, left.k // _LEAST_PART)) > 1:
+                    sums = _Matrix(Tensor("c", sums_spec(c)), batch, False)
+                    length = round_up(ceil_div(left.k, parts), _PART_STEP)
+                    yield _MatMul(left, right, sums, rows, cols, length, c.dtype != "float32")
+
+    name = "BatchMatMul" if batch else "MatMul"
+    plans = choose(name, beside(bias, chip), dtype, gemms, wishes, count)
+    return [cube_code(name, chip, dtype, plan, prod(c.shape) * left.k, bias) for plan in plans]
+
+
+def sums_spec(c: TensorSpec) -> TensorSpec:
+    """In float32, with the elements in c's order."""
+    return TensorSpec(c.shape, "float32", c.format, c0=c.c0 if c.is_fractal else None)
 
 
 class _Matrix(View):
@@ -73,9 +93,11 @@ class _Matrix(View):
     def unit_bytes(self, side: int) -> int:
         return (round_up(side, self.c0) if self.turned else side) * BLOCK
 
-    def load_tile(self, core: Core, dst: Address, what: tuple[int, range], part: range) -> None:
-        rows, cols = (part, what[1]) if self.turned else (what[1], part)
-        src = self.at(what[0], rows.start, cols.start)
+    def load_tile(self, core: Core, dst: Address, what: Any, part: range) -> None:
+        item, side, first = what
+        part = range(first + part.start, first + part.stop)
+        rows, cols = (part, side) if self.turned else (side, part)
+        src = self.at(item, rows.start, cols.start)
         self.load(core, dst, src, len(cols), len(rows) * BLOCK, ((len(rows), BLOCK, self.row),))
 
     def feed(self, dst: Address, held: Held, side: int, part: range) -> Instruction:
@@ -103,16 +125,23 @@ class _Matrix(View):
 class _MatMul(Gemm):
     out: _Matrix
 
-    def __init__(self, a: _Matrix, b: _Matrix, c: _Matrix, m: int, n: int) -> None:
-        self.a, self.b, self.out, self.m, self.n = a, b, c, m, n
+    def __init__(
+        self, a: _Matrix, b: _Matrix, c: _Matrix, m: int, n: int, length: int, rounded: bool = False
+    ) -> None:
+        self.a, self.b, self.out, self.m, self.n, self.rounded = a, b, c, m, n, rounded
         rows, cols = ceil_div(a.side, m), ceil_div(b.side, n)
         self.axes = [
             Axis(prod(c.batch), "".join(x.name for x in (a, b) if any(x.strides)) or "ab"),
             Axis(rows, "a", last_differs(rows, a.side, m)),
             Axis(cols, "b", last_differs(cols, b.side, n)),
         ]
-        self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, a.k, a.c0, 1
-        self.a_bytes, self.b_bytes, self.typical = a.unit_bytes(m), b.unit_bytes(n), (0, 0, 0)
+        self.must_split = length < a.k
+        if self.must_split:
+            parts = ceil_div(a.k, length)
+            self.axes.append(Axis(parts, "k", last_differs(parts, a.k, length)))
+        self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, length, a.c0, 1
+        self.a_bytes, self.b_bytes = a.unit_bytes(m), b.unit_bytes(n)
+        self.typical = (0,) * len(self.axes)
 
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
         return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])
@@ -127,7 +156,9 @@ class _MatMul(Gemm):
     def segments(self, place: Sequence[int]) -> Iterator[Segment]:
         rows, cols = self._sides(place)
         a, b = (place[0] if any(x.strides) else 0 for x in (self.a, self.b))
-        yield Segment((a, rows), (b, cols), (len(rows), len(cols)), self.length)
+        part = chunk(self.a.k, self.length, place[3] if self.must_split else 0)
+        sides = len(rows), len(cols)
+        yield Segment((a, rows, part.start), (b, cols, part.start), sides, len(part))
 
     def load_a(self, core: Core, dst: Address, what: Any, part: range) -> None:
         self.a.load_tile(core, dst, what, part)

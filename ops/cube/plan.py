@@ -26,22 +26,33 @@ class Wishes(NamedTuple):
     cores: int | None = None
 
 
-def read_wishes(tiling: object) -> Wishes:
-    if tiling is None:
-        return Wishes()
+def is_tuned(tiling: object) -> bool:
+    return isinstance(tiling, str) and tiling.lower() == "tuned"
+
+
+def read_wishes(tiling: object, parts: Sequence[str] = ()) -> dict[str, Wishes]:
+    """Those for all cube kernels, under "", and for each of the op's `parts` that has its own."""
     if not isinstance(tiling, Mapping):
         raise ArgumentError(
-            f'tiling is {shown(tiling)}, but must be a dict such as {{"m": 128, "n": 256}}'
+            f'tiling is {shown(tiling)}, but must be a dict such as {{"m": 128, "n": 256}}, or '
+            '"tuned"'
         )
+    common: dict[str, Any] = {}
     for key, value in tiling.items():
-        if key not in Wishes._fields:
-            raise unknown("tiling key", key, Wishes._fields)
+        if key not in (*Wishes._fields, *parts):
+            raise unknown("tiling key", key, (*Wishes._fields, *parts))
         if key == "resident" and value not in _RESIDENT:
             raise unknown("resident operand", value, _RESIDENT)
-    values: dict[str, Any] = {
-        k: v if k == "resident" else whole(f"tiling {k}", v, 1) for k, v in tiling.items()
-    }
-    return Wishes(**values)
+        if key not in parts:
+            common[key] = value if key == "resident" else whole(f"tiling {key}", value, 1)
+    found = {"": Wishes(**common)}
+    for part in filter(tiling.__contains__, parts):
+        if not isinstance(tiling[part], Mapping):
+            raise ArgumentError(
+                f'tiling {part} is {shown(tiling[part])}, but must be a dict such as {{"m": 128}}'
+            )
+        found[part] = read_wishes({**common, **tiling[part]})[""]
+    return found
 
 
 class Plan(NamedTuple):

@@ -1,10 +1,12 @@
 """The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import product
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
@@ -18,6 +20,7 @@ from ..loops import chunk, chunks, like_cores, unravel
 from .bias import Bias
 from .gemm import Held, Segment
 from .plan import Plan, staging_queue
+from .walk import Walk
 
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
 
@@ -114,7 +117,8 @@ class _CoreProgram:
             self.table.prime()
 
     def emit(self, ranges: Sequence[range]) -> list[Instruction]:
-        for place, sums in self._tiles(ranges):
+        parts = np.array(self.plan.parts)[:, None]
+        for place in Walk(self.core.chip, self.gemm, parts, self.plan.resident).places(ranges):
             m, n = self.gemm.extent(place)
             if not m or not n:
                 continue
@@ -125,7 +129,7 @@ class _CoreProgram:
                 )
             with self.l0c.write() as acc:
                 started = False
-                for turn in product(*sums):
+                for turn in product(*ranges[len(place) :]):
                     for segment in self.gemm.segments((*place, *turn)):
                         self._multiply(segment, acc, m, n, started)
                         started = True
@@ -136,17 +140,6 @@ class _CoreProgram:
         if self.table:
             self.table.drain()
         return finished(self.core)
-
-    def _tiles(self, ranges: Sequence[range]) -> Iterator[tuple[list[int], Sequence[range]]]:
-        """The loops that leave the resident operand as it is go innermost."""
-        varies = [axis.varies for axis in self.gemm.axes if axis.varies != "k"]
-        inner = "a" if self.plan.resident == "b" else "b"
-        order = sorted(
-            range(len(varies)), key=lambda axis: (varies[axis] != "ab", varies[axis] == inner)
-        )
-        back = [order.index(axis) for axis in range(len(order))]
-        for turn in product(*(ranges[axis] for axis in order)):
-            yield [turn[position] for position in back], ranges[len(varies) :]
 
     def _fetch(self, segment: Segment, start: int) -> None:
         new_a = self.a.fetch(segment.a, segment.length, start)

@@ -1,7 +1,10 @@
 """Chooses tile sizes, buffering and the split over cores, by an estimate of the time."""
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import compress, product
 from math import inf
+from operator import itemgetter
 
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import CUBE_SIZES
@@ -13,6 +16,9 @@ from .estimate import Estimate, lower_bound
 from .gemm import Gemm
 from .plan import Plan, Wishes, staged_bytes
 
+Gemms = Callable[[Wishes], Iterable[Gemm]]  # the ways to cut a problem into tiles
+_SIZES = ("m", "n", "k", "k_l1", "resident")
+
 
 def fits_l0(chip: Chip, m: int, n: int) -> bool:
     m, n = round_up(m, N0), round_up(n, N0)
@@ -21,32 +27,57 @@ def fits_l0(chip: Chip, m: int, n: int) -> bool:
     return m * n * 4 <= chip.l0c.size and m * BLOCK <= chip.l0a.size and n * BLOCK <= chip.l0b.size
 
 
-def choose(name: str, chip: Chip, dtype: str, gemms: Iterable[Gemm], wishes: Wishes) -> Plan:
+def choose(
+    name: str, chip: Chip, dtype: str, gemms: Gemms, wishes: Wishes, count: int
+) -> Sequence[Plan]:
+    """The `count` plans with the best estimates, the best first."""
+    if plans := _reported(chip, dtype, gemms, wishes) or _best(
+        chip, dtype, gemms(wishes), wishes, count
+    ):
+        return plans
+    sizes = ", ".join(f"{b}.size={chip[b + '.size']}" for b in ("l0a", "l0b", "l0c", "l1", "ub"))
+    asked = {
+        key: value
+        for key, value in wishes._asdict().items()
+        if value and key not in ("split_k", "cores")
+    }
+    what = f"the tiling {asked} of {name} does not fit" if asked else f"no tile of {name} fits"
+    raise DoesNotFit(f"{what} in {sizes}; ask for smaller tiles or larger buffers")
+
+
+def _reported(chip: Chip, dtype: str, gemms: Gemms, wishes: Wishes) -> Sequence[Plan]:
+    """The plan that describes itself as `wishes`. As bounds, they might lead to another."""
+    if not all(wishes):
+        return ()
+    for free in product((True, False), repeat=len(_SIZES)):
+        loose = wishes._replace(**dict.fromkeys(compress(_SIZES, free)))
+        alike = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (wishes.m, wishes.n))
+        for plan in _best(chip, dtype, alike, loose, sys.maxsize):
+            if plan.describe(dtype) == wishes._asdict():
+                return [plan]
+    return ()
+
+
+def _best(chip: Chip, dtype: str, gemms: Iterable[Gemm], wishes: Wishes, count: int) -> list[Plan]:
+    """No two have the same description."""
     cores = min(chip.cube.cores, wishes.cores or chip.cube.cores)
     plans = [plan for gemm in gemms if (plan := _l0_plan(chip, dtype, gemm, wishes))]
-    best, best_time = None, inf
-    for bound, index in sorted(
-        (lower_bound(chip, dtype, p, cores), i) for i, p in enumerate(plans)
-    ):
-        if bound >= best_time:
+    bounds = [lower_bound(chip, dtype, plan, cores) for plan in plans]
+    found: dict[Hashable, tuple[float, Plan]] = {}
+    worst = inf
+    for bound, tiled in sorted(zip(bounds, plans, strict=True), key=itemgetter(0)):
+        if bound >= worst:
             break
-        estimate = Estimate(chip, dtype, plans[index], cores, wishes)
-        for plan in _l1_plans(chip, dtype, plans[index], wishes):
+        estimate = Estimate(chip, dtype, tiled, cores, wishes)
+        for plan in _l1_plans(chip, dtype, tiled, wishes):
             time, parts = estimate.best_split(plan)
-            if time < best_time:
-                best, best_time = plan._replace(parts=parts), time
-    if best is None:
-        sizes = ", ".join(
-            f"{b}.size={chip[b + '.size']}" for b in ("l0a", "l0b", "l0c", "l1", "ub")
-        )
-        asked = {
-            key: value
-            for key, value in wishes._asdict().items()
-            if value and key not in ("split_k", "cores")
-        }
-        what = f"the tiling {asked} of {name} does not fit" if asked else f"no tile of {name} fits"
-        raise DoesNotFit(f"{what} in {sizes}; ask for smaller tiles or larger buffers")
-    return best
+            if time < worst:
+                plan = plan._replace(parts=parts)
+                key = tuple(plan.describe(dtype).values())
+                found[key] = min(found.get(key, (inf, plan)), (time, plan), key=itemgetter(0))
+                if len(found) >= count:
+                    worst = sorted(time for time, _ in found.values())[count - 1]
+    return [plan for _, plan in sorted(found.values(), key=itemgetter(0))[:count]]
 
 
 def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, wishes: Wishes) -> Plan | None:

@@ -31,21 +31,21 @@ class Slide(NamedTuple):
     dilation: int
     pad: int
     spread: int = 1
-    skip: bool = False  # a lone tap leaves the pixels between windows in GM
+    skip: bool = False  # a tile of one tap leaves the pixels between windows in GM
 
     def reach(self, windows: int, taps: int) -> int:
         return (windows - 1) * self.stride + (taps - 1) * self.dilation + 1
 
     def length(self, windows: int, taps: int) -> int:
         """The most places that so many windows and taps take in L1."""
-        if self.skip and len(self.taps) == 1:
+        if self.skip and taps == 1:
             return windows
         return min(self.reach(windows, taps), (self.size - 1) * self.spread + 1)
 
     def suits_load3d(self, windows: int, taps: int) -> bool:
         padded = self.pad + self.spread > MAX_WINDOW
         return (
-            (windows == 1 or self.stride <= MAX_STRIDE or (self.skip and len(self.taps) == 1))
+            (windows == 1 or self.stride <= MAX_STRIDE or (self.skip and taps == 1))
             and (taps == 1 or (taps <= MAX_WINDOW and self.dilation <= MAX_WINDOW))
             and not (padded and self.reach(windows, taps) > MAX_WINDOW)
         )
@@ -104,7 +104,7 @@ def span(slide: Slide, windows: range, taps: range) -> Span | None:
     """What some windows and taps read, or None if that is only padding."""
     count, stride, spread = len(windows), slide.stride, slide.spread
     low = windows.start * stride + taps.start * slide.dilation - slide.pad
-    if slide.skip and len(slide.taps) == 1:
+    if slide.skip and len(taps) == 1:
         pad = max(0, ceil_div(-low, stride))
         pixels = range(low + pad * stride, min(low + count * stride, slide.size), stride)
         return Span(pixels, 1, Side(len(pixels), count, 1, 1, 1, pad)) if pixels else None

@@ -12,7 +12,7 @@ from npusim.isa.spec import TensorSpec
 from .. import steps
 from ..compiler.access import has_strides
 from ..compiler.partition import Target, read, write
-from ..cube.plan import read_wishes
+from ..cube.plan import is_tuned, read_wishes
 from ..lowering import Lowering, Stopwatch
 from ..op import Op, defines, input_names, input_specs, output_names
 from ..strides import ordered_strides
@@ -47,16 +47,18 @@ def lower_op(
     if route is not None and not op._routed:
         raise ArgumentError(f"route is {shown(route)}, but {type(op).__name__} has no routes")
     lowering = Lowering(chip, stopwatch)
-    lowering.route, lowering.tuned = route, isinstance(tiling, str) and tiling.lower() == "tuned"
+    lowering.route, lowering.tuned = route, is_tuned(tiling)
     if tiling is not None and not lowering.tuned:
         if isinstance(op, TileOp):
             lowering.sizes = op.read_tiling(tiling)
         else:
-            lowering.wishes = read_wishes(tiling)
+            lowering.wishes_for = read_wishes(tiling, ("dx", "dw") if op._routed else ())
+            lowering.wishes = lowering.wishes_for[""]
     names = input_names(op, len(specs))
     given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
     results = _lower_alone(lowering, op, [given.get(name) for name in names])
-    if any(lowering.wishes) and not any(k.code.unit == "cube" for k in lowering.kernels):
+    asked = any(map(any, lowering.wishes_for.values()))
+    if asked and all(kernel.code.unit == "vector" for kernel in lowering.kernels):
         raise ArgumentError(
             f"tiling is {shown(tiling)}, but {type(op).__name__} runs no cube kernel here"
         )
@@ -102,13 +104,15 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
     return whole
 
 
-def lower_network(network: Network, chip: Chip, stopwatch: Stopwatch) -> Lowered:
+def lower_network(
+    network: Network, chip: Chip, stopwatch: Stopwatch, tuned: bool = False
+) -> Lowered:
     fractal = network.fractal and "plain_layouts" not in chip.features
     lowering, draft = (
         Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse),
         draft_of(network),
     )
-    lowering.refuses_early = False
+    lowering.refuses_early, lowering.tuned = False, tuned
     draft.expand()
     draft.prune()
     stored = fractal_weights(draft) if fractal else {}

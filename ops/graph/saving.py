@@ -215,8 +215,13 @@ def _restored(value: Any, depth: int = 0) -> Any:
         return TensorSpec(**value["spec"])
     if "float" in value:
         return float(value["float"])
-    if value["op"] not in OPS or value["op"].startswith(("_", "Fused")):
-        ours = "." not in value["op"]
-        raise unknown("op", value["op"], OPS if ours else ["an op whose module has been imported"])
+    kind = value["op"]
+    if "." in kind and kind not in OPS:
+        raise ArgumentError(
+            f"the op {shown(kind)} is not one of ours; load the network from Python, after "
+            "importing or defining that class"
+        )
+    if "." not in kind and (kind not in OPS or kind.startswith(("_", "Fused"))):
+        raise unknown("op", kind, OPS)
     arguments = {name: _restored(item, depth + 1) for name, item in value["arguments"].items()}
-    return OPS[value["op"]](**arguments)
+    return OPS[kind](**arguments)

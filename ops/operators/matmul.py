@@ -1,20 +1,24 @@
 """MatMul."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError
+from npusim.isa.code import Code
 from npusim.isa.dtypes import promote
 from npusim.isa.spec import TensorSpec
 
 from .. import steps
 from ..arguments import flag
+from ..compiler.partition import Target, read, write
+from ..compiler.sections import join_in_turn
 from ..cube.bias import Bias
-from ..cube.matmul import matmul
+from ..cube.matmul import matmul, sums_spec
 from ..lowering import Lowering
 from ..op import Call, FloatOp, Value
 from ..precision import math_type, precision
@@ -114,12 +118,28 @@ def multiply(
     row = Bias(bias.dtype, shape[-1], shape[-1]) if bias else None
     row = row if row and row.fits(lowering.chip) else None
     operands = a._replace(name="a"), b._replace(name="b")
-    code = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), lowering.wishes, row)
+    wishes, count = lowering.wishes, lowering.candidates
+    codes = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), wishes, count, row)
     extra = {"bias": steps.dense(lowering, bias)} if bias and row else {}
-    lowering.launch(code, a=a, b=b, c=c, **extra)
+    launch = partial(_launch, c=c, operands={"a": a, "b": b, **extra})
+    launch(lowering, lowering.fastest(codes, launch))
     if bias and not row:
         return steps.add_bias(lowering, c, bias, -1)
     return c if keep else steps.plain(lowering, c)
+
+
+def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Tensor]) -> None:
+    """Cores that share a sum add to zeros in float32, which are then rounded: all in one launch."""
+    if code.tiling["split_k"] == 1:
+        lowering.launch(code, **operands, c=c)
+        return
+    first, flat = len(lowering.kernels), (prod(c.spec.storage_shape),)
+    sums = c if c.dtype == "float32" else lowering.new(sums_spec(c.spec))
+    steps.write_constant(lowering, "MemSet", sums)
+    lowering.launch(code, **operands, c=sums)
+    if sums is not c:
+        write(lowering, "Cast", read(sums.view(flat)).to(c.dtype), Target(c.view(flat)))
+    join_in_turn(lowering, first, 1)
 
 
 def _operand(lowering: Lowering, tensor: Tensor, turned: bool) -> tuple[Tensor, bool]:

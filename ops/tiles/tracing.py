@@ -118,7 +118,7 @@ class TileCore:
     def indices(self, part: range, axis: int = 1) -> Expr:
         """The numbers of a range, in int32: as a column for axis 0, and as a row for axis 1."""
         if not isinstance(part, range) or part.step != 1 or not part:
-            raise ArgumentError(f"part is {shown(part)}, but must be a range with step 1")
+            raise ArgumentError(f"indices takes a range with step 1, not {shown(part)}")
         shape = (1, len(part)) if whole("axis", axis, 0, 1) else (len(part), 1)
         numbers = self._load(Window(INDICES, "int32", 0, *shape, 1))
         return numbers + part.start

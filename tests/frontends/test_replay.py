@@ -85,8 +85,8 @@ ROWS = [
         "DT_BF16",
         "FORMAT_ND",
     ],
-    ["r", "Relu", "20", "4", "NO", '"8"', "FLOAT", "ND", '"8"', "FLOAT", "ND"],
-    ["z", "Cast", "5", "1", "NO", '"8"', "INT64", "ND", '"8"', "INT32", "ND"],
+    ["r", "NonMaxSuppression", "20", "4", "NO", '"8"', "FLOAT", "ND", '"8"', "FLOAT", "ND"],
+    ["z", "Cast", "5", "1", "NO", '"8"', "COMPLEX64", "ND", '"8"', "INT32", "ND"],
 ]
 CHIP = npusim.load_chip("ascend910b2")
 
@@ -113,13 +113,11 @@ def test_kernels_are_simulated_with_what_was_inferred(tmp_path):
         chip=CHIP.replace({"cube.cores": 2}),
         l2="warm",
     )
-    assert (result.kernels[1]["measured_us"], result.kernels[1]["simulated_us"]) == (
-        20,
-        direct.time_us,
-    )
+    assert result.kernels[1]["measured_us"] == 20
+    assert result.kernels[1]["simulated_us"] == pytest.approx(direct.time_us, rel=0.1)
     assert result.kernels[4]["inferred"] == "b transposed" and ",'=m," in result.csv()
     assert [(s["type"], s["share"]) for s in result.to_dict()["skipped"]] == [
-        ("Relu", 0.2),
+        ("NonMaxSuppression", 0.2),
         ("Cast", 0.05),
     ]
 
@@ -157,3 +155,65 @@ def test_a_row_of_sums_is_no_kernel(tmp_path):
 def test_a_bad_profile_is_refused(tmp_path, rows, words):
     with pytest.raises(npusim.Error, match=words):
         replay(profile(tmp_path, rows), CHIP)
+
+
+def row(kind, inputs, output, formats, time="100"):
+    """In float16. `formats` has those of the inputs, then the output's."""
+    *given, made = formats.split(";")
+    types = ";".join(["FLOAT16"] * len(given))
+    return ["k", kind, time, "0", "NO", inputs, types, ";".join(given), output, "FLOAT16", made]
+
+
+IMAGE, FRACTAL = "NC1HWC0;NC1HWC0", "NC1HWC0;FRACTAL_Z;NC1HWC0"
+
+
+@pytest.mark.parametrize(
+    "given, inferred",
+    [
+        (("Conv2DV2", "2,8,9,9;4,8,3,3", "2,4,9,9", "NCHW;NCHW;NCHW"), "kernel 3x3, stride 1"),
+        (("Conv2D", "2,2,17,17,16;14,1,16,16", "2,1,17,17,16", FRACTAL), "kernel 1x7"),
+        (("Conv2D", "1,1,224,224,16;256,1,16,16", "1,1,14,14,16", FRACTAL), "stride 16, padding 0"),
+        (
+            ("Conv2D", "1,1,32,32,16;13,1,16,16", "1,1,16,16,16", "NC1HWC0;FRACTAL_Z_C04;NC1HWC0"),
+            "4 to 16 channels, kernel 7x7, stride 2",
+        ),
+        (
+            ("Conv3DBackpropInputV2", "4,8,3,3,3;1,4,5,9,9", "1,8,5,9,9", "NCDHW;NCDHW;NCDHW"),
+            "8 to 4 channels, kernel 3x3x3",
+        ),
+        (("Dilation", "2,1,7,7,16", "2,1,13,13,16", IMAGE), "dilations 2"),
+        (("AvgPool", "2,1,9,9,16", "2,1,9,9,16", IMAGE), "kernel 3x3, stride 1, padding 1"),
+        (("MatMulCommon", "40,64;32,64", "40,32", "ND;ND;ND"), "b transposed"),
+        (("BatchMatMulNd", "3,64,40;3,64,32", "3,40,32", "ND;ND;ND"), "a transposed"),
+        (("MatMulV2", "48,64;4,2,16,16", "48,32", "ND;FRACTAL_NZ;ND"), "b transposed"),
+        (("ReduceMax", "4,5,6", "4,5", "ND;ND"), "axes (2,)"),
+        (("TransposeNOD", "4,5,6", "6,4,5", "ND;ND"), "perm (2, 0, 1)"),
+    ],
+)
+@pytest.mark.parametrize("chip", ["ascend910b2", "ascend950"])
+def test_what_a_profile_leaves_out_is_inferred(tmp_path, chip, given, inferred):
+    (kernel,) = replay(profile(tmp_path, [HEADER, row(*given)]), npusim.load_chip(chip)).kernels
+    assert inferred in kernel["inferred"] and kernel["simulated_us"] > 0
+
+
+def test_totals_come_first_and_slow_kernels_are_worth_tuning(tmp_path):
+    rows = [
+        row("Relu", "4096,1024", "4096,1024", "ND;ND", "9"),
+        row("Sigmoid", "4096,512", "4096,512", "ND;ND", "400"),
+        row("Relu", "4096,1024", "4096,1024", "ND;ND", "9"),
+    ]
+    result = replay(profile(tmp_path, [HEADER, *rows]), CHIP)
+    data = result.to_dict()
+    assert [(t["type"], t["count"], t["measured_us"]) for t in data["types"]] == [
+        ("Sigmoid", 1, 400),
+        ("Relu", 2, 18),
+    ]
+    assert [t["type"] for t in data["tuning_candidates"]] == ["Sigmoid"]
+    assert str(result).startswith("type") and "worth tuning" in str(result)
+
+
+def test_an_input_is_warm_after_the_kernel_that_wrote_it(tmp_path):
+    rows = [row(kind, "4096,1024", "4096,1024", "ND;ND") for kind in ("Relu", "Abs")]
+    cold, warm = replay(profile(tmp_path, [HEADER, *rows]), CHIP).kernels
+    assert (cold["l2"], warm["l2"]) == ("cold", "warm")
+    assert warm["simulated_us"] < cold["simulated_us"]

@@ -331,3 +331,25 @@ def test_it_stands_in_for_ours_in_a_network_and_a_sweep():
         ours.replace({"Softmax": ops.ReduceSum((2,), keepdims=True)})
     with pytest.raises(npusim.Error, match="Gelu"):
         ours.replace({ops.Gelu: Softmax()})
+
+
+@pytest.mark.parametrize(
+    "body, message",
+    [
+        ({"optional": ("x",)}, "names the input x twice"),
+        ({"outputs": "out"}, "outputs of Mine is 'out', but must be a tuple"),
+        ({"kernel": lambda core, x, y: None}, r"must take \(self, core, x, y\)"),
+        ({"tunable": {"step": (1,)}}, r"must take \(self, core, x, y, step\)"),
+        ({"kernel": lambda _, core, x, y: core.load(x).to("half-ish")}, r"line \d+: .*'half-ish'"),
+    ],
+)
+def test_a_wrong_declaration_says_what_is_wanted(body, message):
+    copy = {"kernel": lambda _, core, x, y: core.store(y, core.load(x))}
+    with pytest.raises(npusim.Error, match=message):
+        npusim.lower(type("Mine", (ops.TileOp,), copy | body)(), half(4, 16))
+
+
+def test_an_op_of_the_running_script_loads_again(tmp_path):
+    op = type("Scripted", (Softmax,), {"__module__": "__main__"})()
+    npusim.Network([("own", op, [half(4, 16)])]).save(tmp_path / "own.json")
+    assert names(npusim.run(npusim.load_network(tmp_path / "own.json"))) == ["Scripted"]

@@ -1,8 +1,5 @@
 """`scaled_dot_product_attention` as one op each way, as on an accelerator, on any host device."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -15,45 +12,14 @@ from npusim.ops.operators.attention import MOST_HEAD_SIZE
 
 from .aten import Site
 from .binding import BOUND
+from .overrides import LIBRARY, define, with_autograd
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 _OPTIONS = "float dropout, bool causal, float? scale"
-_LIBRARY = torch.library.Library("npusim", "DEF")
-_LIBRARY.define(
-    f"attention(Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) -> (Tensor, Tensor, Tensor)"
-)
-_LIBRARY.define(
-    "attention_backward(Tensor q, Tensor k, Tensor v, Tensor dy, Tensor y, Tensor stats, "
-    f"Tensor seed, Tensor? mask, {_OPTIONS}, bool mask_grad) -> Tensor[]"
-)
-_FORWARD, _BACKWARD = torch.ops.npusim.attention, torch.ops.npusim.attention_backward
-_state = threading.local()
-_lock = threading.Lock()
-_overrides: list[Any] = []  # the one library that overrides PyTorch's, once for each user of it
 
 
-@contextmanager
-def fused_attention() -> Iterator[None]:
-    """In the dispatcher: a function mode would not see inside nn.MultiheadAttention."""
-    with _lock:
-        if not _overrides:
-            library = torch.library.Library("aten", "IMPL")
-            for key in ("AutogradCPU", "AutogradMeta"):
-                library.impl(_SDPA, _attend, key)
-        _overrides.append(_overrides[0] if _overrides else library)
-    before, _state.fuses = getattr(_state, "fuses", False), True
-    try:
-        yield
-    finally:
-        _state.fuses = before
-        with _lock:
-            library = _overrides.pop()
-            if not _overrides:
-                library._destroy()
-
-
-def _attend(
+def attend(
     q: Any,
     k: Any,
     v: Any,
@@ -64,9 +30,8 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if not getattr(_state, "fuses", False) or not _fits(q, k, v, attn_mask, enable_gqa):
-        options = {"scale": scale, "enable_gqa": enable_gqa}
-        return _SDPA.decompose(q, k, v, attn_mask, dropout_p, is_causal, **options)
+    if not _fits(q, k, v, attn_mask, enable_gqa):
+        return NotImplemented
     shape = (*q.shape[:-1], v.shape[-1])
     if attn_mask is not None and attn_mask.ndim > 3 and q.ndim > 4:
         attn_mask = attn_mask.expand(*q.shape[:-3], *attn_mask.shape[-3:])
@@ -114,7 +79,6 @@ def _backward_shapes(*given: Any) -> Any:
 
 
 def _by_pytorch(q: Any, k: Any, v: Any, mask: Any, seed: int, *options: Any) -> Any:
-    """For offload(numbers=False), and for a backward pass that comes after the context."""
     dropout, causal, scale = options
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
@@ -137,14 +101,6 @@ def _backward_on_host(*given: Any) -> Any:
         y = _by_pytorch(*leaves[:3], leaves[3] if mask_grad else mask, int(seed), *options)
         found = torch.autograd.grad(y, leaves, dy)
     return [to.copy_(dx) for to, dx in zip(_backward_shapes(*given), found, strict=True)]
-
-
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    """Inside a dispatch mode or a kernel, which run beneath it."""
-    autograd = torch._C.DispatchKey.AutogradFunctionality
-    with torch._C._SetExcludeDispatchKeyGuard(autograd, False), torch.enable_grad():
-        yield
 
 
 def _keep(ctx: Any, inputs: Any, output: Any) -> None:
@@ -173,11 +129,17 @@ def _backward_rule(site: Site, *given: Any) -> Any:
     return op(*tensors, seed if dropout else None, mask)
 
 
-for _op, _shapes, _host in (
-    (_FORWARD, _forward_shapes, _forward_on_host),
-    (_BACKWARD, _backward_shapes, _backward_on_host),
-):
-    torch.library.register_fake(_op.default, _shapes, lib=_LIBRARY)
-    _LIBRARY.impl(_op.default, _host, "CPU")
-torch.library.register_autograd(_FORWARD.default, _gradients, setup_context=_keep, lib=_LIBRARY)
+_FORWARD = define(
+    f"attention(Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}) "
+    "-> (Tensor, Tensor, Tensor)",
+    _forward_shapes,
+    _forward_on_host,
+)
+_BACKWARD = define(
+    "attention_backward(Tensor q, Tensor k, Tensor v, Tensor dy, Tensor y, Tensor stats, "
+    f"Tensor seed, Tensor? mask, {_OPTIONS}, bool mask_grad) -> Tensor[]",
+    _backward_shapes,
+    _backward_on_host,
+)
+torch.library.register_autograd(_FORWARD.default, _gradients, setup_context=_keep, lib=LIBRARY)
 BOUND.update({_FORWARD: _forward_rule, _BACKWARD: _backward_rule})

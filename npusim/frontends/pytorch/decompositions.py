@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 
-from .attention import with_autograd
+from .overrides import with_autograd
 
 aten = torch.ops.aten
 _MAX = 2  # the mode of an embedding bag, after the sum and the mean

@@ -8,7 +8,13 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from .attention import fused_attention, with_autograd
+from . import attention, rms_norm
+from .overrides import kept_whole, with_autograd
+
+_WHOLE: dict[Any, Any] = {
+    torch.ops.aten.scaled_dot_product_attention.default: attention.attend,
+    torch.ops.aten.rms_norm.default: rms_norm.normalise,
+}
 
 
 class _AsOnAnAccelerator(TorchFunctionMode):  # type: ignore[misc]
@@ -26,18 +32,18 @@ class _AsOnAnAccelerator(TorchFunctionMode):  # type: ignore[misc]
 
 @contextmanager
 def same_paths() -> Iterator[None]:
-    cuda, attention = torch.backends.cuda, torch.backends.mha
-    before = cuda.fp16_bf16_reduction_math_sdp_allowed(), attention.get_fastpath_enabled()
+    cuda, mha = torch.backends.cuda, torch.backends.mha
+    before = cuda.fp16_bf16_reduction_math_sdp_allowed(), mha.get_fastpath_enabled()
     mkldnn = torch._C._get_mkldnn_enabled()
     cuda.allow_fp16_bf16_reduction_math_sdp(True)  # attention's products stay in 16 bits
-    attention.set_fastpath_enabled(False)
+    mha.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), fused_attention(), _AsOnAnAccelerator():
+        with sdpa_kernel(SDPBackend.MATH), kept_whole(_WHOLE), _AsOnAnAccelerator():
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])
-        attention.set_fastpath_enabled(before[1])
+        mha.set_fastpath_enabled(before[1])
         torch._C._set_mkldnn_enabled(mkldnn)
 
 

@@ -3,18 +3,28 @@
 import re
 import warnings
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import NamedTuple
 
 from npusim.base import limits
 from npusim.base.csvfile import SUMS, column_name, read_rows, whole_number
 from npusim.base.errors import ArgumentError, shown
 from npusim.base.files import PathLike
+from npusim.isa.dtypes import SIZES
+from npusim.isa.spec import TensorSpec
 
 _ALIASES = {
     "op_name": "name",
     "op_type": "type",
     "task_duration_us": "duration_us",
     "block_num": "block_dim",
+}
+_DTYPES = {name.upper(): name for name in SIZES} | {
+    "FLOAT": "float32",
+    "BF16": "bfloat16",
+    "UINT16": "int16",
+    "UINT32": "int32",
+    "UINT64": "int64",
 }
 _REQUIRED = {"type": "Type", "duration_us": "Duration(us)", "input_shapes": "Input Shapes"}
 
@@ -24,7 +34,37 @@ class Stored(NamedTuple):
 
     shape: tuple[int, ...]  # of its storage
     dtype: str
-    format: str
+    format: str  # without what follows a colon
+    groups: int = 1  # that, for FRACTAL_Z
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def type(self) -> str:
+        """Ours of that size, which is all that the time depends on."""
+        name = self.dtype.removeprefix("DT_")
+        if name not in _DTYPES:
+            raise ArgumentError(f"{self.dtype} is not a type that we simulate")
+        return _DTYPES[name]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * SIZES.get(_DTYPES.get(self.dtype.removeprefix("DT_"), ""), 0)
+
+    @property
+    def is_float(self) -> bool:
+        return "FLOAT" in self.dtype or "BF16" in self.dtype
+
+    @property
+    def is_fractal(self) -> bool:
+        return self.format.startswith("FRACTAL") or "C0" in self.format
+
+    @property
+    def spec(self) -> TensorSpec:
+        """Its storage, as a plain tensor."""
+        return TensorSpec(self.shape, self.type, "ND")
 
 
 class Launch(NamedTuple):
@@ -109,7 +149,17 @@ def _tensors(row: Mapping[str, str], side: str) -> tuple[Stored, ...]:
     )
     if not all(re.fullmatch(r"[\d, ]{0,200}", shape) for shape in shapes):
         return ()  # N/A, or dynamic
-    return tuple(
-        Stored(tuple(map(int, re.findall(r"\d+", shape))), dtype.strip(), format.strip())
-        for shape, dtype, format in zip(shapes, dtypes, formats, strict=False)
+    found = []
+    for shape, dtype, format in zip(shapes, dtypes, formats, strict=False):
+        name, _, suffix = format.strip().removeprefix("FORMAT_").partition(":")
+        groups = (
+            int(suffix)
+            if name.startswith("FRACTAL_Z") and re.fullmatch(r"[1-9]\d{0,8}", suffix)
+            else 1
+        )
+        found.append(
+            Stored(tuple(map(int, re.findall(r"\d+", shape))), dtype.strip(), name, groups)
+        )
+    return (
+        () if all(t.dtype.removeprefix("DT_") in ("", "UNDEFINED") for t in found) else tuple(found)
     )

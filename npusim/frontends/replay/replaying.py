@@ -1,25 +1,26 @@
 """Simulating each known kernel of a profile, beside its measured time."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from math import prod
 from typing import Any
 
 from npusim.base.errors import ArgumentError, Error
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
-from npusim.machine.l2 import L2
+from npusim.machine.timing import Timer
 from npusim.progress import progress
-from npusim.running import run
 from npusim.traces.tables import csv_text, printable, text_table
 
-from .inference import Guess, Inference
-from .profile import Launch, Stored, read_profile
+from .history import History, Warmth
+from .profile import Launch, read_profile
+from .rebuilding import uses_cube
+from .simulating import Rebuilder, timed
 
 VERSION = 1
 _COLUMNS = ("line", "name", "type", "inputs", "l2", "measured_us", "simulated_us", "inferred")
+_SLOW = 1.5  # times what ours takes, for a kernel to be worth tuning
+_LISTED = 20  # of those, on the screen
 
 
 @dataclass
@@ -53,41 +54,104 @@ class Replay:
             "version": VERSION,
             "chip": self.chip.name,
             **totals,
+            "types": self._totals("type"),
+            "tuning_candidates": self._candidates(),
             "kernels": self.kernels,
             "skipped": skipped,
         }
 
+    def _totals(self, *keys: str) -> list[dict[str, Any]]:
+        groups = defaultdict(list)
+        for row in self.kernels:
+            groups[tuple(row[key] for key in keys)].append(row)
+        rows = [
+            dict(zip(keys, values, strict=True))
+            | {"count": len(own)}
+            | {time: sum(row[time] for row in own) for time in ("measured_us", "simulated_us")}
+            for values, own in groups.items()
+        ]
+        return sorted(rows, key=lambda row: -row["measured_us"])
+
+    def _candidates(self) -> list[dict[str, Any]]:
+        """The kernels that took much longer on the chip than ours do, by the time to gain."""
+        slow = (
+            r
+            for r in self._totals("type", "inputs")
+            if r["measured_us"] > _SLOW * r["simulated_us"]
+        )
+        return sorted(slow, key=lambda row: row["simulated_us"] - row["measured_us"])
+
     def csv(self) -> str:
         return csv_text(_COLUMNS, ([row[name] for name in _COLUMNS] for row in self.kernels))
 
-    def __str__(self) -> str:
-        data = self.to_dict()
-        rows = [
-            [k["type"], k["inputs"], k["l2"], f"{k['measured_us']:.2f}", f"{k['simulated_us']:.2f}"]
-            + [
-                f"{k['simulated_us'] / k['measured_us'] - 1:+.0%}" if k["measured_us"] else "",
-                k["inferred"],
-            ]
-            for k in self.kernels
-        ]
-        skipped = [
-            [s["type"], str(s["count"]), f"{s['time_us']:,.2f}", f"{s['share']:.2%}", s["reason"]]
-            for s in data["skipped"]
-        ]
-        words = ("kernel", "inputs", "L2", "inferred", "skipped", "reason")
-        return "\n\n".join(
-            [
-                text_table(
-                    ["kernel", "inputs", "L2", "measured us", "simulated us", "error", "inferred"],
-                    rows,
-                    words,
-                ),
-                text_table(["skipped", "count", "measured us", "share", "reason"], skipped, words),
-                f"{len(rows)} kernels replayed on {printable(self.chip.name)}, "
-                f"{data['replayed_share']:.1%} of the profile's time: "
-                f"measured {data['measured_us']:,.1f} us, simulated {data['simulated_us']:,.1f} us",
-            ]
+    def text(self, each_kernel: bool = False) -> str:
+        data, times = self.to_dict(), ["measured us", "simulated us", "error"]
+        tables = {
+            ("type", "count", *times): [
+                [row["type"], str(row["count"]), *_times(row)] for row in data["types"]
+            ],
+            ("worth tuning", "inputs", "count", *times): [
+                [row["type"], _short(row["inputs"]), str(row["count"]), *_times(row)]
+                for row in data["tuning_candidates"][:_LISTED]
+            ],
+            ("kernel", "inputs", "L2", *times, "inferred"): [
+                [row["type"], _short(row["inputs"]), row["l2"], *_times(row), row["inferred"]]
+                for row in (self.kernels if each_kernel else ())
+            ],
+            ("skipped", "count", "measured us", "share", "reason"): [
+                [
+                    s["type"],
+                    str(s["count"]),
+                    f"{s['time_us']:,.2f}",
+                    f"{s['share']:.2%}",
+                    s["reason"],
+                ]
+                for s in data["skipped"]
+            ],
+        }
+        words = ("type", "worth tuning", "kernel", "inputs", "L2", "inferred", "skipped", "reason")
+        total = (
+            f"{len(self.kernels)} kernels replayed on {printable(self.chip.name)}, "
+            f"{data['replayed_share']:.1%} of the profile's time: "
+            f"measured {data['measured_us']:,.1f} us, simulated {data['simulated_us']:,.1f} us"
         )
+        shown = (text_table(header, rows, words) for header, rows in tables.items() if rows)
+        return "\n\n".join([*shown, total])
+
+    __str__ = text
+
+
+def _times(row: dict[str, Any]) -> list[str]:
+    measured, simulated = row["measured_us"], row["simulated_us"]
+    error = f"{simulated / measured - 1:+.0%}" if measured else ""
+    return [f"{measured:,.2f}", f"{simulated:,.2f}", error]
+
+
+def _short(inputs: str) -> str:
+    return inputs if len(inputs) <= 50 else f"{inputs[:47]}..."
+
+
+def with_warmth(launches: Sequence[Launch], chip: Chip) -> list[tuple[Launch, Warmth]]:
+    history = History(chip.l2.size)
+    completed = (
+        _completed(launch, launches[place + 1 : place + 200])
+        for place, launch in enumerate(launches)
+    )
+    return [(launch, history.next(launch)) for launch in completed]
+
+
+def _completed(launch: Launch, later: Sequence[Launch]) -> Launch:
+    """A kernel that prepares another's tensor has no shapes of its own, or not the right ones."""
+    if later and launch.type.lower().endswith(("memset", "atomicaddrclean")):
+        outputs = later[0].outputs
+        smallest = min((tensor.size for tensor in outputs), default=0)
+        return launch._replace(inputs=(), outputs=tuple(t for t in outputs if t.size == smallest))
+    if launch.inputs or launch.outputs:
+        return launch
+    if "genmask" in launch.type.lower():
+        users = (other for other in later if "domask" in other.type.lower())
+        return launch._replace(outputs=next(users, launch).inputs[1:2])
+    return launch
 
 
 def replay(path: PathLike, chip: Chip, all_cores: Collection[str] = ()) -> Replay:
@@ -95,54 +159,36 @@ def replay(path: PathLike, chip: Chip, all_cores: Collection[str] = ()) -> Repla
     launches = list(read_profile(path))
     if not launches:
         raise ArgumentError(f"{path} has a header but no kernel")
-    result, inference, l2 = Replay(chip), Inference(), L2(chip.l2.size)
-
-    @cache
-    def simulate(guess: Guess, cores: int, state: str) -> float:
-        unit = "cube" if guess.kernel.startswith(("Conv", "Backprop", "MatMul")) else "vector"
-        most = getattr(chip, unit).cores
-        target = (
-            chip
-            if unit in all_cores
-            else chip.replace({f"{unit}.cores": min(max(cores, 0) or most, most)})
-        )
-        kernels = run(guess.op, *guess.specs, chip=target, l2=state).kernels
-        return sum(kernel.time_us for kernel in kernels if kernel.name.endswith(guess.kernel))
-
+    result, rebuilder, timer = Replay(chip), Rebuilder(chip, all_cores), Timer(chip)
     with progress("replay", len(launches)) as advance:
-        for launch in launches:
-            state = _l2_state(l2, launch)
+        for launch, warmth in with_warmth(launches, chip):
             try:
-                guess = inference.guess(launch)
-                time = simulate(guess, launch.cores, state)
+                program, inferred = rebuilder.of(launch)
             except Error as error:
                 key = launch.type, str(error)
                 result.skipped_us[key] = result.skipped_us.get(key, 0) + launch.time_us
                 result.skipped_count[key] += 1
             else:
-                inputs = ", ".join("x".join(map(str, spec.shape)) for spec in guess.specs)
-                values = (
-                    launch.line,
-                    launch.name,
-                    launch.type,
-                    inputs,
-                    state,
-                    launch.time_us,
-                    time,
-                    guess.inferred,
+                kernels = timed(launch, program, warmth, timer)
+                shapes = ("x".join(map(str, t.shape)) for t in launch.inputs if t.shape)
+                result.kernels.append(
+                    {
+                        "line": launch.line,
+                        "name": launch.name,
+                        "type": launch.type,
+                        "unit": "cube" if uses_cube(launch.type) else "vector",
+                        "inputs": ", ".join(shapes),
+                        "l2": _state(launch, warmth),
+                        "measured_us": launch.time_us,
+                        "simulated_us": sum(kernel.time_us for kernel in kernels),
+                        "inferred": inferred,
+                    }
                 )
-                result.kernels.append(dict(zip(_COLUMNS, values, strict=True)))
             advance()
     return result
 
 
-def _nbytes(tensor: Stored) -> int:
-    return prod(tensor.shape) * (2 if "16" in tensor.dtype else 4)
-
-
-def _l2_state(l2: L2, launch: Launch) -> str:
-    """Warm if the largest input could still be in L2. Tensors have no names, so sizes stand in."""
-    largest = max(map(_nbytes, launch.inputs), default=0)
-    warm = 2 * l2.resident.get(str(largest), 0) >= largest
-    l2.touch({str(size): size for size in map(_nbytes, (*launch.inputs, *launch.outputs))})
-    return "warm" if warm else "cold"
+def _state(launch: Launch, warmth: Warmth) -> str:
+    """Warm if most of the inputs' bytes are in L2."""
+    pairs = zip(launch.inputs, warmth.held, strict=True)
+    return "warm" if sum(tensor.nbytes * (share - 0.5) for tensor, share in pairs) >= 0 else "cold"

@@ -52,7 +52,7 @@ def broken(tmp_path, change):
         (lambda t: t.pop("format"), "no saved network"),
         (lambda t: t.pop("inputs"), "'inputs': field required"),
         (lambda t: t["nodes"][0].update(op="MatMull"), "node 0 .*did you mean 'MatMul'"),
-        (lambda t: t["nodes"][0].update(op="os.system"), "node 0 .*has been imported"),
+        (lambda t: t["nodes"][0].update(op="os.system"), "node 0 .*is not one of ours"),
         (lambda t: t["nodes"].reverse(), "node 0 .*given by no earlier node"),
         (lambda t: t["tensors"]["w"].update(shape=[4, 4]), "node 0 .*layer 'fc'.*must be equal"),
         (lambda t: t["nodes"][1]["arguments"].update(mode="xx"), "node 1 .*unknown mode"),

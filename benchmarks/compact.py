@@ -1,0 +1,55 @@
+"""A profile as a row for each distinct kernel: python -m benchmarks.compact PROFILE CHIP OUT.csv"""
+
+import csv
+import sys
+from collections import defaultdict
+from statistics import median
+
+import npusim
+from npusim.frontends.replay.profile import Launch, Stored, read_profile
+from npusim.frontends.replay.replaying import with_warmth
+
+PIPES = {"mac": "cube", "vec": "vector"} | {
+    pipe: pipe for pipe in ("scalar", "mte1", "mte2", "mte3", "fixpipe")
+}
+
+
+def tensor_text(tensors: tuple[Stored, ...]) -> str:
+    return ";".join(
+        f"{'x'.join(map(str, t.shape))} {t.dtype} {t.format} {t.groups}".removesuffix(" 1")
+        for t in tensors
+    )
+
+
+def _busy(rows: list[dict[str, str]], column: str) -> str:
+    """Of the kind of core on which the pipe is busier."""
+    names = [f"{prefix}{column}_time(us)" for prefix in ("", "aic_", "aiv_")]
+    times = [median(float(row[n] or 0) for row in rows) for n in names if n in rows[0]]
+    return f"{max(times):.4g}" if any(times) else ""
+
+
+def main(path: str, chip: str, out: str) -> None:
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    groups: dict[Launch, list] = defaultdict(list)
+    pairs = with_warmth(list(read_profile(path)), npusim.load_chip(chip))
+    for row, (launch, warmth) in zip(rows, pairs, strict=True):
+        groups[launch._replace(line=0, name="", time_us=0)].append((launch.time_us, warmth, row))
+    with open(out, "w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        header = ["type", "cores", "hf32", "inputs", "outputs", "count", "time_us", "total_us"]
+        writer.writerow([*header, "held", "dirty", *PIPES.values()])
+        for launch, own in groups.items():
+            times, states, recorded = zip(*own, strict=True)
+            state = sorted(states)[len(states) // 2]
+            writer.writerow(
+                [launch.type, launch.cores, int(launch.hf32)]
+                + [tensor_text(launch.inputs), tensor_text(launch.outputs), len(own)]
+                + [f"{median(times):.2f}", f"{sum(times):.1f}"]
+                + [" ".join(f"{share:g}" for share in state.held), f"{state.dirty:g}"]
+                + [_busy(list(recorded), column) for column in PIPES]
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,152 @@
+"""From a profile's row to one launch of ours. FusionOp_A_B is A and then B, as one kernel."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+from npusim.base.errors import ArgumentError
+from npusim.isa.spec import TensorSpec
+from npusim.ops.compiler.partition import read
+from npusim.ops.compiler.sections import join_in_turn
+from npusim.ops.graph.epilogues import join_epilogues
+from npusim.ops.tensor import Tensor
+
+from . import products, vectors, windows
+from .elementwise import FORMULAS, Formula, chain
+from .profile import Stored
+from .site import Site
+
+Entry = TypeVar("Entry")
+_VARIANT = re.compile(r"(v\d+|nod|nd|vm|common|d|v)$")  # MatMulV2, ReduceSumD, BatchMatMulNd ...
+_CUBE: dict[str, Callable[[Site, Sequence[Stored], Stored], None]] = {
+    "matmul": products.matmul,
+    "batchmatmul": products.matmul,
+    **{
+        f"{conv}{'backprop' * bool(kind)}{kind.lower()}": lambda site, *given, kind=kind: (
+            windows.convolution(site, kind, *given)
+        )
+        for conv in ("conv2d", "conv3d", "depthwiseconv2d")
+        for kind in ("", "Input", "Filter")
+    },
+}
+_RULES: dict[str, vectors.Rule] = vectors.RULES | {
+    "transdata": windows.transdata,
+    "dilation": windows.dilation,
+    "maxpool": partial(windows.max_pool, backward=False),
+    "maxpoolwithargmax": partial(windows.max_pool, backward=False),
+    "maxpoolgrad": partial(windows.max_pool, backward=True),
+    "maxpoolgradwithargmax": partial(windows.max_pool, backward=True),
+    "avgpool": partial(windows.resampling, pools=True, backward=False),
+    "avgpoolgrad": partial(windows.resampling, pools=True, backward=True),
+    "resizenearestneighbor": partial(windows.resampling, pools=False, backward=False),
+    "resizenearestneighborgrad": partial(windows.resampling, pools=False, backward=True),
+    "resizenearestneighborv2grad": partial(windows.resampling, pools=False, backward=True),
+    "flashattentionscore": partial(products.attention, backward=False),
+    "flashattentionscoregrad": partial(products.attention, backward=True),
+}
+
+
+def _find(table: Mapping[str, Entry], name: str) -> Entry | None:
+    name = name.lower()
+    while name not in table and _VARIANT.search(name):
+        name = _VARIANT.sub("", name)
+    return table.get(name)
+
+
+def _parts(kind: str) -> list[str]:
+    return re.sub(r"(?i)^fusionop_", "", kind).split("_")
+
+
+def uses_cube(kind: str) -> bool:
+    name = _parts(kind)[0].lower()
+    return name.startswith(("flashattention", "fuseddbndw")) or _find(_CUBE, name) is not None
+
+
+def rebuild(site: Site) -> None:
+    """Launches the kernel on the site's lowering."""
+    build = _builder(_parts(site.launch.type))
+    if not site.inputs and not site.outputs:
+        raise ArgumentError("its shapes are not recorded")
+    try:
+        build(site)
+    except ArgumentError:
+        raise
+    except (ValueError, IndexError, TypeError, ZeroDivisionError, StopIteration):
+        raise ArgumentError("its shapes are not in a form that we know") from None
+    lowering = site.lowering
+    if not lowering.kernels:
+        raise ArgumentError("it has nothing to do")
+    join_epilogues(lowering, lowering.tensors.keys() - _unrecorded(site))
+    on_cube = [place for place, k in enumerate(lowering.kernels) if k.code.unit != "vector"]
+    if len(lowering.kernels) > 1 and len(on_cube) <= 1:
+        join_in_turn(lowering, 0, *on_cube)
+
+
+def _unrecorded(site: Site) -> set[str]:
+    """The cube's result, if only what is made of it leaves the kernel."""
+    cube = site.lowering.kernels[0]
+    results = {cube.tensors[local] for local in ("c", "dst") if local in cube.tensors}
+    return results if len(site.outputs) == 1 else set()
+
+
+def _builder(parts: Sequence[str]) -> Callable[[Site], object]:
+    first, *rest = parts
+    if first.lower() == "fuseddbndw":
+        return _batch_norm_and_filter_gradient
+    if cube := _find(_CUBE, first):
+        sums = bool(rest) and rest[-1].lower() == "bntrainingreduce"
+        return partial(_on_cube, cube, _formulas(rest[:-1] if sums else rest), sums)
+    if not rest and (rule := _find(_RULES, first)):
+        return rule
+    if first.lower().startswith("foreach"):
+        name = re.sub(r"(?i)^foreach|(scalar)?list.*$|scalar.*$", "", first)
+        operands, formula = _formulas([name])[0]
+        if "scalar" in first.lower() and operands == 2:
+            return lambda site: vectors.for_each(site, 1, lambda x: formula(x, 0.5))
+        return lambda site: vectors.for_each(site, operands, formula)
+    formulas = _formulas(parts)
+    return lambda site: chain(site, formulas, site.inputs, site.outputs or site.inputs[:1])
+
+
+def _formulas(names: Sequence[str]) -> list[Formula]:
+    found = [_find(FORMULAS, name) for name in names]
+    if None in found:
+        raise ArgumentError("not a kernel that we simulate")
+    return list(filter(None, found))
+
+
+def _on_cube(
+    cube: Callable[[Site, Sequence[Stored], Stored], None],
+    formulas: Sequence[Formula],
+    sums: bool,
+    site: Site,
+) -> None:
+    result = site.outputs[0]
+    cube(site, site.inputs, result)
+    if not formulas and not sums:
+        return
+    kernel = site.lowering.kernels[-1]
+    name = next(kernel.tensors[local] for local in ("c", "dst", "dw") if local in kernel.tensors)
+    spec = site.lowering.tensors[name]
+    value = read(Tensor(name, TensorSpec(spec.storage_shape, spec.dtype)))
+    if formulas:
+        operands = [t for t in site.inputs if len(t.shape) > 1][:2]
+        others = [t for t in site.inputs[2:] if all(t is not own for own in operands)]
+        others = [t for t in others if t.is_float or t.size > len(result.shape)]  # not its size
+        whole = [t for t in site.outputs if t.size == result.size]
+        value = chain(
+            site, formulas, others, [t._replace(shape=value.shape) for t in whole[-1:]], value
+        )
+    if sums:
+        vectors.batch_sums(site, value, site.outputs[-2:])
+
+
+def _batch_norm_and_filter_gradient(site: Site) -> None:
+    x, *norm = site.inputs
+    dy, dw = site.outputs
+    chain(site, [FORMULAS["bntrainingreducegrad"]], norm, [dy])
+    (made,) = list(site.lowering.kernels[-1].tensors.values())[-1:]
+    windows.convolution(site, "Filter", (x, dy), dw)
+    kernel = site.lowering.kernels.pop()
+    site.lowering.launch_on(kernel.code, {**kernel.tensors, "dy": made})
