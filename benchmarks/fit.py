@@ -36,7 +36,7 @@ class Parameter(NamedTuple):
         return self.preset in ("", workload.preset)
 
 
-_SETUP = (Parameter("scalar.setup_cycles", 0, 4000), Parameter("scalar.loop_cycles", 0, 10000))
+_SETUP = (Parameter("scalar.setup_cycles", 0, 4000), Parameter("scalar.tiling_cycles", 0, 30000))
 _TRANSFERS = (
     Parameter("mte.ragged_burst_cycles", 0, 50),
     Parameter("mte.transpose_startup", 0, 200),

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from math import prod
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -39,12 +41,21 @@ def _names(value: Any) -> Any:
     return tuple(str(item).lower() for item in items) if isinstance(items, list | tuple) else value
 
 
+def _shape(value: Any) -> Any:
+    sides = re.split(r"\s*[x×*,]\s*", value.strip().lower()) if isinstance(value, str) else value
+    allowed = [str(2**power) for power in range(2, 9)]
+    if not isinstance(sides, list | tuple) or len(sides) != 3 or {*map(str, sides)} - {*allowed}:
+        raise ValueError("must be m, n and k, each a power of 2 from 4 to 256, such as 32x32x16")
+    return "x".join(map(str, sides))
+
+
 _Number = BeforeValidator(_not_bool)
 Size = Annotated[int, BeforeValidator(_quantity("b", "512KiB")), Field(ge=0, le=2**50)]
 Bandwidth = Annotated[float, BeforeValidator(_quantity("b/s", "1.6TB/s")), Field(ge=1e6, le=1e21)]
 Cores = Annotated[int, _Number, Field(ge=1, le=limits.CORES)]
 Rate = Annotated[float, _Number, Field(ge=1e-3, le=1e9)]
 Delay = Annotated[float, _Number, Field(ge=0, le=1e9)]
+Amount = Delay
 Feature = Literal[
     "coupled",  # the cube and the vector unit share a core
     "fixpipe",  # L0C goes straight to GM or L1
@@ -86,6 +97,7 @@ class Cube(_Part):
     macs_fp32: Rate
     bias_size: Annotated[Size, Field(ge=64, le=limits.BUFFER_BYTES)] = 1024
     bias_rate: Rate = 32
+    shape: Annotated[str, BeforeValidator(_shape)] = "16x16x16"
 
 
 class Vector(_Part):
@@ -132,7 +144,7 @@ class Hbm(_Part):
     bandwidth: Bandwidth
     mixed_efficiency: Annotated[float, Field(ge=0.01, le=1)]
     cube_core_rate: Rate
-    latency: Delay = 0
+    latency_ns: Delay = 0
     efficiency: Annotated[float, Field(ge=0.01, le=1)] = 1
 
 
@@ -155,13 +167,38 @@ class Scalar(_Part):
     flags: Annotated[int, Field(ge=4, le=64)]
     cross_flag_cycles: Delay = 150
     setup_cycles: Delay = 0
-    loop_cycles: Delay = 0
+    tiling_cycles: Delay = 0
 
 
 class Launch(_Part):
     base_ns: Delay
     cube_core_ns: Delay
     vector_core_ns: Delay
+
+
+class Energy(_Part):
+    mac_fp16_pj: Amount = 0.78
+    mac_bf16_pj: Amount = 0.64
+    mac_hf32_pj: Amount = 0.9
+    mac_fp32_pj: Amount = 1.83
+    mac_8bit_pj: Amount = 0.49
+    vector_16bit_pj: Amount = 1.8
+    vector_32bit_pj: Amount = 3.6
+    sram_pj: Amount = 0.875
+    sram_growth_pj: Amount = 0.875
+    noc_pj: Amount = 18.6
+    hbm_pj: Amount = 67
+    static_w_per_mm2: Amount = 0.135
+
+
+class Area(_Part):
+    cube_mm2: Amount = 2.57
+    vector_mm2: Amount = 0.7
+    scalar_mm2: Amount = 0.04
+    sram_mm2_per_mib: Amount = 1.41
+    l2_mm2_per_tbps: Amount = 10
+    hbm_mm2_per_tbps: Amount = 40
+    rest_mm2: Amount = 155
 
 
 class Chip(_Part):
@@ -193,11 +230,18 @@ class Chip(_Part):
     mte: Mte
     scalar: Scalar
     launch: Launch
+    energy: Energy = Energy()
+    area: Area = Area()
 
     def __repr__(self) -> str:
         return f"<Chip {self.name}>"
 
     __str__ = __repr__
+
+    @property
+    def area_mm2(self) -> float:
+        """A first-order estimate of the compute die."""
+        return sum(areas(self).values())
 
     def __getitem__(self, key: str) -> Any:
         return parameters(self)[chip_key(key)]
@@ -287,10 +331,38 @@ def vectors_per_cube(chip: Chip) -> int:
     return max(1, chip.vector.cores // chip.cube.cores)
 
 
+@cache
+def _sides(shape: str) -> tuple[int, ...]:
+    return tuple(map(int, shape.split("x")))
+
+
+def cube_sides(chip: Chip) -> tuple[int, ...]:
+    """m, n and k, the last in 16-bit elements."""
+    return _sides(chip.cube.shape)
+
+
 def macs_per_cycle(chip: Chip, dtype: str) -> float:
-    """One cube core's peak."""
+    """One cube core's peak. The chip's rates are those of a 16x16x16 cube."""
+    cube = chip.cube
     if dtype in ("float16", "bfloat16"):
-        return chip.cube.macs_16bit
-    return {"hf32": chip.cube.macs_hf32, "float32": chip.cube.macs_fp32}.get(
-        dtype, chip.cube.macs_8bit
-    )
+        rate = cube.macs_16bit
+    else:
+        rate = {"hf32": cube.macs_hf32, "float32": cube.macs_fp32}.get(dtype, cube.macs_8bit)
+    return rate * prod(cube_sides(chip)) / 16**3
+
+
+def areas(chip: Chip) -> dict[str, float]:
+    """In mm², by component."""
+    area, cubes, vectors = chip.area, chip.cube.cores, chip.vector.cores
+    scalars = max(cubes, vectors) if "coupled" in chip.features else cubes + vectors
+    buffers = cubes * sum(part.size for part in (chip.l0a, chip.l0b, chip.l0c, chip.l1))
+    return {
+        "cube": cubes * area.cube_mm2 * macs_per_cycle(chip, "float16") / 16**3,
+        "vector": vectors * area.vector_mm2 * chip.vector.unary_rate / 256,
+        "scalar": scalars * area.scalar_mm2,
+        "buffers": (buffers + vectors * chip.ub.size) / 2**20 * area.sram_mm2_per_mib,
+        "l2": chip.l2.size / 2**20 * area.sram_mm2_per_mib
+        + chip.l2.read_bandwidth / 1e12 * area.l2_mm2_per_tbps,
+        "hbm interface": chip.hbm.bandwidth / 1e12 * area.hbm_mm2_per_tbps,
+        "rest": area.rest_mm2,
+    }

@@ -16,6 +16,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
     [
         ("vector_add", "bound by gm>ub"),
         ("matmul_steps", "many cores"),
+        ("softmax", "Softmax"),
+        ("linear_gelu", "LinearGelu"),
+        ("layer_norm_backward", "LayerNormBackward"),
         ("race", "set_flag src=vector dst=mte3"),
         ("train_cnn", "us of simulated kernels"),
     ],

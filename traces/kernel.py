@@ -70,9 +70,14 @@ class KernelResult:
     _hbm_cycles: float = field(repr=False)
     _mean_core_cycles: float = field(repr=False, compare=False)
     phase: str = ""  # forward, backward or optimizer, in a network
+    energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)
     _events: Callable[[], Events] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def energy_j(self) -> float:
+        return sum(self.energy.values())
 
     @property
     def padding_share(self) -> float:
@@ -130,4 +135,4 @@ def events(result: KernelResult) -> Events:
 
 def as_dict(result: KernelResult) -> dict[str, Any]:
     names = [f.name for f in fields(result) if not f.name.startswith("_")]
-    return {name: getattr(result, name) for name in (*names, "bound", "padding_share")}
+    return {name: getattr(result, name) for name in (*names, "bound", "padding_share", "energy_j")}

@@ -22,6 +22,7 @@ from npusim.isa.instructions import (
 )
 
 from .budget import allowance
+from .chips import chip_label
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
 from .record import Record, with_starts
 
@@ -117,7 +118,7 @@ class _Trace:
         )
 
     def events(self) -> Iterator[str]:
-        yield from self._names(0, 0, self.result.chip.name, "kernels")
+        yield from self._names(0, 0, chip_label(self.result.chip), "kernels")
         for (start, kernel), index in zip(with_starts(self.result), self.which, strict=True):
             whole = kernel.layer in self.chosen or self.sizes[index] <= self.allowance
             yield from self._kernel(kernel, start, self.recorded[index], whole)

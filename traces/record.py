@@ -36,6 +36,19 @@ class Record:
         return self.cycles / self.chip.clock_mhz
 
     @property
+    def energy(self) -> dict[str, float]:
+        """Joules by component: a first-order estimate."""
+        totals: dict[str, float] = defaultdict(float)
+        for kernel in self.kernels:
+            for component, joules in kernel.energy.items():
+                totals[component] += joules
+        return dict(totals)
+
+    @property
+    def energy_j(self) -> float:
+        return sum(kernel.energy_j for kernel in self.kernels)
+
+    @property
     def peak_hbm_bytes(self) -> int:
         """The most that the tensors hold at one time. Each is freed after its last use."""
         return max(self._memory, default=0)
@@ -56,6 +69,7 @@ class Record:
                     "kernels": len(kernels),
                     "time_us": cycles / self.chip.clock_mhz,
                     "share": cycles / total,
+                    "energy_j": sum(kernel.energy_j for kernel in kernels),
                 }
             )
         return sorted(rows, key=lambda row: -row["time_us"])
@@ -68,6 +82,9 @@ class Record:
             "cycles": self.cycles,
             "time_us": self.time_us,
             "peak_hbm_bytes": self.peak_hbm_bytes,
+            "energy_j": self.energy_j,
+            "energy": self.energy,
+            "area_mm2": self.chip.area_mm2,
             "kernels": [as_dict(kernel) for kernel in self.kernels],
             "skipped": dict(self.skipped),
             "skipped_us": self.skipped_us,

@@ -1,7 +1,7 @@
 """A network's run on one screen."""
 
 from .record import Record
-from .tables import printable, size_text, text_table, total_line
+from .tables import energy_line, printable, size_text, text_table, total_line
 
 _MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}
 _WIDEST_NAME = 48
@@ -24,7 +24,8 @@ def summary(result: Record) -> str:
             )
     table = text_table(["costliest", "", "kernels", "time us", "share"], rows, ("costliest", ""))
     memory = f"peak memory: {size_text(result.peak_hbm_bytes)} of {size_text(result.chip.hbm.size)}"
-    return "\n".join([printable(result._network), table, memory, total_line(result)])
+    energy = energy_line(result.energy, result.time_us)
+    return "\n".join([printable(result._network), table, memory, energy, total_line(result)])
 
 
 def _shortened(name: str) -> str:

@@ -3,12 +3,13 @@
 import csv
 import html
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from npusim.isa.chip import Chip, buffer_size
 
+from .chips import chip_label
 from .kernel import KernelResult, launched
 from .record import Record
 
@@ -53,6 +54,22 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.4g} {unit}"
 
 
+def energy_text(joules: float) -> str:
+    for unit in ("J", "mJ", "uJ", "nJ"):
+        if joules >= 1 or unit == "nJ":
+            break
+        joules *= 1000
+    return f"{joules:.4g} {unit}"
+
+
+def energy_line(energy: Mapping[str, float], time_us: float) -> str:
+    total = sum(energy.values())
+    parts = sorted(energy.items(), key=lambda item: -item[1])
+    shares = ", ".join(f"{name} {joules / total:.0%}" for name, joules in parts[:5] if joules)
+    watts = total / (time_us or 1) * 1e6
+    return f"energy: {energy_text(total)}, {watts:,.0f} W ({shares or 'none'})"
+
+
 def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
     header = [
         "layer",
@@ -77,8 +94,9 @@ def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
     return header[first:], [row[first:] for row in rows]
 
 
-def total_line(result: Record) -> str:
-    line = f"total on {result.chip.name}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
+def total_line(result: Record, beside: Sequence[Chip] = ()) -> str:
+    chip = chip_label(result.chip, beside)
+    line = f"total on {chip}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
     if result.skipped_us:
         line += f" (and, by their bytes, about {result.skipped_us:,.2f} us for ops not simulated)"
     skipped = ", ".join(f"{name} x{count}" for name, count in result.skipped.items())
@@ -110,9 +128,10 @@ def kernel_csv(result: Record) -> str:
     names = ["layer", "name", "cores", "cycles", "time_us", "macs", "bound", "hbm_bytes"]
     pipes = list(result.kernels[0].busy) if result.kernels else []
     rows = (
-        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase] for k in result.kernels
+        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase, k.energy_j]
+        for k in result.kernels
     )
-    return csv_text([*names, *(f"busy_{pipe}" for pipe in pipes), "phase"], rows)
+    return csv_text([*names, *(f"busy_{pipe}" for pipe in pipes), "phase", "energy_j"], rows)
 
 
 def html_table(result: Record) -> str:
@@ -146,6 +165,7 @@ def explanation(kernel: KernelResult, chip: Chip) -> str:
         f"bytes: {moved or 'none'}",
         f"HBM: {size_text(kernel.hbm_bytes)}; L2 hit rate {kernel.l2_hit_rate:.0%}",
         f"peak buffer use: {buffers or 'none'}",
+        energy_line(kernel.energy, kernel.time_us),
     ]
     if kernel.busy["cube"]:
         lines.append(f"cube work lost to padding: {kernel.padding_share:.0%}")

@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
 
+from .chips import chip_label
 from .colours import PIPE_COLOURS, kernel_colours
 from .figures import literal, new_figure, save_figure
 from .kernel import Events, events, replays
@@ -57,7 +58,8 @@ def plot_timeline(result: Record, path: PathLike) -> None:
     )
     _draw_kernels(top, middle, result)
     top.set_title(
-        f"{literal(result.chip.name)}: {len(result.kernels)} kernels, {result.time_us:,.1f} µs",
+        f"{literal(chip_label(result.chip))}: "
+        f"{len(result.kernels)} kernels, {result.time_us:,.1f} µs",
         loc="left",
     )
     save_figure(figure, path)

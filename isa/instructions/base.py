@@ -75,7 +75,7 @@ class Instruction:
         return [(r.start.memory, r.runs * r.nbytes) for r in (*self.reads(), *self.writes())]
 
     def operations(self) -> tuple[str, int]:
-        """The type that it computes in, and its MACs or the elements that it works on."""
+        """The type that it computes in, and the elements that it works on."""
         return "", 0
 
     def validate(self, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:

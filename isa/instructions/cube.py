@@ -12,7 +12,7 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, unknown
 
-from ..chip import Chip, macs_per_cycle
+from ..chip import Chip, cube_sides, macs_per_cycle
 from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
 from ..memory import BIAS_TABLE, Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div, round_up
@@ -93,14 +93,13 @@ class Mmad(Recurring):
         )
 
     def cost(self, chip: Chip) -> Cost:
-        m, n, k1 = self._padded()
-        macs = m * n * k1 * BLOCK // CUBE_SIZES[self.dtype]
+        (m, n, k), size = cube_sides(chip), CUBE_SIZES[self.dtype]
+        macs = round_up(self.m, m) * round_up(self.n, n) * round_up(self.k * size, 2 * k) // size
         cycles = chip.cube.startup + macs / macs_per_cycle(chip, self.dtype)
         return Cost(cycles, macs=macs, useful_macs=self.m * self.n * self.k)
 
     def operations(self) -> tuple[str, int]:
-        m, n, k1 = self._padded()
-        return self.dtype, m * n * k1 * BLOCK // CUBE_SIZES[self.dtype]
+        return self.dtype, 0  # its MACs depend on the cube's shape, so they are in its cost
 
     def check_operands(self, chip: Chip) -> None:
         if self.bias and self.accumulate:

@@ -1,31 +1,27 @@
 """The command's entry point, and its smaller subcommands."""
 
 import json
-import os
 import sys
 import warnings
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 import npusim.running
-from npusim.base.errors import ArgumentError, Error
+from npusim.base.errors import Error
 from npusim.base.files import write_text
-from npusim.frontends.loading import load_network
 from npusim.frontends.replay.replaying import replay as replay_profile
 from npusim.isa.assembler import load_program
-from npusim.isa.chip import parameters
+from npusim.isa.chip import areas, parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
 from npusim.running import DEFAULT_CHIP
-from npusim.studies.executors import dask_cluster
-from npusim.studies.sweeping import sweep as sweep_network
 from npusim.traces.tables import size_text, text_table
 from npusim.version import VERSION
 
 from . import options, workloads
 from .run import run
+from .studies import advise, sweep
 
 app = typer.Typer(
     add_completion=False,
@@ -33,7 +29,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run)
+for command in (run, sweep, advise):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,94 +46,6 @@ def _root(
     ] = False,
 ) -> None:
     """Simulate an Ascend-style cube/vector accelerator: the numbers and the timing."""
-
-
-@app.command()
-def sweep(
-    workload: Annotated[str, Argument(help="A built-in network, or a .csv, .onnx or .json file.")],
-    vary: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=A,B,...", help="A chip key, chip, batch or dtype, with its values."),
-    ] = None,
-    chip: options.Chip = None,
-    changes: options.Changes = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
-    out: Annotated[
-        str | None,
-        Option(
-            metavar="DIR", help="Keep each point, the CSV and the plot here; run again to resume."
-        ),
-    ] = None,
-    as_json: options.Json = False,
-    l2: options.L2 = "cold",
-    forward: options.Forward = False,
-    fractal: options.Fractal = False,
-    no_input_grad: options.NoInputGrad = False,
-    step: options.Step = False,
-    optimizer: options.Optimizer = "sgd",
-    fuse: options.Fuse = False,
-    workers: Annotated[
-        int | None, Option(help="Local processes. Default: one for each CPU.")
-    ] = None,
-    dask: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
-    ] = None,
-    tiling: Annotated[
-        str | None,
-        Option(metavar="tuned", help="Time each kernel's best tilings, for the fastest."),
-    ] = None,
-) -> None:
-    """Time a network on many variants of a chip.
-
-    npusim sweep resnet50 --batch 32 --vary l1.size=256KiB,512KiB,1MiB --out l1
-    """
-    settings = workloads.pairs("--set", changes)
-    lists = {
-        key: text
-        for key, text in settings.items()
-        if "," in text and key not in ("features", "routes", "cube.dtypes")
-    }
-    words = workloads.pairs("--vary", vary) | lists
-    if not words:
-        raise ArgumentError("there is nothing to sweep; give --vary KEY=A,B,...")
-    values = {
-        key: [_sweep_value(word.strip()) for word in text.split(",") if word.strip()]
-        for key, text in words.items()
-    }
-    fixed = {key: text for key, text in settings.items() if key not in lists}
-    if fixed and "chip" in values:  # each chip takes the changes, so they are keys with one value
-        values, fixed = values | {key: [text] for key, text in fixed.items()}, {}
-    network = load_network(
-        workload,
-        batch,
-        dtype,
-        forward=forward,
-        input_grad=not no_input_grad,
-        fractal=fractal,
-        step=step,
-        optimizer=optimizer,
-        fuse=fuse,
-    )
-    target = load_chip(chip or DEFAULT_CHIP).replace(fixed)
-    with dask_cluster(dask) if dask else nullcontext() as executor:
-        result = sweep_network(
-            network,
-            values,
-            chip=target,
-            l2=l2,
-            executor=executor,
-            workers=workers,
-            out=out,
-            tiling=tiling,
-        )
-    if out and len(result._varying_keys()) <= 2:
-        result.plot(os.path.join(out, "sweep.png"))
-    print(json.dumps({"version": 1, "rows": result.rows}) if as_json else result)
-
-
-def _sweep_value(word: str) -> int | str:
-    return int(word) if word.isdecimal() and len(word) < 20 else word
 
 
 @app.command()
@@ -207,6 +116,8 @@ def chips(
     for key, value in parameters(chip).items():
         text = json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
         print(f"{key} = {text}  # {notes[key] if inherited.get(key) == value else 'your file'}")
+    parts = ", ".join(f"{part} {area:.0f}" for part, area in areas(chip).items())
+    print(f"# area: {chip.area_mm2:.0f} mm2 ({parts})")
 
 
 def main() -> None:

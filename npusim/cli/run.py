@@ -176,7 +176,7 @@ def run(
     second = workloads.chip_from(compare, None) if compare else None
     other = simulate(prepared(second), chip=second) if second else None
     written = _save_views(result, other, out, full) if out else []
-    notes = [total_line(other).partition("\n")[0]] if other else []
+    notes = [total_line(other, [target]).partition("\n")[0]] if other else []
     if isinstance(program, Program):
         notes += _outputs(program, result, out or (Path("out") if files else None))
         for finding in npusim.running.check(program, target, strict) if strict else ():

@@ -25,7 +25,7 @@ from npusim.isa.instructions import (
     SetCrossFlag,
     SetFlag,
 )
-from npusim.isa.memory import Address, Region
+from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 from npusim.isa.stream import Item, Repeat
 
@@ -34,6 +34,8 @@ RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
 Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
 _MOST_SOURCES = 3
+
+_UB_PATHS = ("gm>ub", "ub>gm")
 
 
 class Price(NamedTuple):
@@ -149,24 +151,19 @@ class Prices:
     def setup_cycles(self, counts: Sequence[int]) -> int:
         """Before its first instruction, a core works out its place in each tensor.
 
-        It also works out the counts and strides of each kind of strided instruction on UB.
+        Unless all its work on UB is flat, it also works out the tiles' counts and strides.
         """
-        tensors: set[str] = set()
-        loops: dict[tuple[str, str], int] = {}  # the most, by kind of instruction
-        for x, price, count in zip(self.samples, self.list, counts, strict=False):
-            if not count or not price.cost.issues:
-                continue
-            tensors.add(price.cost.tensor)
-            if x.pipe == "vector" or price.cost.path in ("gm>ub", "ub>gm"):
-                own = max(map(_strided_loops, (*x.writes(), *x.reads())))
-                kind = x.mnemonic, price.cost.path
-                loops[kind] = max(loops.get(kind, 0), own)
-        scalar = self.chip.scalar
-        return round(
-            len(tensors - {""}) * scalar.setup_cycles + sum(loops.values()) * scalar.loop_cycles
+        own = zip(self.samples, self.list, counts, strict=False)
+        issued = [(x, price.cost) for x, price, count in own if count and price.cost.issues]
+        tensors = {cost.tensor for _, cost in issued if cost.tensor}
+        strided = any(
+            _is_strided(x) for x, cost in issued if x.pipe == "vector" or cost.path in _UB_PATHS
         )
+        scalar = self.chip.scalar
+        return round(len(tensors) * scalar.setup_cycles + strided * scalar.tiling_cycles)
 
 
-def _strided_loops(region: Region) -> int:
-    """One that stays in place, as over a constant, needs no working out."""
-    return sum(1 for _, stride in region.merged().loops if stride)
+def _is_strided(x: Instruction) -> bool:
+    """A loop that stays in place, as over a constant, needs no working out."""
+    regions = (region.merged() for region in (*x.writes(), *x.reads()))
+    return any(stride for region in regions for _, stride in region.loops)

@@ -21,6 +21,7 @@ from npusim.isa.stream import Item
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
+from .energy import Activity, energy_of
 from .findings import CheckError
 from .l2 import L2, Misses, Traffic, hbm_efficiency
 from .pipes import CoreRun, CoreWork, CrossFlags, Meeting
@@ -200,7 +201,7 @@ class KernelRun:
         else:
             fetched = self.misses.fetched[number] / traffic[number].read
             to_hbm = fetched * (1 + (self.hbm_written - by_writes) / max(self.hbm_read, 1))
-        cycles = cost.cycles + fetched * chip.hbm.latency
+        cycles = cost.cycles + fetched * chip.hbm.latency_ns * chip.clock_mhz / 1000
         if cost.path.startswith("gm>l"):
             cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
         alone = ceil(cycles - 1e-6) or 1
@@ -221,6 +222,7 @@ class KernelRun:
         issued = sum(run.work.macs * run.cores for run in runs)
         useful = sum(run.work.useful_macs * run.cores for run in runs)
         read = sum(traffic.read for traffic in self.work.traffic)
+        activity, hbm_bytes = self._activity(), round(self.hbm_read + self.hbm_written)
         return KernelResult(
             name=code.name,
             layer="",
@@ -232,11 +234,12 @@ class KernelRun:
             busy=busy,
             waiting=waiting,
             bytes=dict(sorted(paths.items())),
-            hbm_bytes=round(self.hbm_read + self.hbm_written),
+            hbm_bytes=hbm_bytes,
             l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
             tiling=dict(code.tiling),
             launch_cycles=self.launch,
-            _activity=self._activity(),
+            energy=energy_of(self.chip, activity, hbm_bytes, cycles / self.chip.clock_mhz),
+            _activity=activity,
             _issued_macs=issued,
             _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
             _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
@@ -256,8 +259,8 @@ class KernelRun:
             waiting[pipe] = {cause: cycles for cause, cycles in sorted(causes.items()) if cycles}
         return busy, {pipe: causes for pipe, causes in waiting.items() if causes}
 
-    def _activity(self) -> dict[tuple[str, str], int]:
-        """("bytes", memory) and (pipe, type): what the instructions of all the cores did."""
+    def _activity(self) -> Activity:
+        """What the instructions of all the cores did."""
         counts: Counter[int] = Counter()
         for run in self.runs:
             counts.update({place: n * run.cores for place, n in enumerate(run.work.counts)})
@@ -267,7 +270,9 @@ class KernelRun:
             for memory, nbytes in instruction.traffic():
                 done["bytes", memory] += nbytes * count
             dtype, operations = instruction.operations()
-            done[instruction.pipe, dtype] += operations * count
+            done[instruction.pipe, dtype] += (
+                self.work.prices.list[place].cost.macs or operations
+            ) * count
         return dict(+done)
 
     def events(self) -> Events:

@@ -5,14 +5,19 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from npusim.base.errors import ArgumentError, import_extra, shown
+from npusim.base.errors import ArgumentError, Error, import_extra, shown
 
 CONNECT_SECONDS = 5
+_PATIENCE_SECONDS = 3
+_AGAIN = "with `out`, the finished points are kept, and running it again does the rest"
 
 
 @contextmanager
@@ -52,3 +57,84 @@ def dask_cluster(address: str) -> Iterator[Executor]:
         ) from None
     with client:
         yield client.get_executor(pure=False)
+
+
+def as_executor(given: Any) -> Executor:
+    if hasattr(given, "get_executor"):  # a Dask client, whose own futures are of another kind
+        given = given.get_executor(pure=False)
+    if not hasattr(given, "submit"):
+        raise ArgumentError(
+            f"executor is {shown(given)}, but must be a concurrent.futures.Executor or a Client"
+        )
+    executor: Executor = given
+    return executor
+
+
+def outcomes(
+    pool: Executor, function: Callable[..., Any], calls: Mapping[str, Sequence[Any]], cancel: bool
+) -> Iterator[tuple[str, Any]]:
+    """Each call's result as it comes, or the words for what failed its worker.
+
+    With `cancel`, what is left is withdrawn on the way out; our own pool is ended as a whole.
+    """
+    futures: dict[Future[Any], str] = {}
+    done: SimpleQueue[Future[Any]] = SimpleQueue()
+    watch = _Watch(getattr(pool, "_client", None))
+    try:
+        for key, arguments in calls.items():
+            watch.require_scheduler()
+            future = pool.submit(function, *arguments)
+            futures[future] = key
+            future.add_done_callback(done.put)
+        while futures:
+            try:
+                future = done.get(timeout=0.5)
+            except Empty:
+                watch.look()
+                continue
+            yield futures.pop(future), _outcome(future, watch)
+    except BrokenExecutor:
+        raise Error(
+            f"a worker of the sweep died, perhaps for lack of memory; use fewer workers ({_AGAIN})"
+        ) from None
+    finally:
+        for future in futures if cancel else ():
+            future.cancel()
+
+
+def _outcome(future: Future[Any], watch: "_Watch") -> Any:
+    if future.cancelled():
+        raise Error(f"the executor was stopped, or its scheduler died; {_AGAIN}")
+    error = future.exception()
+    if not watch.client or error is None or isinstance(error, Error):
+        return future.result()
+    watch.require_scheduler()
+    return f"its worker failed with {type(error).__name__}: {shown(str(error))}"
+
+
+class _Watch:
+    """Over a Dask client, if there is one: its futures would wait for ever, in silence."""
+
+    def __init__(self, client: Any) -> None:
+        self.client, self._warned, self._staffed_at = client, False, time.monotonic()
+
+    def require_scheduler(self) -> None:
+        if self.client and self.client.status != "running":
+            raise Error(f"the Dask scheduler is gone; {_AGAIN}")
+
+    def look(self) -> None:
+        self.require_scheduler()
+        if not self.client or self._warned:
+            return
+        try:
+            workers = self.client.sync(self.client.scheduler.ncores, callback_timeout=60)
+        except (OSError, AttributeError):  # it went just now
+            raise Error(f"the Dask scheduler is gone; {_AGAIN}") from None
+        if workers:
+            self._staffed_at = time.monotonic()
+        elif time.monotonic() - self._staffed_at > _PATIENCE_SECONDS:
+            self._warned = True
+            warnings.warn(
+                "the Dask cluster has no workers, so the sweep waits; start one: `dask worker`",
+                stacklevel=2,
+            )

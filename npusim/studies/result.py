@@ -1,92 +1,140 @@
-"""Sweep: the rows of a sweep, as a table, CSV and plots."""
+"""Sweep: the rows of a sweep, as tables and plots."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError
+from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import PathLike, write_text
-from npusim.isa.chip import Chip
-from npusim.traces.tables import csv_text, text_table
+from npusim.isa.chip import KEYS, Chip
+from npusim.traces.chips import chip_label, value_text
+from npusim.traces.tables import csv_text, size_text, text_table
 
-from .store import OUTCOME
+from .points import key_name
+from .store import TOTALS, Outcome
+
+COLUMNS = ("cycles", "time_us", "error", "energy_j", "area_mm2", "peak_hbm_bytes", "pareto")
+_AIMS = ("time_us", "energy_j", "area_mm2")
+PLOTS = ("sweep.png", "pareto.png")
+Row = dict[str, Any]
+
+
+def mark_pareto(rows: Sequence[Row]) -> None:
+    """In order of time, a row can only be beaten by one that is on the front already."""
+    front = np.empty((0, len(_AIMS)))
+    for row in rows:
+        row["pareto"] = False
+    for row in sorted((row for row in rows if not row["error"]), key=_aims):
+        own = _aims(row)
+        if not ((front <= own).all(axis=1) & (front < own).any(axis=1)).any():
+            row["pareto"], front = True, np.vstack([front, own])
+
+
+def _aims(row: Row) -> list[float]:
+    return [row[aim] for aim in _AIMS]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """`rows` are dicts of the swept keys, cycles, time_us and error; the last key runs fastest."""
+    """`rows` are flat dicts of the swept keys and the figures; a grid's last key runs fastest."""
 
     keys: tuple[str, ...]
-    rows: list[dict[str, Any]]
+    rows: list[Row]
+    _outcomes: Mapping[int, Outcome] = field(default_factory=dict, repr=False, compare=False)
 
     def __str__(self) -> str:
+        forms: dict[str, Any] = {
+            "cycles": "{:,}".format,
+            "time_us": "{:,.2f}".format,
+            "energy_j": "{:.4g}".format,
+            "area_mm2": "{:,.0f}".format,
+            "peak_hbm_bytes": size_text,
+            "pareto": "*".__mul__,
+            "error": str,
+        }
         cells = [
-            [_label(row[key]) for key in self.keys]
-            + (
-                ["", "", row["error"]]
-                if row["error"]
-                else [f"{row['cycles']:,}", f"{row['time_us']:,.2f}", ""]
-            )
-            for row in self.rows
+            [
+                *labels,
+                *("" if row[name] is None else form(row[name]) for name, form in forms.items()),
+            ]
+            for labels, row in zip(self._labels(), self.rows, strict=True)
         ]
-        return text_table([*self.keys, *OUTCOME], cells, (*self.keys, "error"))
+        return text_table([*self.keys, *forms], cells, (*self.keys, "error"))
+
+    def by(self, key: str) -> list[Row]:
+        """Each point's totals by "layer", "kernel", "phase" or "bound", after its swept keys."""
+        if key not in TOTALS:
+            raise unknown("key", key, TOTALS)
+        return [
+            {name: self.rows[place][name] for name in self.keys} | total
+            for place, outcome in sorted(self._outcomes.items())
+            for total in outcome[key]
+        ]
 
     def save_csv(self, path: PathLike) -> None:
-        header = [*self.keys, *OUTCOME]
+        self._save(path, (*self.keys, *COLUMNS), self.rows)
+
+    def _save(self, path: PathLike, header: Sequence[str], rows: Iterable[Row]) -> None:
+        label = self._labeller()
         cells = (
-            [v if isinstance(v := row[key], int | float | None) else _label(v) for key in header]
-            for row in self.rows
+            [
+                v if isinstance(v := row[key], int | float | None) else label(key, v)
+                for key in header
+            ]
+            for row in rows
         )
         write_text(path, csv_text(header, cells))
 
+    def _save_tables(self, folder: Path) -> None:
+        for name in PLOTS:  # they would pass for this sweep's
+            (folder / name).unlink(missing_ok=True)
+        self.save_csv(folder / "sweep.csv")
+        for key in ("layer", "kernel"):
+            header = (*self.keys, key, "kernels", "time_us", "share", "energy_j")
+            self._save(folder / f"sweep_by_{key}.csv", header, self.by(key))
+
     def plot(self, path: PathLike) -> None:
         """Draw time as a line for one swept key, or as a heat map for two."""
-        from npusim.traces.figures import literal, new_figure, save_figure
+        from . import plots  # matplotlib is slow to import
 
-        axes = {
-            key: list(dict.fromkeys(_label(row[key]) for row in self.rows)) for key in self.keys
-        }
-        keys = self._varying_keys() or [self.keys[0]]
-        if len(keys) > 2:
-            raise ArgumentError(f"a plot shows one or two keys, but {len(keys)} vary; use save_csv")
-        times = np.full([len(axes[key]) for key in keys], np.nan)
-        for row in self.rows:
-            times[tuple(axes[key].index(_label(row[key])) for key in keys)] = (
-                row["time_us"] or np.nan
+        keys, labels = self._varying_keys() or self.keys[:1], self._labels()
+        if not 0 < len(keys) <= 2:
+            raise ArgumentError(
+                f"a plot shows one or two keys, but {len(keys)} vary; use plot_pareto or save_csv"
             )
-        figure = new_figure(path, 6.4, 3.8)
-        plot = figure.subplots()
-        if len(keys) == 1:
-            plot.plot(times, marker="o", clip_on=False)
-            plot.set(ylabel="time, µs", ylim=(0, 1.1 * np.nanmax([1e-3, *times])))
-            plot.grid(alpha=0.3)
-        else:
-            image = plot.imshow(times, cmap="YlOrRd", aspect="auto", origin="lower", alpha=0.75)
-            figure.colorbar(image, label="time, µs")
-            plot.set_yticks(*_ticks([literal(label) for label in axes[keys[0]]]))
-            plot.set_ylabel(keys[0])
-            for (y, x), time in np.ndenumerate(times if times.size <= 100 else []):
-                plot.text(
-                    x,
-                    y,
-                    "error" if np.isnan(time) else f"{time:,.0f}",
-                    ha="center",
-                    va="center",
-                    fontsize=9,
-                )
-        plot.set_xticks(*_ticks([literal(label) for label in axes[keys[-1]]]))
-        plot.set_xlabel(keys[-1])
-        save_figure(figure, path)
+        axes = {key: [own[self.keys.index(key)] for own in labels] for key in keys}
+        draw = plots.line if len(keys) == 1 else plots.heat_map
+        draw(path, axes, [row["time_us"] or np.nan for row in self.rows])
+
+    def plot_pareto(self, path: PathLike) -> None:
+        """Draw time against energy and against area, with the Pareto front numbered."""
+        from . import plots
+
+        varying = [self.keys.index(key) for key in self._varying_keys()]
+        names = [", ".join(f"{self.keys[i]}={own[i]}" for i in varying) for own in self._labels()]
+        plots.pareto(path, self.rows, names)
+
+    def _labeller(self) -> Any:
+        values = (row[key] for row in self.rows for key in self.keys)
+        chips = list({value: None for value in values if isinstance(value, Chip)})
+        names = {chip: chip_label(chip, chips) for chip in chips}
+
+        def label(key: str, value: object) -> str:
+            if isinstance(value, Chip):
+                return names[value]
+            if key_name(key) in KEYS and isinstance(value, int | float | tuple):
+                return value_text(key_name(key), value)
+            return "" if value is None else str(value)
+
+        return label
+
+    def _labels(self) -> list[list[str]]:
+        label = self._labeller()
+        return [[label(key, row[key]) for key in self.keys] for row in self.rows]
 
     def _varying_keys(self) -> list[str]:
-        return [key for key in self.keys if len({_label(row[key]) for row in self.rows}) > 1]
-
-
-def _label(value: object) -> str:
-    return value.name if isinstance(value, Chip) else str(value)
-
-
-def _ticks(labels: list[str]) -> tuple[range, list[str]]:
-    step = len(labels) // 10 + 1
-    return range(0, len(labels), step), labels[::step]
+        columns = zip(self.keys, zip(*self._labels(), strict=True), strict=True)
+        return [key for key, labels in columns if len(set(labels)) > 1]

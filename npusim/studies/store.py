@@ -15,7 +15,18 @@ from npusim.ops.graph.network import Network
 from npusim.version import VERSION
 
 FORMAT_VERSION = 1
-OUTCOME = ("cycles", "time_us", "error")
+FIGURES = ("cycles", "time_us", "error", "energy_j", "peak_hbm_bytes")
+TOTALS = ("layer", "kernel", "phase", "bound")
+Outcome = dict[str, Any]  # has those
+_MOST_BYTES = 2**27
+
+
+def _is_whole(outcome: Outcome) -> bool:
+    numbers = (outcome[name] for name in FIGURES if name != "error")
+    totals = all(isinstance(row, dict) for key in TOTALS for row in outcome[key])
+    if outcome["error"] is not None:
+        return totals and isinstance(outcome["error"], str) and not any(numbers)
+    return totals and all(isinstance(number, int | float) for number in numbers)
 
 
 @cache
@@ -26,7 +37,8 @@ def simulator_version() -> str:
         p for part in ("isa", "ops", "machine") for p in (root / part).rglob("*.py")
     ):
         digest.update(path.read_text("utf-8").encode())
-    digest.update((root / "running.py").read_text("utf-8").encode())
+    for name in ("running.py", "traces/record.py"):
+        digest.update((root / name).read_text("utf-8").encode())
     return f"{VERSION}+{digest.hexdigest()[:12]}"
 
 
@@ -63,19 +75,17 @@ class Store:
                 f"out is {out}, which cannot be a folder: {error.strerror}"
             ) from None
 
-    def get(self, key: str) -> dict[str, Any] | None:
-        """The outcome, or None if the point is not there or its file is damaged."""
+    def get(self, key: str) -> Outcome | None:
+        """None if the point is not there or its file is damaged."""
+        if not self.folder:
+            return None
         try:
-            kept = json.loads(read_bytes(self.folder / f"{key}.json", 2**20)) if self.folder else {}
-            return (
-                {name: kept[name] for name in OUTCOME}
-                if kept["version"] == FORMAT_VERSION
-                else None
-            )
+            kept: Outcome = json.loads(read_bytes(self.folder / f"{key}.json", _MOST_BYTES))
+            return kept if kept["version"] == FORMAT_VERSION and _is_whole(kept) else None
         except (ValueError, KeyError, TypeError):
             return None
 
-    def put(self, key: str, point: dict[str, Any], outcome: dict[str, Any]) -> None:
+    def put(self, key: str, point: dict[str, Any], outcome: Outcome) -> None:
         if self.folder:
             kept = {
                 "version": FORMAT_VERSION,

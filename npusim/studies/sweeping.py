@@ -1,34 +1,32 @@
-"""`sweep`: lower and time a network at every point of a grid."""
+"""`sweep`: lower and time a network at each of many points."""
 
-from collections.abc import Iterable, Mapping, Sized
-from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Executor
 from contextlib import nullcontext
-from itertools import islice, product
-from math import prod
+from math import inf
+from numbers import Real
 from typing import Any
 
-import numpy as np
-
-from npusim.base import limits
 from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
 from npusim.base.files import PathLike
-from npusim.frontends.loading import load_network, varied
-from npusim.isa.chip import KEYS, Chip
+from npusim.frontends.loading import load_network
+from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network
 from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
 
-from .executors import local_processes
-from .result import Sweep
-from .store import Store, network_digest, point_key, simulator_version
+from .executors import as_executor, local_processes, outcomes
+from .points import Variants, read_points
+from .result import COLUMNS, Sweep, mark_pareto
+from .store import FIGURES, TOTALS, Outcome, Store, point_key, simulator_version
 
-_OWN_KEYS = ("chip", "batch", "dtype", "type")
+LIMITS = ("area_mm2", "time_us", "energy_j", "power_w", "peak_hbm_bytes")
 
 
 def sweep(
     network: Network | PathLike,
-    values: Mapping[str, Iterable[Any]],
+    values: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]],
     *,
     chip: PathLike | Chip = DEFAULT_CHIP,
     l2: str = "cold",
@@ -36,123 +34,94 @@ def sweep(
     workers: int | None = None,
     out: PathLike | None = None,
     tiling: str | None = None,
+    limits: Mapping[str, float] | None = None,
 ) -> Sweep:
-    """Time `network` at every combination of `values`: chip keys, chip, batch or dtype.
+    """Time `network` at every combination of a dict's lists, or at each dict of a list.
 
-    Points run on `executor`, or on `workers` local processes. With `out`, a folder, each is kept as
-    it finishes and is not run again. A point that cannot run is a row with its error.
+    The keys are chip keys, chip, batch, dtype, fuse and fractal. Points run on `executor`, or on
+    `workers` local processes. With `out`, a folder, each is kept as it finishes and is not run
+    again. A point that cannot run, or that passes one of `limits`, is a row with its error.
     """
     require_l2(l2)
     require_network_tiling(tiling)
     options = {"l2": l2, "tiling": tiling and "tuned"}
-    axes, store = _axes(values), Store(out)
-    if executor is not None and not hasattr(executor, "submit"):
-        raise ArgumentError(
-            f"executor is {shown(executor)}, but must be a concurrent.futures.Executor"
-        )
+    points, most = read_points(values), _limits({} if limits is None else limits)
+    executor = None if executor is None else as_executor(executor)
     workers = None if workers is None else whole("workers", workers, 1, 1024)
-    grid = _Grid(
+    variants = Variants(
         network if isinstance(network, Network) else load_network(network), load_chip(chip)
     )
-    rows = [dict(zip(axes, point, strict=True)) for point in product(*axes.values())]
-    waiting: dict[str, tuple[Network, Chip, list[dict[str, Any]]]] = {}
-    for row in rows:
+    keys, store = tuple({key: None for point in points for key in point}), Store(out)
+    rows: list[dict[str, Any]] = []
+    places: dict[str, list[int]] = {}  # the rows that each distinct point gives
+    found: dict[str, Outcome] = {}
+    calls = {}
+    for place, point in enumerate(points):
+        target, figures = None, dict.fromkeys(COLUMNS)
         try:
-            workload, digest, target = grid.at(row)
+            target = variants.chip(point)
+            figures["area_mm2"] = target.area_mm2
+            if excess := _excess(figures, most):  # known without running
+                raise Error(excess)
+            workload, digest = variants.network(point)
         except Error as error:
-            row |= _failure(error)
-            continue
-        key = point_key(digest, target, options)
-        if kept := store.get(key):
-            row |= kept
+            figures["error"] = str(error)
         else:
-            waiting.setdefault(key, (workload, target, []))[2].append(row)
-    futures: dict[Future[dict[str, Any]], str] = {}
+            key = point_key(digest, target, options)
+            places.setdefault(key, []).append(place)
+            if kept := found.get(key) or store.get(key):
+                found[key] = kept
+            else:
+                calls[key] = workload, target, options, simulator_version()
+        rows.append(variants.completed(point, keys, target) | figures)
     with (
-        progress("sweep", len(waiting)) as advance,
-        nullcontext(executor) if executor else local_processes(workers, len(waiting)) as pool,
+        progress("sweep", len(calls)) as advance,
+        nullcontext(executor) if executor else local_processes(workers, len(calls)) as pool,
     ):
-        try:
-            for key, (workload, target, _) in waiting.items():
-                futures[
-                    pool.submit(_time_point, workload, target, options, simulator_version())
-                ] = key
-            for future in as_completed(futures):
-                same = waiting[futures[future]][2]
-                store.put(futures[future], same[0], future.result())
-                for row in same:
-                    row |= future.result()
-                advance()
-        except BrokenExecutor:
-            raise Error(
-                "a worker of the sweep died, perhaps for lack of memory; run it again with fewer "
-                "workers"
-            ) from None
-        finally:
-            for future in futures if executor else ():  # our own pool is ended as a whole
-                future.cancel()
-    result = Sweep(tuple(axes), rows)
+        for key, outcome in outcomes(pool, _time_point, calls, cancel=bool(executor)):
+            if isinstance(outcome, str):  # the worker's fault, so it is tried again next time
+                found[key] = _failure(outcome)
+            else:
+                found[key] = outcome
+                store.put(key, points[places[key][0]], outcome)
+            advance()
+    totals = {place: found[key] for key, own in places.items() for place in own}
+    for place, outcome in totals.items():
+        rows[place] |= {name: outcome[name] for name in FIGURES}
+        rows[place]["error"] = outcome["error"] or _excess(rows[place], most)
+    mark_pareto(rows)
+    result = Sweep(keys, rows, totals)
     if store.folder:
-        result.save_csv(store.folder.parent / "sweep.csv")
+        result._save_tables(store.folder.parent)
     return result
 
 
-def _axes(values: object) -> dict[str, list[Any]]:
-    if not isinstance(values, Mapping) or not values:
-        raise ArgumentError(
-            f"values is {shown(values)}, but must be a dict such as "
-            f'{{"l1.size": ["256KiB", "1MiB"]}}'
-        )
-    axes: dict[str, list[Any]] = {}
-    for key, given in values.items():
-        if _name(key) not in (*_OWN_KEYS, *KEYS):
-            raise unknown("sweep key", key, (*_OWN_KEYS, *KEYS))
-        if _name(key) in map(_name, axes):
-            raise ArgumentError(f"{key} is swept twice")
-        several = isinstance(given, Iterable) and not isinstance(given, str | Chip)
-        items = list(islice(given, limits.SWEEP_POINTS + 1)) if several else [given]
-        if not items:
-            raise ArgumentError(f"{key} has no values; give at least one")
-        axes[key] = [item.item() if isinstance(item, np.generic) else item for item in items]
-    points = prod(
-        len(v) if isinstance(v, Sized) and not isinstance(v, str) else len(axes[k])
-        for k, v in values.items()
-    )
-    if points > limits.SWEEP_POINTS:
-        raise ArgumentError(
-            f"the sweep has {points:,} points; the limit is {limits.SWEEP_POINTS:,}"
-        )
-    return axes
+def _limits(limits: object) -> Mapping[str, float]:
+    if not isinstance(limits, Mapping):
+        raise ArgumentError(f'limits is {shown(limits)}, but must be a dict: {{"area_mm2": 600}}')
+    for name, most in limits.items():
+        if name not in LIMITS:
+            raise unknown("limit", name, LIMITS)
+        if isinstance(most, bool) or not isinstance(most, Real) or not 0 < float(most) <= inf:
+            raise ArgumentError(
+                f"the limit on {name} is {shown(most)}, but must be a number above 0"
+            )
+    return limits
 
 
-def _name(key: object) -> str:
-    name = str(key).strip().lower()
-    return "dtype" if name == "type" else name
+def _excess(row: Mapping[str, Any], most: Mapping[str, float]) -> str | None:
+    figures = {**row, "power_w": row["time_us"] and row["energy_j"] / row["time_us"] * 1e6}
+    for name, limit in most.items():
+        if (figures[name] or 0) > limit:
+            return f"{name} is {figures[name]:,.6g}, over the limit of {limit:,.6g}"
+    return None
 
 
-class _Grid:
-    def __init__(self, network: Network, chip: Chip) -> None:
-        self.network, self.chip = network, chip
-        self._networks: dict[str, tuple[Network, str]] = {}
-
-    def at(self, point: Mapping[str, Any]) -> tuple[Network, str, Chip]:
-        changes = {_name(key): value for key, value in point.items()}
-        variant = changes.pop("batch", None), changes.pop("dtype", None)
-        if repr(variant) not in self._networks:
-            network = varied(self.network, *variant)
-            self._networks[repr(variant)] = network, network_digest(network)
-        return *self._networks[repr(variant)], load_chip(changes.pop("chip", self.chip)).replace(
-            changes
-        )
+def _failure(error: str) -> Outcome:
+    return dict.fromkeys(FIGURES) | {"error": error} | {key: [] for key in TOTALS}
 
 
-def _failure(error: Error) -> dict[str, Any]:
-    return {"cycles": None, "time_us": None, "error": str(error)}
-
-
-def _time_point(
-    network: Network, chip: Chip, options: Mapping[str, Any], version: str
-) -> dict[str, Any]:
+def _time_point(network: Network, chip: Chip, options: Mapping[str, Any], version: str) -> Outcome:
     if version != simulator_version():
         raise Error(
             f"a worker has npusim {simulator_version()}, not {version}; install the same on all"
@@ -161,5 +130,6 @@ def _time_point(
         with progress("", 0, show=False):
             result = run(network, chip=chip, **options)
     except Error as error:
-        return _failure(error)
-    return {"cycles": result.cycles, "time_us": result.time_us, "error": None}
+        return _failure(str(error))
+    figures = {name: getattr(result, name, None) for name in FIGURES}
+    return figures | {key: result.by(key) for key in TOTALS}

@@ -95,7 +95,7 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
 @lru_cache(maxsize=128)
 def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
     """With `vectors`, a mix kernel that has so many in a group."""
-    size = 1 + vectors
+    size, plain = 1 + vectors, not main and codes[0].unit == "vector"
 
     def seat(code: Code, core: int) -> int:
         if not vectors or code.vectors:
@@ -127,7 +127,7 @@ def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
         stream=lambda core: unrolled(looped(core)),
         groups=groups,
         macs=codes[main].macs,
-        tiling={**codes[main].tiling} if main else {**codes[0].tiling, "sections": len(codes)},
+        tiling={**codes[main].tiling, **({"sections": len(codes)} if plain else {})},
         tiles=sum(code.tiles for code in codes),
         mmads=codes[main].mmads,
         looped=looped,

@@ -12,6 +12,7 @@ from npusim.isa.spec import (
 )
 
 from .. import steps
+from ..compiler.sections import join_in_turn
 from ..cube.bias import Bias
 from ..cube.conv import convolution
 from ..cube.filter import filter_gradient
@@ -93,16 +94,27 @@ class Case:
         source: Tensor,
         model: TensorSpec | None,
         groups: int | None,
-    ) -> Tensor:
+    ) -> TensorSpec:
         """A kernel's output: blocked like `source`, or straight in `model`'s plain format."""
         if source.spec.is_fractal:
             format = (WEIGHT_FORMATS if groups else ACTIVATION_FORMATS)[len(shape)]
-            return self.lowering.new(
-                TensorSpec(shape, dtype, format, groups=groups or 1, c0=source.spec.c0)
-            )
-        return self.lowering.new(
-            from_logical(shape, dtype, None if model is None or model.is_fractal else model.format)
+            return TensorSpec(shape, dtype, format, groups=groups or 1, c0=source.spec.c0)
+        return from_logical(
+            shape, dtype, None if model is None or model.is_fractal else model.format
         )
+
+    def _packed(self, w: TensorSpec, shape: ConvShape, c0: int) -> TensorSpec | None:
+        """For plain weights with narrow groups, the layout in which several share a matrix."""
+        if w.is_fractal or shape.groups == 1:
+            return None
+        spec = TensorSpec(
+            shape.w, w.dtype, WEIGHT_FORMATS[len(shape.w)], groups=shape.groups, c0=c0
+        )
+        return spec if packing(spec).per_block > 1 else None
+
+    def _together(self, w: TensorSpec, shape: ConvShape) -> int:
+        spec = self._packed(w, shape, w.c0) or w
+        return packing(spec).per_block if spec.is_fractal else 1
 
     def forward(
         self,
@@ -113,8 +125,8 @@ class Case:
         dtype: str = "",
         bias: Tensor | None = None,
     ) -> Tensor:
-        y = self._result(shape.y, dtype or self.types.stored, x, model, None)
-        together = packing(w.spec).per_block if w.spec.is_fractal else 1
+        y = self.lowering.new(self._result(shape.y, dtype or self.types.stored, x, model, None))
+        together = self._together(w.spec, shape)
         row = bias and Bias(bias.dtype, shape.filters, shape.filters // shape.groups * together)
         if bias and row and row.fits(self.lowering.chip):
             self._convolve(self.kernels, shape, y, x, w, False, row, bias=bias)
@@ -123,7 +135,7 @@ class Case:
         return steps.add_bias(self.lowering, y, bias, 1) if bias else y
 
     def input_gradient(self, shape: ConvShape, dy: Tensor, w: Tensor, model: TensorSpec) -> Tensor:
-        dx = self._result(shape.x, self.types.stored, dy, model, None)
+        dx = self.lowering.new(self._result(shape.x, self.types.stored, dy, model, None))
         self._convolve(f"{self.kernels}BackpropInput", shape, dx, dy, w, True)
         return dx
 
@@ -138,7 +150,10 @@ class Case:
         row: Bias | None = None,
         **bias: Tensor,
     ) -> None:
-        lowering, specs = self.lowering, (dst.spec, src.spec, w.spec)
+        lowering, first = self.lowering, len(self.lowering.kernels)
+        if packed := self._packed(w.spec, shape, w.spec.c0):
+            w = steps.to_format(lowering, w, packed.format, shape.groups)
+        specs = dst.spec, src.spec, w.spec
         codes = convolution(
             name,
             lowering.chip,
@@ -156,11 +171,15 @@ class Case:
             lowering.launch(code, dst=dst, src=src, w=w, **bias)
 
         launch(lowering, lowering.fastest(codes, launch))
+        if packed:
+            join_in_turn(lowering, first, len(lowering.kernels) - first - 1)
 
     def filter_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, model: TensorSpec | None
     ) -> Tensor:
-        lowering, dw = self.lowering, self._result(shape.w, "float32", x, model, shape.groups)
+        lowering, spec = self.lowering, self._result(shape.w, "float32", x, model, shape.groups)
+        packed = self._packed(spec, shape, x.spec.c0)
+        dw = lowering.new(packed or spec)
         name, specs = f"{self.kernels}BackpropFilter", (dw.spec, dy.spec, x.spec)
         codes = filter_gradient(
             name, lowering.chip, self.types.cube, shape, specs, lowering.wishes, lowering.candidates
@@ -172,6 +191,10 @@ class Case:
             lowering.launch(code, dw=dw, dy=dy, x=x)
 
         launch(lowering, lowering.fastest(codes, launch))
+        if packed:
+            first = len(lowering.kernels) - 1
+            dw = steps.to_format(lowering, dw, spec.format)
+            join_in_turn(lowering, first)
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
             lowering.launch(

@@ -6,17 +6,17 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import balanced, chunk, chunks, unravel
+from ..loops import chunk, chunks, unravel
 from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Gemm, Held, Segment, Step, tile_sides
+from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -100,9 +100,10 @@ def _tiles(
     kernel = [max(1, *(len(slide.taps) for slide in axis)) for axis in slides[1:]]
     widest = [max(axis, key=lambda slide: slide.pad) for axis in slides[1:]]
     tiny = [rectangle(height, width, most) for most in (8, 4, 2, 1)]
+    made = weights.channels if gradient else weights.filters
+    sides = tile_sides(made, wishes.n, max(N0, c0), cube_sides(chip)[1])
     for shapes in (rectangles(height, width, wishes.m), tiny):
         found = False
-        sides = tile_sides(weights.channels if gradient else weights.filters, wishes.n, max(N0, c0))
         for pixels, n in product(shapes, sides):
             if not fits_l0(chip, prod(pixels), n):
                 continue
@@ -244,11 +245,12 @@ class _Convolution(Gemm):
         else:
             self.weights.load_taps(core, dst, block, made, part, zs.start, ys, xs)
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
         down, across, _ = shape
         taps, c0 = down.taps * across.taps, self.unit
-        for channels in chunks(size, balanced(size, most_blocks // taps * c0, c0)):
-            for part in chunks(taps, balanced(taps, most_blocks)):
+        whole = blocks._replace(most=blocks.most // taps)  # blocks of channels, with all their taps
+        for channels in chunks(size, whole.part(size, c0)):
+            for part in chunks(taps, blocks.part(taps, 1)):
                 yield (
                     ceil_div(len(channels), c0) * len(part) * c0,
                     partial(self._feed, shape, a, b, channels, part),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.isa.chip import Chip, launch_cycles, macs_per_cycle, per_cycle
+from npusim.isa.chip import Chip, cube_sides, launch_cycles, macs_per_cycle, per_cycle
 from npusim.isa.core import Core
 from npusim.isa.dtypes import CUBE_SIZES
 from npusim.isa.instructions import Instruction, Mmad
@@ -25,7 +25,9 @@ def lower_bound(chip: Chip, dtype: str, plan: Plan, cores: int) -> float:
     """The time if the work split evenly and only the busiest resource counted."""
     gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
     blocks, tiles = blocks_per_tile(gemm), prod(axis.tiles for axis in gemm.axes)
-    cube = m * n * BLOCK / CUBE_SIZES[dtype] / macs_per_cycle(chip, dtype)
+    cube_m, cube_n, _ = cube_sides(chip)
+    cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
+    cube /= CUBE_SIZES[dtype] * macs_per_cycle(chip, dtype)
     mte1 = m * BLOCK / chip.l1_to_l0a.rate + n * BLOCK / chip.l1_to_l0b.rate
     tile = (
         blocks
@@ -121,7 +123,7 @@ class Estimate:
         if self.segment:
             size = min(stage * gemm.unit, self.segment.length)
             held = Held(Address("l1"), 0, size)
-            k, loads = next(gemm.steps(self.segment.shape, held, held, size, plan.blocks))
+            k, loads = next(gemm.steps(self.segment.shape, held, held, size, plan.step(self.chip)))
             mte1 = self._take(loads(Address("l0a"), Address("l0b")))
         somewhere = Address("l0c")
         cube = self._take([Mmad(somewhere, somewhere, somewhere, self.dtype, gemm.m, gemm.n, k)])

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
@@ -15,7 +15,7 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
-from .gemm import Axis, Gemm, Held, Segment, Step, side_limits, tile_sides
+from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, side_limits, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -52,7 +52,9 @@ def filter_gradient(
             _columns(c1, kernel, most // x.c0) for most in side_limits(wishes.n, max(N0, x.c0))
         )
         columns.update({} if wishes.n else {(1, 1, 1): None})
-        for m, cols in product(tile_sides(dw.filters, wishes.m, max(N0, x.c0)), columns):
+        for m, cols in product(
+            tile_sides(dw.filters, wishes.m, max(N0, x.c0), cube_sides(chip)[0]), columns
+        ):
             if fits_l0(chip, m, prod(cols) * x.c0):
                 for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, wishes):
                     yield _Filter(shape, dw, dy, x, slides, m, cols, pixels)
@@ -210,9 +212,9 @@ class _Filter(Gemm):
             across,
         )
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
         (down, across, filters, channels), dtype, c0 = shape, self.x.dtype, self.x.c0
-        pixels, blocks = (
+        pixels, columns = (
             down.windows * across.windows,
             range(ceil_div(channels, c0) * down.taps * across.taps),
         )
@@ -221,9 +223,9 @@ class _Filter(Gemm):
             dy = Load2d(
                 l0a, a.address + part.start * BLOCK, dtype, len(part), filters, pixels * BLOCK, True
             )
-            return dy, im2col(l0b, b.address, dtype, down, across, part, blocks, True)
+            return dy, im2col(l0b, b.address, dtype, down, across, part, columns, True)
 
-        for part in chunks(pixels, balanced(pixels, most_blocks * c0, c0)):
+        for part in chunks(pixels, blocks.part(pixels, c0)):
             yield len(part), partial(loads, part)
 
     def store(

@@ -38,6 +38,17 @@ class Held(NamedTuple):
     size: int
 
 
+class Blocks(NamedTuple):
+    """The column blocks of the sum in one mmad."""
+
+    most: int
+    deep: int  # that the cube takes at once
+
+    def part(self, size: int, unit: int) -> int:
+        """How much of `size` goes into each mmad, where a block has `unit`."""
+        return balanced(size, self.most * unit, unit * (self.deep if self.most >= self.deep else 1))
+
+
 # The elements of the sum in one mmad, and the loads that put them in the given L0A and L0B.
 Step = tuple[int, Callable[[Address, Address], tuple[Instruction, Instruction]]]
 
@@ -76,7 +87,7 @@ class Gemm:
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         raise NotImplementedError
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
         """Cut `size` elements of the sum into mmads."""
         raise NotImplementedError
 
@@ -95,11 +106,13 @@ def side_limits(wish: int | None, smallest: int = N0) -> list[int]:
     )
 
 
-def tile_sides(total: int, wish: int | None, multiple: int) -> list[int]:
+def tile_sides(total: int, wish: int | None, multiple: int, side: int) -> list[int]:
+    """In `multiple`s, as storage needs; among them, some that fill a cube of that `side`."""
     if wish:
         return [min(total, max(wish // multiple, 1) * multiple)]
     limits = (*side_limits(None, multiple), 192)  # 3 x 64, since core counts have a factor of 3
-    return sorted({balanced(total, most, multiple) for most in limits}, reverse=True)
+    steps = {multiple, max(multiple, side)}
+    return sorted({balanced(total, n, step) for n in limits for step in steps}, reverse=True)
 
 
 def last_differs(count: int, total: int, size: int) -> Callable[[int], Hashable] | None:

@@ -6,18 +6,18 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import balanced, chunk, chunks, unravel
+from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Gemm, Held, Segment, Step, last_differs, tile_sides
+from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, last_differs, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -46,10 +46,13 @@ def matmul(
     batch, (m, n) = c.shape[:-2], c.shape[-2:]
     left, right = _Matrix(a, batch, transposed[0]), _Matrix(b, batch, not transposed[1])
     out, align = _Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
+    cube_m, cube_n, _ = cube_sides(chip)
 
     def gemms(wishes: Wishes) -> Iterator[Gemm]:
         splits = not bias and wishes.split_k != 1 and min(c.itemsize, a.spec.itemsize) > 1
-        for rows, cols in product(tile_sides(m, wishes.m, align), tile_sides(n, wishes.n, align)):
+        for rows, cols in product(
+            tile_sides(m, wishes.m, align, cube_m), tile_sides(n, wishes.n, align, cube_n)
+        ):
             if fits_l0(chip, rows, cols) and fits_table(bias, chip, cols):
                 yield _MatMul(left, right, out, rows, cols, left.k)
                 tiles = prod(batch) * ceil_div(m, rows) * ceil_div(n, cols)
@@ -166,11 +169,11 @@ class _MatMul(Gemm):
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         self.b.load_tile(core, dst, what, part)
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, most_blocks: int) -> Iterator[Step]:
+    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
         def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
             return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
 
-        for part in chunks(size, balanced(size, most_blocks * self.unit, self.unit)):
+        for part in chunks(size, blocks.part(size, self.unit)):
             yield len(part), partial(loads, part)
 
     def store(

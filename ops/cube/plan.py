@@ -5,11 +5,12 @@ from math import prod
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.core import Core, Queue
 from npusim.isa.dtypes import CUBE_SIZES
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
-from .gemm import Gemm
+from .gemm import Blocks, Gemm
 
 _RESIDENT = ("none", "a", "b")
 
@@ -87,6 +88,9 @@ class Plan(NamedTuple):
         )
         stages, mmads = (max(1, n * prod(axis.evenness for axis in gemm.axes)) for n in each)
         return round(turns * stages), round(turns * mmads)
+
+    def step(self, chip: Chip) -> Blocks:
+        return Blocks(self.blocks, ceil_div(cube_sides(chip)[2], N0))
 
     def describe(self, dtype: str) -> dict[str, Any]:
         c0, stage = BLOCK // CUBE_SIZES[dtype], self.stage * self.gemm.unit_blocks

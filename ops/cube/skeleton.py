@@ -177,7 +177,9 @@ class _CoreProgram:
                 l0.pushed = l0.freed = l0.pushed + known[1]
                 continue
             first, pushed = len(stream), l0.pushed
-            for k, loads in self.gemm.steps(segment.shape, a, b, size, self.plan.blocks):
+            for k, loads in self.gemm.steps(
+                segment.shape, a, b, size, self.plan.step(self.core.chip)
+            ):
                 self._step(loads, acc, m, n, k, accumulate)
                 accumulate = True
             self.blocks[key] = stream[first:], l0.pushed - pushed

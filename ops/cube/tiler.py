@@ -17,7 +17,6 @@ from .gemm import Gemm
 from .plan import Plan, Wishes, staged_bytes
 
 Gemms = Callable[[Wishes], Iterable[Gemm]]  # the ways to cut a problem into tiles
-_SIZES = ("m", "n", "k", "k_l1", "resident")
 
 
 def fits_l0(chip: Chip, m: int, n: int) -> bool:
@@ -49,8 +48,8 @@ def _reported(chip: Chip, dtype: str, gemms: Gemms, wishes: Wishes) -> Sequence[
     """The plan that describes itself as `wishes`. As bounds, they might lead to another."""
     if not all(wishes):
         return ()
-    for free in product((True, False), repeat=len(_SIZES)):
-        loose = wishes._replace(**dict.fromkeys(compress(_SIZES, free)))
+    for free in product((True, False), repeat=len(wishes)):
+        loose = wishes._replace(**dict.fromkeys(compress(Wishes._fields, free)))
         alike = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (wishes.m, wishes.n))
         for plan in _best(chip, dtype, alike, loose, sys.maxsize):
             if plan.describe(dtype) == wishes._asdict():

@@ -181,6 +181,14 @@ def network_of(draft: Draft, name: str, fractal: bool = False, fuse: bool = Fals
     return network
 
 
+def with_options(network: Network, fractal: bool, fuse: bool) -> Network:
+    if fuse and not network._edges:
+        raise ArgumentError("fuse needs a step: step=True, or --step")
+    changed = Network.__new__(Network)
+    vars(changed).update(vars(network), fractal=fractal, fuse=fuse)
+    return changed
+
+
 def draft_of(network: Network) -> Draft:
     """A copy that passes may change."""
     draft = Draft(network._edges)

@@ -1,20 +1,30 @@
 import json
+import os
+import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import ANY
 
+import dask
+import numpy as np
+import pandas as pd
 import pytest
-from distributed import LocalCluster
+from distributed import Client, LocalCluster
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.studies import store
+from npusim.studies import plots, store
+from npusim.studies.advice import advice_table, advise
+from npusim.studies.result import mark_pareto
 from tests.frontends import models
 from tests.frontends.test_cli import cli
 
 VALUES = {"l1.size": ["16KiB", "1MiB"], "batch": [1, 3]}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 
 
 # A shell starts background jobs, CI among them, with Ctrl-C ignored.
@@ -54,6 +64,10 @@ def serial(table):
                     "cycles": result.cycles,
                     "time_us": result.time_us,
                     "error": None,
+                    "energy_j": result.energy_j,
+                    "area_mm2": result.chip.area_mm2,
+                    "peak_hbm_bytes": result.peak_hbm_bytes,
+                    "pareto": ANY,
                 }
             )
     return rows
@@ -65,9 +79,7 @@ def test_local_processes_give_the_rows_of_a_serial_run(table):
 
 
 def test_a_dask_cluster_gives_the_rows_of_a_serial_run(table):
-    with LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-    ) as cluster:
+    with LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster:
         done = cli(
             "sweep",
             table,
@@ -125,6 +137,9 @@ def test_kept_points_never_serve_another_workload_chip_or_version(table, tmp_pat
     for point in (tmp_path / "points").iterdir():
         point.write_text("{")
     assert [ran(), ran()] == [1, 0]
+    for point in (tmp_path / "points").iterdir():
+        point.write_text(re.sub(r'"cycles": \d+', '"cycles": null', point.read_text()))
+    assert [ran(), ran()] == [1, 0]
     monkeypatch.setattr(store, "simulator_version", lambda: "later")
     assert ran() == 1
 
@@ -160,6 +175,8 @@ def test_a_network_made_in_python_sweeps_over_batch_and_type():
     "values, words",
     [
         ({"l1.sise": [1]}, "did you mean 'l1.size'"),
+        ([{"batch": 1}, 3], "a list with a dict for each point"),
+        ([{"fusion": True}], "unknown sweep key 'fusion'"),
         ({"batch": []}, "no values"),
         ({"batch": range(10**9)}, "1,000,000,000 points"),
         ({"batch": range(400), "cube.cores": range(400)}, "limit is 100,000"),
@@ -168,3 +185,115 @@ def test_a_network_made_in_python_sweeps_over_batch_and_type():
 def test_bad_values_are_refused(values, words):
     with pytest.raises(npusim.Error, match=words):
         npusim.sweep("resnet18", values)
+
+
+def in_threads(*arguments, **options):
+    with ThreadPoolExecutor(1) as executor:
+        return npusim.sweep(*arguments, executor=executor, **options)
+
+
+def test_a_list_of_points_goes_into_pandas_with_the_front_and_the_totals(table, tmp_path):
+    points = [{}, {"cube.cores": 1}, {"l2.size": "1GiB", "cube.cores": 1}, {"batch": 0}]
+    result = in_threads(table, points, out=tmp_path)
+    frame = pd.DataFrame(result.rows)
+    assert list(frame["cube.cores"]) == [24, 1, 1, 24] and frame["l2.size"][1] == 192 * 2**20
+    assert list(frame["pareto"]) == [True, True, False, False]
+    for key in ("layer", "kernel"):
+        totals = pd.read_csv(tmp_path / f"sweep_by_{key}.csv")
+        assert len(totals) == len(result.by(key)) > 3
+        assert totals["energy_j"].sum() == pytest.approx(frame["energy_j"].sum())
+        assert totals["time_us"].sum() == pytest.approx(frame["time_us"].sum())
+    result.plot_pareto(tmp_path / "front.svg")
+    assert "cube.cores=1" in (tmp_path / "front.svg").read_text()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_front_is_the_rows_that_no_other_beats(seed):
+    figures = np.random.default_rng(seed).integers(1, 5, (40, 3))
+    rows = [{"time_us": t, "energy_j": e, "area_mm2": a, "error": None} for t, e, a in figures]
+    mark_pareto(rows)
+    beaten = [any((o <= own).all() and (o < own).any() for o in figures) for own in figures]
+    assert [not row["pareto"] for row in rows] == beaten
+
+
+def test_a_point_over_a_limit_is_off_the_front_and_one_too_large_is_not_run(table):
+    values = {"cube.cores": [1, 24, 200]}
+    slow, fast, _ = in_threads(table, values).rows
+    limits = {"area_mm2": 700, "time_us": (slow["time_us"] + fast["time_us"]) / 2}
+    with Counting(1) as executor:
+        rows = npusim.sweep(table, values, executor=executor, limits=limits).rows
+    assert executor.submitted == 2 and [row["pareto"] for row in rows] == [False, True, False]
+    assert rows[0]["error"].startswith("time_us is") and "over the limit of 700" in rows[2]["error"]
+    with pytest.raises(npusim.Error, match="unknown limit 'area'"):
+        npusim.sweep(table, values, limits={"area": 1})
+
+
+def test_fuse_and_fractal_are_keys(table):
+    step = npusim.load_network(table, 2, step=True)
+    rows = in_threads(step, {"fuse": [False, True], "fractal": [False, True]}).rows
+    both = npusim.run(npusim.load_network(table, 2, step=True, fuse=True, fractal=True))
+    assert rows[0]["cycles"] == npusim.run(step).cycles > rows[3]["cycles"] == both.cycles
+    assert "fuse needs a step" in in_threads(table, {"fuse": [True]}).rows[0]["error"]
+
+
+def test_changed_chips_are_named_by_what_differs(table, tmp_path):
+    chip = npusim.load_chip("ascend910b2")
+    chips = [chip, chip.replace({"l1.size": "1MiB"}), chip.replace({"hbm.bandwidth": "2TB/s"})]
+    in_threads(table, {"chip": chips}, out=tmp_path).plot(tmp_path / "chips.svg")
+    assert list(pd.read_csv(tmp_path / "sweep.csv")["chip"]) == [
+        "ascend910b2",
+        "ascend910b2 with l1.size=1MiB",
+        "ascend910b2 with hbm.bandwidth=2000GB/s",
+    ]
+    assert "l1.size=1MiB" in (tmp_path / "chips.svg").read_text()
+
+
+def test_a_line_has_a_true_axis(table, tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plots, "save_figure", lambda figure, _: drawn.append(figure.axes[0]))
+    in_threads(table, {"hbm.bandwidth": ["3.2TB/s", "100GB/s", "200GB/s"]}).plot(tmp_path / "a.png")
+    assert list(drawn[0].lines[0].get_xdata()) == [1e11, 2e11, 3.2e12]
+
+
+def test_a_reused_folder_keeps_no_stale_plot_and_all_of_the_users_files(table, tmp_path):
+    for name in ("sweep.png", "mine.png"):
+        (tmp_path / name).write_text("old")
+    points = ["l1.size=1MiB cube.cores=8", "ub.size=64KiB"]
+    done = cli("sweep", table, *(w for p in points for w in ("--point", p)), "--out", tmp_path)
+    assert "64KiB" in done.stdout and (tmp_path / "pareto.png").exists()
+    assert not (tmp_path / "sweep.png").exists() and (tmp_path / "mine.png").read_text() == "old"
+
+
+def test_advice_ranks_the_resources_by_the_time_gained():
+    streaming = [TensorSpec(shape, "float16") for shape in ((16, 4096), (4096, 8192))]
+    network, chip = npusim.Network([(ops.MatMul(), streaming)]), npusim.load_chip("ascend910b2")
+    with ThreadPoolExecutor(1) as executor:
+        now, best, *others = rows = advise(network, chip, executor=executor)
+    assert list(best["change"]) == ["hbm.bandwidth"] and best["area_mm2"] > now["area_mm2"]
+    assert best["time_us"] < 0.7 * min(row["time_us"] for row in (now, *others))
+    assert advice_table(rows).splitlines()[2].startswith("hbm.bandwidth=2764.8GB/s")
+
+
+class Fatal(ops.TileOp):
+    def infer(self, x):
+        os._exit(1)
+
+
+def test_dask_workers_that_are_missing_or_die_and_a_scheduler_that_stops(table, tmp_path):
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK) as cluster,
+        Client(cluster, timeout=2, set_as_default=False) as client,
+    ):
+        threading.Timer(4.5, cluster.scale, [1]).start()
+        with pytest.warns(match="has no workers"):
+            (row,) = npusim.sweep(table, {"batch": [1]}, executor=client, out=tmp_path).rows
+        assert row["cycles"] == npusim.run(npusim.load_network(table, 1)).cycles
+        fatal = npusim.Network([(Fatal(), [TensorSpec((4, 4), "float16")])])
+        (row,) = npusim.sweep(fatal, {"cube.cores": [1]}, executor=client, out=tmp_path).rows
+        assert "KilledWorker" in row["error"]
+        cluster.scale(0)
+        threading.Timer(1, cluster.sync, [cluster.scheduler.close]).start()
+        with pytest.raises(npusim.Error, match="finished points are kept"):
+            npusim.sweep(table, {"batch": [1, 2]}, executor=client, out=tmp_path)
+    assert len(list((tmp_path / "points").iterdir())) == 1

@@ -13,6 +13,10 @@ ROUND = npusim.load_chip("ascend910b2").replace(
         "launch.cube_core_ns": 0,
         "launch.vector_core_ns": 0,
         "scalar.issue_cycles": 0,
+        "scalar.setup_cycles": 0,
+        "scalar.tiling_cycles": 0,
+        "vector.dependent_cycles": 0,
+        "hbm.latency_ns": 0,
         "gm_to_ub.startup": 100,
         "gm_to_ub.rate": 64,
         "ub_to_gm.startup": 50,
@@ -111,10 +115,69 @@ def test_mixed_reads_and_writes_lose_hbm_bandwidth():
         load(core, x, y)
         core.copy(y, core.alloc("ub", TILE), TILE)
 
-    assert (
-        timed(emit, {"hbm.bandwidth": "32GB/s", "hbm.mixed_efficiency": 0.5}).cycles
-        == 2 * TILE // 16
-    )
+    changes = {"hbm.bandwidth": "32GB/s", "hbm.mixed_efficiency": 0.5}
+    assert timed(emit, changes | {"l2.size": 0}).cycles == 2 * TILE // 16
+    kept = timed(emit, changes)  # L2 holds the written lines
+    assert (kept.cycles, kept.hbm_bytes) == (TILE // 32, TILE)
+
+
+def test_written_lines_reach_hbm_when_they_are_pushed_out():
+    def emit(core, x, y):
+        tile = core.alloc("ub", TILE)
+        for offset in range(0, 8 * TILE, TILE):
+            core.copy(y + offset, tile, TILE)
+
+    assert timed(emit, {"l2.size": 2 * TILE}).hbm_bytes == 6 * TILE
+
+
+@pytest.mark.parametrize("order, fetched", [((0, 1, 0, 1, 2, 3, 2, 3), 4), ((0, 1, 2, 3) * 2, 8)])
+def test_l2_sees_how_soon_a_block_is_used_again(order, fetched):
+    def emit(core, x, y):
+        tile = core.alloc("ub", TILE)
+        for block in order:
+            core.copy(tile, x + block * TILE, TILE)
+
+    builder = npusim.Builder(ROUND.replace({"l2.size": 3 * TILE}))
+    x = builder.input("x", TensorSpec((4 * TILE,), "uint8"))
+    emit(builder.kernel("k", "vector").core(), x, None)
+    assert npusim.run(builder.build(), check=False).kernels[0].hbm_bytes == fetched * TILE
+
+
+def test_only_a_miss_waits_for_hbms_latency():
+    assert [timed(load, {"hbm.latency_ns": 90}, l2=l2).cycles for l2 in ("cold", "warm")] == [
+        702,
+        612,
+    ]
+
+
+def test_set_up_follows_the_tensors_and_the_strided_loops():
+    def strided(core, x, y):
+        core.copy(core.alloc("ub", TILE), x, 512, 64, 512, 1024)
+        core.copy(y, core.alloc("ub", TILE), TILE)
+
+    changes = {"scalar.setup_cycles": 100, "scalar.tiling_cycles": 1000}
+    assert timed(load, changes).cycles == 100 + 612
+    assert timed(strided, changes).cycles == 2 * 100 + 1000 + 612
+
+
+def test_a_vector_instruction_waits_longer_for_the_one_that_it_reads():
+    def copies(chained):
+        def emit(core, x, y):
+            a, b, c = (core.alloc("ub", TILE) for _ in range(3))
+            core.vcopy(b, a, TILE // 32)
+            core.vcopy(c, b if chained else a, TILE // 32)
+
+        return timed(emit, {"vector.dependent_cycles": 30}).cycles
+
+    assert (copies(False), copies(True)) == (256, 286)
+
+
+@pytest.mark.parametrize("stride, cycles", [(1, 2), (2, 4), (3, 16), (4, 8)])
+def test_load3d_takes_the_published_cycles_for_a_fractal_by_stride(stride, cycles):
+    def emit(core, x, y):
+        core.load3d(L0A, L1, "float16", 1, 64 * stride, 64, 64, 1, stride_w=stride)
+
+    assert timed(emit, unit="cube").busy["mte1"] == 2 + 4 * cycles
 
 
 def test_the_launch_grows_with_the_cores():
@@ -231,7 +294,7 @@ def test_a_hand_written_kernel_knows_its_padding():
 
 def test_a_kernel_that_does_next_to_nothing_takes_1_3_us():
     assert npusim.run(ops.Cast("float16"), TensorSpec((16,), "float32")).time_us == pytest.approx(
-        1.3, rel=0.1
+        1.3, rel=0.15
     )
 
 

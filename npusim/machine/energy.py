@@ -1,0 +1,48 @@
+"""A kernel's energy, from what its instructions did. First-order figures; see docs/what-if.md."""
+
+from collections.abc import Mapping
+from math import sqrt
+
+from npusim.isa.chip import Chip, buffer_size
+from npusim.isa.dtypes import SIZES
+from npusim.isa.memory import BIAS_TABLE
+
+# By ("bytes", memory), and by (pipe, type) for MACs and elements.
+Activity = Mapping[tuple[str, str], int]
+COMPONENTS = ("cube", "vector", "l0a", "l0b", "l0c", "l1", "ub", "l2", "hbm", "static")
+
+
+def energy_of(chip: Chip, activity: Activity, hbm_bytes: int, time_us: float) -> dict[str, float]:
+    """In joules, by component."""
+    energy, picojoules = chip.energy, dict.fromkeys(COMPONENTS, 0.0)
+    for (kind, what), count in activity.items():
+        if kind == "cube":
+            picojoules["cube"] += count * _mac_pj(chip, what)
+        elif kind == "vector":
+            wide = SIZES[what] > 2
+            picojoules["vector"] += count * (
+                energy.vector_32bit_pj if wide else energy.vector_16bit_pj
+            )
+        elif what == "gm":
+            picojoules["l2"] += count * (energy.noc_pj + _sram_pj(chip, chip.l2.size))
+        elif kind == "bytes":
+            component = "cube" if what == BIAS_TABLE else what
+            picojoules[component] += count * _sram_pj(chip, buffer_size(chip, what))
+    picojoules["hbm"] = hbm_bytes * energy.hbm_pj
+    picojoules["static"] = energy.static_w_per_mm2 * chip.area_mm2 * time_us * 1e6
+    return {component: amount * 1e-12 for component, amount in picojoules.items()}
+
+
+def _mac_pj(chip: Chip, dtype: str) -> float:
+    energy = chip.energy
+    return {
+        "float16": energy.mac_fp16_pj,
+        "bfloat16": energy.mac_bf16_pj,
+        "hf32": energy.mac_hf32_pj,
+        "float32": energy.mac_fp32_pj,
+    }.get(dtype, energy.mac_8bit_pj)
+
+
+def _sram_pj(chip: Chip, size: int) -> float:
+    """For a byte. The wires grow with the array's side."""
+    return chip.energy.sram_pj + chip.energy.sram_growth_pj * sqrt(size / 2**20)
