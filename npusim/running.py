@@ -1,7 +1,7 @@
 """`lower`, `run` and `check`: from an op, a program or a network to a Result."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields, is_dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -31,6 +31,7 @@ from npusim.traces import KernelResult, Result
 from npusim.values import checked, fetched, stored
 
 DEFAULT_CHIP = "ascend910b2"
+_NAMED_INPUTS = 4
 Values = Mapping[str, Array] | None
 
 
@@ -92,7 +93,25 @@ def run(
     given = [value for value in inputs if value is not None]
     timing_only = all(isinstance(value, TensorSpec) for value in given)
     arrays = _arrays(program, () if timing_only else given)
-    return _run_program(program, arrays, target, l2 == "warm", check)
+    return of_op(_run_program(program, arrays, target, l2 == "warm", check), workload)
+
+
+def of_op(result: Result, op: Op) -> Result:
+    """Named by the op, with the arguments that are not its defaults."""
+    given = (
+        f"{field.name}={getattr(op, field.name)!r}"
+        for field in (fields(op) if is_dataclass(op) else ())
+        if getattr(op, field.name) != field.default
+    )
+    return replace(result, _op=f"{type(op).__name__}({', '.join(given)})")
+
+
+def _described(inputs: Iterable[tuple[str, TensorSpec]]) -> str:
+    words = [
+        f"{name}: {'×'.join(map(str, spec.shape)) or 'a number'} {spec.dtype}"
+        for name, spec in islice(inputs, _NAMED_INPUTS + 1)
+    ]
+    return ", ".join(words[:_NAMED_INPUTS] + ["..."] * (len(words) > _NAMED_INPUTS))
 
 
 def require_l2(l2: object) -> None:
@@ -135,11 +154,12 @@ def _run_program(
         require_host_memory(program)
     with progress("timing", len(program.kernels)) as advance:
         kernels = time_program(program, chip, warm, advance)
+    inputs = _described(zip(program.input_names, program.inputs, strict=True))
+    result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
     if arrays is None:
-        return Result(chip, kernels, _memory=memory_in_use(program))
+        return result
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
-        outputs = execute(program, chip, arrays, advance)
-    return Result(chip, kernels, outputs, _memory=memory_in_use(program))
+        return replace(result, outputs=execute(program, chip, arrays, advance))
 
 
 def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
@@ -177,6 +197,7 @@ def _run_network(
         result,
         skipped=network.skipped,
         _network=title,
+        _inputs=_described(network.inputs.items()) if network._edges else "",
         _advice=network._advice,
         skipped_us=skipped_bytes(network) / chip.hbm.bandwidth * 1e6,
     )

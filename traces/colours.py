@@ -1,7 +1,8 @@
 """The colours of pipes and kernels, the same in every view."""
 
 from collections.abc import Iterable
-from itertools import cycle
+from colorsys import hls_to_rgb
+from zlib import crc32
 
 # In the order in which data flows through a core.
 PIPE_COLOURS = {
@@ -13,19 +14,30 @@ PIPE_COLOURS = {
     "vector": "#009e73",
     "mte3": "#e69f00",
 }
-_PASTELS = (
-    "#a6cee3",
-    "#fdbf6f",
-    "#b2df8a",
-    "#fb9a99",
-    "#cab2d6",
-    "#ffed6f",
-    "#8dd3c7",
-    "#d9b38c",
-    "#fccde5",
-    "#d0d0d0",
-)
+PHASE_COLOURS = {"forward": "#cfe3f5", "backward": "#f8dcc0", "optimizer": "#d5ecd0"}
+# The kernels that most steps have, by the end of their names, in colours that are far apart.
+_COMMON = {
+    "TransData": "#bdbdbd",
+    "BackpropInput": "#fdbf6f",
+    "BackpropFilter": "#fb9a99",
+    "Conv2D": "#a6cee3",
+    "Conv3D": "#a6cee3",
+    "BatchMatMul": "#8dd3c7",
+    "MatMul": "#b2df8a",
+    "Cast": "#ffed6f",
+    "MemSet": "#cab2d6",
+}
 
 
 def kernel_colours(names: Iterable[str]) -> dict[str, str]:
-    return dict(zip(dict.fromkeys(names), cycle(_PASTELS)))
+    return {name: _colour(name) for name in dict.fromkeys(names)}
+
+
+def _colour(name: str) -> str:
+    """It depends on the name alone."""
+    for ending, colour in _COMMON.items():
+        if name.endswith(ending):
+            return colour
+    number = crc32(ascii(name).encode())
+    rgb = hls_to_rgb(number % 360 / 360, 0.62 + (number >> 16) % 4 * 0.07, 0.6)
+    return "#" + "".join(f"{round(255 * part):02x}" for part in rgb)

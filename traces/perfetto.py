@@ -4,6 +4,7 @@ import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count, islice
+from math import inf
 from typing import Any
 
 from npusim.base.errors import ArgumentError, shown, unknown
@@ -24,11 +25,11 @@ from npusim.isa.instructions import (
 from .budget import allowance
 from .chips import chip_label
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
-from .record import Record, with_starts
+from .record import Record, spans, with_starts
 
 VERSION = 1
 BUDGET_BYTES = 46_000_000
-_KERNEL_BYTES = 500  # of a slice on the kernel track, without its layer's name
+_KERNEL_BYTES = 800  # of its slices and counters above the cores, without the names
 _SAMPLE_BYTES = 100  # of a counter's sample
 
 
@@ -89,6 +90,7 @@ class _Trace:
         ]
         self.allowance = self._allowance()
         self.cut = 0
+        self._stops: dict[int, float] = {}  # by cycle, where the slices that end there do
         self._flows = count(1)
         self._named: set[tuple[int, int]] = set()
         self._texts: dict[Instruction, str] = {}
@@ -99,7 +101,7 @@ class _Trace:
         """The most bytes that any one kernel may take, for all to fit the budget."""
         kernels = self.result.kernels
         left = BUDGET_BYTES - sum(
-            _KERNEL_BYTES + len(json.dumps(k.layer + k.name)) for k in kernels
+            _KERNEL_BYTES + len(json.dumps(2 * k.layer + k.name)) for k in kernels
         )
         sizes = (
             self.sizes[i]
@@ -119,6 +121,13 @@ class _Trace:
 
     def events(self) -> Iterator[str]:
         yield from self._names(0, 0, chip_label(self.result.chip), "kernels")
+        yield from self._spans("phase", 1)
+        yield from self._spans("layer", 2)
+        for (start, _), held in zip(
+            with_starts(self.result), self.result._memory[1:], strict=False
+        ):
+            ts, sample = round(start / self.mhz, 7), {"MiB": round(held / 2**20, 3)}
+            yield _event(ph="C", pid=0, name="HBM in use", ts=ts, args=sample)
         for (start, kernel), index in zip(with_starts(self.result), self.which, strict=True):
             whole = kernel.layer in self.chosen or self.sizes[index] <= self.allowance
             yield from self._kernel(kernel, start, self.recorded[index], whole)
@@ -126,6 +135,20 @@ class _Trace:
             yield _event(
                 ph="i", s="g", pid=0, tid=0, ts=0, name="left out", args={"note": self.left_out()}
             )
+
+    def _spans(self, key: str, tid: int) -> Iterator[str]:
+        for name, start, end in spans(self.result, key):
+            yield from self._names(0, tid, "", f"{key}s")
+            ts, dur = self._nested(start, end)
+            yield _event(ph="X", pid=0, tid=tid, cat=key, name=name, ts=ts, dur=dur, args={})
+
+    def _nested(self, start: int, end: int) -> tuple[float, float]:
+        """As `_times`, but never past a phase or a layer that ends at the same cycle."""
+        ts, dur = self._times(start, end)
+        if ts + dur > self._stops.get(end, inf):
+            dur = round(self._stops[end] - ts - 1e-7, 7)
+        self._stops[end] = ts + dur
+        return ts, dur
 
     def _names(self, pid: int, tid: int, process: str, thread: str) -> Iterator[str]:
         if (pid, -1) not in self._named:
@@ -156,7 +179,7 @@ class _Trace:
                 f"core {group.cores[0]}: {most[group.cores]} of {len(group.stream)} instructions"
                 for group in slowest
             )
-        ts, dur = self._times(origin, origin + kernel.cycles)
+        ts, dur = self._nested(origin, origin + kernel.cycles)
         args = {
             "layer": kernel.layer,
             "cores": kernel.cores,

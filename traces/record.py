@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 from npusim.base.errors import unknown
 from npusim.isa.chip import Chip
@@ -25,6 +26,8 @@ class Record:
     skipped_us: float = 0.0  # their bytes at the HBM's bandwidth, if known; never in the total
     _memory: Sequence[int] = ()  # bytes of HBM in use before the first kernel, and during each
     _network: str = ""  # what ran, in words, if it was a network
+    _op: str = ""  # or if it was an op
+    _inputs: str = ""  # the first few, with their types and shapes
     _advice: str = ""  # how to get the skipped ops simulated
 
     @property
@@ -96,3 +99,18 @@ def with_starts(result: Record) -> Iterator[tuple[int, KernelResult]]:
     for kernel in result.kernels:
         yield start, kernel
         start += kernel.cycles
+
+
+class Span(NamedTuple):
+    name: str
+    start: int
+    end: int
+
+
+def spans(result: Record, key: str) -> Iterator[Span]:
+    """Each stretch of cycles in one "phase", or in one "layer" within a phase."""
+    runs = groupby(with_starts(result), lambda pair: (getattr(pair[1], key), pair[1].phase))
+    for (name, _), run in runs:
+        own = list(run)
+        if name:
+            yield Span(name, own[0][0], own[-1][0] + own[-1][1].cycles)

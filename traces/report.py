@@ -1,103 +1,154 @@
-"""The HTML report: the data as JSON, with the page, style and script of `assets` around it."""
+"""The HTML report: the data as JSON, with the page, style and scripts of `assets` around it."""
 
+import gzip
 import json
+from base64 import b64encode
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
-from npusim.base.errors import ArgumentError, shown
 from npusim.base.files import PathLike, write_text
-from npusim.isa.chip import macs_per_cycle
+from npusim.isa.chip import Chip, macs_per_cycle
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.instructions import Instruction
 
 from .budget import allowance
-from .colours import PIPE_COLOURS, kernel_colours
-from .kernel import CoreEvents, KernelResult, as_dict, events, launched, replays
-from .record import Record, with_starts
-from .tables import explanation
+from .chips import chip_label
+from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
+from .comparison import aligned_by, chip_differences, differences, require_result
+from .kernel import CoreEvents, KernelResult, events, launched, replays
+from .record import Record
+from .tables import cores_text, facts, waits_text
 
-VERSION = 1
-MOST_INSTRUCTIONS = 250_000
+VERSION = 2
+MOST_INSTRUCTIONS = 200_000
+_SCRIPTS = ("model", "overview", "table", "timeline", "roofline", "inspector", "report")
 
 
 def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
-    if compare is not None and not isinstance(compare, Record):
-        raise ArgumentError(f"compare is {shown(compare)}, but must be a Result")
-    results = [result] if compare is None else [result, compare]
+    results, comparison = [result], None
+    if compare is not None:
+        require_result("compare", compare)
+        results.append(compare)
+        comparison = {
+            "by": aligned_by(result, compare),
+            "rows": differences(result, compare),
+            "keys": chip_differences(result, compare),
+        }
+    names = (kernel.name for run in results for kernel in run.kernels)
     data = {
         "version": VERSION,
         "pipes": PIPE_COLOURS,
-        "colours": list(
-            kernel_colours(kernel.name for r in results for kernel in r.kernels).items()
-        ),
-        "results": [_result_data(r) for r in results],
+        "phases": PHASE_COLOURS,
+        "colours": list(kernel_colours(names).items()),
+        "runs": [_run_data(run, [other.chip for other in results]) for run in results],
+        "comparison": comparison,
+        # Most of the bytes, and not needed for the first screen.
+        "details": _packed([_details(run, MOST_INSTRUCTIONS // len(results)) for run in results]),
     }
     assets = files(__package__) / "assets"
     page, style, *scripts = (
         (assets / name).read_text("utf-8")
-        for name in ("report.html", "report.css", "timeline.js", "report.js")
+        for name in ("report.html", "report.css", *(f"{script}.js" for script in _SCRIPTS))
     )
     # No "<" is left in the data, so no name can close its script element.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    write_text(
-        path,
-        page.replace("/*STYLE*/", style)
-        .replace("/*SCRIPT*/", "".join(scripts))
-        .replace("/*DATA*/", text),
-    )
+    text = _json(data).replace("<", "\\u003c")
+    page = page.replace("/*STYLE*/", style).replace("/*SCRIPT*/", "".join(scripts))
+    write_text(path, page.replace("/*DATA*/", text))
 
 
-def _result_data(result: Record) -> dict[str, Any]:
+def _json(data: object) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def _packed(data: object) -> str:
+    return b64encode(gzip.compress(_json(data).encode(), 6, mtime=0)).decode()
+
+
+def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
+    """A kernel is its layer, its phase, its kind's number and the HBM that is held during it."""
     chip, (distinct, which) = result.chip, replays(result.kernels)
-    recorded = [events(kernel).groups for kernel in distinct]
-    counts = (len(group.work()) for groups in recorded for group in groups)
-    most = int(min(allowance(counts, MOST_INSTRUCTIONS), MOST_INSTRUCTIONS))
-    texts: dict[str, int] = {}
-    details = [
-        {
-            "why": explanation(kernel, chip).partition("\n")[2],
-            "groups": [_group_data(kernel, g, most, texts) for g in groups],
-        }
-        for kernel, groups in zip(distinct, recorded, strict=True)
-    ]
+    memory = result._memory[1:] or [0] * len(which)
     return {
-        "chip": chip.name,
+        "what": result._network or result._op or "a program",
+        "inputs": result._inputs,
+        "chip": chip_label(chip, chips),
         "mhz": chip.clock_mhz,
-        "cycles": result.cycles,
-        "peak_macs": macs_per_cycle(chip, "float16") * chip.cube.cores * chip.clock_mhz * 1e6,
+        "peaks": {
+            dtype: macs_per_cycle(chip, dtype) * chip.cube.cores * chip.clock_mhz * 1e6
+            for dtype in chip.cube.dtypes
+        },
         "bandwidth": chip.hbm.bandwidth,
+        "hbm": chip.hbm.size,
+        "peakMemory": result.peak_hbm_bytes,
         "skipped": list(result.skipped.items()),
+        "kinds": list(map(_kind_data, distinct)),
         "kernels": [
-            as_dict(k) | {"start": start, "detail": i}
-            for (start, k), i in zip(with_starts(result), which, strict=True)
+            (kernel.layer, kernel.phase, kind, held)
+            for kernel, kind, held in zip(result.kernels, which, memory, strict=True)
         ],
-        "details": details,
-        "texts": list(texts),
     }
+
+
+def _kind_data(kernel: KernelResult) -> dict[str, Any]:
+    """What the launches that repeat each other share."""
+    return {
+        "name": kernel.name,
+        "cores": kernel.cores,
+        "cycles": kernel.cycles,
+        "launch": kernel.launch_cycles,
+        "macs": kernel.macs,
+        "dtype": next((dtype for pipe, dtype in kernel._activity if pipe == "cube"), ""),
+        "hbm": kernel.hbm_bytes,
+        "hits": round(kernel.l2_hit_rate, 3),
+        "padding": round(kernel.padding_share, 3),
+        "joules": float(f"{kernel.energy_j:.5g}"),
+        "bound": kernel.bound,
+        "busy": [round(kernel.busy[pipe]) for pipe in PIPE_COLOURS],
+    }
+
+
+def _details(result: Record, budget: int) -> dict[str, Any]:
+    distinct, _ = replays(result.kernels)
+    recorded = list(map(events, distinct))
+    counts = (len(group.work()) for own in recorded for group in own.groups)
+    most = int(min(allowance(counts, budget), budget))
+    texts = {"issuing instructions": 0}
+    kinds = [
+        {
+            "where": cores_text(kernel),
+            "facts": facts(kernel, result.chip),
+            "waits": [waits_text(kernel, pipe) for pipe in PIPE_COLOURS],
+            "groups": [_group_data(kernel, group, most, texts) for group in own.groups],
+        }
+        for kernel, own in zip(distinct, recorded, strict=True)
+    ]
+    return {"kinds": kinds, "texts": list(texts)}
 
 
 def _group_data(
     kernel: KernelResult, group: CoreEvents, most: int, texts: dict[str, int]
 ) -> dict[str, Any]:
-    """By pipe, a flat list of (start, cycles, text number)."""
+    """By pipe: its busy cycles, and a flat list of (start, cycles, text number) for the first."""
     places, launch = group.work(), launched(kernel)
     origins = launch.code.origins[group.cores[0]] if launch.code.origins else None
+    starts, lengths = group.start.tolist(), (group.end - group.start).tolist()
     written: dict[Instruction, str] = {}
-    issue = texts.setdefault("issuing instructions", len(texts))
-    pipes: dict[str, list[int]] = {
-        "scalar": [n for start, end in group.issuing[:most] for n in (start, end - start, issue)]
-    }
-    for place in places[:most]:
-        x, start = group.stream[place], int(group.start[place])
-        if x not in written:
-            written[x] = instruction_text(x, launch.tensors)
-        text = written[x] + (f"\n{origins[place]}" if origins else "")
-        pipes.setdefault(x.pipe, []).extend(
-            (start, int(group.end[place]) - start, texts.setdefault(text, len(texts)))
-        )
+    busy = {"scalar": sum(end - start for start, end in group.issuing)}
+    slices = {"scalar": [n for start, end in group.issuing[:most] for n in (start, end - start, 0)]}
+    for number, place in enumerate(places):
+        x = group.stream[place]
+        busy[x.pipe] = busy.get(x.pipe, 0) + lengths[place]
+        if number < most:
+            if x not in written:
+                written[x] = instruction_text(x, launch.tensors)
+            text = written[x] + (f"\n{origins[place]}" if origins else "")
+            own = starts[place], lengths[place], texts.setdefault(text, len(texts))
+            slices.setdefault(x.pipe, []).extend(own)
     return {
         "unit": group.unit,
         "cores": [launch.code.number_of(core) for core in group.cores],
-        "pipes": pipes,
-        "cut": int(group.start[places[most]]) if len(places) > most else None,
+        "end": int(group.end.max(initial=0)),
+        "busy": busy,
+        "slices": slices,
     }

@@ -4,9 +4,10 @@ import html
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from npusim.base.errors import unknown
+from npusim.base.errors import unknown, whole
 from npusim.base.files import PathLike
 
+from .comparison import comparison_text, require_result
 from .perfetto import save_trace
 from .record import Record
 from .report import save_report
@@ -14,6 +15,7 @@ from .summary import summary
 from .tables import explanation, html_table, kernel_table, layer_table
 
 _SCREEN = 12  # a network of no more kernels is shown whole
+_PAGE = 100  # and an op or a program
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +33,11 @@ class Result(Record):
         """Why each kernel takes as long as it does."""
         return "\n\n".join(explanation(kernel, self.chip) for kernel in self.kernels)
 
+    def compare(self, other: "Result", most: int | None = 20) -> str:
+        """The chip keys that differ, and the `most` layers whose time differs most, as text."""
+        require_result("other", other)
+        return comparison_text(self, other, None if most is None else whole("most", most, 0))
+
     def save_trace(self, path: PathLike, full: Iterable[str] | bool = ()) -> None:
         """Write Chrome/Perfetto JSON, under 50 MB but for the layers in `full` (True: all)."""
         save_trace(self, path, full)
@@ -42,11 +49,11 @@ class Result(Record):
         plot_timeline(self, path)
 
     def save_report(self, path: PathLike, compare: "Result | None" = None) -> None:
-        """Write one HTML file that works offline, with `compare` side by side if it is given."""
+        """Write one HTML file that works offline, beside `compare` if that is given."""
         save_report(self, path, compare)
 
     def _is_long(self) -> bool:
-        return bool(self._network) and len(self.kernels) > _SCREEN
+        return len(self.kernels) > (_SCREEN if self._network else _PAGE)
 
     def __str__(self) -> str:
         return summary(self) if self._is_long() else kernel_table(self)

@@ -111,12 +111,12 @@ def kernel_table(result: Record) -> str:
 
 
 def layer_table(result: Record) -> str:
-    rows = []
+    rows, total = [], result.time_us
     for (layer, phase), group in groupby(result.kernels, lambda k: (k.layer, k.phase)):
         kernels = list(group)
         time, slowest = sum(k.time_us for k in kernels), max(kernels, key=lambda k: k.cycles)
         macs = sum(k.macs for k in kernels)
-        shares = [f"{time:.2f}", f"{time / result.time_us:.1%}", f"{macs / 1e9:.2f}"]
+        shares = [f"{time:.2f}", f"{time / total:.1%}", f"{macs / 1e9:.2f}"]
         rows.append([layer, phase, str(len(kernels)), *shares, f"{slowest.name} ({slowest.bound})"])
     header = ["layer", "phase", "kernels", "time us", "share", "GMAC", "slowest kernel"]
     return (
@@ -148,19 +148,31 @@ def explanation(kernel: KernelResult, chip: Chip) -> str:
     rows = []
     for pipe, busy in kernel.busy.items():
         if busy:
-            waits = sorted(kernel.waiting.get(pipe, {}).items(), key=lambda item: -item[1])
-            causes = ", ".join(f"{cause} {cycles:,.0f}" for cause, cycles in waits)
-            rows.append([pipe, f"{busy:,.0f}", f"{busy / kernel.cycles:.0%}", causes])
+            rows.append(
+                [pipe, f"{busy:,.0f}", f"{busy / kernel.cycles:.0%}", waits_text(kernel, pipe)]
+            )
+    table = text_table(["pipe", "busy", "share", "waited for"], rows, ("pipe", "waited for"))
+    heading = f"{title}: {kernel.cycles:,} cycles on {cores_text(kernel)}, bound by {kernel.bound}"
+    return "\n".join([heading, table, *facts(kernel, chip)])
+
+
+def waits_text(kernel: KernelResult, pipe: str) -> str:
+    waits = sorted(kernel.waiting.get(pipe, {}).items(), key=lambda item: -item[1])
+    return ", ".join(f"{cause} {cycles:,.0f}" for cause, cycles in waits)
+
+
+def cores_text(kernel: KernelResult) -> str:
+    counts = {unit: len(launched(kernel).code.cores_of(unit)) for unit in ("cube", "vector")}
+    return " and ".join(f"{count} {unit}" for unit, count in counts.items() if count) + " cores"
+
+
+def facts(kernel: KernelResult, chip: Chip) -> list[str]:
     moved = ", ".join(f"{path} {size_text(nbytes)}" for path, nbytes in kernel.bytes.items())
     buffers = ", ".join(
         f"{name} {size_text(used)} of {size_text(buffer_size(chip, name))}"
         for name, used in kernel.peak_buffers.items()
     )
-    counts = {unit: len(launched(kernel).code.cores_of(unit)) for unit in ("cube", "vector")}
-    cores = " and ".join(f"{count} {unit}" for unit, count in counts.items() if count)
     lines = [
-        f"{title}: {kernel.cycles:,} cycles on {cores} cores, bound by {kernel.bound}",
-        text_table(["pipe", "busy", "share", "waited for"], rows, ("pipe", "waited for")),
         f"launch: {kernel.launch_cycles:,} cycles",
         f"bytes: {moved or 'none'}",
         f"HBM: {size_text(kernel.hbm_bytes)}; L2 hit rate {kernel.l2_hit_rate:.0%}",
@@ -175,4 +187,4 @@ def explanation(kernel: KernelResult, chip: Chip) -> str:
         )
     if max(kernel.busy.values()) < 0.6 * kernel._mean_core_cycles:
         lines.append("no pipe is busy 60% of the time: they wait for each other; try deeper queues")
-    return "\n".join(lines)
+    return lines

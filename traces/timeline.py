@@ -1,4 +1,4 @@
-"""The timeline picture: the kernels, each pipe of the slowest core, and the HBM's load."""
+"""The timeline picture: phases, layers and kernels, each pipe of the slowest core, and HBM."""
 
 from collections import defaultdict
 
@@ -11,17 +11,20 @@ from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
 
 from .chips import chip_label
-from .colours import PIPE_COLOURS, kernel_colours
+from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
 from .figures import literal, new_figure, save_figure
 from .kernel import Events, events, replays
-from .record import Record, with_starts
+from .record import Record, Span, with_starts
+from .record import spans as spans_of
 
 _BINS = 1300  # about one to a pixel
+_FEW = 40  # bars that get an edge
+_GREYS = ("#e6e6e6", "#c9c9c9")
 
 
 def plot_timeline(result: Record, path: PathLike) -> None:
-    figure = new_figure(path, 13, 5.6)
-    top, middle, bottom = figure.subplots(3, sharex=True, height_ratios=[1, 6, 1.4])
+    figure = new_figure(path, 13, 6.6)
+    top, middle, bottom, memory = figure.subplots(4, sharex=True, height_ratios=[1.5, 6, 1.3, 1.3])
     distinct, which = replays(result.kernels)
     recorded = [_busy_spans(events(kernel)) for kernel in distinct]
     spans: dict[tuple[str, str], list[Array]] = defaultdict(list)
@@ -53,11 +56,15 @@ def plot_timeline(result: Record, path: PathLike) -> None:
     bottom.set(
         xlim=(0, width),
         ylim=(0, 1.05 * result.chip.hbm.bandwidth / 1e9),
-        xlabel="time, µs",
         ylabel="HBM, GB/s",
     )
+    times = np.cumsum([0, *(kernel.time_us for kernel in result.kernels)])
+    held = np.array(result._memory[1:] or [0] * len(result.kernels)) / 2**20
+    memory.fill_between(times, [*held, 0], step="post", color="#9aa7b8", linewidth=0)
+    memory.set(xlabel="time, µs", ylabel="held, MiB", ylim=(0, 1.1 * held.max(initial=1e-3)))
     _draw_kernels(top, middle, result)
     top.set_title(
+        f"{literal(result._network or result._op or 'a program', 80)} on "
         f"{literal(chip_label(result.chip))}: "
         f"{len(result.kernels)} kernels, {result.time_us:,.1f} µs",
         loc="left",
@@ -92,24 +99,25 @@ def _mean_level(spans: list[Array], edges: Array) -> Array:
 
 
 def _draw_kernels(axes: Axes, pipes: Axes, result: Record) -> None:
-    colours, few = (
-        kernel_colours(kernel.name for kernel in result.kernels),
-        len(result.kernels) <= 40,
-    )
-    bars = [
-        (start / result.chip.clock_mhz, kernel.time_us) for start, kernel in with_starts(result)
-    ]
-    faces = [colours[kernel.name] for kernel in result.kernels]
-    axes.broken_barh(bars, (0, 1), facecolors=faces, edgecolor="white", linewidth=few)
-    for (start, length), kernel in zip(bars, result.kernels, strict=True):
-        if few:
-            pipes.axvline(start, color="#dddddd", linewidth=0.6, zorder=0)
-        if length / result.time_us > 0.0062 * len(kernel.name):
-            axes.text(
-                start + length / 2, 0.5, literal(kernel.name), ha="center", va="center", fontsize=8
-            )
-    axes.set_ylim(0, 1)
-    axes.set_yticks([0.5], ["kernel"])
+    colours = kernel_colours(kernel.name for kernel in result.kernels)
+    kernels = [Span(k.name, start, start + k.cycles) for start, k in with_starts(result)]
+    rows = {key: list(spans_of(result, key)) for key in ("layer", "phase")}
+    rows = {"kernel": kernels} | {key: own for key, own in rows.items() if own}
+    mhz, total = result.chip.clock_mhz, result.cycles
+    for y, (key, own) in enumerate(rows.items()):
+        palette = {"kernel": colours, "phase": PHASE_COLOURS}.get(key, {})
+        faces = [palette.get(span.name, _GREYS[n % 2]) for n, span in enumerate(own)]
+        bars = [(start / mhz, (end - start) / mhz) for _, start, end in own]
+        edge = len(own) <= _FEW
+        axes.broken_barh(bars, (y, 0.92), facecolors=faces, edgecolor="white", linewidth=edge)
+        for name, start, end in own:
+            if (end - start) / total > 0.0062 * len(name):
+                middle = (start + end) / 2 / mhz
+                axes.text(middle, y + 0.45, literal(name), ha="center", va="center", fontsize=8)
+    for _, start, _ in kernels if len(kernels) <= _FEW else rows.get("phase", [])[:_FEW]:
+        pipes.axvline(start / mhz, color="#dddddd", linewidth=0.6, zorder=0)
+    axes.set_ylim(0, len(rows))
+    axes.set_yticks(np.arange(len(rows)) + 0.45, list(rows))
     handles = [
         Patch(color=colour, label=literal(name, 24)) for name, colour in list(colours.items())[:16]
     ]

@@ -21,9 +21,9 @@ from npusim.isa.program import Program
 from npusim.ops.cube.plan import is_tuned
 from npusim.ops.graph.network import Network
 from npusim.ops.op import Op
-from npusim.running import DEFAULT_CHIP, lower
+from npusim.running import DEFAULT_CHIP, lower, of_op
 from npusim.traces import Result
-from npusim.traces.tables import kernel_csv, total_line
+from npusim.traces.tables import kernel_csv
 
 from . import options, workloads
 
@@ -175,8 +175,10 @@ def run(
     result = simulate(program, *arrays, chip=target)
     second = workloads.chip_from(compare, None) if compare else None
     other = simulate(prepared(second), chip=second) if second else None
+    if isinstance(subject, Op):
+        result, other = of_op(result, subject), other and of_op(other, subject)
     written = _save_views(result, other, out, full) if out else []
-    notes = [total_line(other, [target]).partition("\n")[0]] if other else []
+    notes = ["", result.compare(other)] if other else []
     if isinstance(program, Program):
         notes += _outputs(program, result, out or (Path("out") if files else None))
         for finding in npusim.running.check(program, target, strict) if strict else ():

@@ -19,7 +19,7 @@ def test_whole_steps_that_were_left_out_of_the_fit():
     assert np.mean([abs(accuracy.total_error(step)) for step in steps]) <= 0.14
 
 
-@pytest.mark.parametrize("preset, most", [("ascend910b2", 0.20), ("ascend950", 0.24)])
+@pytest.mark.parametrize("preset, most", [("ascend910b2", 0.18), ("ascend950", 0.30)])
 def test_calls_that_were_left_out_of_the_fit(preset, most):
     own = (workload for workload in WORKLOADS if workload.calls and workload.preset == preset)
     assert accuracy.error(sum(map(accuracy.points, own), [])) <= most

@@ -107,3 +107,24 @@ def test_chosen_layers_come_in_full(tmp_path, monkeypatch):
     assert shown["b"] == "all" and shown['"a"\n'].startswith("core ")
     with pytest.raises(npusim.Error, match="unknown layer 'c'"):
         result.save_trace(tmp_path / "trace.json", full=["c"])
+
+
+def test_each_kernel_lies_within_its_layer_and_each_layer_within_its_phase(tmp_path):
+    result = npusim.run(npusim.load_network("alexnet", 1, forward=True))
+    result.save_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    kernels, layers, phases = (
+        [event for event in events if event.get("cat") == kind]
+        for kind in ("kernel", "layer", "phase")
+    )
+
+    def around(inner, outers):
+        end = inner["ts"] + inner["dur"]
+        (outer,) = (o for o in outers if o["ts"] <= inner["ts"] and end <= o["ts"] + o["dur"])
+        return outer
+
+    for event, kernel in zip(kernels, result.kernels, strict=True):
+        layer = around(event, layers)
+        assert (layer["name"], around(layer, phases)["name"]) == (kernel.layer, kernel.phase)
+    held = [event["args"]["MiB"] for event in events if event["name"] == "HBM in use"]
+    assert max(held) == pytest.approx(result.peak_hbm_bytes / 2**20, abs=1e-3)

@@ -59,3 +59,21 @@ def test_a_path_that_cannot_be_written_is_an_error(tmp_path, save):
         with pytest.raises(npusim.Error, match="cannot write"):
             getattr(result(), save)(path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["file", "folder.png"]
+
+
+def test_a_comparison_lists_the_chips_differences_and_the_layers_that_changed_most():
+    sides = {"small": 64, "large": 1024}
+    specs = {name: [npusim.TensorSpec((n, n), "float16")] * 2 for name, n in sides.items()}
+    network = npusim.Network([(name, npusim.ops.MatMul(), own) for name, own in specs.items()])
+    chip = npusim.load_chip("ascend910b2")
+    a, b = (npusim.run(network, chip=own) for own in (chip, chip.replace({"cube.cores": 2})))
+    lines = [line.split() for line in a.compare(b, most=1).splitlines()]
+    assert ["cube.cores", "24", "2"] in lines and ["and", "1", "more:", "+0.00", "us"] in lines
+    (row,) = (line for line in lines if line[:1] == ["large"])
+    assert f"{b.kernels[1].time_us - a.kernels[1].time_us:+.2f}" in row
+    assert "B: total on ascend910b2 with cube.cores=2" in a.compare(b)
+
+
+def test_jupyter_shows_a_long_result_as_its_summary():
+    page = npusim.run(npusim.load_network("resnet18"))._repr_html_()
+    assert "costliest" in page and "<tr>" not in page and page.count("\n") < 25
