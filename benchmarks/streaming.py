@@ -60,14 +60,18 @@ def cases():
     yield ops.ApplyAdamW(), [weight] * 4 + [scalar] * 3
 
 
+def streaming_cycles(kernel):
+    return kernel.cycles - kernel.launch_cycles - kernel._setup_cycles
+
+
 def ratios(op, specs, chip):
-    """For each kernel of 20 MB or more: its bytes, and its time after the launch over theirs."""
+    """For each kernel of 20 MB or more: its bytes, and its time after the set-up over theirs."""
     program = npusim.lower(op, *specs, chip=chip)
     per_cycle = program.chip.hbm.bandwidth / program.chip.clock_mhz / 1e6
     for kernel, timed in zip(program.kernels, npusim.run(program).kernels, strict=True):
         nbytes = sum(program.tensors[name].nbytes for name in set(kernel.tensors.values()))
         if nbytes >= 20e6:
-            yield timed, nbytes, (timed.cycles - timed.launch_cycles) * per_cycle / nbytes
+            yield timed, nbytes, streaming_cycles(timed) * per_cycle / nbytes
 
 
 def main(chip="ascend910b2"):

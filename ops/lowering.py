@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from math import inf
 from typing import Any, TypeVar
 
 from npusim.base.errors import ArgumentError
@@ -67,16 +68,22 @@ class Lowering:
         """How many of a cube kernel's tilings are timed."""
         return _TIMED if self.tuned else 1
 
-    def fastest(self, ways: Sequence[T], launch: Callable[["Lowering", T], None]) -> T:
-        """Of several ways to the same result, which `launch` adds to a lowering."""
+    def fastest(self, ways: Sequence[T], launch: Callable[["Lowering", T], object]) -> T:
+        """Of several ways to the same result, which `launch` adds to a lowering.
 
-        def cycles(way: T) -> int:
+        One that is refused comes last, so its error is only seen if no way is left.
+        """
+        recent = self.kernels[: -_RECENT - 1 : -1]
+
+        def cycles(way: T) -> float:
             trial = self.trial()
-            launch(trial, way)
-            recent = self.kernels[: -_RECENT - 1 : -1]
-            return trial.cycles(trial.kernels, [n for k in recent for n in k.tensors.values()])
+            try:
+                launch(trial, way)
+                return trial.cycles(trial.kernels, [n for k in recent for n in k.tensors.values()])
+            except ArgumentError:
+                return inf
 
-        return ways[0] if len(ways) == 1 else min(ways, key=cycles)
+        return min(ways, key=cycles) if len(ways) > 1 and self._stopwatch else ways[0]
 
     @contextmanager
     def part(self, name: str, deterministic: bool) -> Iterator[None]:

@@ -114,42 +114,30 @@ def to_format(
     if (src, spec) in lowering.converted:
         return lowering.converted[src, spec]
     source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
-    if not _is_faster_by_planes(lowering, source.spec, spec):
-        return lowering.remember(src, _convert(lowering, name, source, spec))
-    first = len(lowering.kernels)
-    planes = _convert(lowering, name, source, TensorSpec(src.shape, src.dtype))
-    moved = _convert(lowering, name, planes, spec)
-    join_in_turn(lowering, first)
-    return lowering.remember(src, moved)
+
+    def convert(lowering: Lowering, by_planes: bool) -> Tensor:
+        if not by_planes:
+            return _convert(lowering, name, source, spec)
+        first = len(lowering.kernels)
+        planes = _convert(lowering, name, source, TensorSpec(src.shape, src.dtype))
+        moved = _convert(lowering, name, planes, spec)
+        join_in_turn(lowering, first)
+        return moved
+
+    ways = (False, True) if _has_ragged_pixels(source.spec, spec) else (False,)
+    return lowering.remember(src, convert(lowering, lowering.fastest(ways, convert)))
 
 
 def _convert(lowering: Lowering, name: str, src: Tensor, spec: TensorSpec) -> Tensor:
     return move(lowering, name, src, spec, lambda: boxes.between(src.spec, spec), src.logical())
 
 
-def _is_faster_by_planes(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -> bool:
+def _has_ragged_pixels(src: TensorSpec, dst: TensorSpec) -> bool:
     """Channels last, a ragged block of channels is a short burst a pixel. In planes it is whole."""
     if {src.format, dst.format} not in ({"NHWC", "NC1HWC0"}, {"NDHWC", "NDC1HWC0"}):
         return False
     fractal = dst if dst.is_fractal else src
-    if not fractal.nbytes or not fractal.shape[1] % fractal.c0:
-        return False
-    planes = TensorSpec(fractal.shape, fractal.dtype)
-    try:
-        direct = relayout_cycles(lowering.chip, src.dtype, boxes.between(src, dst))
-        legs = _leg_cycles(lowering, src, planes) + _leg_cycles(lowering, planes, dst)
-    except DoesNotFit:
-        return False
-    return bool(legs + launch_cycles(lowering.chip, "vector", 1) < direct)
-
-
-def _leg_cycles(lowering: Lowering, src: TensorSpec, dst: TensorSpec) -> float:
-    """On the kernel that `move` takes."""
-    planned = boxes.between(src, dst)
-    if crawl := _crawl(lowering.chip, dst, planned):
-        turned = copy_cycles(lowering, Tensor("src", src).logical(), Tensor("dst", dst).logical())
-        return turned if _GAIN * turned < crawl else crawl
-    return relayout_cycles(lowering.chip, dst.dtype, planned)
+    return bool(fractal.nbytes and fractal.shape[1] % fractal.c0)
 
 
 def _is_dense(spec: TensorSpec) -> bool:

@@ -70,6 +70,7 @@ class KernelResult:
     _hbm_cycles: float = field(repr=False)
     _mean_core_cycles: float = field(repr=False, compare=False)
     phase: str = ""  # forward, backward or optimizer, in a network
+    _setup_cycles: int = field(default=0, repr=False)  # of the core that has the longest
     energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)

@@ -173,7 +173,7 @@ def facts(kernel: KernelResult, chip: Chip) -> list[str]:
         for name, used in kernel.peak_buffers.items()
     )
     lines = [
-        f"launch: {kernel.launch_cycles:,} cycles",
+        f"launch: {kernel.launch_cycles:,} cycles; scalar set-up: {kernel._setup_cycles:,}",
         f"bytes: {moved or 'none'}",
         f"HBM: {size_text(kernel.hbm_bytes)}; L2 hit rate {kernel.l2_hit_rate:.0%}",
         f"peak buffer use: {buffers or 'none'}",

@@ -240,6 +240,7 @@ class KernelRun:
             launch_cycles=self.launch,
             energy=energy_of(self.chip, activity, hbm_bytes, cycles / self.chip.clock_mhz),
             _activity=activity,
+            _setup_cycles=max(run.work.setup for run in runs),
             _issued_macs=issued,
             _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
             _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,

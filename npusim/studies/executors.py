@@ -127,7 +127,9 @@ class _Watch:
         if not self.client or self._warned:
             return
         try:
-            workers = self.client.sync(self.client.scheduler.ncores, callback_timeout=60)
+            workers = self.client.sync(self.client.scheduler.ncores, callback_timeout=1)
+        except TimeoutError:  # it is busy, or the next look will find it gone
+            return
         except (OSError, AttributeError):  # it went just now
             raise Error(f"the Dask scheduler is gone; {_AGAIN}") from None
         if workers:

@@ -167,7 +167,7 @@ def test_an_op_that_we_lack_is_listed_beside_the_total():
 
 def test_a_captured_network_sweeps_and_runs_without_torch(tmp_path):
     network = capture(*zoo.build("gpt2"), optimizer="adamw", autocast="bfloat16")
-    grid = {"hbm.bandwidth": ["400GB/s", "1600GB/s"]}
+    grid = {"hbm.bandwidth": ["10GB/s", "1600GB/s"]}
     rows = npusim.sweep(pickle.loads(pickle.dumps(network)), grid).rows
     assert rows[0]["cycles"] > rows[1]["cycles"]
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -50,7 +50,7 @@ def test_resnet18s_gradients_agree_layer_by_layer():
 def test_autocast_computes_in_bfloat16():
     model, x = models.small(), torch.randn(4, 3, 32, 32)
     result = assert_same_gradients(model, x, 0.02, autocast=True)
-    assert result.cycles < assert_same_gradients(model, x, 1e-5).cycles
+    assert result.energy["cube"] < 0.8 * assert_same_gradients(model, x, 1e-5).energy["cube"]
     assert {kernel.layer for kernel in result.kernels} == {"stem", "pool", "grouped", "up", "fc"}
 
 

@@ -48,7 +48,8 @@ def test_presets_have_the_published_sizes(name, cube, vector, mhz, l0c, l1, ub, 
 @pytest.mark.parametrize("name", PRESETS)
 def test_every_parameter_names_its_source(name):
     kinds = {sources(name)[key].partition(":")[0] for key in KEYS}
-    assert kinds <= {"platform", "mskpp", "profiles", "vendor", "fitted", "assumed"}
+    papers = {"Liao", "Jouppi", "Antepara", "pto-isa", "dies"}
+    assert kinds <= {"platform", "mskpp", "profiles", "vendor", "fitted", "assumed", *papers}
 
 
 def test_replace_leaves_the_rest_and_the_original():

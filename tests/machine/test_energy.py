@@ -88,15 +88,12 @@ def test_a_32x32x16_cube_takes_a_quarter_of_the_time_unless_it_is_padded(chip):
 
 
 def test_the_tiler_fills_a_larger_cube():
-    chip = CHIP.replace({"cube.shape": "64x64x64", "cube.macs_16bit": 64})
-    (blind,) = npusim.run(
-        ops.MatMul(),
-        *[TensorSpec((1600, 1600), "float16")] * 2,
-        chip=chip,
-        tiling=matmul(1600, 1600, 1600, CHIP).tiling,
-    ).kernels
-    aware = matmul(1600, 1600, 1600, chip)
-    assert aware.padding_share < min(0.1, blind.padding_share) and aware.cycles < blind.cycles
+    chip = CHIP.replace({"cube.shape": "64x64x64", "cube.macs_16bit": 8})
+    specs = TensorSpec((6304, 768), "float16"), TensorSpec((768, 300), "float16")
+    (blind,) = npusim.run(npusim.lower(ops.MatMul(), *specs, chip=CHIP), chip=chip).kernels
+    least = 1 - 6304 * 300 / (6336 * 320)
+    assert matmul(6304, 768, 300, chip).padding_share == pytest.approx(least)
+    assert blind.padding_share > 2 * least
 
 
 @pytest.mark.parametrize("shape", ["32x32x16", "8x64x32"])

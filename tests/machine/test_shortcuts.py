@@ -9,7 +9,7 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.isa import dtypes
 from npusim.isa.instructions.base import Recurring
-from npusim.machine import pipes
+from npusim.machine import prices
 from npusim.ops.cube import conv, skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
@@ -110,7 +110,7 @@ def test_kept_streams_and_views_give_the_numbers_of_fresh_ones(seed, monkeypatch
 def test_pricing_each_shape_once_equals_pricing_every_instruction(seed, monkeypatch):
     program = some_program(seed)
     shared = summary(npusim.run(program))
-    monkeypatch.setattr(pipes, "_shape_of", lambda mnemonic: lambda instruction: instruction)
+    monkeypatch.setattr(prices, "_shape_of", lambda mnemonic: lambda instruction: instruction)
     assert summary(npusim.run(uncached(program))) == shared
 
 

@@ -53,7 +53,7 @@ def test_equality_in_a_formula_compares_elements():
         (own(lambda x: None), "Own gives None"),
         (own(lambda x: np.ones(3) * x), "must be an expression or a number"),
         (own(lambda x: x**2), "maths.power"),
-        (own(lambda x: x.sum(9)), "axes is 9"),
+        (own(lambda x: x.sum(9)), "axis is 9"),
     ],
 )
 def test_a_mistake_in_a_formula_is_named(op, words):
