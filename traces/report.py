@@ -113,7 +113,7 @@ def _details(result: Record, budget: int) -> dict[str, Any]:
     recorded = list(map(events, distinct))
     counts = (len(group.work()) for own in recorded for group in own.groups)
     most = int(min(allowance(counts, budget), budget))
-    texts = {"issuing instructions": 0}
+    texts = {"set-up and the issuing of instructions": 0}
     kinds = [
         {
             "where": cores_text(kernel),

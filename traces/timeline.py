@@ -118,9 +118,8 @@ def _draw_kernels(axes: Axes, pipes: Axes, result: Record) -> None:
         pipes.axvline(start / mhz, color="#dddddd", linewidth=0.6, zorder=0)
     axes.set_ylim(0, len(rows))
     axes.set_yticks(np.arange(len(rows)) + 0.45, list(rows))
-    handles = [
-        Patch(color=colour, label=literal(name, 24)) for name, colour in list(colours.items())[:16]
-    ]
+    costliest = (row["kernel"] for row in result.by("kernel")[:16])
+    handles = [Patch(color=colours[name], label=literal(name, 24)) for name in costliest]
     if handles:
         axes.figure.legend(
             handles=handles, loc="outside lower center", ncols=8, frameon=False, fontsize=8

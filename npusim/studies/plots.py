@@ -15,7 +15,7 @@ from npusim.traces.figures import literal, new_figure, save_figure
 from .points import key_name
 
 Axes = Mapping[str, Sequence[str]]
-_NAMED = 12  # points of the front
+_NAMED = 12  # points; of more, only the fastest on the front
 _LOG_SPAN = 8  # the largest value over the least, from which an axis is logarithmic
 
 
@@ -71,9 +71,11 @@ def heat_map(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
 
 def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> None:
     timed = [row for row in rows if row["time_us"]]
-    front = [(row, name) for row, name in zip(rows, names, strict=True) if row["pareto"]]
-    front = sorted(front, key=lambda pair: pair[0]["time_us"])[:_NAMED]
-    figure = new_figure(path, 8.4, 3.8 + 0.17 * len(front))
+    pairs = ((row, name) for row, name in zip(rows, names, strict=True) if row["time_us"])
+    named = sorted(pairs, key=lambda pair: (not pair[0]["pareto"], pair[0]["time_us"]))
+    if len(named) > _NAMED:
+        named = [(row, name) for row, name in named[:_NAMED] if row["pareto"]]
+    figure = new_figure(path, 8.4, 3.8 + 0.17 * len(named))
     kinds = {
         "over a limit": ([r for r in timed if r["error"]], "x", "#999999"),
         "beaten": ([r for r in timed if not r["error"] and not r["pareto"]], "o", "#bbbbbb"),
@@ -85,7 +87,7 @@ def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[st
             if own:
                 xs, ys = ([row[name] for row in own] for name in (aim, "time_us"))
                 plot.scatter(xs, ys, marker=marker, c=colour, label=kind)
-        for number, (row, _) in enumerate(front, 1):
+        for number, (row, _) in enumerate(named, 1):
             place = row[aim], row["time_us"]
             plot.annotate(str(number), place, (4, 4), textcoords="offset points", fontsize=8)
         plot.set_xlabel(titles[aim])
@@ -94,7 +96,7 @@ def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[st
     figure.axes[0].set_ylabel("time, µs")
     if timed:
         figure.axes[0].legend(fontsize=8)
-    key = "\n".join(f"{n}: {literal(name, 130)}" for n, (_, name) in enumerate(front, 1))
+    key = "\n".join(f"{n}: {literal(name, 130)}" for n, (_, name) in enumerate(named, 1))
     figure.supxlabel(key, x=0.02, ha="left", multialignment="left", fontsize=8)
     save_figure(figure, path)
 

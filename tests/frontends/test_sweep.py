@@ -281,7 +281,9 @@ class Fatal(ops.TileOp):
 
 def test_dask_workers_that_are_missing_or_die_and_a_scheduler_that_stops(table, tmp_path):
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0, "distributed.comm.timeouts.connect": "2s"}),
+        dask.config.set(
+            {"distributed.scheduler.allowed-failures": 0, "distributed.comm.timeouts.connect": "2s"}
+        ),
         LocalCluster(n_workers=0, threads_per_worker=1, **LOOPBACK) as cluster,
         Client(cluster, timeout=2, set_as_default=False) as client,
     ):

@@ -61,8 +61,9 @@ function matches(kernel, except) {
 
 // The kernels of another run that do the same work: the same kernel if it has it, else its layer's.
 function counterparts(kernel, run) {
+  const work = ({ name }) => name.replace("Conv3D", "Conv2D"); // the 950 runs one as the other
   const inLayer = other => other.layer === kernel.layer && other.phase === kernel.phase;
-  const alike = other => inLayer(other) && other.name === kernel.name;
+  const alike = other => inLayer(other) && work(other) === work(kernel);
   const [own, theirs] = [kernel.run, run].map(({ kernels }) => kernels.filter(alike));
   return own.length === theirs.length ? [theirs[own.indexOf(kernel)]] : run.kernels.filter(inLayer);
 }

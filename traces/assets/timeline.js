@@ -244,7 +244,7 @@ class Timeline {
     pen.globalAlpha = 1;
     for (const [place, text] of wide) {
       pen.clearRect(place[0], row.y + 2, 0.6, row.height - 3);
-      this.label(pen, text.split(" ", 1)[0], place, row, "#fff");
+      this.label(pen, row.pipe === "scalar" ? "set-up and issue" : text.split(" ", 1)[0], place, row, "#fff");
     }
   }
 
@@ -329,6 +329,7 @@ function setUpTimelines() {
   byId("zoom-in").onclick = () => zoom(0.5);
   byId("zoom-out").onclick = () => zoom(2);
   byId("reset").onclick = () => zoom(Infinity);
+  byId("peak").onclick = () => select(largest((state.selected?.run ?? runs[0]).kernels, k => k.memory), "zoom", "the most memory is in use here");
   byId("cores").onchange = layOutTimelines;
   layOutTimelines();
   on("filter", showTimelines);
