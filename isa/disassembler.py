@@ -62,7 +62,7 @@ def _chip_lines(chip: Chip) -> Iterator[str]:
     preset = parameters(load_chip(base))
     for key, value in parameters(chip).items():
         if value != preset[key]:
-            text = json.dumps(",".join(value)) if isinstance(value, tuple) else repr(value)
+            text = json.dumps(",".join(value) if isinstance(value, tuple) else value)
             yield f"param {key}={text}"
 
 

@@ -1,7 +1,7 @@
 """`lower`, `run` and `check`: from an op, a program or a network to a Result."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import Field, fields, is_dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -98,9 +98,10 @@ def run(
 
 def of_op(result: Result, op: Op) -> Result:
     """Named by the op, with the arguments that are not its defaults."""
+    arguments: Sequence[Field[Any]] = fields(op) if is_dataclass(op) else ()
     given = (
         f"{field.name}={getattr(op, field.name)!r}"
-        for field in (fields(op) if is_dataclass(op) else ())
+        for field in arguments
         if getattr(op, field.name) != field.default
     )
     return replace(result, _op=f"{type(op).__name__}({', '.join(given)})")

@@ -7,7 +7,7 @@ from math import prod
 
 from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
-from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
+from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
 
 from .compiler.access import access, has_strides
 from .compiler.partition import Target, can_pad, copy_cycles, evaluate, read, write
@@ -42,10 +42,19 @@ def move(
     planned, target = plan(), dst.logical()
     cycles = _crawl(lowering.chip, spec, planned)
     turnable = cycles and has_strides(src.spec) and has_strides(spec) and can_pad(access(target))
+
+    def launch(lowering: Lowering, turned: Tensor | None) -> None:
+        if turned:
+            write(lowering, name, read(turned), Target(target))
+        else:
+            lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
+
+    ways: Sequence[Tensor | None] = [None]
     if turnable and view and _GAIN * copy_cycles(lowering, view, target) < cycles:
-        write(lowering, name, read(view), Target(target))
-        return dst
-    lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
+        ways = [view]
+    elif turnable and view and spec.format in CHANNELS_LAST:  # neither estimate is good for these
+        ways = [None, view]
+    launch(lowering, lowering.fastest(ways, launch))
     return dst
 
 

@@ -26,9 +26,8 @@ def aligned_by(a: Record, b: Record) -> str:
     return "layer" if any(k.layer for result in (a, b) for k in result.kernels) else "name"
 
 
-def differences(a: Record, b: Record) -> list[Difference]:
+def differences(a: Record, b: Record, key: str) -> list[Difference]:
     """The largest first."""
-    key = aligned_by(a, b)
     times: dict[tuple[str, str], list[float]] = {}
     for side, result in enumerate((a, b)):
         for kernel in result.kernels:
@@ -38,23 +37,38 @@ def differences(a: Record, b: Record) -> list[Difference]:
 
 
 def chip_differences(a: Record, b: Record) -> list[list[str]]:
-    chips = a.chip, b.chip
-    return [[key, *(value_text(key, chip[key]) for chip in chips)] for key in differing_keys(chips)]
+    """Of a list, such as the features, each side has only what the other lacks."""
+    rows = []
+    for key in differing_keys([a.chip, b.chip]):
+        values = [a.chip[key], b.chip[key]]
+        if isinstance(values[0], tuple):
+            shared = set(values[0]) & set(values[1])
+            values = [", ".join(item for item in own if item not in shared) for own in values]
+        rows.append([key, *(value_text(key, value) for value in values)])
+    return rows
 
 
 def comparison_text(a: Record, b: Record, most: int | None) -> str:
-    rows, keys = differences(a, b), chip_differences(a, b)
+    keys = [
+        f"{key}: {first or '-'} -> {second or '-'}" for key, first, second in chip_differences(a, b)
+    ]
+    tables = [_table(a, b, key, most) for key in dict.fromkeys(("name", aligned_by(a, b)))]
+    totals = [
+        f"{letter}: {total_line(result, [a.chip, b.chip]).splitlines()[0]}"
+        for letter, result in zip("AB", (a, b), strict=True)
+    ]
+    return "\n\n".join(filter(None, ["\n".join(keys), *tables, "\n".join(totals)]))
+
+
+def _table(a: Record, b: Record, key: str, most: int | None) -> str:
+    rows = differences(a, b, key)
     cells = [
         [name, phase, f"{first:,.2f}", f"{second:,.2f}", f"{second - first:+,.2f}"]
         + [f"{second / first:.2f}" if first else ""]
         for name, phase, first, second in rows[:most]
     ]
-    title = "layer" if aligned_by(a, b) == "layer" else "kernel"
-    lines = [text_table(["chip key", "A", "B"], keys, ("chip key", "A", "B")), ""] if keys else []
-    header = [title, "phase", "A us", "B us", "B - A", "B / A"]
-    lines.append(text_table(header, cells, header[:2]))
+    header = ["layer" if key == "layer" else "kernel", "phase", "A us", "B us", "B - A", "B / A"]
+    table = text_table(header, cells, header[:2])
     if rest := rows[len(cells) :]:
-        lines.append(f"and {len(rest):,} more: {sum(r.b_us - r.a_us for r in rest):+,.2f} us")
-    for letter, result in zip("AB", (a, b), strict=True):
-        lines.append(f"{letter}: {total_line(result, [a.chip, b.chip]).splitlines()[0]}")
-    return "\n".join(lines)
+        table += f"\nand {len(rest):,} more: {sum(r.b_us - r.a_us for r in rest):+,.2f} us"
+    return table

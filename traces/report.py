@@ -32,7 +32,7 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
         results.append(compare)
         comparison = {
             "by": aligned_by(result, compare),
-            "rows": differences(result, compare),
+            "rows": differences(result, compare, aligned_by(result, compare)),
             "keys": chip_differences(result, compare),
         }
     names = (kernel.name for run in results for kernel in run.kernels)
@@ -102,7 +102,7 @@ def _kind_data(kernel: KernelResult) -> dict[str, Any]:
         "hbm": kernel.hbm_bytes,
         "hits": round(kernel.l2_hit_rate, 3),
         "padding": round(kernel.padding_share, 3),
-        "joules": float(f"{kernel.energy_j:.5g}"),
+        "joules": float(f"{kernel.energy_j:.8g}"),
         "bound": kernel.bound,
         "busy": [round(kernel.busy[pipe]) for pipe in PIPE_COLOURS],
     }

@@ -19,7 +19,7 @@ from .record import spans as spans_of
 
 _BINS = 1300  # about one to a pixel
 _FEW = 40  # bars that get an edge
-_GREYS = ("#e6e6e6", "#c9c9c9")
+_SHADES = ("#e4e9f5", "#b9c4e0")
 
 
 def plot_timeline(result: Record, path: PathLike) -> None:
@@ -106,7 +106,7 @@ def _draw_kernels(axes: Axes, pipes: Axes, result: Record) -> None:
     mhz, total = result.chip.clock_mhz, result.cycles
     for y, (key, own) in enumerate(rows.items()):
         palette = {"kernel": colours, "phase": PHASE_COLOURS}.get(key, {})
-        faces = [palette.get(span.name, _GREYS[n % 2]) for n, span in enumerate(own)]
+        faces = [palette.get(span.name, _SHADES[n % 2]) for n, span in enumerate(own)]
         bars = [(start / mhz, (end - start) / mhz) for _, start, end in own]
         edge = len(own) <= _FEW
         axes.broken_barh(bars, (y, 0.92), facecolors=faces, edgecolor="white", linewidth=edge)

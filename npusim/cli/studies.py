@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import nullcontext
 from typing import Annotated, Any
 
@@ -120,12 +121,16 @@ def _values(
         for key, text in settings.items()
         if "," in text and key not in ("features", "routes", "cube.dtypes")
     }
-    words = workloads.pairs("--vary", vary) | lists
+    words = dict(lists)
+    for word in vary or ():
+        for key, text in workloads.pairs("--vary", [word]).items():
+            words[key] = f"{words[key]},{text}" if key in words else text
     fixed = {key: text for key, text in settings.items() if key not in lists}
     if points and words:
         raise ArgumentError("give --vary for a grid or --point for a list, not both")
     if points:
-        given = [workloads.pairs("--point", point.split()) for point in points]
+        entries = (filter(None, re.split(r"[\s,]+(?=[\w.]+=)", own.strip())) for own in points)
+        given = [workloads.pairs("--point", list(own)) for own in entries]
         listed = [{key: _value(word) for key, word in point.items()} for point in given]
         return [fixed | point if "chip" in point else point for point in listed], fixed
     if not words:

@@ -147,6 +147,12 @@ def tiling_from(words: Sequence[str] | None) -> object:
     """`dx.m=128` is the key m under dx."""
     if not words or len(words) == 1 and is_tuned(words[0]):
         return words[0] if words else None
+    for word in words:
+        if "=" not in word or word.lower().startswith(("dx=", "dw=")):
+            raise ArgumentError(
+                f"--tiling is {shown(word)}, but must be KEY=VALUE, such as m=128 or dw.m=64; or "
+                "tuned, by itself"
+            )
     tiling: dict[str, Any] = {}
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in pairs("--tiling", words).items():

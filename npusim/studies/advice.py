@@ -34,6 +34,7 @@ def advise(network: Network, chip: Chip, **options: Any) -> list[dict[str, Any]]
     m, n, k = cube_sides(chip)
     changes: list[dict[str, Any]] = [{key: 2 * chip[key] for key in keys} for keys in _RESOURCES]
     changes.append({"cube.shape": f"{2 * m}x{n}x{k}"})
+    changes.append({"scalar.tiling_cycles": chip.scalar.tiling_cycles / 2})
     found = sweep(network, [{}, *changes], chip=chip, **options).rows
     rows = [
         {"change": change} | {name: row[name] for name in (*_FIGURES, "error")}
@@ -53,7 +54,7 @@ def advice_table(rows: Sequence[dict[str, Any]]) -> str:
             continue
         gained, area = base["time_us"] - row["time_us"], row["area_mm2"] - base["area_mm2"]
         share, energy = gained / (base["time_us"] or 1), row["energy_j"] / (base["energy_j"] or 1)
-        figures = f"{gained:,.1f}", f"{share:.1%}", f"{area:+,.0f}", f"{energy - 1:+.1%}"
+        figures = f"{gained:z,.1f}", f"{share:z.1%}", f"{area:+,.0f}", f"{energy - 1:+z.1%}"
         cells.append([change, *figures, "" if area else "its area is not modelled"])
     header = ["change", "us gained", "share", "area mm2", "energy", "note"]
     now = f"{base['time_us']:,.1f} us, {base['area_mm2']:,.0f} mm2, {base['energy_j']:.4g} J"

@@ -61,7 +61,9 @@ def heat_map(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
         if grid.size <= 100:
             text = "error" if np.isnan(time) else f"{time:,.0f}"
             plot.text(x, y, text, ha="center", va="center", fontsize=9)
-    image = plot.imshow(grid, cmap="YlOrRd", aspect="auto", origin="lower", alpha=0.75)
+    known = [time for time in times if not np.isnan(time)] or [1]
+    least = min(*known, 0.9 * max(known))  # so that noise does not take the whole scale
+    image = plot.imshow(grid, vmin=least, cmap="YlOrRd", aspect="auto", origin="lower", alpha=0.75)
     figure.colorbar(image, label="time, µs")
     plot.set_yticks(*_ticks(list(down.values()), list(down)))
     plot.set_xticks(*_ticks(list(across.values()), list(across)))
@@ -91,6 +93,7 @@ def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[st
             place = row[aim], row["time_us"]
             plot.annotate(str(number), place, (4, 4), textcoords="offset points", fontsize=8)
         plot.set_xlabel(titles[aim])
+        plot.locator_params(axis="x", nbins=5)
         plot.margins(0.1)
         plot.grid(alpha=0.3)
     figure.axes[0].set_ylabel("time, µs")

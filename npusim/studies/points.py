@@ -1,6 +1,6 @@
 """The points of a sweep: what a user gives, and the network and chip that each stands for."""
 
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sized
 from itertools import islice, product
 from math import prod
 from typing import Any
@@ -14,6 +14,7 @@ from npusim.isa.chip import KEYS, Chip
 from npusim.isa.chipfile import load_chip
 from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network, with_options
+from npusim.traces.chips import chip_label, value_text
 
 from .store import network_digest
 
@@ -112,11 +113,18 @@ class Variants:
             self._networks[repr(variant)] = network, network_digest(network)
         return self._networks[repr(variant)]
 
-    def completed(self, point: Point, keys: Sequence[str], chip: Chip | None) -> Point:
-        """With the value that it runs with for each key that it leaves out, if that is known."""
+    def completed(self, point: Point, examples: Point, chip: Chip | None) -> Point:
+        """With the value that it runs with for each key that it leaves out, if that is known.
+
+        Where the example is text, so is that value: a column has one type.
+        """
         own = {"chip": self._chip, "fuse": self._network.fuse, "fractal": self._network.fractal}
 
-        def default(name: str) -> object:
-            return chip[name] if chip and name in KEYS else own.get(name)
+        def default(key: str) -> object:
+            name = key_name(key)
+            value = chip[name] if chip and name in KEYS else own.get(name)
+            if value is None or not isinstance(examples[key], str):
+                return value
+            return chip_label(value) if isinstance(value, Chip) else value_text(name, value)
 
-        return {key: point[key] if key in point else default(key_name(key)) for key in keys}
+        return {key: point[key] if key in point else default(key) for key in examples}

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from math import inf
 from numbers import Real
 from typing import Any
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
 from npusim.base.files import PathLike
@@ -51,7 +53,8 @@ def sweep(
     variants = Variants(
         network if isinstance(network, Network) else load_network(network), load_chip(chip)
     )
-    keys, store = tuple({key: None for point in points for key in point}), Store(out)
+    examples = {key: value for point in points for key, value in point.items()}
+    keys, store = tuple(examples), Store(out)
     rows: list[dict[str, Any]] = []
     places: dict[str, list[int]] = {}  # the rows that each distinct point gives
     found: dict[str, Outcome] = {}
@@ -73,7 +76,7 @@ def sweep(
                 found[key] = kept
             else:
                 calls[key] = workload, target, options, simulator_version()
-        rows.append(variants.completed(point, keys, target) | figures)
+        rows.append(variants.completed(point, examples, target) | figures)
     with (
         progress("sweep", len(calls)) as advance,
         nullcontext(executor) if executor else local_processes(workers, len(calls)) as pool,
@@ -99,6 +102,9 @@ def sweep(
 def _limits(limits: object) -> Mapping[str, float]:
     if not isinstance(limits, Mapping):
         raise ArgumentError(f'limits is {shown(limits)}, but must be a dict: {{"area_mm2": 600}}')
+    limits = dict(limits)
+    with suppress(KeyError, ValidationError):
+        limits["peak_hbm_bytes"] = TypeAdapter(ByteSize).validate_python(limits["peak_hbm_bytes"])
     for name, most in limits.items():
         if name not in LIMITS:
             raise unknown("limit", name, LIMITS)

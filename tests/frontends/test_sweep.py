@@ -196,7 +196,7 @@ def test_a_list_of_points_goes_into_pandas_with_the_front_and_the_totals(table, 
     points = [{}, {"cube.cores": 1}, {"l2.size": "1GiB", "cube.cores": 1}, {"batch": 0}]
     result = in_threads(table, points, out=tmp_path)
     frame = pd.DataFrame(result.rows)
-    assert list(frame["cube.cores"]) == [24, 1, 1, 24] and frame["l2.size"][1] == 192 * 2**20
+    assert list(frame["cube.cores"]) == [24, 1, 1, 24] and frame["l2.size"][1] == "192MiB"
     assert list(frame["pareto"]) == [True, True, False, False]
     for key in ("layer", "kernel"):
         totals = pd.read_csv(tmp_path / f"sweep_by_{key}.csv")
@@ -224,6 +224,8 @@ def test_a_point_over_a_limit_is_off_the_front_and_one_too_large_is_not_run(tabl
         rows = npusim.sweep(table, values, executor=executor, limits=limits).rows
     assert executor.submitted == 2 and [row["pareto"] for row in rows] == [False, True, False]
     assert rows[0]["error"].startswith("time_us is") and "over the limit of 700" in rows[2]["error"]
+    (row,) = in_threads(table, [{}], limits={"peak_hbm_bytes": "1KiB"}).rows
+    assert "over the limit of 1,024" in row["error"]
     with pytest.raises(npusim.Error, match="unknown limit 'area'"):
         npusim.sweep(table, values, limits={"area": 1})
 

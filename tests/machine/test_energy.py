@@ -111,3 +111,9 @@ def test_the_cubes_shape_changes_no_number(shape):
 def test_a_bad_shape_is_refused(shape):
     with pytest.raises(npusim.Error, match="cube.shape is .*such as 32x32x16"):
         CHIP.replace({"cube.shape": shape})
+
+
+def test_a_saved_program_keeps_the_cubes_shape(tmp_path):
+    chip, spec = CHIP.replace({"cube.shape": "32x32x16"}), TensorSpec((64, 64), "float16")
+    npusim.lower(ops.MatMul(), spec, spec, chip=chip).save(tmp_path / "wide.npu")
+    assert npusim.load_program(tmp_path / "wide.npu").chip["cube.shape"] == "32x32x16"

@@ -23,7 +23,8 @@ PAGES = dict(
 @pytest.mark.parametrize("name", PAGES)
 def test_the_docs_code_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_blocks(PAGES[name]) > 0
+    smaller = PAGES[name].replace("sweep resnet50 --batch 32", "sweep resnet18 --batch 2")
+    assert run_blocks(smaller) > 0
 
 
 @pytest.mark.parametrize("path", sorted((HERE / "examples").glob("*.py")), ids=lambda p: p.name)

@@ -100,7 +100,7 @@ def test_the_first_screen_says_what_ran_and_leads_to_the_kernels(show):
     summary = page.inner_text("#summaries")
     for words in ("resnet18, batch 2, float16", "with l1.size=1MiB", "energy", "peak memory"):
         assert words in summary
-    bar = page.locator("#by-name .bar").first
+    bar = page.locator("#by-work .bar").first
     assert bar.evaluate(IN_VIEW) and bar.inner_text().split() == [
         top["kernel"],
         f"{top['share']:.0%}",
@@ -123,6 +123,8 @@ def test_the_table_sorts_searches_and_has_every_pipe(show):
     assert column(page, "µs")[0] == f"{times[0]:.2f}"
     page.locator("#search").press_sequentially("MAXPOOL")
     assert set(column(page, "layer")) == {"maxpool"}
+    page.click("#peak")
+    assert page.inner_text(f"{MARKED} td:last-child") in page.inner_text("#summaries")
     assert all(any(column(page, pipe)) for pipe in ("scalar", "mte3"))
     assert len(column(page, "mte1")) and "gm>ub" in page.inner_text("#terms")
 
@@ -215,12 +217,16 @@ def test_the_keyboard_reaches_the_kernels(show):
     number = int(page.inner_text(f"{MARKED} td"))
     page.locator("canvas").press("ArrowLeft")
     assert int(page.inner_text(f"{MARKED} td")) == number - 1
+    page.keyboard.press("i")
+    assert "cycles from" in page.inner_text("#inspector details[open] pre")
+    page.locator("#by-module .bar").first.press("Enter")
+    assert page.evaluate("document.activeElement.closest('[id]').id") == "by-module"
 
 
 def test_a_phone_shows_details_on_touch_and_nothing_sticks_out(show):
     page = show(matmul(), 375, compare=matmul("ascend950"))
     page.touchscreen.tap(*point_on(page, "cube: mte2", 0.7))
-    assert "mte2" in page.inner_text("#inspector pre")
+    assert "mte2" in page.inner_text("#note")
     assert page.locator("#inspector h2").evaluate(IN_VIEW)
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
@@ -232,9 +238,11 @@ def test_a_comparison_is_aligned_by_layer(show):
     assert changes == sorted(changes, reverse=True) and page.locator("svg").count() == 1
     assert "cube.cores" in page.text_content("#keys")
     layer = column(page, "layer", "#differences")[0]
-    assert a.compare(b).split("B / A\n")[1].splitlines()[1].startswith(layer)
+    assert a.compare(b).split("B / A\n")[-1].splitlines()[1].startswith(layer)
+    assert "Conv2D/3DBackpropInput" in page.inner_text("#by-work")
     page.fill("#search", "layer4.0.conv1")
     page.click("#kernels tbody tr")
+    assert re.search(r"TransData: [\d.]+ → 0.0", page.inner_text(".change"))
     middles = "timelines.map(t => t.visible(t.run.kernels).map(kernel => kernel.layer))"
     assert all("layer4.0.conv1" in own and "conv1" not in own for own in page.evaluate(middles))
 

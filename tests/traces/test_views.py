@@ -68,7 +68,13 @@ def test_a_comparison_lists_the_chips_differences_and_the_layers_that_changed_mo
     chip = npusim.load_chip("ascend910b2")
     a, b = (npusim.run(network, chip=own) for own in (chip, chip.replace({"cube.cores": 2})))
     lines = [line.split() for line in a.compare(b, most=1).splitlines()]
-    assert ["cube.cores", "24", "2"] in lines and ["and", "1", "more:", "+0.00", "us"] in lines
+    assert ["cube.cores:", "24", "->", "2"] in lines and [
+        "and",
+        "1",
+        "more:",
+        "+0.00",
+        "us",
+    ] in lines
     (row,) = (line for line in lines if line[:1] == ["large"])
     assert f"{b.kernels[1].time_us - a.kernels[1].time_us:+.2f}" in row
     assert "B: total on ascend910b2 with cube.cores=2" in a.compare(b)

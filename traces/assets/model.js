@@ -20,6 +20,14 @@ runs.forEach((run, side) => {
 });
 const allKernels = runs.flatMap(run => run.kernels);
 
+// The 950 runs a 2-D convolution on its 3-D kernels, so a comparison takes the two as one kind of work.
+for (const kernel of allKernels) {
+  const twins = ["Conv2D", "Conv3D"].map(name => kernel.name.replace(/Conv[23]D/, name));
+  const joined = runs.length > 1 && twins.every(name => colours.has(name));
+  kernel.work = joined ? kernel.name.replace(/Conv[23]D/, "Conv2D/3D") : kernel.name;
+  colours.set(kernel.work, colours.get(kernel.name));
+}
+
 // Each kind of kernel gains its explanation and its instructions.
 async function loadDetails() {
   const bytes = Uint8Array.from(atob(data.details), letter => letter.charCodeAt(0));
@@ -61,9 +69,8 @@ function matches(kernel, except) {
 
 // The kernels of another run that do the same work: the same kernel if it has it, else its layer's.
 function counterparts(kernel, run) {
-  const work = ({ name }) => name.replace("Conv3D", "Conv2D"); // the 950 runs one as the other
   const inLayer = other => other.layer === kernel.layer && other.phase === kernel.phase;
-  const alike = other => inLayer(other) && work(other) === work(kernel);
+  const alike = other => inLayer(other) && other.work === kernel.work;
   const [own, theirs] = [kernel.run, run].map(({ kernels }) => kernels.filter(alike));
   return own.length === theirs.length ? [theirs[own.indexOf(kernel)]] : run.kernels.filter(inLayer);
 }
@@ -92,6 +99,9 @@ const TERMS = new Map(Object.entries({
   bound: "what limits a kernel: its launch, HBM, uneven cores, or its busiest pipe or path",
   "L2 hits": "the share of the bytes read that did not come from HBM",
   padding: "the share of the cube's work that went to padding and inserted zeros",
+  "nd2nz, dn2nz": "load a row-major or a column-major matrix into L1, as fractals",
+  "load2d, load3d": "load a matrix, or an image's windows, from L1 for the cube",
+  mmad: "one multiply-accumulate of two tiles on the cube",
   TransData: "converts between a plain layout and the cube's fractal one",
 }));
 
@@ -118,12 +128,16 @@ function add(parent, tag, attributes = {}, text = "") {
   return parent.appendChild(element);
 }
 
-// Empties a box and fills it again. The keyboard stays on the element with the same `data-key`.
+// Empties a box and fills it again. The keyboard stays on the element with the same `data-key`, or
+// else goes to the first bar of the same panel.
 function redraw(box, fill) {
-  const key = box.contains(document.activeElement) && document.activeElement.dataset.key;
+  const focused = box.contains(document.activeElement) ? document.activeElement : null;
+  const panel = focused?.closest("[id]").id;
   box.replaceChildren();
   fill(box);
-  if (key) [...box.querySelectorAll("[data-key]")].find(e => e.dataset.key === key)?.focus({ preventScroll: true });
+  if (!focused?.dataset.key) return;
+  const same = [...box.querySelectorAll("[data-key]")].find(e => e.dataset.key === focused.dataset.key);
+  (same ?? byId(panel)?.querySelector(".bar"))?.focus({ preventScroll: true });
 }
 
 function tip(event, text) {

@@ -1,6 +1,7 @@
 // The first screen: what ran, its totals, and bars that filter the kernels.
-const PANELS = { phase: "phase", name: "kind of kernel", bound: "bound", module: "module" };
+const PANELS = { phase: "phase", work: "kind of kernel", bound: "bound", module: "module" };
 const MOST_BARS = 60;
+const BARS_IN_VIEW = 7;
 
 function drawSummary(box, run) {
   const [first] = runs;
@@ -63,12 +64,19 @@ function drawPanel(box, key) {
     const bar = add(list, "button", { class: "bar", title: about, "aria-pressed": name === chosen, "data-key": key + name });
     add(bar, "span", {}, (name.length > 24 && key === "module" ? `…${name.slice(-23)}` : name) || "(none)");
     add(bar, "span", {}, runs.length > 1 ? times.map(us => number(us)).join(" → ") : percent(times[0] / runs[0].us));
-    const colour = key === "name" ? colours.get(name) : "#7fa8d1";
+    const colour = key === "work" ? colours.get(name) : "#7fa8d1";
     for (const us of times) add(bar, "i", { style: `width:${100 * us / longest}%;background:${colour}` });
+    bar.tabIndex = bar.previousSibling && name !== chosen ? -1 : 0;
+    bar.onkeydown = event => {
+      const next = { ArrowDown: bar.nextSibling, ArrowUp: bar.previousSibling }[event.key];
+      if (next) event.preventDefault();
+      next?.focus();
+    };
     bar.onclick = () => setFilters({ [key]: name === chosen ? undefined : name });
   }
   if (totals.length > MOST_BARS) add(list, "p", { class: "hint" }, `and ${number(totals.length - MOST_BARS)} more`);
-  if (runs.length > 1) add(heading, "small", {}, " A → B, µs");
+  const notes = [totals.length > BARS_IN_VIEW && `${totals.length}, scroll`, runs.length > 1 && "A → B, µs"];
+  add(heading, "small", {}, ` ${notes.filter(Boolean).join("; ")}`);
 }
 
 function drawBreakdown(box) {

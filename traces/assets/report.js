@@ -22,7 +22,12 @@ byId("search").oninput = event => {
   state.search = event.target.value.trim().toLowerCase();
   setFilters({});
 };
-addEventListener("keydown", event => event.key === "Escape" && select(null));
+addEventListener("keydown", event => {
+  if (event.key === "Escape") select(null);
+  if (event.key !== "i" || event.target === byId("search") || event.ctrlKey || event.metaKey) return;
+  const list = byId("inspector").querySelector("details");
+  if (list) Object.assign(list, { open: true }).firstChild.focus();
+});
 new ResizeObserver(() => {
   if (byId("timelines").clientWidth === timelines[0].gutter + timelines[0].width) return;
   requestAnimationFrame(() => {

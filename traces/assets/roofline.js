@@ -1,5 +1,6 @@
 // The cube kernels of all runs on one pair of axes. Kernels that would cover each other share a dot.
 const DOT = 8;
+const MIXED = "#fff";
 const MOST_INTENSITY = 1e5;
 
 const intensity = ({ kind }) => kind.macs / Math.max(kind.hbm, kind.macs / MOST_INTENSITY);
@@ -51,7 +52,7 @@ function drawRoofline(box) {
     add(svg, "path", { d: `M${left} ${y(10 ** n)}H${right}`, stroke: "#e4e4e4" });
     text(tick(n), left - 9, y(10 ** n) + 4, "end");
   }
-  text("useful MACs per byte of HBM traffic (100k: next to none)", width / 2, bottom + 34, "middle");
+  text("useful MACs per byte of HBM (100k: it stays in L2)", width / 2, bottom + 34, "middle");
   text("TMAC/s", -bottom / 2, 11, "middle", { transform: "rotate(-90)" });
   for (const { run, dtype, peak, slope } of limits) {
     const d = `M${left} ${y(slope * 10 ** x0)}L${x(peak / slope)} ${y(peak)}H${right}`;
@@ -62,6 +63,11 @@ function drawRoofline(box) {
   }
   const shown = cubeKernels.filter(kernel => matches(kernel));
   clusters(shown, kernel => [x(intensity(kernel)), y(rate(kernel))]).forEach((dot, index) => drawDot(svg, dot, index));
+  const legend = add(box, "p", { class: "controls hint" });
+  const kinds = [...new Set(shown.map(kernel => kernel.work))].map(work => [work, colours.get(work)]);
+  for (const [name, colour] of [...kinds, ["several kinds or runs", MIXED]]) {
+    add(add(legend, "span"), "span", { class: "swatch", style: `background:${colour};outline:1px solid #999` }).after(name);
+  }
 }
 
 function drawDot(svg, { x, y, kernels }, index) {
@@ -71,8 +77,9 @@ function drawDot(svg, { x, y, kernels }, index) {
   const about = `${title(kernel)}\n${number(rate(kernel), 1)} TMAC/s, bound by ${kernel.bound}${more}`;
   const marks = { role: "button", tabindex: 0, "aria-label": about, "aria-pressed": place >= 0, "data-key": `dot${index}` };
   const dot = add(svg, "g", { class: "dot", ...marks });
-  const [stroke, rim] = place >= 0 ? ["#0b5cad", 4] : kernel.run === runs[0] ? ["#777", 1] : ["#111", 2];
-  add(dot, "circle", { cx: x, cy: y, r: DOT, fill: colours.get(kernel.name), stroke, "stroke-width": rim });
+  const alike = kernels.every(other => other.work === kernel.work && other.run === kernel.run);
+  const [stroke, rim] = place >= 0 ? ["#0b5cad", 4] : kernel.run === runs[0] || !alike ? ["#777", 1] : ["#111", 2];
+  add(dot, "circle", { cx: x, cy: y, r: DOT, fill: alike ? colours.get(kernel.name) : MIXED, stroke, "stroke-width": rim });
   if (more) add(dot, "text", { x, y: y + 3, "text-anchor": "middle", "font-size": 9 }, kernels.length > 99 ? "99+" : kernels.length);
   dot.onclick = () => select(kernels[(place + 1) % kernels.length], "roofline");
   dot.addEventListener("keydown", event => event.key === "Enter" && dot.onclick());

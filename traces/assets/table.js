@@ -49,6 +49,7 @@ class Table {
     const first = this.page * PAGE;
     const end = Math.min(first + PAGE, this.rows.length);
     for (let place = first; place < end; place++) this.drawRow(place);
+    if (!this.rows.length) add(this.box, "p", { class: "hint" }, "Nothing matches; clear the search or a filter.");
     if (this.rows.length <= PAGE) return;
     const pager = add(this.box, "p", { class: "controls hint" });
     for (const [label, step, disabled] of [["Previous", -1, !first], ["Next", 1, end === this.rows.length]]) {
@@ -100,9 +101,9 @@ function kernelTable() {
   const columns = [
     ...(runs.length > 1 ? [{ name: "run", value: k => k.run.letter }] : []),
     { name: "#", value: k => k.index + 1, format: String },
-    ...named("layer"),
-    { name: "kernel", value: k => k.name, colour: name => colours.get(name) },
     { name: "µs", value: k => k.us, format: micros },
+    { name: "kernel", value: k => k.name, colour: name => colours.get(name) },
+    ...named("layer"),
     { name: "bound", value: k => k.bound },
     ...named("phase"),
     ...PIPES.map((name, pipe) => ({ name, value: k => k.kind.busy[pipe] / k.cycles, format: share })),
@@ -110,6 +111,7 @@ function kernelTable() {
     { name: "L2 hits", value: k => k.kind.hits, format: share },
     { name: "padding", value: k => k.kind.padding, format: share },
     { name: "energy", value: k => k.kind.joules, format: energyText },
+    { name: "memory", value: k => k.memory, format: sizeText },
   ];
   const table = new Table(byId("kernels"), columns, "µs", kernel => select(kernel, "table"));
   on("filter", () => {
@@ -137,11 +139,11 @@ function comparisonTables({ by, rows, keys }) {
   const change = ([, , a, b]) => b - a;
   const columns = [
     { name: by === "layer" ? "layer" : "kernel", value: row => row[0] },
+    { name: "phase", value: row => row[1] },
     { name: "B − A, µs", value: change, rank: row => Math.abs(change(row)), format: us => (us > 0 ? "+" : "") + micros(us) },
     { name: "B / A", value: ([, , a, b]) => b / a, format: ratio => (isFinite(ratio) ? micros(ratio) : "") },
     { name: "A, µs", value: row => row[2], format: micros },
     { name: "B, µs", value: row => row[3], format: micros },
-    { name: "phase", value: row => row[1] },
   ];
   const table = new Table(byId("differences"), columns, "B − A, µs", ([name, phase]) => {
     const own = allKernels.filter(kernel => kernel[by] === name && kernel.phase === phase);

@@ -115,6 +115,12 @@ class Replay:
             f"{data['replayed_share']:.1%} of the profile's time: "
             f"measured {data['measured_us']:,.1f} us, simulated {data['simulated_us']:,.1f} us"
         )
+        if talking := sum(
+            s["share"] for s in data["skipped"] if s["type"].lower().startswith("hcom")
+        ):
+            total += (
+                f"\n{talking:.1%} of the profile's time is communication, which is not modelled"
+            )
         shown = (text_table(header, rows, words) for header, rows in tables.items() if rows)
         return "\n\n".join([*shown, total])
 

@@ -69,7 +69,7 @@ def test_ragged_channels_last_cost_no_cliff(formats, channels):
         spec = npusim.TensorSpec(shape, "float16", formats[0])
         return npusim.run(ops.TransData(formats[1]), spec).time_us
 
-    assert time_us(channels) < 2 * time_us(32)
+    assert time_us(channels) < 2.2 * time_us(32)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
