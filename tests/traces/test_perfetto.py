@@ -79,7 +79,7 @@ def test_the_hbm_counter_integrates_to_the_hbm_bytes(tmp_path):
     samples = [
         (e["ts"], e["args"]["GB/s"])
         for e in saved(result, tmp_path)["traceEvents"]
-        if e["ph"] == "C"
+        if e["name"] == "HBM bandwidth"
     ]
     moved = sum(
         (end - at) * rate * 1000 for (at, rate), (end, _) in zip(samples, samples[1:], strict=False)
