@@ -10,12 +10,11 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.measured import FOLDER, WORKLOADS, Case, Workload, cases, counts
+from benchmarks.measured import FOLDER, WORKLOADS, Workload, cases, counts
 
 LEFT_OUT = FOLDER / "left_out.json"
 LONGEST_US = 800  # longer kernels are slow to time, and say no more
@@ -53,12 +52,6 @@ GENERATIONS = {
 Values = Mapping[Parameter, float]
 
 
-@cache
-def _cases(name: str) -> tuple[Workload, list[Case]]:
-    (workload,) = (workload for workload in WORKLOADS if workload.name == name)
-    return workload, [c for c in cases(workload) if c.time_us <= LONGEST_US]
-
-
 class Slopes(NamedTuple):
     """Of a workload's cases. Times are over the measured ones."""
 
@@ -75,8 +68,8 @@ class Slopes(NamedTuple):
         return sum(errors[self.units == unit].mean() for unit in set(self.units))
 
 
-def slopes_of(name: str) -> Slopes:
-    workload, own = _cases(name)
+def slopes_of(workload: Workload) -> Slopes:
+    own = [case for case in cases(workload) if case.time_us <= LONGEST_US]
 
     def times(changes: Mapping[str, float]) -> np.ndarray:
         chip = workload.chip(changes)
@@ -108,7 +101,7 @@ def fit(parameters: Sequence[Parameter], data: Sequence[Slopes]) -> Values:
 def main(generations: Sequence[str]) -> None:
     chosen = [workload for workload in WORKLOADS if workload.generation in generations]
     with ProcessPoolExecutor() as pool:
-        data = list(pool.map(slopes_of, [workload.name for workload in chosen]))
+        data = list(pool.map(slopes_of, chosen))
     left_out = json.loads(LEFT_OUT.read_text()) if LEFT_OUT.exists() else {}
     for generation in generations:
         own = [slopes for slopes in data if slopes.workload.generation == generation]

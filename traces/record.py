@@ -31,6 +31,10 @@ class Record:
     _advice: str = ""  # how to get the skipped ops simulated
 
     @property
+    def _title(self) -> str:
+        return self._network or self._op or "a program"
+
+    @property
     def cycles(self) -> int:
         return sum(kernel.cycles for kernel in self.kernels)
 

@@ -30,9 +30,10 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
     if compare is not None:
         require_result("compare", compare)
         results.append(compare)
+        key = aligned_by(result, compare)
         comparison = {
-            "by": aligned_by(result, compare),
-            "rows": differences(result, compare, aligned_by(result, compare)),
+            "by": key,
+            "rows": differences(result, compare, key),
             "keys": chip_differences(result, compare),
         }
     names = (kernel.name for run in results for kernel in run.kernels)
@@ -70,7 +71,7 @@ def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
     chip, (distinct, which) = result.chip, replays(result.kernels)
     memory = result._memory[1:] or [0] * len(which)
     return {
-        "what": result._network or result._op or "a program",
+        "what": result._title,
         "inputs": result._inputs,
         "chip": chip_label(chip, chips),
         "mhz": chip.clock_mhz,

@@ -64,7 +64,7 @@ def plot_timeline(result: Record, path: PathLike) -> None:
     memory.set(xlabel="time, µs", ylabel="held, MiB", ylim=(0, 1.1 * held.max(initial=1e-3)))
     _draw_kernels(top, middle, result)
     top.set_title(
-        f"{literal(result._network or result._op or 'a program', 80)} on "
+        f"{literal(result._title, 80)} on "
         f"{literal(chip_label(result.chip))}: "
         f"{len(result.kernels)} kernels, {result.time_us:,.1f} µs",
         loc="left",

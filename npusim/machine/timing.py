@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from math import ceil
+from operator import itemgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -252,10 +253,10 @@ class KernelRun:
         for run in self.runs:
             kinds[self.code.unit_of(run.core)].append(run)
         waits = {run: run.waiting() for run in self.runs}
+        means = [(_mean(runs, lambda run: run.busy), runs) for runs in kinds.values()]
         busy, waiting = {}, {}
         for pipe in PIPES:
-            means = [(_mean(runs, lambda run: run.busy)[pipe], runs) for runs in kinds.values()]
-            busy[pipe], runs = max(means, key=lambda mean: mean[0])
+            busy[pipe], runs = max(((own[pipe], runs) for own, runs in means), key=itemgetter(0))
             causes = _mean(runs, lambda run, pipe=pipe: waits[run][pipe])  # type: ignore[misc]
             waiting[pipe] = {cause: cycles for cause, cycles in sorted(causes.items()) if cycles}
         return busy, {pipe: causes for pipe, causes in waiting.items() if causes}

@@ -31,12 +31,13 @@ def cube_code(
     axes, cores = plan.gemm.axes, prod(plan.parts)
     shares = [ceil_div(axis.tiles, parts) for axis, parts in zip(axes, plan.parts, strict=True)]
     blocks: Blocks = {}
+    walk = Walk(chip, plan.gemm, np.array(plan.parts)[:, None], plan.resident)
 
     def ranges(index: int) -> list[range]:
         return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
 
     def stream(index: int) -> list[Instruction]:
-        return _CoreProgram(chip, dtype, plan, bias, blocks).emit(ranges(index))
+        return _CoreProgram(chip, dtype, plan, bias, blocks).emit(walk, ranges(index))
 
     @cache
     def groups() -> list[list[int]]:
@@ -116,9 +117,8 @@ class _CoreProgram:
             self.table = core.queue(BIAS_TABLE, n * 4, "mte1", "cube", 1)
             self.table.prime()
 
-    def emit(self, ranges: Sequence[range]) -> list[Instruction]:
-        parts = np.array(self.plan.parts)[:, None]
-        for place in Walk(self.core.chip, self.gemm, parts, self.plan.resident).places(ranges):
+    def emit(self, walk: Walk, ranges: Sequence[range]) -> list[Instruction]:
+        for place in walk.places(ranges):
             m, n = self.gemm.extent(place)
             if not m or not n:
                 continue

@@ -9,7 +9,7 @@ from ..compiler.body import operand_name
 from ..lowering import Lowering
 from ..tiles.epilogue import Epilogue, can_follow, with_epilogue
 
-_RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
+RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
 
 
 def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
@@ -21,7 +21,7 @@ def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
             users[name].append(place)
     faster: dict[tuple[Code, Code], bool] = {}
     for place, cube in enumerate(lowering.kernels):
-        local = next((name for name in _RESULTS if name in cube.tensors), None)
+        local = next((name for name in RESULTS if name in cube.tensors), None)
         if cube.code.unit != "cube" or local is None or cube.code.origins:  # not a tile kernel's
             continue
         result = cube.tensors[local]

@@ -9,7 +9,7 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.spec import TensorSpec
 from npusim.ops.compiler.partition import read
 from npusim.ops.compiler.sections import join_in_turn
-from npusim.ops.graph.epilogues import join_epilogues
+from npusim.ops.graph.epilogues import RESULTS, join_epilogues
 from npusim.ops.tensor import Tensor
 
 from . import products, vectors, windows
@@ -86,7 +86,7 @@ def rebuild(site: Site) -> None:
 def _unrecorded(site: Site) -> set[str]:
     """The cube's result, if only what is made of it leaves the kernel."""
     cube = site.lowering.kernels[0]
-    results = {cube.tensors[local] for local in ("c", "dst") if local in cube.tensors}
+    results = {cube.tensors[local] for local in RESULTS if local in cube.tensors}
     return results if len(site.outputs) == 1 else set()
 
 
