@@ -10,7 +10,7 @@ from .chip import Chip
 from .dtypes import Array
 from .instructions import Instruction
 from .spec import TensorSpec
-from .stream import Item
+from .stream import Item, unrolled
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,10 @@ class Code:
     meetings: int = 0  # the sync_alls of each core, if it was lowered
     vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
+
+    def items(self, core: int) -> Sequence[Item]:
+        """A core's stream, with loops if it has any."""
+        return (self.looped or self.stream)(core)
 
     def unit_of(self, core: int) -> str:
         if self.unit != "mix":
@@ -61,6 +65,17 @@ class Code:
         if core == group[0]:
             return group[1:] if scope == "group" else ()
         return group[:1] if scope == "group" else group[1:]
+
+
+def looped_code(
+    name: str,
+    unit: str,
+    cores: int,
+    looped: Callable[[int], list[Item]],
+    groups: Callable[[], Sequence[Sequence[int]]],
+    **rest: Any,
+) -> Code:
+    return Code(name, unit, cores, lambda core: unrolled(looped(core)), groups, looped=looped, **rest)
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache
 
 from npusim.base.errors import ArgumentError, unknown, whole
 
@@ -11,6 +11,7 @@ from .chip import Chip, buffer_size
 from .instructions import Instruction, SetFlag, WaitFlag
 from .memory import ALIGNMENT, BIAS_TABLE, Address
 from .spec import round_up
+from .stream import Item, Repeat, Steps, last_turn_apart, roll, written
 
 
 class Queue:
@@ -26,6 +27,12 @@ class Queue:
         self._emit, self._slots, self._ready, self._free = core.emit, slots, ready, free
         self.depth = len(slots)
         self.pushed = self.freed = 0
+
+    @property
+    def phase(self) -> tuple[int, int]:
+        """All that decides which buffers and flags come next."""
+        warm = self.depth if self.pushed >= self.depth else 0
+        return warm + self.pushed % self.depth, self.pushed - self.freed
 
     def alloc(self) -> Address:
         """The producer takes the next buffer, waiting until the consumer has freed it."""
@@ -120,9 +127,12 @@ class Core:
             )
         return [_flag(src, dst, i) for i in range(first, first + count)]
 
+    def _unclaimed(self) -> set[SetFlag]:
+        return {flag for queue in self._queues for flag in queue.unclaimed()}
+
     def _unclaimed_places(self) -> list[int]:
         """Where each buffer is released for the last time, last first. Nothing waits for those."""
-        pending = {flag.key for queue in self._queues for flag in queue.unclaimed()}
+        pending = {flag.key for flag in self._unclaimed()}
         places = []
         for place in range(len(self.stream) - 1, -1, -1):
             if not pending:
@@ -134,12 +144,26 @@ class Core:
         return places
 
 
-@lru_cache(maxsize=1024)
+def repeat(core: Core, turns: int, steps: Steps, emit: Callable[[int], None]) -> None:
+    """Emit turns that differ only in their GM addresses, as a loop where that saves anything."""
+    roll(core.stream, turns, steps, emit, lambda: tuple([queue.phase for queue in core._queues]))
+
+
+@cache
 def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
     return SetFlag(src, dst, id), WaitFlag(src, dst, id)
 
 
-def finished(core: Core) -> list[Instruction]:
-    for place in core._unclaimed_places():
-        del core.stream[place]
-    return core.stream
+def finished(core: Core) -> list[Item]:
+    """The stream without the flags that would be left set. A loop gives up its last turn for it."""
+    items, tail = list[Item](core.stream), []
+    pending = core._unclaimed()
+    while pending and items:
+        item = items.pop()
+        if isinstance(item, Repeat) and not pending.isdisjoint(written(item.body)):
+            items += last_turn_apart(item)
+        elif isinstance(item, SetFlag) and item in pending:
+            pending.remove(item)
+        else:
+            tail.append(item)
+    return items + tail[::-1]

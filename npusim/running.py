@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base.collector import fewer_collections
 from npusim.base.errors import ArgumentError, in_layer, shown, unknown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
@@ -35,6 +36,13 @@ _NAMED_INPUTS = 4
 Values = Mapping[str, Array] | None
 
 
+class _Options(NamedTuple):
+    warm: bool
+    check: bool | None
+    exact: bool
+
+
+@fewer_collections()
 def lower(
     op: Op,
     *specs: TensorSpec,
@@ -51,6 +59,7 @@ def lower(
     return lower_op(op, specs, load_chip(chip), route, tiling, cycles_alone)
 
 
+@fewer_collections()
 def run(
     workload: Op | Program | Network,
     *inputs: Any,
@@ -59,20 +68,23 @@ def run(
     route: str | None = None,
     tiling: object = None,
     check: bool | None = None,
+    exact: bool = False,
 ) -> Result:
     """Simulate an op, a program or a network.
 
     Arrays give numbers and timing; specs, or a program alone, give the same timing and no numbers.
     A network takes its values as one dict.
     `chip` defaults to a program's own, else to ascend910b2. `l2="warm"` starts with the tensors in
-    L2. `check` defaults to on for hand-written and loaded programs.
+    L2. `check` defaults to on for hand-written and loaded programs. `exact` times every turn of
+    every loop, with no skipping ahead.
     """
     require_l2(l2)
+    options = _Options(l2 == "warm", check, flag("exact", exact))
     if isinstance(workload, Program):
         if route is not None or tiling is not None:
             raise ArgumentError("a program is already lowered; give route and tiling to `lower`")
         target = workload.chip if chip is None else load_chip(chip)
-        return _run_program(workload, _arrays(workload, inputs), target, l2 == "warm", check)
+        return _run_program(workload, _arrays(workload, inputs), target, options)
     target = load_chip(DEFAULT_CHIP if chip is None else chip)
     if isinstance(workload, Network):
         if route is not None:
@@ -81,7 +93,7 @@ def run(
         if len(inputs) > 1 or inputs and not isinstance(inputs[0], Mapping):
             raise ArgumentError("a network takes its inputs as one dict, by network.inputs' names")
         values = checked(workload, inputs[0]) if inputs else None
-        return _run_network(workload, values, target, l2 == "warm", check, tiling)
+        return _run_network(workload, values, target, options, tiling)
     if not isinstance(workload, Op):
         raise ArgumentError(
             f"the workload is {shown(workload)}, but must be an op, a Program or a Network (see "
@@ -93,7 +105,7 @@ def run(
     given = [value for value in inputs if value is not None]
     timing_only = all(isinstance(value, TensorSpec) for value in given)
     arrays = _arrays(program, () if timing_only else given)
-    return of_op(_run_program(program, arrays, target, l2 == "warm", check), workload)
+    return of_op(_run_program(program, arrays, target, options), workload)
 
 
 def of_op(result: Result, op: Op) -> Result:
@@ -143,18 +155,18 @@ def check(
 
 
 def _run_program(
-    program: Program, arrays: Sequence[Array] | None, chip: Chip, warm: bool, check: bool | None
+    program: Program, arrays: Sequence[Array] | None, chip: Chip, options: _Options
 ) -> Result:
     require_steps(program)
     require_hbm(program, chip)
-    if check or (check is None and not program.lowered):
+    if options.check or (options.check is None and not program.lowered):
         require_clean(faults(program, chip))
     elif not program.lowered or chip != program.chip:
         require_clean(misfits(program, chip))
     if arrays is not None:
         require_host_memory(program)
     with progress("timing", len(program.kernels)) as advance:
-        kernels = time_program(program, chip, warm, advance)
+        kernels = time_program(program, chip, options.warm, advance, options.exact)
     inputs = _described(zip(program.input_names, program.inputs, strict=True))
     result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
     if arrays is None:
@@ -189,11 +201,11 @@ def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
 
 
 def _run_network(
-    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
+    network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
     run_ops = _run_graph if network._edges else _run_each_alone
-    title = ", ".join(filter(None, (network.name, network._about, *_options(network, tiling))))
-    result = run_ops(network, values, chip, warm, check, tiling)
+    title = ", ".join(filter(None, (network.name, network._about, *_choices(network, tiling))))
+    result = run_ops(network, values, chip, options, tiling)
     return replace(
         result,
         skipped=network.skipped,
@@ -204,20 +216,20 @@ def _run_network(
     )
 
 
-def _options(network: Network, tiling: object) -> list[str]:
+def _choices(network: Network, tiling: object) -> list[str]:
     options = {"fused": network.fuse, "fractal layouts": network.fractal, "tuned": tiling}
     return [name for name, chosen in options.items() if chosen]
 
 
 def _run_graph(
-    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
+    network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
     program, inputs, outputs, state = lower_network(network, chip, cycles_alone, is_tuned(tiling))
     if values is None:
-        return _run_program(program, None, chip, warm, check)
+        return _run_program(program, None, chip, options)
     require_host_memory(program)
     arrays = [stored(values[name], tensor) for name, tensor in inputs.items()]
-    result = _run_program(program, arrays, chip, warm, check)
+    result = _run_program(program, arrays, chip, options)
     buffers: dict[Any, Any] = dict(zip(program.output_names, result.outputs or (), strict=True))
     return replace(
         result,
@@ -227,7 +239,7 @@ def _run_graph(
 
 
 def _run_each_alone(
-    network: Network, values: Values, chip: Chip, warm: bool, check: bool | None, tiling: object
+    network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
     """Each op starts with the same L2: what runs between two of them is not simulated."""
     fractal = network.fractal and "plain_layouts" not in chip.features
@@ -247,13 +259,13 @@ def _run_each_alone(
             if values is not None:
                 given = zip(node.reads, program.inputs, strict=True)
                 arrays = [stored(values[name], Tensor("", spec)) for name, spec in given]
-                timed[op, specs] = _run_program(program, arrays, chip, warm, check)
+                timed[op, specs] = _run_program(program, arrays, chip, options)
                 made = zip(timed[op, specs].outputs or (), program.outputs, strict=True)
                 outputs += [
                     fetched(a, Tensor("", spec)) for a, spec in made if spec and a is not None
                 ]
             elif (op, specs) not in timed:
-                timed[op, specs] = _run_program(program, None, chip, warm, check)
+                timed[op, specs] = _run_program(program, None, chip, options)
             result = timed[op, specs]
             kernels += [replace(k, layer=node.layer, phase=node.phase) for k in result.kernels]
             memory += result._memory[1:]

@@ -41,6 +41,7 @@ class Instruction:
     mnemonic: ClassVar[str]
     # Operands that may be zero or negative. Every other number is a count, from 1 up.
     signed: ClassVar[tuple[str, ...]] = ("stride", "step", "pitch")
+    reaches_gm: ClassVar[bool] = False  # whether an operand may be in GM
 
     def __init_subclass__(cls) -> None:
         if "mnemonic" in vars(cls):

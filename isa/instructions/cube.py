@@ -159,6 +159,7 @@ class Fixpipe(Instruction):
     """
 
     mnemonic: ClassVar[str] = "fixpipe"
+    reaches_gm: ClassVar[bool] = True
     signed: ClassVar[tuple[str, ...]] = (*Instruction.signed, "vector_core")
     dst: Address
     src: Address

@@ -23,6 +23,7 @@ INDEX_TYPES = ("int32", "int64")
 
 @dataclass(slots=True, eq=False)
 class _Indexed(Instruction):
+    reaches_gm = True
     dst: Address
     src: Address
     index: Address

@@ -36,6 +36,7 @@ class Copy(Instruction):
     """
 
     mnemonic: ClassVar[str] = "copy"
+    reaches_gm: ClassVar[bool] = True
     dst: Address
     src: Address
     nbytes: int
@@ -115,6 +116,7 @@ class Nd2Nz(Instruction):
     """
 
     mnemonic: ClassVar[str] = "nd2nz"
+    reaches_gm: ClassVar[bool] = True
     dst: Address
     src: Address
     dtype: str

@@ -14,11 +14,10 @@ class Flow:
 
     __slots__ = ("cores", "done", "hbm", "l2", "left", "speed")
 
-    def __init__(
-        self, cycles: int, hbm: float, l2: float, cores: int, done: Callable[[], None]
-    ) -> None:
-        self.left = float(cycles)
-        self.hbm, self.l2, self.cores, self.done = hbm, l2, cores, done
+    def __init__(self, demand: tuple[int, float, float], cores: int, done: Callable[[], None]) -> None:
+        self.left: float
+        self.left, self.hbm, self.l2 = demand
+        self.cores, self.done = cores, done
         self.speed = 1.0
 
 
@@ -28,15 +27,15 @@ class SharedMemory:
         self.hbm_load: list[tuple[int, float]] = []  # (cycle, share of the bandwidth in use)
         self._record = record
         self._flows: list[Flow] = []
-        self._settled = 0
+        self.now = 0  # when the flows were last brought up to date
         self._alarm: simpy.Timeout | None = None
         self._finishing = False
 
     def start(self, at: int, flow: Flow) -> None:
-        if self._finishing and at == self._settled:
+        if self._finishing and at <= self.now:
             self._flows.append(flow)
         else:
-            self.env.timeout(at - self.env.now, flow).callbacks.append(self._arrive)
+            self.env.timeout(max(at - self.env.now, 0), flow).callbacks.append(self._arrive)
 
     def _arrive(self, event: Any) -> None:
         self._settle()
@@ -56,7 +55,7 @@ class SharedMemory:
         self._share()
 
     def _settle(self) -> None:
-        elapsed, self._settled = int(self.env.now) - self._settled, int(self.env.now)
+        elapsed, self.now = int(self.env.now) - self.now, int(self.env.now)
         for flow in self._flows:
             flow.left -= elapsed * flow.speed
 
@@ -71,7 +70,7 @@ class SharedMemory:
         if l2 > 1:
             _throttle(flows, [flow.l2 * flow.speed for flow in flows])
         if self._record:
-            self.hbm_load.append((self._settled, sum(f.hbm * f.cores * f.speed for f in flows)))
+            self.hbm_load.append((self.now, sum(f.hbm * f.cores * f.speed for f in flows)))
         if flows:
             soonest = min([(flow.left - _SLACK) / flow.speed for flow in flows])
             self._alarm = self.env.timeout(max(0, ceil(soonest)))

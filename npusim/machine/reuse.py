@@ -1,14 +1,15 @@
 """Which blocks a kernel comes back to, and whether L2 still has them by then."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from npusim.isa.dtypes import Array
 from npusim.isa.stream import Item, Repeat
 
 from .prices import Prices
-
-Block = tuple[str, int]  # a tensor and an offset
 
 
 def lost_shares(
@@ -19,35 +20,54 @@ def lost_shares(
     One core's stream stands for all. Cores keep in step, so a block that several use is fetched
     once, and each of this core's blocks has as many beside it as there are parts of its tensor.
     """
-    accesses = list(_accesses(items, prices))
-    own: Counter[str] = Counter()
-    for (tensor, _), nbytes in dict(accesses).items():
-        own[tensor] += nbytes
-    parts = {tensor: touched[tensor] / nbytes for tensor, nbytes in own.items()}
-    held: OrderedDict[Block, float] = OrderedDict()
-    seen: set[Block] = set()
-    lost: Counter[str] = Counter()
-    used = 0.0
-    for block, nbytes in accesses:
+    names = list(touched)
+    tensors, offsets, nbytes = _accesses(items, prices, {n: at for at, n in enumerate(names)}).T
+    blocks = offsets * len(names) + tensors
+    order = np.argsort(blocks, kind="stable")
+    again = blocks[order[1:]] == blocks[order[:-1]]
+    if not again.any():
+        return {}
+    last = order[np.append(~again, True)]
+    own = np.bincount(tensors[last], nbytes[last], len(names))
+    weights = nbytes * (np.array(list(touched.values())) / np.maximum(own, 1))[tensors]
+    passed = weights.cumsum()
+    if (passed[order[1:]] - passed[order[:-1]])[again].max() + weights.max() <= capacity:
+        return {}  # even if nothing in between were touched twice
+    late = _late(blocks.tolist(), weights.tolist(), capacity)
+    lost = np.bincount(tensors[late], nbytes[late], len(names))
+    return {name: float(lost[at] / own[at]) for at, name in enumerate(names) if lost[at]}
+
+
+def _late(blocks: Sequence[int], weights: Sequence[float], capacity: int) -> list[int]:
+    """The accesses whose block has been pushed out, if the least recently used leave first."""
+    held: OrderedDict[int, float] = OrderedDict()
+    seen, late, used = set(), [], 0.0
+    for place, block in enumerate(blocks):
         if block in held:
             held.move_to_end(block)
             continue
-        lost[block[0]] += nbytes * (block in seen)
+        if block in seen:
+            late.append(place)
         seen.add(block)
-        held[block] = nbytes * parts[block[0]]
-        used += held[block]
+        held[block] = weights[place]
+        used += weights[place]
         while used > capacity and held:
             used -= held.popitem(last=False)[1]
-    return {tensor: nbytes / own[tensor] for tensor, nbytes in lost.items()}
+    return late
 
 
-def _accesses(items: Sequence[Any], prices: Prices) -> Iterator[tuple[Block, int]]:
+def _accesses(items: Sequence[Any], prices: Prices, numbers: Mapping[str, int]) -> Array:
+    """A row for each transfer: its tensor's number, its offset and its bytes."""
+    parts, rows = [], list[tuple[int, int, int]]()
     for item in items:
         if type(item) is Repeat:
-            body = list(_accesses(item.body, prices))
-            for turn in range(item.turns):
-                for (tensor, offset), nbytes in body:
-                    yield (tensor, offset + turn * item.steps.get(tensor, 0)), nbytes
-        elif cost := prices.transfer(item):
+            body = _accesses(item.body, prices, numbers)
+            steps = np.array([item.steps.get(name, 0) for name in numbers], np.int64)
+            turns = np.tile(body, (item.turns, 1, 1))
+            turns[:, :, 1] += np.arange(item.turns)[:, None] * steps[body[:, 0]]
+            parts += [np.array(rows, np.int64).reshape(-1, 3), turns.reshape(-1, 3)]
+            rows = []
+        elif item.reaches_gm and (cost := (prices.known.get(item) or prices.of(item))[0].cost).tensor:
             end = item.src if item.src.memory == "gm" else item.dst
-            yield (cost.tensor, end.offset), cost.nbytes
+            rows.append((numbers[cost.tensor], end.offset, cost.nbytes))
+    return np.concatenate([*parts, np.array(rows, np.int64).reshape(-1, 3)])

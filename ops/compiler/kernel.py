@@ -5,12 +5,12 @@ from functools import cache
 from math import prod
 from typing import cast
 
-from npusim.isa.code import Code
-from npusim.isa.core import Core
+from npusim.isa.code import Code, looped_code
+from npusim.isa.core import Core, repeat
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
-from npusim.isa.stream import Item, Repeat, unrolled
+from npusim.isa.stream import Item
 
 from ..loops import chunk, like_cores, unravel
 from ..strides import Sizes
@@ -22,7 +22,6 @@ from .schedule import Step, Value
 from .space import Piece, Tile
 
 Place = tuple[Sequence[int], tuple[Piece, ...]]  # each operand's offset in GM; each dim's piece
-_LEAST_TURNS = 4  # a shorter loop is written out
 
 
 def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
@@ -46,15 +45,14 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
         "passes": sum(bool(within.actions) for _, within in kernel.schedule.passes) or 1,
         "split": prod(n for n, dim in zip(kernel.parts, space.dims, strict=True) if dim.reduced),
     }
-    return Code(
+    return looped_code(
         name,
         "vector",
         cores,
-        stream=lambda core: unrolled(looped(core)),
-        groups=groups,
+        looped,
+        groups,
         tiling=tiling,
         tiles=prod(map(ceil_div, share, tile)) * tiling["passes"],
-        looped=looped,
     )
 
 
@@ -186,26 +184,9 @@ class _CoreProgram:
             steps = [tile * stride for stride in dim.strides[0]]
             least = min((steps[n] for n in self.kernel.ragged if steps[n]), default=BLOCK)
             looped = max(turns - ceil_div(BLOCK, least), 0) if self.nears_end else turns
-            self._repeat(looped, steps, turn)
+            repeat(self.core, looped, {operand_name(n): s for n, s in enumerate(steps)}, turn)
             for count in range(looped, turns):
                 turn(count)
-
-    def _repeat(self, turns: int, steps: Sequence[int], turn: Callable[[int], None]) -> None:
-        """A loop whose body is as many turns as bring the queues round to the same buffers."""
-        done = 0
-        if turns >= _LEAST_TURNS:
-            start, phase, period = len(self.stream), self._phase(), 0
-            while not period or self._phase() != phase:
-                turn(period)
-                period += 1
-            moves = {operand_name(n): step * period for n, step in enumerate(steps) if step}
-            self.stream[start:] = [Repeat(tuple(self.stream[start:]), turns // period, moves)]
-            done = turns - turns % period
-        for count in range(done, turns):
-            turn(count)
-
-    def _phase(self) -> tuple[int, int]:
-        return self.loads.pushed % self.loads.depth, self.stores.pushed % self.stores.depth
 
     def _step(self, step: Step, place: Place) -> None:
         kernel, (offsets, pieces) = self.kernel, place

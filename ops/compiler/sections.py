@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 
 from npusim.isa.chip import vectors_per_cube
-from npusim.isa.code import Code, Kernel
+from npusim.isa.code import Code, Kernel, looped_code
 from npusim.isa.instructions import Barrier, SyncAll
 from npusim.isa.spec import round_up
-from npusim.isa.stream import Item, prefixed, unrolled
+from npusim.isa.stream import Item, prefixed
 
 from ..loops import like_cores
 from ..lowering import Lowering
@@ -51,7 +51,7 @@ def _tensors(sections: Sequence[Kernel]) -> dict[str, str]:
 
 
 def _items(code: Code, core: int, number: int) -> list[Item]:
-    return prefixed((code.looped or code.stream)(core), f"s{number}.")
+    return prefixed(code.items(core), f"s{number}.")
 
 
 def _kinds(code: Code) -> dict[int, int]:
@@ -80,15 +80,14 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
         kinds = list(map(_kinds, codes))
         return like_cores(tuple((n, kinds[n][own]) for n, own in mine) for mine in work)
 
-    return Code(
+    return looped_code(
         name,
         "vector",
         cores,
-        stream=lambda core: unrolled(looped(core)),
-        groups=groups,
+        looped,
+        groups,
         tiling={"sections": len(codes)},
         tiles=max(sum(codes[number].tiles for number, _ in mine) for mine in work),
-        looped=looped,
     )
 
 
@@ -120,17 +119,16 @@ def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
             for core in range(cores)
         )
 
-    return Code(
+    return looped_code(
         codes[main].name,
         "mix" if vectors else codes[main].unit,
         cores,
-        stream=lambda core: unrolled(looped(core)),
-        groups=groups,
+        looped,
+        groups,
         macs=codes[main].macs,
         tiling={**codes[main].tiling, **({"sections": len(codes)} if plain else {})},
         tiles=sum(code.tiles for code in codes),
         mmads=codes[main].mmads,
-        looped=looped,
         syncs=True,
         meetings=len(codes) - 1 + sum(code.meetings for code in codes),
         vectors=vectors,

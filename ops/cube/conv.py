@@ -28,7 +28,7 @@ from .windows import (
     forward,
     im2col,
     load_image,
-    pixel_signature,
+    pixel_axis,
     rectangle,
     rectangles,
     span,
@@ -168,8 +168,8 @@ class _Convolution(Gemm):
                 (lambda block: block == weights.blocks - 1) if uneven else None,
             ),
             Axis(prod(self.phases), "ab", self._phase_signature, evenness),
-            Axis(shape.batch, "a"),
-            Axis(prod(self.grid), "a", pixel_signature(slides, self.tile, self.taps)),
+            Axis(shape.batch, "a", steps={src.name: src.image, dst.name: dst.image}),
+            pixel_axis("a", slides, self.tile, self.taps, src, dst),
             Axis(columns, "b", lambda i: (len(chunk(self.made, n, i)), len(chunk(uneven, n, i)))),
         ]
         self.segments_per_tile = prod(map(ceil_div, kernel, self.taps))

@@ -20,7 +20,7 @@ from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .views import Activation, Weights
-from .windows import Slide, forward, im2col, load_image, pixel_signature, rectangle, span, tap_parts
+from .windows import Slide, forward, im2col, load_image, pixel_axis, rectangle, span, tap_parts
 
 Columns = tuple[int, int, int]  # a tile's channel blocks, kernel rows and kernel columns
 
@@ -138,12 +138,8 @@ class _Filter(Gemm):
                 lambda i: (len(chunk(dw.filters, m, i)), len(chunk(uneven, m, i))),
             ),
             Axis(prod(self.columns), "b", self._column_signature),
-            Axis(shape.batch, "k"),
-            Axis(
-                prod(self.grid),
-                "k",
-                pixel_signature([[slide] for slide in slides], self.tile, self.taps),
-            ),
+            Axis(shape.batch, "k", steps={x.name: x.image, dy.name: dy.image}),
+            pixel_axis("k", [[slide] for slide in slides], self.tile, self.taps, x, dy),
         ]
         self.segments_per_tile = self.length = self.unit = (
             1  # a segment is one rectangle, never cut

@@ -7,6 +7,7 @@ from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import N0
+from npusim.isa.stream import Steps
 
 from ..loops import balanced
 from .views import View
@@ -19,6 +20,10 @@ class Axis(NamedTuple):
     varies: str
     signature: Callable[[int], Hashable] | None = None  # tiles that cost the same have the same one
     evenness: float = 1.0  # the mean tile's work over the largest's
+    # How far the tensors' addresses move from a tile to the next of the same signature, if they
+    # move evenly. With a `stretch`, that holds only among each so many tiles.
+    steps: Steps | None = None
+    stretch: int = 0
 
 
 class Segment(NamedTuple):
@@ -69,6 +74,10 @@ class Gemm:
     typical: Sequence[int]  # the place of a full tile, for estimates
     must_split = False  # whether `out` is there only for cores that share a sum
     rounded = False  # whether `out` is cast to a narrower type afterwards
+
+    def steps_in_sum(self, elements: int) -> Steps | None:
+        """How far the operands' addresses move for that much of a segment, if they move evenly."""
+        return None
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
         """The row of the bias for the tile at a place, and the tile's first column in it."""

@@ -12,6 +12,7 @@ from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+from npusim.isa.stream import Steps
 
 from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
@@ -93,6 +94,15 @@ class _Matrix(View):
         start = sum(i * stride for i, stride in zip(digits, reversed(self.strides), strict=False))
         return self.address(self.start + start + row * self.row, col)
 
+    @property
+    def item_bytes(self) -> int:
+        """From one matrix to the next along the batch's last axis."""
+        return (0, *self.strides)[-1]
+
+    def distance(self, side: int, k: int) -> int:
+        rows, cols = (k, side) if self.turned else (side, k)
+        return self.address(rows * self.row, cols).offset
+
     def unit_bytes(self, side: int) -> int:
         return (round_up(side, self.c0) if self.turned else side) * BLOCK
 
@@ -133,10 +143,14 @@ class _MatMul(Gemm):
     ) -> None:
         self.a, self.b, self.out, self.m, self.n, self.rounded = a, b, c, m, n, rounded
         rows, cols = ceil_div(a.side, m), ceil_div(b.side, n)
+        varying = "".join(x.name for x in (a, b) if any(x.strides))
+        items, stretch = {x.name: x.item_bytes for x in (a, b, c)}, (1, *c.batch)[-1]
+        down = {a.name: a.distance(m, 0), c.name: c.distance(m, 0)}
+        across = {b.name: b.distance(n, 0), c.name: c.distance(0, n)}
         self.axes = [
-            Axis(prod(c.batch), "".join(x.name for x in (a, b) if any(x.strides)) or "ab"),
-            Axis(rows, "a", last_differs(rows, a.side, m)),
-            Axis(cols, "b", last_differs(cols, b.side, n)),
+            Axis(prod(c.batch), varying or "ab", steps=items, stretch=stretch),
+            Axis(rows, "a", last_differs(rows, a.side, m), steps=down),
+            Axis(cols, "b", last_differs(cols, b.side, n), steps=across),
         ]
         self.must_split = length < a.k
         if self.must_split:
@@ -148,6 +162,9 @@ class _MatMul(Gemm):
 
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
         return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])
+
+    def steps_in_sum(self, elements: int) -> Steps:
+        return {x.name: x.distance(0, elements) for x in (self.a, self.b)}
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
         return 0, place[2] * self.n

@@ -1,26 +1,27 @@
 """The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from itertools import product
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache, partial
+from itertools import groupby, product
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from npusim.isa.chip import Chip
-from npusim.isa.code import Code
-from npusim.isa.core import Core, Queue, finished
+from npusim.isa.code import Code, looped_code
+from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import CUBE_SIZES, SIZES
 from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
 from npusim.isa.memory import BIAS_TABLE, Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
+from npusim.isa.stream import LEAST_TURNS, Item, Steps, scaled
 
 from ..loops import chunk, chunks, like_cores, unravel
 from .bias import Bias
-from .gemm import Held, Segment
+from .gemm import Axis, Held, Segment
 from .plan import Plan, staging_queue
-from .walk import Walk
+from .walk import Level, Walk
 
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
 
@@ -36,7 +37,7 @@ def cube_code(
     def ranges(index: int) -> list[range]:
         return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
 
-    def stream(index: int) -> list[Instruction]:
+    def looped(index: int) -> list[Item]:
         return _CoreProgram(chip, dtype, plan, bias, blocks).emit(walk, ranges(index))
 
     @cache
@@ -51,7 +52,28 @@ def cube_code(
             kinds.append([seen.setdefault(key, len(seen)) for key in keys])
         return like_cores(product(*kinds))
 
-    return Code(name, "cube", cores, stream, groups, macs, plan.describe(dtype), *plan.counts)
+    tiles, mmads = plan.counts
+    tiling = plan.describe(dtype)
+    return looped_code(
+        name, "cube", cores, looped, groups, macs=macs, tiling=tiling, tiles=tiles, mmads=mmads
+    )
+
+
+def _like_turns(axis: Axis, tiles: range, size: int) -> Iterator[range]:
+    """The turns of `size` tiles, in runs that differ only in their GM addresses."""
+    if not axis.signature and not axis.stretch:
+        whole = len(tiles) // size
+        yield from filter(None, (range(whole), range(whole, ceil_div(len(tiles), size))))
+        return
+
+    def kind(turn: int) -> Hashable:
+        own = tiles[turn * size : (turn + 1) * size]
+        stretches = [tile // axis.stretch for tile in (own[0], own[-1])] if axis.stretch else ()
+        return len(own), *stretches, *(map(axis.signature, own) if axis.signature else ())
+
+    for _, run in groupby(range(ceil_div(len(tiles), size)), kind):
+        first, *others = run
+        yield range(first, first + 1 + len(others))
 
 
 class _Operand:
@@ -88,6 +110,7 @@ class _CoreProgram:
         self, chip: Chip, dtype: str, plan: Plan, bias: Bias | None, blocks: Blocks
     ) -> None:
         self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
+        self.step = plan.step(chip)
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
         self.a, self.b = (
@@ -110,6 +133,8 @@ class _CoreProgram:
             "l0c", m * n * 4, "cube", "vector" if self.staging else "fixpipe", plan.l0c_depth
         )
 
+        self.sums = [Level(number) for number, axis in enumerate(gemm.axes) if axis.varies == "k"]
+        self.started = False  # whether the tile in L0C has had an mmad
         self.bias, self.bias_row = bias, Address("l1")
         self.table: Queue | None = None
         if bias:  # MTE2 runs in order, so the flag of the first operands covers this load too
@@ -117,29 +142,61 @@ class _CoreProgram:
             self.table = core.queue(BIAS_TABLE, n * 4, "mte1", "cube", 1)
             self.table.prime()
 
-    def emit(self, walk: Walk, ranges: Sequence[range]) -> list[Instruction]:
-        for place in walk.places(ranges):
-            m, n = self.gemm.extent(place)
-            if not m or not n:
-                continue
-            if self.bias:
-                row, column = self.gemm.bias_place(place)
-                self.bias_row = (
-                    self.biases + row * self.bias.pitch + column * SIZES[self.bias.dtype]
-                )
-            with self.l0c.write() as acc:
-                started = False
-                for turn in product(*ranges[len(place) :]):
-                    for segment in self.gemm.segments((*place, *turn)):
-                        self._multiply(segment, acc, m, n, started)
-                        started = True
-                if not started:
-                    self._zero(acc, m, n)
-            with self.l0c.read() as acc:
-                self.gemm.store(self.core, self.staging, acc, place, self.plan.split_k > 1)
+    def emit(self, walk: Walk, ranges: Sequence[range]) -> list[Item]:
+        self._nest(walk.levels(ranges), list(ranges), self._tile)
         if self.table:
             self.table.drain()
         return finished(self.core)
+
+    def _nest(
+        self, levels: Sequence[Level], ranges: list[range], body: Callable[[list[range]], None]
+    ) -> None:
+        """Call `body` with the ranges cut down to one turn of each level."""
+        if not levels:
+            body(ranges)
+            return
+        (number, size), axis = levels[0], self.gemm.axes[levels[0].axis]
+        whole = ranges[number]
+        # Each column has its own place in the bias, which is on the chip.
+        steps = None if self.bias and axis.varies == "b" else axis.steps
+
+        def turn(first: int, count: int) -> None:
+            start = (first + count) * size
+            cut = [*ranges[:number], whole[start : start + size], *ranges[number + 1 :]]
+            self._nest(levels[1:], cut, body)
+
+        if steps is None or len(whole) <= size * LEAST_TURNS:
+            for count in range(ceil_div(len(whole), size)):
+                turn(0, count)
+            return
+        for run in _like_turns(axis, whole, size):
+            self._repeat(len(run), scaled(steps, size), partial(turn, run.start))
+
+    def _repeat(self, turns: int, steps: Steps, turn: Callable[[int], None]) -> None:
+        """The first turn is apart: it starts the sum, and loads what the others find in L1."""
+        turn(0)
+        repeat(self.core, turns - 1, steps, lambda count: turn(count + 1))
+
+    def _tile(self, ranges: list[range]) -> None:
+        place = [part.start for part in ranges[: len(ranges) - len(self.sums)]]
+        m, n = self.gemm.extent(place)
+        if not m or not n:
+            return
+        if self.bias:
+            row, column = self.gemm.bias_place(place)
+            self.bias_row = self.biases + row * self.bias.pitch + column * SIZES[self.bias.dtype]
+        acc, self.started = self.l0c.alloc(), False
+
+        def add(ranges: list[range]) -> None:
+            for segment in self.gemm.segments([part.start for part in ranges]):
+                self._multiply(segment, acc, m, n)
+
+        self._nest(self.sums, ranges, add)
+        if not self.started:
+            self._zero(acc, m, n)
+        self.l0c.push()
+        self.gemm.store(self.core, self.staging, self.l0c.pop(), place, self.plan.split_k > 1)
+        self.l0c.free()
 
     def _fetch(self, segment: Segment, start: int) -> None:
         new_a = self.a.fetch(segment.a, segment.length, start)
@@ -151,38 +208,38 @@ class _CoreProgram:
             last.push()
             last.pop()
 
-    def _multiply(self, segment: Segment, acc: Address, m: int, n: int, started: bool) -> None:
-        stage, l0, stream = min(self.a.length, self.b.length), self.l0, self.core.stream
-        for start in range(0, segment.length, stage):
-            self._fetch(segment, start)
-            a, b = self.a.held(start), self.b.held(start)
-            size, accumulate = min(stage, segment.length - start), started or start > 0
-            # What follows stays on the chip, so it repeats to the byte from tile to tile.
-            turn = l0.pushed if l0.pushed < l0.depth else l0.depth + l0.pushed % l0.depth
-            key = (
-                segment.shape,
-                a.address.offset,
-                a[1:],
-                b.address.offset,
-                b[1:],
-                size,
-                acc.offset,
-                m,
-                n,
-                accumulate or -1 - self.bias_row.offset,
-                turn,
-            )
-            if known := self.blocks.get(key):
-                stream += known[0]
-                l0.pushed = l0.freed = l0.pushed + known[1]
-                continue
-            first, pushed = len(stream), l0.pushed
-            for k, loads in self.gemm.steps(
-                segment.shape, a, b, size, self.plan.step(self.core.chip)
-            ):
-                self._step(loads, acc, m, n, k, accumulate)
-                accumulate = True
-            self.blocks[key] = stream[first:], l0.pushed - pushed
+    def _multiply(self, segment: Segment, acc: Address, m: int, n: int) -> None:
+        stage, longer = sorted((self.a.length, self.b.length))
+        turns = 0 if longer % stage else segment.length // longer
+        steps = self.gemm.steps_in_sum(longer) if turns > LEAST_TURNS else None
+
+        def stages(first: int, stop: int) -> None:
+            for start in range(first, stop, stage):
+                self._stage(segment, range(start, min(start + stage, stop)), acc, m, n)
+
+        if steps:
+            self._repeat(turns, steps, lambda turn: stages(turn * longer, (turn + 1) * longer))
+        stages(turns * longer if steps else 0, segment.length)
+
+    def _stage(self, segment: Segment, part: range, acc: Address, m: int, n: int) -> None:
+        """As much of the sum as both operands have in L1."""
+        self._fetch(segment, part.start)
+        l0, stream, size = self.l0, self.core.stream, len(part)
+        a, b = self.a.held(part.start), self.b.held(part.start)
+        accumulate, self.started = self.started, True
+        # What follows stays on the chip, so it repeats to the byte from tile to tile.
+        operands = a.address.offset, a.start, a.size, b.address.offset, b.start, b.size
+        first_added = accumulate or -1 - self.bias_row.offset
+        key = segment.shape, operands, size, acc.offset, m, n, first_added, l0.phase
+        if known := self.blocks.get(key):
+            stream += known[0]
+            l0.pushed = l0.freed = l0.pushed + known[1]
+            return
+        first, pushed = len(stream), l0.pushed
+        for k, loads in self.gemm.steps(segment.shape, a, b, size, self.step):
+            self._step(loads, acc, m, n, k, accumulate)
+            accumulate = True
+        self.blocks[key] = stream[first:], l0.pushed - pushed
 
     def _step(
         self,

@@ -154,7 +154,7 @@ class Activation(View):
     def __init__(self, name: str, spec: TensorSpec) -> None:
         self.image, channel, *strides = logical_strides(spec)
         super().__init__(name, spec, channel)
-        self.depth, self.row, self.col = as_3d(strides, 0)
+        self.depth, self.row, self.col = self.strides = as_3d(strides, 0)
 
     def at(self, image: int, channel: int, z: int, y: int, x: int) -> Address:
         return self.address(

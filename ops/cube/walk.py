@@ -1,18 +1,24 @@
 """The order in which a core takes its tiles, so that L2 still has what the cores come back to."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
-from typing import Any
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.isa.chip import Chip, per_cycle
 from npusim.isa.spec import ceil_div
 
-from ..loops import chunks
 from .gemm import Gemm
 
 _ROOM = 0.6  # of L2, for the operand that passes again and again; the rest is for what streams by
+
+
+class Level(NamedTuple):
+    """A loop along an axis."""
+
+    axis: int
+    tiles: int = 1  # in a turn
 
 
 class Walk:
@@ -49,18 +55,15 @@ class Walk:
     def _along(self, role: str, counts: Any) -> Any:
         return counts[[axis.varies == role for axis in self.gemm.axes]].prod(axis=0)
 
-    def places(self, ranges: Sequence[range]) -> Iterator[list[int]]:
-        """For a single split: the places of the tiles in those ranges, without the summed axes."""
-        varies = [axis.varies for axis in self.gemm.axes]
-        roles = [
-            [axis for axis, own in enumerate(varies) if own == role]
+    def levels(self, ranges: Sequence[range]) -> list[Level]:
+        """For a single split: the loops over the tiles in those ranges, but for the summed axes."""
+        items, outer, inner = (
+            [Level(number) for number, axis in enumerate(self.gemm.axes) if axis.varies == role]
             for role in ("ab", self.outer, self.inner)
-        ]
-        order = [axis for axes in roles for axis in axes]
-        back = [order.index(axis) for axis in range(len(order))]
-        items, outer, inner = (list(product(*(ranges[axis] for axis in axes))) for axes in roles)
-        bands = chunks(len(inner), int(np.max(self.band)) or len(inner) or 1)
-        for item, band, first in product(items, bands, outer):
-            for second in inner[band.start : band.stop]:
-                turn = (*item, *first, *second)
-                yield [turn[position] for position in back]
+        )
+        band, sizes = int(np.max(self.band)), [len(ranges[level.axis]) for level in inner]
+        if not 0 < band < prod(sizes):
+            return [*items, *outer, *inner]
+        cut = next(at for at in range(len(inner)) if prod(sizes[at + 1 :]) <= band)
+        bands = Level(inner[cut].axis, band // prod(sizes[cut + 1 :]))
+        return [*items, *inner[:cut], bands, *outer, *inner[cut:]]

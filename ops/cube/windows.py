@@ -1,8 +1,8 @@
 """Sliding windows along one axis, and the part of an image that a tile of them needs in L1."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache, lru_cache
-from math import gcd
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from math import gcd, prod
 from typing import NamedTuple
 
 from npusim.base import limits
@@ -14,7 +14,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 
 from ..loops import balanced, chunk, chunks, unravel
-from .gemm import side_limits
+from .gemm import Axis, side_limits
 from .views import Activation
 
 
@@ -200,24 +200,38 @@ def tap_parts(height: int, width: int) -> Iterator[tuple[int, int]]:
             return
 
 
-def pixel_signature(
-    slides: Sequence[Sequence[Slide]], tile: Sequence[int], taps: Sequence[int]
-) -> Callable[[int], Hashable]:
-    """Tells apart the tiles of a (depth, height, width) grid that meet the borders differently."""
+def pixel_axis(
+    varies: str,
+    slides: Sequence[Sequence[Slide]],
+    tile: Sequence[int],
+    taps: Sequence[int],
+    source: Activation,
+    result: Activation,
+) -> Axis:
+    """The tiles of a (depth, height, width) grid. Those that meet the borders alike cost alike."""
     counts = [ceil_div(len(axis[0].outputs), size) for axis, size in zip(slides, tile, strict=True)]
     kinds: dict[Hashable, int] = {}
+    known: dict[tuple[int, int], int] = {}
 
-    @cache
     def kind(axis: int, index: int) -> int:
-        sides: list[Hashable] = []
-        for slide in slides[axis]:
-            windows = chunk(len(slide.outputs), tile[axis], index)
-            spans = [
-                span(slide, windows, part)
-                for part in chunks(len(slide.taps), taps[axis])
-                if windows
-            ]
-            sides.append((len(windows), *(found and found.side for found in spans)))
-        return kinds.setdefault((axis, *sides), index)
+        if (axis, index) not in known:
+            sides = (_sides(slide, tile[axis], index, taps[axis]) for slide in slides[axis])
+            known[axis, index] = kinds.setdefault((axis, *sides), index)
+        return known[axis, index]
 
-    return lambda index: tuple(kind(axis, i) for axis, i in enumerate(unravel(index, counts)))
+    def signature(index: int) -> Hashable:
+        return tuple(map(kind, range(3), unravel(index, counts)))
+
+    inner = 2 if counts[2] > 1 else 1 if counts[1] > 1 else 0
+    slide, size = slides[inner][0], tile[inner]
+    steps = {
+        source.name: size * slide.stride // slide.spread * source.strides[inner],
+        result.name: size * slide.outputs.step * result.strides[inner],
+    }
+    return Axis(prod(counts), varies, signature, steps=steps, stretch=counts[inner])
+
+
+def _sides(slide: Slide, size: int, index: int, taps: int) -> Hashable:
+    windows = chunk(len(slide.outputs), size, index)
+    spans = [span(slide, windows, part) for part in chunks(len(slide.taps), taps) if windows]
+    return len(windows), *(found and found.side for found in spans)

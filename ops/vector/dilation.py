@@ -36,7 +36,7 @@ class _Dilation(TiledKernel):
         before: Sequence[int],
     ) -> None:
         self.chip, self.src, self.dst = chip, Planes("src", src), Planes("dst", dst)
-        self.spacing, self.before, self.period = spacing, before, self.dst.c1
+        self.spacing, self.before, self.tensors = spacing, before, (self.src, self.dst)
         depth, height, width = self.dst.sizes
         self.cores = worthwhile_cores(chip, transfer_cycles(chip, src.nbytes, dst.nbytes))
         wish = [balanced(height, height * depth * self.dst.count // self.cores), width]

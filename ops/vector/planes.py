@@ -38,6 +38,12 @@ class Planes:
         self.c1 = ceil_div(self.channels, spec.c0)
         self.count = images * self.c1
         self.turned = not spec.is_fractal and spec.format not in CHANNELS_LAST
+        alike = spec.is_fractal or self.turned and not self.channels % self.c0
+        self.period = 1 if alike else self.c1  # planes that lie a fixed distance from the next ones
+
+    def distance(self, planes: int) -> int:
+        """The bytes from a plane to one that is a multiple of the period further on."""
+        return self.image * planes // self.c1
 
     def lanes(self, plane: int) -> int:
         """The channels that are moved with each pixel."""

@@ -91,7 +91,11 @@ class PoolKernel(TiledKernel):
             self.name, chip, [rows, width, down.kernel, across.kernel], self._footprint
         )
         self.grid = [image.count, ceil_div(height, self.tile[0]), ceil_div(width, self.tile[1])]
-        self.steps, self.period = down.kernel * across.kernel, image.c1
+        self.steps = down.kernel * across.kernel
+
+    def period_bytes(self) -> dict[str, int]:
+        mask = prod(axis.out * axis.kernel for axis in self.axes) * BLOCK
+        return super().period_bytes() | {"mask": self.period * mask}
 
     def _footprint(self, tile: Sequence[int], depth: int) -> int:
         """The bytes of UB that a tile takes. `__init__` calls it, so set what it needs first."""
@@ -141,6 +145,7 @@ class _MaxPool(PoolKernel):
         self, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]
     ) -> None:
         self.x, self.y = Planes("x", x), Planes("y", y)
+        self.tensors = self.x, self.y
         super().__init__(chip, self.x, axes, [axis.out for axis in axes])
 
     def _reach(self, tile: Sequence[int]) -> list[int]:

@@ -45,6 +45,7 @@ class _MaxPoolGrad(PoolKernel):
             Planes("dy", dy),
             Planes("y", dy),
         )
+        self.tensors = self.dx, self.x, self.dy, self.y
         self.adds = any(axis.kernel > axis.stride for axis in axes)
         self.widening = 4 // dx.itemsize  # sums are kept in float32
         super().__init__(chip, self.dx, axes, [axis.size for axis in axes])

@@ -11,13 +11,14 @@ from math import prod
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
-from npusim.isa.code import Code
-from npusim.isa.core import Core, Queue, finished
+from npusim.isa.code import Code, looped_code
+from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
 from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
+from npusim.isa.stream import Item
 
 from ..loops import (
     ONCE,
@@ -62,24 +63,39 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     sizes = [max(p.nest.layouts(p.tile)[side].nbytes for w in work for p in w) for side in (0, 1)]
 
     @cache
-    def moves(nest: Nest, counts: Sizes, tile: Sizes) -> list[tuple[int, int, _Move]]:
-        move = cache(lambda part: _Move(nest, part, tile, dtype, float(value)))
-        return [(to, at, move(part)) for to, at, part in nest.parts(counts, tile)]
+    def move(nest: Nest, part: Sizes, tile: Sizes) -> _Move:
+        return _Move(nest, part, tile, dtype, float(value))
 
-    def stream(index: int) -> list[Instruction]:
+    def looped(index: int) -> list[Item]:
         core = Core(chip)
         loads = core.queue("ub", sizes[0], "mte2", "vector", depth)
         stores = core.queue("ub", sizes[1], "vector", "mte3", depth)
-        for nest, dst, src, counts, tile in work[index]:
-            for to, at, move in moves(nest, counts, tile):
-                move.emit(core, loads, stores, dst + to, src + at)
+
+        def emit(piece: _Piece, axis: int) -> None:
+            """The axes above `axis` are cut down to one tile already."""
+            nest, counts, tile = piece.nest, piece.counts, piece.tile
+            if axis < 0:
+                move(nest, counts, tile).emit(core, loads, stores, piece.dst, piece.src)
+                return
+            turns, rest = divmod(counts[axis], tile[axis])
+            to, at = tile[axis] * nest.dst[axis], tile[axis] * nest.src[axis]
+
+            def turn(number: int, size: int = tile[axis]) -> None:
+                part = (*counts[:axis], size, *counts[axis + 1 :])
+                emit(_Piece(nest, piece.dst + number * to, piece.src + number * at, part, tile), axis - 1)
+
+            repeat(core, turns, {"dst": to, "src": at}, turn)
+            if rest:
+                turn(turns, rest)
+
+        for piece in work[index]:
+            emit(piece, len(piece.counts) - 1)
         return finished(core)
 
     groups = like_cores(tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in work)
     steps = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
-    return Code(
-        name, "vector", len(work), stream, lambda: groups, 0, {"tile_bytes": max(sizes)}, steps
-    )
+    tiling = {"tile_bytes": max(sizes)}
+    return looped_code(name, "vector", len(work), looped, lambda: groups, tiling=tiling, tiles=steps)
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:

@@ -1,19 +1,22 @@
 """The frame of a vector kernel: a grid of independent tiles, dealt out to the cores in order."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from itertools import cycle, islice, product
+from itertools import product
 from math import prod, sqrt
 from typing import Any
 
 from npusim.isa.chip import Chip, launch_cycles
-from npusim.isa.code import Code
-from npusim.isa.core import Core, finished
-from npusim.isa.instructions import Instruction
+from npusim.isa.code import Code, looped_code
+from npusim.isa.core import Core, finished, repeat
 from npusim.isa.limits import all_within_limits
-from npusim.isa.spec import ceil_div
+from npusim.isa.spec import ceil_div, round_up
+from npusim.isa.stream import Item
 
-from ..loops import DoesNotFit, balanced, chunk, like_cores, unravel
+from ..loops import DoesNotFit, balanced, chunk, chunks, like_cores, unravel
+from .planes import Planes
+
+_WHOLE_TURNS = 50  # rounding up to a whole one then lengthens a share by 2% at most
 
 
 def worthwhile_cores(chip: Chip, cycles: float) -> int:
@@ -52,7 +55,7 @@ class TiledKernel:
     grid: Sequence[int]  # tiles along each axis
     cores: int
     steps: int = 1  # loads in a tile
-    period: int = 0  # if set, signatures repeat after so many places on the first axis
+    tensors: Sequence[Planes]  # the first axis counts their planes
 
     def start(self, core: Core) -> Callable[..., None]:
         """Allocate a core's buffers. Returns what emits the tile at a place in the grid."""
@@ -62,30 +65,45 @@ class TiledKernel:
         """Equal for tiles whose instructions differ only in their GM offsets."""
         raise NotImplementedError
 
+    @property
+    def period(self) -> int:
+        """The planes after which the tiles repeat, further on in GM."""
+        return max(tensor.period for tensor in self.tensors)
+
+    def period_bytes(self) -> dict[str, int]:
+        return {tensor.name: tensor.distance(self.period) for tensor in self.tensors}
+
     def code(self, **tiling: Any) -> Code:
-        total = prod(self.grid)
+        total, turn = prod(self.grid), self.period * prod(self.grid[1:])
         each = ceil_div(total, self.cores)
+        if each >= _WHOLE_TURNS * turn:  # so that all cores start alike
+            each = round_up(each, turn)
         cores = ceil_div(total, each)
 
-        def places(index: int) -> Iterator[list[int]]:
-            return (unravel(tile, self.grid) for tile in chunk(total, each, index))
-
-        def stream(index: int) -> list[Instruction]:
-            core = Core(self.chip)
+        def looped(index: int) -> list[Item]:
+            core, tiles = Core(self.chip), chunk(total, each, index)
             emit = self.start(core)
-            for place in places(index):
-                emit(*place)
-            return all_within_limits(finished(core))
+
+            def emit_turn(number: int) -> None:
+                start = len(core.stream)
+                for tile in tiles[number * turn : (number + 1) * turn]:
+                    emit(*unravel(tile, self.grid))
+                core.stream[start:] = all_within_limits(core.stream[start:])
+
+            repeat(core, len(tiles) // turn, self.period_bytes(), emit_turn)
+            emit_turn(len(tiles) // turn)
+            return finished(core)
 
         @cache
         def groups() -> list[list[int]]:
             kinds: dict[Hashable, int] = {}
-            repeating = product(range(self.period or self.grid[0]), *map(range, self.grid[1:]))
-            tiles = cycle(
-                kinds.setdefault(self.signature(*place), len(kinds)) for place in repeating
-            )
+            places = product(range(self.period), *map(range, self.grid[1:]))
+            tiles = [kinds.setdefault(self.signature(*place), len(kinds)) for place in places] * 2
+            shares = chunks(total, each)
             return like_cores(
-                tuple(islice(tiles, len(chunk(total, each, i)))) for i in range(cores)
+                (len(own), *tiles[own.start % turn :][: min(len(own), turn)]) for own in shares
             )
 
-        return Code(self.name, "vector", cores, stream, groups, 0, tiling, each * self.steps)
+        return looped_code(
+            self.name, "vector", cores, looped, groups, tiling=tiling, tiles=each * self.steps
+        )

@@ -1,0 +1,152 @@
+"""One measurement in this process, as JSON: python -m benchmarks.speed_jobs JOB [ARGUMENT ...]"""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import npusim
+
+Figures = dict[str, float]
+TOKENS = {"gpt2": 1024, "llama": 4096}
+
+
+def timed(work: Callable[[], object]) -> Figures:
+    start = time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - start}
+
+
+def convolutions(batch: int) -> list[Any]:
+    layers = npusim.load_network("resnet50", batch=batch).layers
+    return [layer for layer in layers if isinstance(layer.op, npusim.ops.ConvolutionBackward)]
+
+
+def random_arrays(layer: Any, dtype: str) -> list[np.ndarray]:
+    pattern = np.random.default_rng(0).standard_normal(100_003).astype(dtype)
+    return [np.resize(pattern, spec.shape) for spec in layer.specs]
+
+
+def convolutions_timing(batch: int) -> Figures:
+    network, start = npusim.Network(convolutions(batch)), time.perf_counter()
+    macs = sum(kernel.macs for kernel in npusim.run(network).kernels)
+    return {"seconds": time.perf_counter() - start, "macs": macs}
+
+
+def convolutions_numbers(batch: int) -> Figures:
+    seconds = largest = 0.0
+    for layer in convolutions(batch):
+        arrays, start = random_arrays(layer, "float16"), time.perf_counter()
+        outputs = npusim.run(layer.op, *arrays).outputs[:2]
+        seconds += time.perf_counter() - start
+        largest = max(largest, sum(array.nbytes for array in (*arrays, *outputs)))
+    return {"seconds": seconds, "tensor_bytes": largest}
+
+
+def convolutions_pytorch(batch: int) -> Figures:
+    import torch
+
+    seconds = 0.0
+    for layer in convolutions(batch):
+        tensors = [torch.from_numpy(array) for array in random_arrays(layer, "float32")]
+        window, start = ([layer.op.stride] * 2, [layer.op.padding] * 2, [1, 1]), time.perf_counter()
+        torch.ops.aten.convolution_backward(
+            *tensors, None, *window, False, [0, 0], 1, [True, True, False]
+        )
+        seconds += time.perf_counter() - start
+    return {"seconds": seconds}
+
+
+def model_and_inputs(name: str, batch: int) -> tuple[Any, dict[str, Any]]:
+    import torch
+    import transformers as tf
+
+    torch.manual_seed(0)
+    if name in TOKENS:
+        words = torch.randint(30_000, (batch, TOKENS[name]))
+        inputs = {"input_ids": words, "labels": words}
+        if name == "llama":
+            return tf.LlamaForCausalLM(tf.LlamaConfig()), inputs
+        return tf.GPT2LMHeadModel(tf.GPT2Config()), inputs
+    small = {"depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512], "layer_type": "basic"}
+    config = tf.ResNetConfig(num_labels=1000, **(small if name == "resnet18" else {}))
+    images, labels = torch.randn(batch, 3, 224, 224), torch.randint(1000, (batch,))
+    return tf.ResNetForImageClassification(config), {"pixel_values": images, "labels": labels}
+
+
+def optimizer_of(name: str, model: Any) -> Any:
+    import torch
+
+    if name == "gpt2":
+        return torch.optim.AdamW(model.parameters())
+    return None if name == "llama" else torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+
+def captured(name: str, model: Any, inputs: dict[str, Any]) -> npusim.Network:
+    autocast = "bfloat16" if name in TOKENS else "float16"
+    optimizer = optimizer_of(name, model)
+    return npusim.pytorch.capture(model, inputs, optimizer=optimizer, autocast=autocast)
+
+
+def step_timing(name: str, batch: int) -> Figures:
+    """The HBM is made large enough for any batch."""
+    import torch
+
+    with torch.device("meta"):
+        model, inputs = model_and_inputs(name, batch)
+    start = time.perf_counter()
+    network = captured(name, model, inputs)
+    capture = time.perf_counter() - start
+    chip = npusim.load_chip("ascend910b2").replace({"hbm.size": "1024GiB"})
+    return timed(lambda: npusim.run(network, chip=chip)) | {"capture": capture}
+
+
+def step_numbers(name: str, batch: int) -> Figures:
+    model, inputs = model_and_inputs(name, batch)
+    network = captured(name, model, inputs)
+    return timed(lambda: npusim.run(network, model.state_dict() | inputs))
+
+
+def step_pytorch(name: str, batch: int) -> Figures:
+    model, inputs = model_and_inputs(name, batch)
+    optimizer = optimizer_of(name, model)
+
+    def step() -> None:
+        model(**inputs).loss.backward()
+        optimizer.step()
+
+    return timed(step)
+
+
+def full_hd(numbers: int) -> Figures:
+    shapes = [(1, 8, 1080, 1920), (1, 32, 1080, 1920), (8, 32, 3, 3)]
+    make = np.ones if numbers else npusim.TensorSpec
+    inputs = [make(shape, "float16") for shape in shapes]
+    outputs = npusim.run(npusim.ops.ConvolutionBackward(padding=1), *inputs).outputs or ()
+    return {"tensor_bytes": sum(tensor.nbytes for tensor in (*inputs, *outputs))}
+
+
+JOBS = (
+    convolutions_timing,
+    convolutions_numbers,
+    convolutions_pytorch,
+    step_timing,
+    step_numbers,
+    step_pytorch,
+    full_hd,
+)
+
+
+def main(job: str, *arguments: str) -> None:
+    measure = {job.__name__: job for job in JOBS}[job]
+    figures = measure(*(int(word) if word.isdigit() else word for word in arguments))
+    unit = 1 if sys.platform == "darwin" else 1024
+    print(json.dumps(figures | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,219 @@
+"""One kernel in time, on SimPy, with one core for each group of like cores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, cached_property
+from math import ceil
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import simpy
+
+from npusim.isa.chip import Chip, launch_cycles, per_cycle
+from npusim.isa.code import Code
+from npusim.isa.instructions import PIPES, Cost
+from npusim.isa.stream import Item
+from npusim.traces.kernel import CoreEvents, Events, KernelResult
+
+from .bandwidth import SharedMemory
+from .energy import Activity, energy_of
+from .findings import CheckError
+from .l2 import Misses, Traffic, hbm_efficiency
+from .pipes import CoreRun, CrossFlags, Meeting, Shared
+from .prices import Prices
+from .reuse import lost_shares
+from .skipping import Pace
+from .work import CoreWork
+
+Tensors = tuple[tuple[tuple[str, ...], int], ...]  # each one's names in the code, and its size
+
+
+class KernelWork:
+    """What a kernel's cores do, whatever L2 holds when it starts."""
+
+    def __init__(self, chip: Chip, code: Code, tensors: Tensors) -> None:
+        self.chip, self.code, self.groups = chip, code, code.groups()
+        self.prices = Prices(chip)
+        self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
+        self.moved: Counter[tuple[str, str]] = Counter()  # bytes by path and tensor
+        self.works: list[CoreWork] = []
+        firsts: dict[str, Sequence[Item]] = {}
+        for group in self.groups:
+            items = code.items(group[0])
+            firsts.setdefault(code.unit_of(group[0]), items)
+            self.works.append(CoreWork(items, self.prices))
+            self.moved.update({key: n * len(group) for key, n in self.works[-1].moved.items()})
+        by_name = {name: self._traffic([name], size) for names, size in tensors for name in names}
+        self.traffic = [self._traffic(names, size) for names, size in tensors]
+        footprint = sum(use.touched for use in self.traffic)
+        if footprint > chip.l2.size:
+            lost = self._lost(by_name, firsts.values())
+            between = 1 - chip.l2.size / footprint if code.meetings else 0
+            for at, (names, size) in enumerate(tensors):
+                again = max(sum(by_name[name].touched for name in names) - size, 0) * between
+                total = round(sum(lost.get(name, 0) for name in names) + again)
+                self.traffic[at] = self.traffic[at]._replace(lost=total)
+
+    @cached_property
+    def activity(self) -> Activity:
+        """What the instructions of all the cores do."""
+        counts: dict[int, int] = defaultdict(int)
+        for group, work in zip(self.groups, self.works, strict=True):
+            for place, count in work.counts.items():
+                counts[place] += count * len(group)
+        done: dict[tuple[str, str], int] = defaultdict(int)
+        for place, count in sorted(counts.items()):
+            instruction, cost = self.prices.samples[place], self.prices.list[place].cost
+            if cost.issues:
+                for memory, nbytes in instruction.traffic():
+                    done["bytes", memory] += nbytes * count
+                dtype, operations = instruction.operations()
+                done[instruction.pipe, dtype] += (cost.macs or operations) * count
+        return {key: count for key, count in done.items() if count}
+
+    def _traffic(self, names: Sequence[str], size: int) -> Traffic:
+        moved = [0, 0]
+        for (path, tensor), nbytes in self.moved.items():
+            moved[_is_write(path)] += nbytes * (tensor in names)
+        return Traffic(size, *moved)
+
+    def _lost(
+        self, uses: Mapping[str, Traffic], streams: Iterable[Sequence[Item]]
+    ) -> dict[str, float]:
+        spare = {name: use.read + use.written - use.touched for name, use in uses.items()}
+        if not self.chip.l2.size:
+            return {name: max(use.read, use.written) - use.touched for name, use in uses.items()}
+        lost: dict[str, float] = {}
+        touched = {name: use.touched for name, use in uses.items()}
+        for items in streams if any(spare.values()) else ():
+            for name, share in lost_shares(items, self.prices, touched, self.chip.l2.size).items():
+                lost[name] = min(lost.get(name, 0) + share * touched[name], spare[name])
+        return lost
+
+
+def _is_write(path: str) -> bool:
+    return path.endswith(">gm")
+
+
+class KernelRun:
+    def __init__(self, work: KernelWork, misses: Misses, exact: bool, record: bool = False) -> None:
+        code, chip = self.code, self.chip = work.code, work.chip
+        self.work, self.misses, self.groups = work, misses, work.groups
+        self.launch = round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors)))
+        self.hbm_read, self.hbm_written = sum(misses.fetched), misses.written_back
+        efficiency = hbm_efficiency(chip, self.hbm_read, self.hbm_written)
+        self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
+        self.memory = SharedMemory(simpy.Environment(), record)
+        shared = Shared(
+            self.memory,
+            cache(self._demand),
+            Meeting(len(work.works)),
+            CrossFlags(code, self.memory.env),
+            None if exact else Pace(len(work.works)),
+        )
+        self.runs = [
+            CoreRun(own, group, shared, record)
+            for group, own in zip(self.groups, work.works, strict=True)
+        ]
+        self.memory.env.run()
+        if any(run.end is None for run in self.runs):
+            raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
+
+    def _demand(self, cost: Cost) -> tuple[int, float, float]:
+        """Each transfer has its tensor's mean share of misses."""
+        chip, traffic, write = self.chip, self.work.traffic, _is_write(cost.path)
+        number, written = self.work.number[cost.tensor], sum(use.written for use in traffic)
+        by_writes = min(self.hbm_written, written)  # the rest of the dirty lines make way for reads
+        if write:
+            fetched, to_hbm = 0.0, by_writes / written
+        else:
+            fetched = self.misses.fetched[number] / traffic[number].read
+            to_hbm = fetched * (1 + (self.hbm_written - by_writes) / max(self.hbm_read, 1))
+        cycles = cost.cycles + fetched * chip.hbm.latency_ns * chip.clock_mhz / 1000
+        if cost.path.startswith("gm>l"):
+            cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
+        alone = ceil(cycles - 1e-6) or 1
+        l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
+        return (
+            alone,
+            cost.nbytes * to_hbm / self.hbm_rate / alone,
+            cost.wire_bytes / l2_rate / alone,
+        )
+
+    def summary(self) -> KernelResult:
+        code, runs = self.code, self.runs
+        busy, waiting = self._pipes()
+        paths: Counter[str] = Counter()
+        for (path, _), nbytes in self.work.moved.items():
+            paths[path] += nbytes
+        cycles = self.launch + max(run.end or 0 for run in runs)
+        issued = sum(run.work.macs * run.cores for run in runs)
+        useful = sum(run.work.useful_macs * run.cores for run in runs)
+        read = sum(traffic.read for traffic in self.work.traffic)
+        activity, hbm_bytes = self.work.activity, round(self.hbm_read + self.hbm_written)
+        return KernelResult(
+            name=code.name,
+            layer="",
+            unit=code.unit,
+            cores=code.cores,
+            cycles=cycles,
+            time_us=cycles / self.chip.clock_mhz,
+            macs=useful if code.macs is None else code.macs,
+            busy=busy,
+            waiting=waiting,
+            bytes=dict(sorted(paths.items())),
+            hbm_bytes=hbm_bytes,
+            l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
+            tiling=dict(code.tiling),
+            launch_cycles=self.launch,
+            energy=energy_of(self.chip, activity, hbm_bytes, cycles / self.chip.clock_mhz),
+            _activity=activity,
+            _setup_cycles=max(run.work.setup for run in runs),
+            _issued_macs=issued,
+            _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
+            _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
+        )
+
+    def _pipes(self) -> tuple[dict[str, float], dict[str, dict[str, float]]]:
+        """Means over the cores. In a mix kernel, over the kind on which the pipe is busier."""
+        kinds: dict[str, list[CoreRun]] = defaultdict(list)
+        for run in self.runs:
+            kinds[self.code.unit_of(run.core)].append(run)
+        means = [(_mean(runs, [run.busy for run in runs]), runs) for runs in kinds.values()]
+        busy, waiting = {}, {}
+        for pipe in PIPES:
+            busy[pipe], runs = max(((own[pipe], runs) for own, runs in means), key=itemgetter(0))
+            causes = _mean(runs, [run.waiting[pipe] for run in runs])
+            waiting[pipe] = {cause: cycles for cause, cycles in sorted(causes.items()) if cycles}
+        return busy, {pipe: causes for pipe, causes in waiting.items() if causes}
+
+    def events(self, cycles: int) -> Events:
+        """Of a run that was recorded, stretched to the `cycles` that one with skips found."""
+        stretch = (cycles - self.launch) / (max(run.end or 0 for run in self.runs) or 1)
+
+        def cycle(at: Any) -> Any:
+            return self.launch + np.rint(at * stretch).astype(np.int64)
+
+        cores = []
+        for group, run in zip(self.groups, self.runs, strict=True):
+            stream = self.code.stream(group[0])
+            logs = dict(zip(PIPES, map(iter, run.times), strict=True))
+            times = [next(logs[instruction.pipe]) for instruction in stream]
+            start, end = cycle(np.array(times).reshape(-1, 2).T)
+            spans = cycle(np.array([(at, at + n) for at, n in run.issuing if n]).reshape(-1, 2))
+            issuing = list(map(tuple, spans.tolist()))
+            unit = self.code.unit_of(group[0])
+            cores.append(CoreEvents(tuple(group), unit, stream, start, end, issuing))
+        changes, shares = np.array(self.memory.hbm_load).reshape(-1, 2).T
+        load = zip(cycle(changes).tolist(), (shares * self.hbm_rate).tolist(), strict=True)
+        return Events(cores, list(load))
+
+
+def _mean(runs: Sequence[CoreRun], cycles: Sequence[Mapping[str, int]]) -> dict[str, float]:
+    totals: dict[str, int] = defaultdict(int)
+    for run, own in zip(runs, cycles, strict=True):
+        for key, count in own.items():
+            totals[key] += count * run.cores
+    cores = sum(run.cores for run in runs)
+    return {key: count / cores for key, count in totals.items()}

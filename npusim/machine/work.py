@@ -1,0 +1,161 @@
+"""A core's stream reduced to what timing needs: each pipe's steps, in loops, and the totals."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from npusim.isa.instructions import PIPES, Barrier, CrossFlag, SyncAll
+from npusim.isa.stream import Item, Repeat, unrolled, written
+
+from .prices import GATE, RUN, Prices, Step
+
+Steps = list[tuple[Step, int]]  # each with the cycle of its stretch at which it is issued
+_NOTHING = (0, 0)  # a span of no bytes
+
+
+class Stretch(NamedTuple):
+    """Instructions with no loop among them."""
+
+    steps: Sequence[Steps]  # by pipe
+    issue: int  # the scalar unit's cycles
+    size: int  # in instructions
+
+
+@dataclass(slots=True, eq=False)
+class Loop:
+    """`issue` and `size` are those of all the turns."""
+
+    body: Sequence["Piece"]
+    turns: int
+    issue: int
+    size: int
+    pipes: set[int]
+
+
+Piece = Stretch | Loop
+
+
+class Phase(NamedTuple):
+    """From barrier to barrier."""
+
+    whole: Loop  # of one turn
+    meeting: int | None  # the cycles of the barrier that starts it, if all the cores meet there
+
+
+def _loop(body: Sequence[Piece], turns: int) -> Loop:
+    pipes: set[int] = set()
+    for piece in body:
+        if isinstance(piece, Loop):
+            pipes |= piece.pipes
+        else:
+            pipes.update(pipe for pipe, steps in enumerate(piece.steps) if steps)
+    issue, size = sum(piece.issue for piece in body), sum(piece.size for piece in body)
+    return Loop(body, turns, issue * turns, size * turns, pipes)
+
+
+class CoreWork:
+    def __init__(self, items: Sequence[Item], prices: Prices) -> None:
+        self.prices = prices
+        self.counts: dict[int, int] = defaultdict(int)  # of each price
+        self._written = _NOTHING  # by the last vector instruction
+        self.phases = [self._phase(*parts) for parts in _between_barriers(items)]
+        self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
+        self.setup = self.busy["scalar"] = prices.setup_cycles(self.counts)
+        self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
+        self.macs = self.useful_macs = 0
+        for place, count in self.counts.items():
+            pipe, (kind, cycles), issue, _, cost = prices.list[place]
+            if not cost.issues:
+                continue
+            self.busy["scalar"] += issue * count
+            self.busy[PIPES[pipe]] += cycles * count if kind == RUN and pipe else 0
+            self.macs += cost.macs * count
+            self.useful_macs += cost.useful_macs * count
+            if cost.path:
+                self.moved[cost.path, cost.tensor] += cost.nbytes * count
+
+    def _phase(self, barrier: Barrier | None, items: Sequence[Item]) -> Phase:
+        if barrier is None:
+            return Phase(_loop(self._pieces(items, 1), 1), None)
+        price, _ = self.prices.of(barrier)
+        self.counts[price.place] += 1
+        issuing = Stretch([[] for _ in PIPES], price.issue, 1)
+        whole = _loop([issuing, *self._pieces(items, 1)], 1)
+        return Phase(whole, price.step[1] if isinstance(barrier, SyncAll) else None)
+
+    def _pieces(self, items: Sequence[Any], times: int) -> list[Piece]:
+        pieces: list[Piece] = []
+        start = 0
+        for place in [at for at, item in enumerate(items) if type(item) is Repeat]:
+            if place > start:
+                pieces.append(self._stretch(items[start:place], times))
+            pieces += self._turns(items[place], times)
+            start = place + 1
+        if start < len(items):
+            pieces.append(self._stretch(items[start:], times))
+        return pieces
+
+    def _turns(self, loop: Repeat, times: int) -> list[Piece]:
+        """The first turn is apart if its first vector instruction waits unlike the others'."""
+        first, last = (self._spans(loop.body, order) for order in (1, -1))
+        if first and _needs(first.read, self._written) != _needs(first.read, last.written):
+            apart = self._pieces(loop.body, times)
+            turns = loop.turns - 1
+            return [*apart, _loop(self._pieces(loop.body, times * turns), turns)]
+        return [_loop(self._pieces(loop.body, times * loop.turns), loop.turns)]
+
+    def _spans(self, items: Sequence[Any], order: int) -> Any:
+        """Those of the first vector instruction, or with an `order` of -1 the last."""
+        for item in items[::order]:
+            if type(item) is Repeat:
+                spans = self._spans(item.body, order)
+            else:
+                spans = (self.prices.known.get(item) or self.prices.of(item))[1]
+            if spans:
+                return spans
+        return None
+
+    def _stretch(self, stream: Sequence[Any], times: int) -> Stretch:
+        known, price_of, waiting = self.prices.known.get, self.prices.of, self.prices.waiting
+        steps: list[Steps] = [[] for _ in PIPES]
+        counts, issued, passed = self.counts, 0, [0] * len(PIPES)
+        gates, (low, high) = steps[0], self._written
+        for instruction in stream:
+            price, spans = known(instruction) or price_of(instruction)
+            if spans:
+                for first, stop in spans[1]:
+                    if first < high and low < stop:
+                        price = waiting(price)
+                        break
+                low, high = spans[0]
+            pipe, step, issue, place, _ = price
+            if gates and pipe and passed[pipe] < len(gates):
+                passed[pipe] = len(gates)
+                steps[pipe].append(((GATE, len(gates) - 1), 0))
+            issued += issue
+            steps[pipe].append((step, issued))
+            counts[place] += times
+        self._written = low, high
+        return Stretch(steps, issued, len(stream))
+
+
+def _needs(read: Sequence[tuple[int, int]], written: tuple[int, int]) -> bool:
+    return any(first < written[1] and written[0] < stop for first, stop in read)
+
+
+def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item]]]:
+    """Loops are written out where other cores or a barrier have a say in them."""
+    kinds = set(map(type, items))
+    if Repeat in kinds:
+        looped = {type(x) for item in items if type(item) is Repeat for x in written(item.body)}
+        if any(issubclass(kind, Barrier | CrossFlag) for kind in looped):
+            items, kinds = unrolled(items), kinds | looped
+    crosses = any(issubclass(kind, CrossFlag) for kind in kinds)
+    has_barriers = any(issubclass(kind, Barrier) for kind in kinds)
+    cuts = [at for at, x in enumerate(items) if isinstance(x, Barrier)] if has_barriers else []
+    for start, stop in zip([-1, *cuts], [*cuts, len(items)], strict=True):
+        part = items[start + 1 : stop]
+        if crosses and Repeat in kinds and any(isinstance(x, CrossFlag) for x in part):
+            part = unrolled(part)
+        yield items[start] if start >= 0 else None, part
