@@ -97,6 +97,9 @@ def _axes(x: Any) -> list[tuple[str, int, dict[str, int]]]:
 
 def _cut(x: Any, size: str, most: int, moves: dict[str, int]) -> Iterator[Any]:
     total = getattr(x, size)
+    if total <= most:
+        yield x
+        return
     for start in range(0, total, most):
         moved = {name: getattr(x, name) + start * nbytes for name, nbytes in moves.items()}
-        yield x if total <= most else replace(x, **{size: min(most, total - start)}, **moved)
+        yield replace(x, **{size: min(most, total - start)}, **moved)

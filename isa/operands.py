@@ -1,8 +1,10 @@
 """An instruction's operands, and the values that each takes from Python or from assembly text."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import Field, fields
 from functools import cache
 from numbers import Real
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from npusim.base.errors import ArgumentError, shown, whole
 
 from . import dtypes
-from .instructions import MNEMONICS
+from .instructions import MNEMONICS, Instruction
 from .memory import Address
 
 
@@ -36,3 +38,14 @@ def convert(operand: Field[Any], value: Any) -> Any:
         return value.lower()
     wanted = {Address: "an address", bool: "true or false", float: "a number", str: "a name"}
     raise ArgumentError(f"{name} is {shown(value)}, but must be {wanted[kind]}")  # type: ignore[index]
+
+
+@cache
+def values_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
+    """Gets what is equal for instructions that do the same."""
+    names = (
+        f"{field.name}.{part}" if part else field.name
+        for field in operands(mnemonic).values()
+        for part in (("space", "offset") if field.type is Address else ("",))
+    )
+    return attrgetter("mnemonic", *names)

@@ -1,8 +1,8 @@
 """Skipping ahead in loops that have become steady.
 
 The simulation's clock never jumps. A core leaves turns out, and counts the cycles that they would
-have taken as `skipped`. Cores share the memory's bandwidth, so none skips past the time for which
-all the others are steady too.
+have taken as `skipped`. Cores share the memory's bandwidth, so they skip only when all are
+steady, and all by the same cycles, to the nearest turn.
 """
 
 from collections import Counter, defaultdict
@@ -15,28 +15,29 @@ from .work import Loop, Piece, Steps
 LEAST_SIZE = 1000  # the instructions in a loop that may be cut short
 _LEAST_WINDOW = 100  # the instructions over which a period is measured, twice
 _TOLERANCE = 0.004  # between the two measurements
-_TAIL = 1  # turns that are always played at the end
 
 
 class Pace:
-    """Until when the cores of a kernel are all steady."""
+    """The cycles that the cores of a kernel have agreed to skip."""
 
     def __init__(self, cores: int) -> None:
-        self.until = 0.0
+        self.skipped = 0.0
         self.changes = 0  # a period that was measured before one does not hold after it
         self._running = cores
-        self._steady: dict[object, float] = {}
+        self._offers: dict[object, dict[Loop, float]] = defaultdict(dict)  # by core
 
-    def steady(self, core: object, until: float) -> None:
-        self._steady[core] = max(until, self._steady.get(core, 0))
-        if len(self._steady) == self._running:
-            self.until = max(self.until, min(self._steady.values()))
+    def offer(self, core: object, loop: Loop, skipped: float) -> None:
+        """What the core will have skipped if it leaves out the rest of that loop."""
+        self._offers[core][loop] = skipped
+        if skipped > self.skipped and len(self._offers) == self._running:
+            agreed = min(max(own.values()) for own in self._offers.values())
+            self.skipped = max(self.skipped, agreed)
 
     def change(self, cores: int) -> None:
         """So many more cores are running."""
         self._running += cores
         self.changes += 1
-        self._steady.clear()
+        self._offers.clear()
 
 
 class _Skip(NamedTuple):
@@ -60,39 +61,41 @@ class _Visit:
 
     def _forget(self, turn: int) -> None:
         self._since, self._due = turn, turn + 2 * self._least
-        self._period, self._window = inf, 0
+        self._period, self._window, self._is_steady = inf, 0, False
 
-    def reach(self, pipe: int, turn: int, now: int) -> None:
-        self.starts[pipe][turn] = now
+    def reach(self, pipe: int, turn: int, now: int, skipped: int) -> None:
+        self.starts[pipe][turn] = now + skipped
         if turn <= self._front:
             return
-        self._front, pace, left = turn, self._pace, self._loop.turns - turn - _TAIL
-        if turn >= self._due and self._changes == pace.changes and left > 0:
+        self._front, pace, left = turn, self._pace, self._loop.turns - turn - 1
+        changed, self._changes = self._changes != pace.changes, pace.changes
+        if turn >= self._due and left > 1 and not changed:
             self._due = turn + 1 + (turn - self._since) // 8
-            if self._measure():
-                pace.steady(self._core, now + left * self._period)
-        turns = min(left, int((pace.until - now) / self._period + 1e-6))
+            self._is_steady = self._measure()
+        if self._window and not changed:
+            # The others may agree only when this core is a turn further on.
+            offer = skipped + (left - 1) * self._period if self._is_steady else 0
+            pace.offer(self._core, self._loop, offer)
+        turns = min(left, round((pace.skipped - skipped) / self._period))
         if turns > 0:
             self.skips[turn] = _Skip(turns, round(turns * self._period), self._window)
             self._front = turn + turns
-            self._forget(turn + turns)
-        elif self._changes != pace.changes:
-            self._forget(turn)
-        self._changes = pace.changes
+        if turns > 0 or changed:
+            self._forget(self._front)
 
     def _measure(self) -> bool:
-        """The slowest pipe counts: those before it are faster only until its queue is full."""
-        measured = []
+        """Whether every pipe took equally long over two stretches. They differ while a queue fills."""
+        periods, window = [], 0
         for starts in self.starts.values():
             last = next(reversed(starts))
             half = (last - self._since - (last - self._since) // 4) // 2
             if half > 0:
                 first, middle, end = (starts[last - n * half] for n in (2, 1, 0))
-                measured.append(((end - first) / (2 * half), middle - first, end - middle, half))
-        period, before, after, half = max(measured)
-        if not period or abs(after - before) > _TOLERANCE * after:
+                periods += [(middle - first) / half, (end - middle) / half]
+                window = max(window, 2 * half)
+        if not 0 <= max(periods) - min(periods) < _TOLERANCE * min(periods):
             return False
-        self._period, self._window = period, 2 * half
+        self._period, self._window = sum(periods) / len(periods), window
         return True
 
 
@@ -145,7 +148,7 @@ class Lane:
     def _turns(self, loop: Loop, visit: _Visit) -> Iterator[Steps | None]:
         turn, before, history = 0, self.skipped, list[list[int]]()
         while turn < loop.turns:
-            visit.reach(self.pipe, turn, self.now + self.skipped)
+            visit.reach(self.pipe, turn, self.now, self.skipped)
             if skip := visit.skips.get(turn):
                 window = min(skip.window, len(history))
                 for cause, earlier in enumerate(history[-window]):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from math import prod, sqrt
 from typing import Any
 
 from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code, looped_code
 from npusim.isa.core import Core, finished, repeat
-from npusim.isa.limits import all_within_limits
+from npusim.isa.instructions import Instruction
+from npusim.isa.limits import within_limits
+from npusim.isa.operands import values_of
 from npusim.isa.spec import ceil_div, round_up
 from npusim.isa.stream import Item
 
@@ -80,6 +82,14 @@ class TiledKernel:
             each = round_up(each, turn)
         cores = ceil_div(total, each)
 
+        cut: dict[Hashable, list[Instruction]] = {}  # like tiles do the same on the chip
+
+        def within(x: Instruction) -> list[Instruction]:
+            if x.reaches_gm:
+                return within_limits(x)
+            key = values_of(x.mnemonic)(x)
+            return cut.get(key) or cut.setdefault(key, within_limits(x))
+
         def looped(index: int) -> list[Item]:
             core, tiles = Core(self.chip), chunk(total, each, index)
             emit = self.start(core)
@@ -88,7 +98,7 @@ class TiledKernel:
                 start = len(core.stream)
                 for tile in tiles[number * turn : (number + 1) * turn]:
                     emit(*unravel(tile, self.grid))
-                core.stream[start:] = all_within_limits(core.stream[start:])
+                core.stream[start:] = chain.from_iterable(map(within, core.stream[start:]))
 
             repeat(core, len(tiles) // turn, self.period_bytes(), emit_turn)
             emit_turn(len(tiles) // turn)
