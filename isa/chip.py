@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 from typing import Annotated, Any, Literal
 
@@ -237,6 +237,14 @@ class Chip(_Part):
         return f"<Chip {self.name}>"
 
     __str__ = __repr__
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Chips are keys of many caches. Of the numbers alone, so that it holds in any process."""
+        return hash(tuple(v for v in parameters(self).values() if isinstance(v, int | float)))
 
     @property
     def area_mm2(self) -> float:

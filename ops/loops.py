@@ -52,14 +52,22 @@ def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:
     return list(groups.values())
 
 
-@lru_cache(maxsize=1024)
 def splits(counts: tuple[int, ...], cores: int) -> Array:
     """Every useful way to cut a grid over at most `cores` cores: the parts, as [axis][way]."""
+    return _splits(tuple([_useful_parts(count, cores) for count in counts]), cores)
+
+
+@lru_cache(maxsize=1024)
+def _useful_parts(count: int, cores: int) -> tuple[int, ...]:
+    """The numbers of parts that each make the largest part smaller."""
+    tried = range(1, min(count, cores) + 1)
+    return tuple(sorted({ceil_div(count, ceil_div(count, n)) for n in tried}))
+
+
+@lru_cache(maxsize=1024)
+def _splits(choices: tuple[tuple[int, ...], ...], cores: int) -> Array:
     ways: list[tuple[int, ...]] = [(1,)]  # the cores used, then the parts
-    for count in counts:
-        useful = sorted(
-            {ceil_div(count, ceil_div(count, n)) for n in range(1, min(count, cores) + 1)}
-        )
+    for useful in choices:
         ways = [(w[0] * n, *w[1:], n) for w in ways for n in useful if w[0] * n <= cores]
     return np.array(ways, float).T[1:]
 

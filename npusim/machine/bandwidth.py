@@ -35,7 +35,7 @@ class SharedMemory:
         if self._finishing and at <= self.now:
             self._flows.append(flow)
         else:
-            self.env.timeout(max(at - self.env.now, 0), flow).callbacks.append(self._arrive)
+            simpy.Timeout(self.env, max(at - self.env.now, 0), flow).callbacks.append(self._arrive)
 
     def _arrive(self, event: Any) -> None:
         self._settle()
@@ -46,16 +46,18 @@ class SharedMemory:
         if event is not self._alarm:
             return
         self._settle()
-        finished = [flow for flow in self._flows if flow.left <= _SLACK]
-        self._flows = [flow for flow in self._flows if flow.left > _SLACK]
-        self._finishing = True
+        flows, self._flows, self._finishing = self._flows, [], True
+        finished: list[Flow] = []
+        for flow in flows:
+            (self._flows if flow.left > _SLACK else finished).append(flow)
         for flow in finished:
             flow.done()
         self._finishing = False
         self._share()
 
     def _settle(self) -> None:
-        elapsed, self.now = int(self.env.now) - self.now, int(self.env.now)
+        now = int(self.env.now)
+        elapsed, self.now = now - self.now, now
         for flow in self._flows:
             flow.left -= elapsed * flow.speed
 
@@ -73,7 +75,7 @@ class SharedMemory:
             self.hbm_load.append((self.now, sum(f.hbm * f.cores * f.speed for f in flows)))
         if flows:
             soonest = min([(flow.left - _SLACK) / flow.speed for flow in flows])
-            self._alarm = self.env.timeout(max(0, ceil(soonest)))
+            self._alarm = simpy.Timeout(self.env, ceil(soonest) if soonest > 0 else 0)
             self._alarm.callbacks.append(self._ring)
 
 

@@ -96,18 +96,47 @@ def _is_write(path: str) -> bool:
     return path.endswith(">gm")
 
 
+class _Hbm:
+    """A kernel's traffic to HBM, shared out over its transfers."""
+
+    def __init__(self, work: KernelWork, misses: Misses) -> None:
+        self.work, self.misses = work, misses
+        self.read, self.written = sum(misses.fetched), misses.written_back
+        efficiency = hbm_efficiency(work.chip, self.read, self.written)
+        self.rate = per_cycle(work.chip, work.chip.hbm.bandwidth) * efficiency
+
+    def demand(self, cost: Cost) -> tuple[int, float, float]:
+        """Each transfer has its tensor's mean share of misses."""
+        chip, traffic, write = self.work.chip, self.work.traffic, _is_write(cost.path)
+        number, written = self.work.number[cost.tensor], sum(use.written for use in traffic)
+        by_writes = min(self.written, written)  # the rest of the dirty lines make way for reads
+        if write:
+            fetched, to_hbm = 0.0, by_writes / written
+        else:
+            fetched = self.misses.fetched[number] / traffic[number].read
+            to_hbm = fetched * (1 + (self.written - by_writes) / max(self.read, 1))
+        cycles = cost.cycles + fetched * chip.hbm.latency_ns * chip.clock_mhz / 1000
+        if cost.path.startswith("gm>l"):
+            cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
+        alone = ceil(cycles - 1e-6) or 1
+        l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
+        return (
+            alone,
+            cost.nbytes * to_hbm / self.rate / alone,
+            cost.wire_bytes / l2_rate / alone,
+        )
+
+
 class KernelRun:
     def __init__(self, work: KernelWork, misses: Misses, exact: bool, record: bool = False) -> None:
         code, chip = self.code, self.chip = work.code, work.chip
-        self.work, self.misses, self.groups = work, misses, work.groups
+        self.work, self.groups = work, work.groups
         self.launch = round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors)))
-        self.hbm_read, self.hbm_written = sum(misses.fetched), misses.written_back
-        efficiency = hbm_efficiency(chip, self.hbm_read, self.hbm_written)
-        self.hbm_rate = per_cycle(chip, chip.hbm.bandwidth) * efficiency
+        self.hbm = _Hbm(work, misses)
         self.memory = SharedMemory(simpy.Environment(), record)
         shared = Shared(
             self.memory,
-            cache(self._demand),
+            cache(self.hbm.demand),
             Meeting(len(work.works)),
             CrossFlags(code, self.memory.env),
             None if exact else Pace(len(work.works)),
@@ -120,27 +149,6 @@ class KernelRun:
         if any(run.end is None for run in self.runs):
             raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
 
-    def _demand(self, cost: Cost) -> tuple[int, float, float]:
-        """Each transfer has its tensor's mean share of misses."""
-        chip, traffic, write = self.chip, self.work.traffic, _is_write(cost.path)
-        number, written = self.work.number[cost.tensor], sum(use.written for use in traffic)
-        by_writes = min(self.hbm_written, written)  # the rest of the dirty lines make way for reads
-        if write:
-            fetched, to_hbm = 0.0, by_writes / written
-        else:
-            fetched = self.misses.fetched[number] / traffic[number].read
-            to_hbm = fetched * (1 + (self.hbm_written - by_writes) / max(self.hbm_read, 1))
-        cycles = cost.cycles + fetched * chip.hbm.latency_ns * chip.clock_mhz / 1000
-        if cost.path.startswith("gm>l"):
-            cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
-        alone = ceil(cycles - 1e-6) or 1
-        l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
-        return (
-            alone,
-            cost.nbytes * to_hbm / self.hbm_rate / alone,
-            cost.wire_bytes / l2_rate / alone,
-        )
-
     def summary(self) -> KernelResult:
         code, runs = self.code, self.runs
         busy, waiting = self._pipes()
@@ -151,7 +159,7 @@ class KernelRun:
         issued = sum(run.work.macs * run.cores for run in runs)
         useful = sum(run.work.useful_macs * run.cores for run in runs)
         read = sum(traffic.read for traffic in self.work.traffic)
-        activity, hbm_bytes = self.work.activity, round(self.hbm_read + self.hbm_written)
+        activity, hbm_bytes = self.work.activity, round(self.hbm.read + self.hbm.written)
         return KernelResult(
             name=code.name,
             layer="",
@@ -164,14 +172,14 @@ class KernelRun:
             waiting=waiting,
             bytes=dict(sorted(paths.items())),
             hbm_bytes=hbm_bytes,
-            l2_hit_rate=max(0.0, 1 - self.hbm_read / read) if read else 1.0,
+            l2_hit_rate=max(0.0, 1 - self.hbm.read / read) if read else 1.0,
             tiling=dict(code.tiling),
             launch_cycles=self.launch,
             energy=energy_of(self.chip, activity, hbm_bytes, cycles / self.chip.clock_mhz),
             _activity=activity,
             _setup_cycles=max(run.work.setup for run in runs),
             _issued_macs=issued,
-            _hbm_cycles=(self.hbm_read + self.hbm_written) / self.hbm_rate,
+            _hbm_cycles=(self.hbm.read + self.hbm.written) / self.hbm.rate,
             _mean_core_cycles=sum((run.end or 0) * run.cores for run in runs) / code.cores,
         )
 
@@ -206,7 +214,7 @@ class KernelRun:
             unit = self.code.unit_of(group[0])
             cores.append(CoreEvents(tuple(group), unit, stream, start, end, issuing))
         changes, shares = np.array(self.memory.hbm_load).reshape(-1, 2).T
-        load = zip(cycle(changes).tolist(), (shares * self.hbm_rate).tolist(), strict=True)
+        load = zip(cycle(changes).tolist(), (shares * self.hbm.rate).tolist(), strict=True)
         return Events(cores, list(load))
 
 

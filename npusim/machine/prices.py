@@ -41,7 +41,8 @@ class Spans(NamedTuple):
     read: tuple[tuple[int, int], ...]
 
 
-Priced = tuple[Price, Spans | None]
+# For a flag, the last is its entry among a pipe's steps, which is the same wherever it stands.
+Priced = tuple[Price, Spans | None, tuple[Step, int] | None]
 
 
 @cache
@@ -72,7 +73,7 @@ class Prices:
         if price.pipe == _VECTOR and price.step[0] == RUN and self.chip.vector.dependent_cycles:
             read = [region.span for region in x.reads() if region.start.memory == "ub"]
             spans = Spans(x.writes()[0].span, tuple(read))
-        self.known[x] = priced = price, spans
+        self.known[x] = priced = price, spans, (price.step, 0) if isinstance(x, Flag) else None
         return priced
 
     def waiting(self, price: Price) -> Price:

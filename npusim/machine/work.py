@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from npusim.isa.instructions import PIPES, Barrier, CrossFlag, SyncAll
 from npusim.isa.stream import Item, Repeat, unrolled, written
 
-from .prices import GATE, RUN, Prices, Step
+from .prices import GATE, RUN, Prices, Spans, Step
 
 Steps = list[tuple[Step, int]]  # each with the cycle of its stretch at which it is issued
 _NOTHING = (0, 0)  # a span of no bytes
@@ -78,7 +78,7 @@ class CoreWork:
     def _phase(self, barrier: Barrier | None, items: Sequence[Item]) -> Phase:
         if barrier is None:
             return Phase(_loop(self._pieces(items, 1), 1), None)
-        price, _ = self.prices.of(barrier)
+        price, *_ = self.prices.of(barrier)
         self.counts[price.place] += 1
         issuing = Stretch([[] for _ in PIPES], price.issue, 1)
         whole = _loop([issuing, *self._pieces(items, 1)], 1)
@@ -98,23 +98,18 @@ class CoreWork:
 
     def _turns(self, loop: Repeat, times: int) -> list[Piece]:
         """The first turn is apart if its first vector instruction waits unlike the others'."""
-        first, last = (self._spans(loop.body, order) for order in (1, -1))
-        if first and _needs(first.read, self._written) != _needs(first.read, last.written):
-            apart = self._pieces(loop.body, times)
-            turns = loop.turns - 1
-            return [*apart, _loop(self._pieces(loop.body, times * turns), turns)]
-        return [_loop(self._pieces(loop.body, times * loop.turns), loop.turns)]
+        before = self._written
+        pieces = self._pieces(loop.body, times * loop.turns)
+        first = None if self._written == before else self._first_spans(loop.body)
+        if not first or _needs(first, before) == _needs(first, self._written):
+            return [_loop(pieces, loop.turns)]
+        after, self._written, later = self._written, before, loop.turns - 1
+        self._pieces(loop.body, -times * later)  # those turns were counted like the first
+        self._written = after
+        return [*pieces, _loop(self._pieces(loop.body, times * later), later)]
 
-    def _spans(self, items: Sequence[Any], order: int) -> Any:
-        """Those of the first vector instruction, or with an `order` of -1 the last."""
-        for item in items[::order]:
-            if type(item) is Repeat:
-                spans = self._spans(item.body, order)
-            else:
-                spans = (self.prices.known.get(item) or self.prices.of(item))[1]
-            if spans:
-                return spans
-        return None
+    def _first_spans(self, items: Sequence[Item]) -> Spans | None:
+        return next(filter(None, (self.prices.known[x][1] for x in written(items))), None)
 
     def _stretch(self, stream: Sequence[Any], times: int) -> Stretch:
         known, price_of, waiting = self.prices.known.get, self.prices.of, self.prices.waiting
@@ -122,7 +117,10 @@ class CoreWork:
         counts, issued, passed = self.counts, 0, [0] * len(PIPES)
         gates, (low, high) = steps[0], self._written
         for instruction in stream:
-            price, spans = known(instruction) or price_of(instruction)
+            price, spans, flag = known(instruction) or price_of(instruction)
+            if flag and not gates:
+                steps[price[0]].append(flag)
+                continue
             if spans:
                 for first, stop in spans[1]:
                     if first < high and low < stop:
@@ -140,22 +138,28 @@ class CoreWork:
         return Stretch(steps, issued, len(stream))
 
 
-def _needs(read: Sequence[tuple[int, int]], written: tuple[int, int]) -> bool:
-    return any(first < written[1] and written[0] < stop for first, stop in read)
+def _needs(spans: Spans, written: tuple[int, int]) -> bool:
+    return any(first < written[1] and written[0] < stop for first, stop in spans.read)
+
+
+def _kinds(items: Sequence[Any]) -> set[type]:
+    """Those of the instructions, in loops too."""
+    kinds = set(map(type, items))
+    loops = [item for item in items if type(item) is Repeat] if Repeat in kinds else ()
+    return kinds.union(*(_kinds(loop.body) for loop in loops))
 
 
 def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item]]]:
     """Loops are written out where other cores or a barrier have a say in them."""
-    kinds = set(map(type, items))
-    if Repeat in kinds:
-        looped = {type(x) for item in items if type(item) is Repeat for x in written(item.body)}
-        if any(issubclass(kind, Barrier | CrossFlag) for kind in looped):
-            items, kinds = unrolled(items), kinds | looped
-    crosses = any(issubclass(kind, CrossFlag) for kind in kinds)
-    has_barriers = any(issubclass(kind, Barrier) for kind in kinds)
-    cuts = [at for at, x in enumerate(items) if isinstance(x, Barrier)] if has_barriers else []
+    if not any(issubclass(kind, Barrier | CrossFlag) for kind in _kinds(items)):
+        yield None, items
+        return
+    loops = [item for item in items if type(item) is Repeat]
+    if any(issubclass(kind, Barrier | CrossFlag) for kind in _kinds(loops)):
+        items = unrolled(items)
+    cuts = [at for at, x in enumerate(items) if isinstance(x, Barrier)]
     for start, stop in zip([-1, *cuts], [*cuts, len(items)], strict=True):
         part = items[start + 1 : stop]
-        if crosses and Repeat in kinds and any(isinstance(x, CrossFlag) for x in part):
+        if {Repeat} < (kinds := set(map(type, part))) and any(issubclass(k, CrossFlag) for k in kinds):
             part = unrolled(part)
         yield items[start] if start >= 0 else None, part

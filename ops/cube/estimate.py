@@ -1,8 +1,8 @@
 """What a plan would take: the costs of one real load, step and store, scaled up."""
 
 from collections.abc import Sequence
-from functools import cache, partial
-from math import inf, prod
+from functools import cached_property
+from math import inf, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,22 +21,39 @@ from .plan import Plan, Wishes, blocks_per_tile, staging_queue
 from .walk import Walk
 
 
-def lower_bound(chip: Chip, dtype: str, plan: Plan, cores: int) -> float:
-    """The time if the work split evenly and only the busiest resource counted."""
-    gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
-    blocks, tiles = blocks_per_tile(gemm), prod(axis.tiles for axis in gemm.axes)
-    cube_m, cube_n, _ = cube_sides(chip)
-    cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
-    cube /= CUBE_SIZES[dtype] * macs_per_cycle(chip, dtype)
-    mte1 = m * BLOCK / chip.l1_to_l0a.rate + n * BLOCK / chip.l1_to_l0b.rate
-    tile = (
-        blocks
-        * max(cube, mte1, 3 * chip.scalar.issue_cycles / plan.blocks)
-        * prod(a.evenness for a in gemm.axes)
-    )
-    each = launch_cycles(chip, "cube", 2) - launch_cycles(chip, "cube", 1)
-    used = max(1.0, min(cores, tiles, (tile * tiles / max(each, 1e-9)) ** 0.5))
-    return float(launch_cycles(chip, "cube", used) + tile * tiles / used)
+# The busiest resource counts by this much, and the sum of all by the rest: no overlap is perfect.
+_OVERLAP = 0.94
+_HANDOVER = 0.05  # of the shorter of a load into L0 and its mmad, which two buffers do not hide
+
+
+class Bound:
+    """Least times for one tile shape: those if its work split evenly over the cores."""
+
+    def __init__(self, chip: Chip, dtype: str, plan: Plan, cores: int) -> None:
+        gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
+        cube_m, cube_n, _ = cube_sides(chip)
+        cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
+        cube /= CUBE_SIZES[dtype] * macs_per_cycle(chip, dtype)
+        mte1 = m * BLOCK / chip.l1_to_l0a.rate + n * BLOCK / chip.l1_to_l0b.rate
+        self._feed = blocks_per_tile(gemm) * max(cube, mte1, 3 * chip.scalar.issue_cycles / plan.blocks)
+        turns = prod([axis.tiles for axis in gemm.axes])
+        self._turns = turns * prod([axis.evenness for axis in gemm.axes])
+        self._tiles = prod([axis.tiles for axis in gemm.axes if axis.varies != "k"])
+        self._cores = min(cores, turns)
+        self._first = launch_cycles(chip, "cube", 1)
+        self._each = launch_cycles(chip, "cube", 2) - self._first
+        self.unloaded = self._spread(self._feed * self._turns)  # if only the cube's feeding counted
+
+    def _spread(self, work: float) -> float:
+        """Over the number of cores that repays its launch best."""
+        used = max(1.0, min(self._cores, sqrt(work / max(self._each, 1e-9))))
+        return float(self._first + self._each * (used - 1) + work / used)
+
+    def loaded(self, mte2: float, start: float, store: float) -> float:
+        """With the cycles of a turn's loads, of the first loads, and of a tile's store."""
+        pipes = self._feed * self._turns, mte2 * self._turns, store * max(self._tiles - self._cores, 0)
+        busy = self._spread(_OVERLAP * max(pipes) + (1 - _OVERLAP) * sum(pipes))
+        return store + max(busy, self.unloaded + start) + (1 - _OVERLAP) * start
 
 
 class _Sample(NamedTuple):
@@ -45,38 +62,73 @@ class _Sample(NamedTuple):
     wire: float
 
 
+class _Splits:
+    """The ways to cut the tiles over the cores. Each array has an element for each way."""
+
+    def __init__(self, gemm: Gemm, cores: int, wishes: Wishes) -> None:
+        counts = tuple(1 if a.varies == "k" and wishes.split_k == 1 else a.tiles for a in gemm.axes)
+        self.parts = splits(counts, cores)
+        along: dict[str, Any] = dict.fromkeys(("a", "b", "ab", "k"), 1.0)
+        self.of_sum: Any = 1
+        evenness: Any = 1
+        for axis, parts in zip(gemm.axes, self.parts, strict=True):
+            if axis.tiles > 1:
+                along[axis.varies] = along[axis.varies] * np.ceil(axis.tiles / parts)
+            if axis.varies == "k":
+                self.of_sum = self.of_sum * parts
+            if axis.evenness < 1:
+                evenness = evenness * np.where(parts == 1, axis.evenness, 1)
+        self.distinct = {"a": along["a"] * along["ab"], "b": along["b"] * along["ab"]}
+        self.tiles = self.distinct["a"] * along["b"]
+        self.turns = self.tiles * along["k"] * evenness
+        self.cores = self.parts.prod(axis=0)
+
+
 class Estimate:
     """Prices the plans of one tile shape, for every split over the cores at once."""
 
     def __init__(self, chip: Chip, dtype: str, plan: Plan, cores: int, wishes: Wishes) -> None:
-        self.chip, self.dtype, gemm = chip, dtype, plan.gemm
+        self.chip, self.dtype, self.cores, self.wishes = chip, dtype, cores, wishes
+        self.gemm = gemm = plan.gemm
         self.core = Core(chip)
         self.segment: Segment | None = next(gemm.segments(gemm.typical), None)
         gemm.store(self.core, staging_queue(self.core, gemm), Address("l0c"), gemm.typical, False)
         self.store = self._take()
         self._loads: dict[tuple[str, int], _Sample] = {}
-        varies = [axis.varies for axis in gemm.axes]
-        counts = tuple(1 if a.varies == "k" and wishes.split_k == 1 else a.tiles for a in gemm.axes)
-        self.parts = splits(counts, cores)
-        each = np.ceil(np.array([axis.tiles for axis in gemm.axes])[:, None] / self.parts)
-        along = {
-            role: each[[v == role for v in varies]].prod(axis=0) for role in ("a", "b", "ab", "k")
-        }
-        self.distinct = {"a": along["a"] * along["ab"], "b": along["b"] * along["ab"]}
-        self.tiles = self.distinct["a"] * along["b"]
-        self.turns = self.tiles * along["k"]
-        for axis, parts in zip(gemm.axes, self.parts, strict=True):
-            if axis.evenness < 1:
-                self.turns = self.turns * np.where(parts == 1, axis.evenness, 1)
-        self.cores = self.parts.prod(axis=0)
-        self.fixed = launch_cycles(chip, "cube", self.cores)
-        self.store_cycles: Any = self.store.cycles
-        if "k" in varies:
-            split = self.parts[[v == "k" for v in varies]].prod(axis=0)
-            allowed = (split <= (wishes.split_k or inf)) & (split > gemm.must_split)
-            self.fixed = self.fixed + np.where(allowed, (split > 1) * self._around_split(gemm), inf)
-            self.store_cycles = np.where(split > 1, chip.mte.atomic_factor, 1) * self.store.cycles
-        self._walks = cache(partial(Walk, chip, gemm, self.parts))
+        self._walks: dict[bool, Walk] = {}
+
+    def at_least(self, plan: Plan, bound: Bound) -> float:
+        mte2 = start = 0.0
+        for operand, (units, _) in (("a", plan.a), ("b", plan.b)):
+            cycles = self._load(operand, units).cycles
+            mte2 += 0 if plan.resident == operand else cycles * self._loads_per_turn(units)
+            start += cycles
+        return bound.loaded(mte2, start, self.store.cycles)
+
+    @cached_property
+    def _splits(self) -> _Splits:
+        return _Splits(self.gemm, self.cores, self.wishes)
+
+    @cached_property
+    def _fixed(self) -> tuple[Any, Any]:
+        """The cycles that do not depend on the plan, and those of a store."""
+        gemm, split = self.gemm, self._splits.of_sum
+        launch = launch_cycles(self.chip, "cube", self._splits.cores)
+        if gemm.axes[-1].varies != "k":
+            return launch, self.store.cycles
+        allowed = (split <= (self.wishes.split_k or inf)) & (split > gemm.must_split)
+        return (
+            launch + np.where(allowed, (split > 1) * self._around_split(gemm), inf),
+            np.where(split > 1, self.chip.mte.atomic_factor, 1) * self.store.cycles,
+        )
+
+    def _hbm_cycles(self, resident: str) -> Any:
+        if (key := resident == "b") not in self._walks:
+            self._walks[key] = Walk(self.chip, self.gemm, self._splits.parts, resident)
+        return self._walks[key].hbm_cycles
+
+    def _loads_per_turn(self, units: int) -> float:
+        return self.gemm.segments_per_tile * max(1, self.gemm.length / (units * self.gemm.unit))
 
     def _around_split(self, gemm: Gemm) -> float:
         """Zeroing the sums before, and rounding them after."""
@@ -100,7 +152,8 @@ class Estimate:
         self.core.stream.clear()
         return _Sample(max(pipes.values(), default=0), issues * self.chip.scalar.issue_cycles, wire)
 
-    def _load(self, gemm: Gemm, operand: str, units: int) -> _Sample:
+    def _load(self, operand: str, units: int) -> _Sample:
+        gemm = self.gemm
         if (operand, units) not in self._loads:
             if self.segment:
                 load, what = (
@@ -136,42 +189,32 @@ class Estimate:
         )
 
     def best_split(self, plan: Plan) -> tuple[float, list[int]]:
-        chip, gemm, turns = self.chip, plan.gemm, self.turns
-        cube, mte1, issue, first_step = self._step(plan, plan.stage)
-        chain = turns * (
-            max(cube, mte1) + 0.05 * min(cube, mte1) if plan.l0_depth == 2 else cube + mte1
-        )
-        stores, start = self.tiles * self.store_cycles, first_step
-        scalar = turns * issue + self.tiles * self.store.issue
-        l2 = self.tiles * (self.store.wire / per_cycle(chip, chip.l2.write_bandwidth))
+        chip, gemm, ways, (fixed, store) = self.chip, self.gemm, self._splits, self._fixed
+        cube, mte1, issue, start = self._step(plan, plan.stage)
+        turn = max(cube, mte1) + _HANDOVER * min(cube, mte1) if plan.l0_depth == 2 else cube + mte1
+        chain = ways.turns * turn
+        scalar = ways.turns * issue + ways.tiles * self.store.issue
+        l2 = ways.tiles * (self.store.wire / per_cycle(chip, chip.l2.write_bandwidth))
         mte2: Any = 0
         for operand, (units, depth) in (("a", plan.a), ("b", plan.b)):
-            load = self._load(gemm, operand, units)
-            per_tile = gemm.segments_per_tile * max(1, gemm.length / (units * gemm.unit))
-            count = (self.distinct[operand] if plan.resident == operand else turns) * per_tile
-            mte2, scalar = mte2 + count * load.cycles, scalar + count * load.issue
+            load = self._load(operand, units)
+            turns = ways.distinct[operand] if plan.resident == operand else ways.turns
+            count = turns * self._loads_per_turn(units)
+            mte2 = mte2 + count * load.cycles
+            scalar = scalar + count * load.issue
             l2 = l2 + count * (load.wire / per_cycle(chip, chip.l2.read_bandwidth))
             start += load.cycles
             if depth == 1:
                 chain = chain + (count - 1) * load.cycles
+        stores = ways.tiles * store - store  # all but the last
         if plan.l0c_depth == 1:
-            chain = chain + (stores - self.store_cycles)
-        # The first loads and the last store overlap nothing, and no overlap is perfect.
-        tail = chain / np.maximum(
-            turns * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit),
-            1,
-        )
-        streams = np.array(
-            [
-                chain + start,
-                mte2 + tail,
-                stores - self.store_cycles + start + tail,
-                scalar,
-                np.maximum(l2 * self.cores, self._walks(plan.resident).hbm_cycles),
-            ]
-        )
-        times = (
-            self.fixed + self.store_cycles + 0.94 * streams.max(axis=0) + 0.06 * streams.sum(axis=0)
-        )
+            chain = chain + stores
+        # The first loads, and the last stage and its store, overlap nothing.
+        stages = ways.turns * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit)
+        tail = chain / np.maximum(stages, 1)
+        busiest = total = np.maximum(l2 * ways.cores, self._hbm_cycles(plan.resident))
+        for cycles in (chain + start, mte2 + tail, stores + start + tail, scalar):
+            busiest, total = np.maximum(busiest, cycles), total + cycles
+        times = fixed + store + _OVERLAP * busiest + (1 - _OVERLAP) * total
         best = int(times.argmin())
-        return float(times[best]), [int(n) for n in self.parts[:, best]]
+        return float(times[best]), ways.parts[:, best].astype(int).tolist()

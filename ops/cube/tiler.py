@@ -12,7 +12,7 @@ from npusim.isa.limits import MAX_SIDE
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..loops import DoesNotFit, balanced
-from .estimate import Estimate, lower_bound
+from .estimate import Bound, Estimate
 from .gemm import Gemm
 from .plan import Plan, Wishes, staged_bytes
 
@@ -61,14 +61,16 @@ def _best(chip: Chip, dtype: str, gemms: Iterable[Gemm], wishes: Wishes, count: 
     """No two have the same description."""
     cores = min(chip.cube.cores, wishes.cores or chip.cube.cores)
     plans = [plan for gemm in gemms if (plan := _l0_plan(chip, dtype, gemm, wishes))]
-    bounds = [lower_bound(chip, dtype, plan, cores) for plan in plans]
+    bounds = [Bound(chip, dtype, plan, cores) for plan in plans]
     found: dict[Hashable, tuple[float, Plan]] = {}
     worst = inf
-    for bound, tiled in sorted(zip(bounds, plans, strict=True), key=itemgetter(0)):
-        if bound >= worst:
+    for bound, tiled in sorted(zip(bounds, plans, strict=True), key=lambda x: x[0].unloaded):
+        if bound.unloaded >= worst:
             break
         estimate = Estimate(chip, dtype, tiled, cores, wishes)
         for plan in _l1_plans(chip, dtype, tiled, wishes):
+            if estimate.at_least(plan, bound) >= worst:
+                continue
             time, parts = estimate.best_split(plan)
             if time < worst:
                 plan = plan._replace(parts=parts)

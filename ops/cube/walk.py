@@ -32,7 +32,7 @@ class Walk:
         self.outer, self.inner = ("b", "a") if resident == "b" else ("a", "b")
         self.band: Any = 0  # a core's inner tiles in a band; 0 for all
         self.hbm_cycles: Any = 0
-        tiles = np.array([axis.tiles for axis in gemm.axes])
+        tiles = [axis.tiles for axis in gemm.axes]
         units = gemm.segments_per_tile * ceil_div(gemm.length, gemm.unit) * self._along("k", tiles)
         strip = {"a": units * gemm.a_bytes, "b": units * gemm.b_bytes}
         outer, inner = (strip[role] * self._along(role, tiles) for role in (self.outer, self.inner))
@@ -42,7 +42,7 @@ class Walk:
             if gemm.must_split:  # that has to pay even if the operands are not in L2
                 self.hbm_cycles = (outer + inner) * items / rate
             return
-        each = np.ceil(tiles[:, None] / parts)
+        each = np.ceil(np.array(tiles)[:, None] / parts)
         room = chip.l2.size * _ROOM / self._along("ab", parts)
         band = room // (strip[self.inner] * self._along(self.inner, parts))
         passes = self._along(self.outer, each)
@@ -53,7 +53,7 @@ class Walk:
         self.hbm_cycles = fetched / rate
 
     def _along(self, role: str, counts: Any) -> Any:
-        return counts[[axis.varies == role for axis in self.gemm.axes]].prod(axis=0)
+        return prod([n for axis, n in zip(self.gemm.axes, counts, strict=True) if axis.varies == role])
 
     def levels(self, ranges: Sequence[range]) -> list[Level]:
         """For a single split: the loops over the tiles in those ranges, but for the summed axes."""

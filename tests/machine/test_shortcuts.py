@@ -78,7 +78,7 @@ def test_pruning_the_tile_search_loses_no_better_tiling(size, monkeypatch):
     specs = TensorSpec((8, 128, size, size), "float16"), TensorSpec((256, 128, 3, 3), "float16")
     pruned = npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code
     conv.convolution.cache_clear()
-    monkeypatch.setattr(tiler, "lower_bound", lambda *args: 0.0)
+    monkeypatch.setattr(tiler.Bound, "_spread", lambda *args: -np.inf)
     assert npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code.tiling == pruned.tiling
 
 
