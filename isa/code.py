@@ -75,7 +75,9 @@ def looped_code(
     groups: Callable[[], Sequence[Sequence[int]]],
     **rest: Any,
 ) -> Code:
-    return Code(name, unit, cores, lambda core: unrolled(looped(core)), groups, looped=looped, **rest)
+    return Code(
+        name, unit, cores, lambda core: unrolled(looped(core)), groups, looped=looped, **rest
+    )
 
 
 @dataclass(frozen=True, eq=False)

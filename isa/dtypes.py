@@ -16,6 +16,9 @@ FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloa
 SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1}
 # HF32 is no storage type: it is float32 that the cube rounds on the way in.
 CUBE_SIZES = FLOATS | {"hf32": 4}
+_LEAST_EXPONENT = 127 - 14  # of a normal float16, as a float32 has it
+_MANY = 1024  # elements that repay the dozen calls of `_to_halves`
+_most = np.maximum.reduce
 _ALIASES = {
     "fp16": "float16",
     "half": "float16",
@@ -72,8 +75,26 @@ def widen(bits: Array, name: str) -> Array:
     """The values of elements given as unsigned integers. Those of any float are float32."""
     if name not in FLOATS or SIZES[name] == 4:
         return bits.view("uint8" if name == "bool" else name)
+    if name == "bfloat16":
+        return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
+    is_large = name == "float16" and bits.size >= 8 * _MANY and bits.flags.c_contiguous
+    if is_large and (values := _from_halves(bits)) is not None:
+        return values
     # A table of all bit patterns is twice as fast as astype on float16.
     return _value_table(name).take(bits, mode="wrap")
+
+
+def _from_halves(bits: Array) -> Array | None:
+    """Unless one is inf or NaN. The bits move into place, and a factor mends the exponent."""
+    signed = bits.view(np.int16)
+    if _most(signed, None) >= 0x7C00 or _most(bits, None) >= 0xFC00:
+        return None
+    words = signed.astype(np.int32)
+    words <<= 13
+    words &= ~0x70000000  # the copies of the sign
+    values = words.view(np.float32)
+    values *= 2.0**112
+    return values
 
 
 def narrow(values: Array, name: str, saturate: bool) -> Array:
@@ -82,9 +103,31 @@ def narrow(values: Array, name: str, saturate: bool) -> Array:
         values = values.astype(np.float32, copy=False)
         if saturate and name != "float32":
             values = np.clip(values, -_largest(name), _largest(name))
+        if name == "float16" and values.size >= _MANY and (bits := _to_halves(values)) is not None:
+            return bits
     elif name != "bool" and values.dtype.kind == "f":
         values = np.nan_to_num(values).clip(-(2.0**62), 2.0**62).astype(np.int64)
     return values.astype(numpy_dtype(name), copy=False).view(f"u{SIZES[name]}")
+
+
+def _to_halves(values: Array) -> Array | None:
+    """float16 bits, unless one overflows. astype takes 25 times as long on each that underflows.
+
+    Adding a number 2**13 times as large rounds the mantissa to its last 10 bits. That number
+    carries the float16's exponent just above them.
+    """
+    size = np.abs(values)
+    if not _most(size, None) < 65520:
+        return None
+    added = size.view(np.uint32) >> 23
+    np.maximum(added, _LEAST_EXPONENT, out=added)
+    added *= (1 << 23) + (1 << 10)
+    added += (13 << 23) - (_LEAST_EXPONENT << 10)
+    size += added.view(np.float32)
+    bits = np.right_shift(values.view(np.uint32), 16, out=added)
+    bits &= 0x8000
+    bits |= size.view(np.uint32)
+    return bits.astype(np.uint16)
 
 
 @cache

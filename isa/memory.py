@@ -8,6 +8,7 @@ import numpy as np
 from .chip import Chip, buffer_size
 from .dtypes import Array
 from .spec import BLOCK, FRACTAL, round_up
+from .tiles import Tiles
 
 BIAS_TABLE = "bias table"  # no instruction names it, and no tensor can have this name
 ALIGNMENT = {
@@ -96,9 +97,18 @@ class Memories:
         for name in BUFFERS:
             # One more block, always zero, is where load3d reads its padding.
             self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, np.uint8)
+        self.tiles = {name: Tiles(self.spaces[name]) for name in ("l0a", "l0b")}
+        self.scratch = np.empty_like(self.spaces["l0c"])  # for a product that is to be added
+
+    def settle(self, start: Address) -> None:
+        """Before a write that may be into L0A or L0B, but for that of a load2d or load3d."""
+        if start.space in self.tiles:
+            self.tiles[start.space].settle()
 
     def poison(self, name: str, nbytes: int) -> None:
         self.spaces[name][:nbytes] = NAN_BYTE
+        if name in self.tiles:
+            self.tiles[name].forget()
 
     def view(
         self,

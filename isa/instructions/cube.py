@@ -27,6 +27,9 @@ from .base import (
     require_memory,
 )
 
+# Up to so many MACs, the order in which BLAS sums may depend on how the operands lie in memory.
+_SMALL_PRODUCT = 10**6
+
 
 @dataclass(slots=True, eq=False)
 class Mmad(Recurring):
@@ -68,29 +71,33 @@ class Mmad(Recurring):
 
     def prepare(self, memories: Memories) -> Callable[[], object]:
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
-        a = memories.view(self.a, "V32", (k1, m)).T[: self.m]
-        b = memories.view(self.b, "V32", (k1, n)).T
         padded = memories.view(self.dst, np.float32, (m, n))
         result, spare = padded[: self.m], padded[self.m :]
-        bits, mantissa = np.dtype(f"u{CUBE_SIZES[dtype]}"), memories.chip.cube.hf32_mantissa_bits
+        element, mantissa = np.dtype(f"u{CUBE_SIZES[dtype]}"), memories.chip.cube.hf32_mantissa_bits
+        get_a, get_b = memories.tiles["l0a"].get, memories.tiles["l0b"].get
+        product = np.ndarray(result.shape, np.float32, memories.scratch)
+        is_small = self.m == 1 or self.m * n * k <= _SMALL_PRODUCT
 
-        def values(blocks: Array) -> Array:
-            matrix = blocks.copy().view(bits)[:, :k]
+        def values(tile: Array) -> Array:
+            is_turned = tile.strides[0] < tile.strides[1]
+            if is_turned and is_small:
+                tile, is_turned = tile.copy(), False
             if dtype == "hf32":
-                return round_hf32(matrix.view(np.float32), mantissa)
-            return widen(matrix, dtype)
+                return round_hf32(tile.view(np.float32), mantissa)
+            return widen(tile.T, dtype).T if is_turned else widen(tile, dtype)
 
-        def start() -> None:
-            np.matmul(values(a), values(b).T, out=result)
+        def multiply() -> None:
+            a = values(get_a(self.a.offset, m, k1, element)[: self.m, :k])
+            b = values(get_b(self.b.offset, n, k1, element)[:, :k]).T
+            if self.accumulate:
+                np.add(result, np.matmul(a, b, product), result)
+                return
+            np.matmul(a, b, out=result)
             spare.fill(0)
             if self.bias:
                 np.add(result, memories.view(Address(BIAS_TABLE), np.float32, (n,)), out=result)
 
-        return (
-            (lambda: np.add(result, values(a) @ values(b).T, out=result))
-            if self.accumulate
-            else start
-        )
+        return multiply
 
     def cost(self, chip: Chip) -> Cost:
         (m, n, k), size = cube_sides(chip), CUBE_SIZES[self.dtype]

@@ -7,6 +7,7 @@ with zeros to a multiple of 16, so that each block is a stack of fractals.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import product
 from math import gcd
 from typing import ClassVar
 
@@ -22,6 +23,7 @@ from .base import Cost, Recurring, require_dtype, require_memory
 
 MAX_WINDOW = 255  # load3d's kernel, padding and dilation
 MAX_STRIDE = 63
+_ZEROS = 2**40
 
 
 @dataclass(slots=True, eq=False)
@@ -51,30 +53,37 @@ class _Load(Recurring):
         return Cost(link.startup + nbytes / link.rate + extra, issues, f"l1>{memory}", nbytes)
 
 
-def _turned(target: Array, source: Array, cols: int) -> list[tuple[Array, Array]]:
-    """Views that transpose [repeats][c1][rows][C0]: whole squares of C0, and the edges."""
-    repeats, _, rows, c0 = source.shape
-    pairs = []
-    for k1, k_count, k0 in (0, rows // c0, c0), (rows // c0, 1, rows % c0):
-        for n1, n_count, n0 in (0, cols // c0, c0), (cols // c0, 1, cols % c0):
-            if k_count * k0 * n_count * n0:
-                into = target[:, k1 : k1 + k_count, n1 * c0 : n1 * c0 + n_count * n0, :k0]
-                taken = source[:, n1 : n1 + n_count, k1 * c0 : k1 * c0 + k_count * k0, :n0]
-                squares = taken.reshape(repeats, n_count, k_count, k0, n0).transpose(0, 2, 1, 4, 3)
-                pairs.append((into.reshape(squares.shape), squares))
-    return pairs
+def _gatherer(
+    memories: Memories, load: _Load, dst: int, src: int, index: Array, cols: int | None
+) -> Callable[[], None]:
+    """Loads the blocks of L1 that `index` counts from byte `src`, as [row][column block].
+
+    With `cols`, so many of the columns become the rows of the tile.
+    """
+    size, tiles = SIZES[load.dtype], memories.tiles[load.dst.space]
+    element, c0 = np.dtype(f"u{size}"), BLOCK // size
+    take = memories.spaces["l1"][src:].view(element).reshape(-1, c0).take
+    rows = round_up(cols or 0, N0)
+    place = dst, rows * len(index) * size if cols else index.size * BLOCK
+    gathered = tiles.room(place, element, index.size * c0).reshape(*index.shape, c0)
+    tile = gathered.reshape(len(index), -1)
+    tile = tile[:, :rows].T if cols else tile
+    spare = tile[cols:] if cols and cols < rows else None
+
+    def gather() -> None:
+        take(index, 0, gathered, "clip")
+        if spare is not None:
+            spare.fill(0)
+        tiles.put(place, tile)
+
+    return gather
 
 
-def _copier(target: Array, pairs: list[tuple[Array, Array]]) -> Callable[[], None]:
-    padded = sum(into.size for into, _ in pairs) < target.size
-
-    def copy() -> None:
-        if padded:
-            target.fill(0)
-        for into, taken in pairs:
-            into[...] = taken
-
-    return copy
+def _padded(index: Array, rows: int, blocks: int) -> Array:
+    """Padding points past the end of L1, which clips to its block of zeros."""
+    whole = np.full((*index.shape[:-2], rows, blocks), _ZEROS)
+    whole[..., : index.shape[-2], : index.shape[-1]] = index
+    return whole
 
 
 @dataclass(slots=True, eq=False)
@@ -106,20 +115,48 @@ class Load2d(_Load):
         return (Region(self.dst, run, loops),)
 
     def prepare(self, memories: Memories) -> Callable[[], object]:
-        size = SIZES[self.dtype]
-        source = memories.region(self.reads()[0], size)
-        target = memories.region(self.writes()[0], size)
-        source = source.reshape(*source.shape[:2], -1, BLOCK // size)
-        target = target.reshape(*target.shape[:2], -1, BLOCK // size)
-        if self.transpose:
-            return _copier(target, _turned(target, source, self.cols))
-        return _copier(target, [(target[:, :, : self.rows], source)])
+        _, run, ((repeats, step), (blocks, pitch)) = self.writes()[0]
+        c0, cols = BLOCK // SIZES[self.dtype], self.cols if self.transpose else None
+        first = min(0, (repeats - 1) * self.src_step)
+        first += min(0, (ceil_div(self.cols, c0) - 1) * self.src_pitch)
+        source = (self.rows, self.cols, c0, self.src_pitch, repeats, self.src_step, first)
+        index = _matrix_index(*source, self.transpose)
+        load = partial(_gatherer, memories, self, src=self.src.offset + first, cols=cols)
+        if (repeats == 1 or step == run) and (blocks == 1 or pitch == repeats * run):
+            joined = index.reshape(-1, index.shape[-1]) if cols else index.reshape(len(index), -1)
+            return load(self.dst.offset, index=joined)
+        # The column blocks do not make one matrix, so each is a tile.
+        parts = [
+            load(
+                self.dst.offset + repeat * step + block * pitch,
+                index=index[block, repeat] if cols else index[:, block, repeat, None],
+            )
+            for repeat, block in product(range(repeats), range(blocks))
+        ]
+        return lambda: [part() for part in parts]
 
     def cost(self, chip: Chip) -> Cost:
         # Single fractals go by the hardware's own repeat; larger matrices take an instruction each.
         single = self.rows <= N0 and self.cols * SIZES[self.dtype] <= BLOCK
         issues = 1 if single else self.repeats
         return self._cost(chip, issues, chip.mte.transpose_startup * self.transpose, 0)
+
+
+@lru_cache(maxsize=512)
+def _matrix_index(
+    rows: int, cols: int, c0: int, pitch: int, repeats: int, step: int, first: int, transpose: bool
+) -> Array:
+    """Blocks of L1, as [row][column block][repeat]; or to transpose, as squares:
+
+    [block of rows][repeat][row][column block].
+    """
+    c1 = ceil_div(cols, c0)
+    turn, row, block = np.ogrid[:repeats, :rows, :c1]
+    index = (turn * step + block * pitch - first) // BLOCK + row
+    if not transpose:
+        return _padded(index, round_up(rows, N0), c1).transpose(1, 2, 0).copy()
+    index = _padded(index, round_up(rows, c0), ceil_div(round_up(cols, N0), c0))
+    return index.reshape(repeats, -1, c0, index.shape[-1]).swapaxes(0, 1).copy()
 
 
 @dataclass(slots=True, eq=False)
@@ -191,20 +228,12 @@ class Load3d(_Load):
             (self.kernel_h, self.stride_h, self.dilation_h, self.pad_top),
             (self.kernel_w, self.stride_w, self.dilation_w, self.pad_left),
         )
-        first = self.src.offset // BLOCK + plane * self.height * self.width
-        pixels = memories.spaces["l1"].view(f"u{size}").reshape(-1, c0)[first:]
-        target = memories.region(self.writes()[0], size)
-        if not self.transpose:
-            return partial(pixels.take, index, 0, target.reshape(self.blocks, -1, c0), "clip")
-        target = target.reshape(ceil_div(self.rows, c0), -1, c0)
-        spare, squares = target[:, self.blocks * c0 :], target[:, : self.blocks * c0]
-        squares = squares.reshape(-1, self.blocks, c0, c0).transpose(1, 0, 3, 2)
-
-        def turn() -> None:
-            spare.fill(0)
-            squares[...] = pixels.take(index, 0, mode="clip").reshape(squares.shape)
-
-        return turn
+        src, cols = self.src.offset + plane * self.height * self.width * BLOCK, None
+        if self.transpose:
+            cols = self.blocks * c0
+        if cols and cols % N0:
+            index = _padded(index, len(index), round_up(cols, N0) // c0)
+        return _gatherer(memories, self, self.dst.offset, src, index, cols)
 
     def cost(self, chip: Chip) -> Cost:
         mte, link = chip.mte, chip.l1_to_l0a if self.dst.memory == "l0a" else chip.l1_to_l0b
@@ -243,7 +272,7 @@ def _require_range(name: str, value: int, most: int) -> None:
 def _im2col_index(
     image: tuple[int, ...], part: tuple[int, ...], down: tuple[int, ...], across: tuple[int, ...]
 ) -> Array:
-    """Each [column block][row]'s pixel. Padding points past the end, which clips to zeros."""
+    """The pixel of each [row][column block]."""
     (height, width, out_width), (first_row, rows, multiple, first_block, count) = image, part
     window_y, window_x = np.divmod(first_row + np.arange(round_up(rows, multiple)), out_width)
     plane, tap = np.divmod(
@@ -253,4 +282,4 @@ def _im2col_index(
     x = window_x * across[1] + (tap % across[0] * across[2] - across[3])
     inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     inside[:, rows:] = False
-    return np.where(inside, (plane * height + y) * width + x, 2**40)
+    return np.where(inside, (plane * height + y) * width + x, _ZEROS).T.copy()

@@ -89,10 +89,12 @@ class Vtranspose(VectorInstruction):
             memories.region(r, SIZES[self.dtype]) for r in self.reads() + self.writes()
         )
         turned = source[..., : self.cols].swapaxes(1, 2)
+        rows, spare = target[..., : self.rows], target[..., self.rows :]
 
         def turn() -> None:
-            target[..., : self.rows] = turned
-            target[..., self.rows :] = 0
+            rows[...] = turned
+            if spare.size:
+                spare.fill(0)
 
         return turn
 

@@ -1,6 +1,7 @@
 """Moves between GM, L1 and UB."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -24,6 +25,12 @@ _PATHS = {
     ("ub", "l1"): ("mte3", "ub_to_l1", "ub_to_l1"),
     ("l1", "ub"): ("mte1", "ub_to_l1", "ub_to_l1"),
 }
+
+
+@lru_cache(maxsize=1024)
+def _run(nbytes: int) -> np.dtype:
+    """A run as one byte string, which NumPy copies whole and pads with zeros."""
+    return np.dtype(f"S{nbytes}")
 
 
 @dataclass(slots=True, eq=False)
@@ -69,8 +76,9 @@ class Copy(Instruction):
     def execute(self, memories: Memories) -> None:
         nbytes, shape = self.nbytes, (self.repeats, self.count)
         padded = nbytes if self.dst.memory == "gm" else round_up(nbytes, BLOCK)
-        source = memories.view(self.src, f"S{nbytes}", shape, (self.src_step, self.src_stride))
-        target = memories.view(self.dst, f"S{padded}", shape, (self.dst_step, self.dst_stride))
+        memories.settle(self.dst)
+        source = memories.view(self.src, _run(nbytes), shape, (self.src_step, self.src_stride))
+        target = memories.view(self.dst, _run(padded), shape, (self.dst_step, self.dst_stride))
         if self.atomic:
             source, target = (
                 runs[..., None].view(f"u{SIZES[self.atomic]}") for runs in (source, target)
@@ -80,7 +88,6 @@ class Copy(Instruction):
                 self.atomic,
                 memories.saturate,
             )
-        # A run is one byte string, which NumPy copies whole and pads with zeros.
         target[...] = source
 
     def cost(self, chip: Chip) -> Cost:
@@ -188,6 +195,7 @@ class Clear(Instruction):
         return (blocks(self.dst, self.nbytes),)
 
     def execute(self, memories: Memories) -> None:
+        memories.settle(self.dst)
         memories.region(self.writes()[0])[...] = 0
 
     def cost(self, chip: Chip) -> Cost:

@@ -14,7 +14,9 @@ class Flow:
 
     __slots__ = ("cores", "done", "hbm", "l2", "left", "speed")
 
-    def __init__(self, demand: tuple[int, float, float], cores: int, done: Callable[[], None]) -> None:
+    def __init__(
+        self, demand: tuple[int, float, float], cores: int, done: Callable[[], None]
+    ) -> None:
         self.left: float
         self.left, self.hbm, self.l2 = demand
         self.cores, self.done = cores, done

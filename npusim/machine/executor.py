@@ -10,14 +10,15 @@ from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.code import Code, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
-from npusim.isa.instructions import Instruction, Seat
+from npusim.isa.instructions import Instruction, Seat, SetFlag, WaitFlag
 from npusim.isa.instructions.base import buffers_of
-from npusim.isa.memory import NAN_BYTE, Memories
+from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
 
 from .order import Interleaving, legal_order, linked_cores
 
-_MOST_SPARE = 4  # sets of buffers that are kept from kernel to kernel
+_FLAGS = frozenset((SetFlag, WaitFlag))  # most of a stream, and without effect on memory
+_MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, and of sets of buffers
 
 
 def execute(
@@ -29,16 +30,17 @@ def execute(
         gm[name] = dense.reshape(-1).view(np.uint8)
         gm[name].flags.writeable = False
     outputs = {name for name in program.output_names if name} - program.given
-    gm |= {name: _poisoned(program, name) for name in outputs}
+    heap = _Heap()
+    gm |= {name: heap.take(program.tensors[name].nbytes) for name in outputs}
     spare: list[Memories] = []
     with np.errstate(all="ignore"):  # the hardware overflows in silence
         for kernel, born, dead in lifetimes(program):
-            gm |= {name: _poisoned(program, name) for name in born}
+            gm |= {name: heap.take(program.tensors[name].nbytes) for name in born}
             tensors = {local: gm[name] for local, name in kernel.tensors.items()}
             with in_layer(kernel.layer):
                 _Launch(kernel.code, chip, program.lowered, spare).run(tensors, core_done)
             for name in dead:
-                del gm[name]
+                heap.give(gm.pop(name))
     return tuple(
         gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
         if name and spec
@@ -47,8 +49,22 @@ def execute(
     )
 
 
-def _poisoned(program: Program, name: str) -> Array:
-    return np.full(program.tensors[name].nbytes, NAN_BYTE, np.uint8)
+class _Heap:
+    """GM's tensors, as NaNs. Dead ones are used again, as fresh pages cost the host dearly."""
+
+    def __init__(self) -> None:
+        self._free: list[Array] = []
+
+    def take(self, nbytes: int) -> Array:
+        fits = [at for at, array in enumerate(self._free) if array.size == nbytes]
+        array = self._free.pop(fits[-1]) if fits else np.empty(nbytes, np.uint8)
+        array.fill(NAN_BYTE)
+        return array
+
+    def give(self, array: Array) -> None:
+        self._free.append(array)
+        while len(self._free) > 64 or sum(own.size for own in self._free) > _MOST_FREE:
+            del self._free[0]
 
 
 @lru_cache(maxsize=768)
@@ -62,6 +78,8 @@ class _Launch:
 
     def __init__(self, code: Code, chip: Chip, lowered: bool, spare: list[Memories]) -> None:
         self.code, self.chip, self.lowered, self.spare = code, chip, lowered, spare
+        # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
+        self.firsts = {group[0] for group in code.groups()}
 
     def run(self, tensors: dict[str, Array], core_done: Callable[[], None]) -> None:
         running: Iterable[Iterator[bool]] = (
@@ -69,7 +87,8 @@ class _Launch:
         )
         while running:
             running = [cores for cores in running if next(cores, False)]
-        del self.spare[_MOST_SPARE:]
+        on_chip = sum(buffer_size(self.chip, name) for name in BUFFERS)
+        del self.spare[: -max(4, _MOST_FREE // on_chip)]
         for memories in self.spare:
             memories.prepared.clear()
 
@@ -82,7 +101,9 @@ class _Launch:
         before = [dict(memories.spaces) for memories in own]
         for core, memories in zip(cores, own, strict=True):
             memories.spaces |= tensors
-            for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
+            for name in buffers_of(self.chip, Seat(self.code.unit_of(core))) * (
+                core in self.firsts
+            ):
                 memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
@@ -94,7 +115,8 @@ class _Launch:
             core, places = turn
             memories = own[core - cores.start]
             for instruction in streams[core][places.start : places.stop]:
-                instruction.execute(memories)
+                if type(instruction) not in _FLAGS:
+                    instruction.execute(memories)
         for memories, spaces in zip(own, before, strict=True):
             memories.spaces, memories.partners = spaces, []
             core_done()

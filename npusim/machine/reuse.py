@@ -67,7 +67,9 @@ def _accesses(items: Sequence[Any], prices: Prices, numbers: Mapping[str, int]) 
             turns[:, :, 1] += np.arange(item.turns)[:, None] * steps[body[:, 0]]
             parts += [np.array(rows, np.int64).reshape(-1, 3), turns.reshape(-1, 3)]
             rows = []
-        elif item.reaches_gm and (cost := (prices.known.get(item) or prices.of(item))[0].cost).tensor:
+        elif (
+            item.reaches_gm and (cost := (prices.known.get(item) or prices.of(item))[0].cost).tensor
+        ):
             end = item.src if item.src.memory == "gm" else item.dst
             rows.append((numbers[cost.tensor], end.offset, cost.nbytes))
     return np.concatenate([*parts, np.array(rows, np.int64).reshape(-1, 3)])

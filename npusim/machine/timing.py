@@ -84,7 +84,9 @@ class Timer:
         result = results[misses, self.exact]
         replay = partial(_events, self.chip, code, tensors, misses, result.cycles)
         events = self._replays.setdefault((code, tensors, misses), replay)
-        return replace(result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events)
+        return replace(
+            result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
+        )
 
 
 def cycles_alone(
@@ -106,4 +108,6 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
 
 def _events(chip: Chip, code: Code, tensors: Tensors, misses: Misses, cycles: int) -> Events:
     """Per-instruction times are not kept: a trace plays the kernel again."""
-    return KernelRun(KernelWork(chip, code, tensors), misses, exact=True, record=True).events(cycles)
+    return KernelRun(KernelWork(chip, code, tensors), misses, exact=True, record=True).events(
+        cycles
+    )

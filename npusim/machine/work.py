@@ -160,6 +160,8 @@ def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Se
     cuts = [at for at, x in enumerate(items) if isinstance(x, Barrier)]
     for start, stop in zip([-1, *cuts], [*cuts, len(items)], strict=True):
         part = items[start + 1 : stop]
-        if {Repeat} < (kinds := set(map(type, part))) and any(issubclass(k, CrossFlag) for k in kinds):
+        if {Repeat} < (kinds := set(map(type, part))) and any(
+            issubclass(k, CrossFlag) for k in kinds
+        ):
             part = unrolled(part)
         yield items[start] if start >= 0 else None, part

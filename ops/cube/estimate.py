@@ -20,7 +20,6 @@ from .gemm import Gemm, Held, Segment
 from .plan import Plan, Wishes, blocks_per_tile, staging_queue
 from .walk import Walk
 
-
 # The busiest resource counts by this much, and the sum of all by the rest: no overlap is perfect.
 _OVERLAP = 0.94
 _HANDOVER = 0.05  # of the shorter of a load into L0 and its mmad, which two buffers do not hide
@@ -35,7 +34,9 @@ class Bound:
         cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
         cube /= CUBE_SIZES[dtype] * macs_per_cycle(chip, dtype)
         mte1 = m * BLOCK / chip.l1_to_l0a.rate + n * BLOCK / chip.l1_to_l0b.rate
-        self._feed = blocks_per_tile(gemm) * max(cube, mte1, 3 * chip.scalar.issue_cycles / plan.blocks)
+        self._feed = blocks_per_tile(gemm) * max(
+            cube, mte1, 3 * chip.scalar.issue_cycles / plan.blocks
+        )
         turns = prod([axis.tiles for axis in gemm.axes])
         self._turns = turns * prod([axis.evenness for axis in gemm.axes])
         self._tiles = prod([axis.tiles for axis in gemm.axes if axis.varies != "k"])
@@ -51,7 +52,11 @@ class Bound:
 
     def loaded(self, mte2: float, start: float, store: float) -> float:
         """With the cycles of a turn's loads, of the first loads, and of a tile's store."""
-        pipes = self._feed * self._turns, mte2 * self._turns, store * max(self._tiles - self._cores, 0)
+        pipes = (
+            self._feed * self._turns,
+            mte2 * self._turns,
+            store * max(self._tiles - self._cores, 0),
+        )
         busy = self._spread(_OVERLAP * max(pipes) + (1 - _OVERLAP) * sum(pipes))
         return store + max(busy, self.unloaded + start) + (1 - _OVERLAP) * start
 

@@ -53,7 +53,9 @@ class Walk:
         self.hbm_cycles = fetched / rate
 
     def _along(self, role: str, counts: Any) -> Any:
-        return prod([n for axis, n in zip(self.gemm.axes, counts, strict=True) if axis.varies == role])
+        return prod(
+            [n for axis, n in zip(self.gemm.axes, counts, strict=True) if axis.varies == role]
+        )
 
     def levels(self, ranges: Sequence[range]) -> list[Level]:
         """For a single split: the loops over the tiles in those ranges, but for the summed axes."""

@@ -82,7 +82,10 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
 
             def turn(number: int, size: int = tile[axis]) -> None:
                 part = (*counts[:axis], size, *counts[axis + 1 :])
-                emit(_Piece(nest, piece.dst + number * to, piece.src + number * at, part, tile), axis - 1)
+                emit(
+                    _Piece(nest, piece.dst + number * to, piece.src + number * at, part, tile),
+                    axis - 1,
+                )
 
             repeat(core, turns, {"dst": to, "src": at}, turn)
             if rest:
@@ -95,7 +98,9 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     groups = like_cores(tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in work)
     steps = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
     tiling = {"tile_bytes": max(sizes)}
-    return looped_code(name, "vector", len(work), looped, lambda: groups, tiling=tiling, tiles=steps)
+    return looped_code(
+        name, "vector", len(work), looped, lambda: groups, tiling=tiling, tiles=steps
+    )
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:
