@@ -296,7 +296,10 @@ def test_dask_workers_that_are_missing_or_die_and_a_scheduler_that_stops(table, 
         fatal = npusim.Network([(Fatal(), [TensorSpec((4, 4), "float16")])])
         (row,) = npusim.sweep(fatal, {"cube.cores": [1]}, executor=client, out=tmp_path).rows
         assert "KilledWorker" in row["error"]
+        client.wait_for_workers(1)  # the one that died is started again
         cluster.scale(0)
+        while cluster.workers:  # a worker that is still there would do the point
+            time.sleep(0.1)
         threading.Timer(1, cluster.sync, [cluster.scheduler.close]).start()
         with pytest.raises(npusim.Error, match="finished points are kept"):
             npusim.sweep(table, {"batch": [1, 2]}, executor=client, out=tmp_path)
