@@ -1,86 +1,50 @@
 """The speed and memory targets, each beside its baseline: python -m benchmarks.speed
 
-Every measurement is a fresh process on one thread, so npusim's caches start cold. The work is the
-backward pass of ResNet-50's 53 convolutions in float16 on ascend910b2, lowering included.
-SCALE-Sim needs an older NumPy, so it is installed into .venv-scalesim on first use.
+Every measurement is a fresh process on one thread, so npusim's caches start cold. PyTorch needs
+16 GB for GPT-2's step. SCALE-Sim needs an older NumPy, so it is installed into .venv-scalesim.
 """
 
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
-import time
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-
-import npusim
 from npusim.traces.tables import text_table
+
+from .speed_jobs import Figures
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
-def convolutions(batch: int) -> list[Any]:
-    layers = npusim.load_network("resnet50", batch=batch).layers
-    return [layer for layer in layers if isinstance(layer.op, npusim.ops.ConvolutionBackward)]
+class Ratio(NamedTuple):
+    """`job` and `baseline` are command lines of `speed_jobs`."""
+
+    name: str
+    job: str
+    baseline: str
+    target: float
+    aim: float
 
 
-def timing(batch: int) -> dict[str, float]:
-    network, start = npusim.Network(convolutions(batch)), time.perf_counter()
-    result = npusim.run(network)
-    return {
-        "seconds": time.perf_counter() - start,
-        "macs": sum(kernel.macs for kernel in result.kernels),
-    }
+RATIOS = (
+    Ratio("ResNet-50's step", "step_timing resnet50 32", "step_pytorch resnet50 32", 0.25, 0.05),
+    Ratio("GPT-2's step", "step_timing gpt2 4", "step_pytorch gpt2 4", 0.25, 0.05),
+    Ratio("53 convolutions", "convolutions_timing 32", "convolutions_pytorch 32", 0.07, 0.03),
+    Ratio("53 convolutions, numbers", "convolutions_numbers 4", "convolutions_pytorch 4", 4, 2),
+    Ratio("ResNet-18, numbers", "step_numbers resnet18 4", "step_pytorch resnet18 4", 12, 5),
+    Ratio("32x: convolutions", "convolutions_timing 1280", "convolutions_timing 40", 2.5, 1.2),
+    Ratio("32x: ResNet-50", "step_timing resnet50 1024", "step_timing resnet50 32", 2.5, 1.2),
+    Ratio("32x: GPT-2", "step_timing gpt2 128", "step_timing gpt2 4", 2.5, 1.2),
+    Ratio("Llama 7B against GPT-2", "step_timing llama 1", "step_timing gpt2 4", 3, 1),
+)
 
 
-def random_arrays(layer: Any, dtype: str) -> list[np.ndarray]:
-    pattern = np.random.default_rng(0).standard_normal(100_003).astype(dtype)
-    return [np.resize(pattern, spec.shape) for spec in layer.specs]
-
-
-def numbers(batch: int) -> dict[str, float]:
-    seconds = largest = 0.0
-    for layer in convolutions(batch):
-        arrays, start = random_arrays(layer, "float16"), time.perf_counter()
-        outputs = npusim.run(layer.op, *arrays).outputs[:2]
-        seconds += time.perf_counter() - start
-        largest = max(largest, sum(array.nbytes for array in (*arrays, *outputs)))
-    return {"seconds": seconds, "tensor_bytes": largest}
-
-
-def pytorch(batch: int) -> dict[str, float]:
-    import torch
-
-    torch.set_num_threads(1)
-    seconds = 0.0
-    for layer in convolutions(batch):
-        tensors = [torch.from_numpy(array) for array in random_arrays(layer, "float32")]
-        window, start = ([layer.op.stride] * 2, [layer.op.padding] * 2, [1, 1]), time.perf_counter()
-        torch.ops.aten.convolution_backward(
-            *tensors, None, *window, False, [0, 0], 1, [True, True, False]
-        )
-        seconds += time.perf_counter() - start
-    return {"seconds": seconds}
-
-
-def full_hd(batch: int) -> dict[str, float]:
-    """A full-HD layer: timed only if `batch` is 0, else with numbers."""
-    shapes = [(batch or 1, 8, 1080, 1920), (batch or 1, 32, 1080, 1920), (8, 32, 3, 3)]
-    inputs = [
-        np.ones(shape, "float16") if batch else npusim.TensorSpec(shape, "float16")
-        for shape in shapes
-    ]
-    outputs = npusim.run(npusim.ops.ConvolutionBackward(padding=1), *inputs).outputs or ()
-    return {"tensor_bytes": sum(tensor.nbytes for tensor in (*inputs, *outputs))}
-
-
-def in_child(*command: Any) -> dict[str, float]:
+def in_child(*command: object) -> Figures:
     done = subprocess.run(
         list(map(str, command)),
         cwd=ROOT,
@@ -91,11 +55,34 @@ def in_child(*command: Any) -> dict[str, float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(job: str, batch: int) -> dict[str, float]:
-    return in_child(sys.executable, "-m", "benchmarks.speed", "--job", job, "--batch", batch)
+def measure(job: str) -> Figures:
+    return in_child(sys.executable, "-m", "benchmarks.speed_jobs", *job.split())
 
 
-def scalesim() -> dict[str, float]:
+def ratio_table(ratios: list[Ratio], runs: int) -> str:
+    """Each job runs right after its baseline, as a shared machine's speed drifts."""
+    jobs = dict.fromkeys(job for ratio in ratios for job in (ratio.baseline, ratio.job))
+    rounds = [{job: measure(job) for job in jobs} for _ in range(runs)]
+    rows = []
+    for name, job, baseline, target, aim in ratios:
+        ours = median(figures[job]["seconds"] for figures in rounds)
+        theirs = median(figures[baseline]["seconds"] for figures in rounds)
+        peak = max(figures[job]["peak"] for figures in rounds) / 2**20
+        cells = f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs:.3g}", f"{target}", f"{aim}"
+        rows.append([name, *cells, f"{peak:.0f}"])
+    header = ["median", "seconds", "baseline", "ratio", "target", "aim", "peak MiB"]
+    return text_table(header, rows, ("median",))
+
+
+def full_hd() -> str:
+    timed, computed = measure("full_hd 0"), measure("full_hd 1")
+    return (
+        f"a full-HD layer peaks at {timed['peak'] / 2**20:.0f} MiB, and with numbers at "
+        f"{computed['peak'] / 2**20:.0f}; its tensors take {computed['tensor_bytes'] / 2**20:.0f}"
+    )
+
+
+def scalesim() -> str:
     environment = ROOT / ".venv-scalesim"
     if not (environment / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
@@ -103,77 +90,23 @@ def scalesim() -> dict[str, float]:
             [environment / "bin/pip", "install", "-q", "scalesim==3.0.0", "numpy<2.3"], check=True
         )
         (environment / "installed").touch()
-    return in_child(environment / "bin/python", ROOT / "benchmarks/scalesim_layer.py")
-
-
-def report(runs: int) -> None:
-    jobs = [("timing", 32), ("pytorch", 32), ("numbers", 4), ("pytorch", 4), ("timing", 320)]
-    rounds = [[*(measure(*job) for job in jobs), scalesim()] for _ in range(runs)]
-    timed, torch32, computed, torch4, large, other = (
-        {key: median(sample[key] for sample in samples) for key in samples[0]}
-        for samples in zip(*rounds, strict=True)
-    )
-    rates = [sample["macs"] / sample["seconds"] for sample in (timed, other)]
-    rows = [
-        [
-            name,
-            f"{ours['seconds']:.2f} s",
-            f"{base['seconds']:.2f} s",
-            f"{ours['seconds'] / base['seconds']:.3g}",
-            target,
-        ]
-        for name, ours, base, target in (
-            ("timing only, batch 32, against PyTorch", timed, torch32, "<= 0.25, aim 0.05"),
-            ("with numbers, batch 4, against PyTorch", computed, torch4, "<= 8, aim 3"),
-            ("timing only, batch 320, against batch 32", large, timed, "<= 12"),
-        )
-    ]
-    rows.append(
-        [
-            "MAC/s, against SCALE-Sim 3.0",
-            *(f"{rate:.3g}" for rate in rates),
-            f"{rates[0] / rates[1]:,.0f}",
-            ">= 10,000, aim 50,000",
-        ]
-    )
-    for name, sample, limit in (
-        ("memory, timing only, batch 320", large, 2**30),
-        ("memory, timing only, full HD", measure("full_hd", 0), 2**30),
-        ("memory, with numbers, batch 4", computed, None),
-        ("memory, with numbers, full HD", measure("full_hd", 1), None),
-    ):
-        limit = limit or 3 * sample["tensor_bytes"] + 300e6
-        rows.append(
-            [
-                name,
-                f"{sample['peak'] / 1e6:.0f} MB",
-                f"{limit / 1e6:.0f} MB",
-                f"{sample['peak'] / limit:.2f}",
-                "<= 1",
-            ]
-        )
-    print(
-        text_table(
-            ["median", "npusim", "baseline or limit", "ratio", "target"], rows, ("median", "target")
-        )
+    theirs = in_child(environment / "bin/python", ROOT / "benchmarks/scalesim_layer.py")
+    ours = measure("convolutions_timing 32")
+    return (
+        f"simulated MACs a second: {ours['macs'] / ours['seconds']:.2g}, against SCALE-Sim 3.0's "
+        f"{theirs['macs'] / theirs['seconds']:.2g}"
     )
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (timing, numbers, pytorch, full_hd)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--job", choices=jobs, help="take one measurement in this process")
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--only", default="", help="just the ratios with this in their name")
     options = parser.parse_args()
-    if options.job:
-        figures = jobs[options.job](options.batch)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
-        print(json.dumps(figures | {"peak": peak}))
-    else:
-        report(options.runs)
+    print(ratio_table([ratio for ratio in RATIOS if options.only in ratio.name], options.runs))
+    if not options.only:
+        print(full_hd())
+        print(scalesim())
 
 
 if __name__ == "__main__":
