@@ -1,7 +1,8 @@
 """A program as data: tensors in GM, and the kernels that run on them one after another."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from npusim.base.errors import ArgumentError
@@ -20,7 +21,7 @@ class Code:
     name: str
     unit: str  # "cube", "vector", or "mix" for groups of a cube core and its vector cores
     cores: int
-    stream: Callable[[int], list[Instruction]]  # emits one core's instructions when asked
+    items: Callable[[int], Sequence[Item]]  # emits one core's stream when asked, with its loops
     # Lists the cores in groups whose streams differ only in their GM offsets.
     groups: Callable[[], Sequence[Sequence[int]]]
     macs: int | None = 0  # useful ones; None counts m x n x k of every mmad
@@ -28,16 +29,14 @@ class Code:
     # The busiest core's tiles loaded from GM and mmads, known before any is emitted.
     tiles: int = 0
     mmads: int = 0
-    origins: Sequence[Sequence[str]] = ()  # by core, where each instruction was written
-    looped: Callable[[int], list[Item]] | None = None  # the same stream, with its loops rolled up
+    origins: Callable[[int], Sequence[str]] | None = None  # where each instruction was written
     syncs: bool = False  # whether its cores wait for each other, and so cannot run in turn
     meetings: int = 0  # the sync_alls of each core, if it was lowered
     vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
 
-    def items(self, core: int) -> Sequence[Item]:
-        """A core's stream, with loops if it has any."""
-        return (self.looped or self.stream)(core)
+    def stream(self, core: int) -> list[Instruction]:
+        return unrolled(self.items(core))
 
     def unit_of(self, core: int) -> str:
         if self.unit != "mix":
@@ -67,25 +66,25 @@ class Code:
         return group[:1] if scope == "group" else group[1:]
 
 
-def looped_code(
-    name: str,
-    unit: str,
-    cores: int,
-    looped: Callable[[int], list[Item]],
-    groups: Callable[[], Sequence[Sequence[int]]],
-    **rest: Any,
-) -> Code:
-    return Code(
-        name, unit, cores, lambda core: unrolled(looped(core)), groups, looped=looped, **rest
-    )
-
-
 @dataclass(frozen=True, eq=False)
 class Kernel:
     code: Code
     tensors: Mapping[str, str]  # the program's tensor for each name that the code uses
     layer: str = ""
     phase: str = ""
+    remake: Callable[[], Code] | None = None  # if it was lowered, lowers its code again
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Lowered code is closures, which cannot be pickled. A copy remakes them when it must."""
+        if self.remake is None:
+            return vars(self)
+        code = replace(
+            self.code,
+            items=partial(_ask, self.remake, "items"),
+            groups=partial(_ask, self.remake, "groups"),
+            origins=self.code.origins and partial(_ask, self.remake, "origins"),
+        )
+        return vars(self) | {"code": code}
 
     @property
     def name(self) -> str:
@@ -97,6 +96,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} on {self.cores} {self.code.unit} cores>"
+
+
+def _ask(remake: Callable[[], Code], name: str, *arguments: int) -> Any:
+    return getattr(remake(), name)(*arguments)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -124,7 +124,7 @@ def _to_halves(values: Array) -> Array | None:
     added *= (1 << 23) + (1 << 10)
     added += (13 << 23) - (_LEAST_EXPONENT << 10)
     size += added.view(np.float32)
-    bits = np.right_shift(values.view(np.uint32), 16, out=added)
+    bits: Array = np.right_shift(values.view(np.uint32), 16, out=added)
     bits &= 0x8000
     bits |= size.view(np.uint32)
     return bits.astype(np.uint16)

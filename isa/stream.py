@@ -61,9 +61,9 @@ def written(items: Iterable[Item]) -> Iterator[Instruction]:
             yield item
 
 
-def unrolled(items: Iterable[Item], offsets: Steps | None = None) -> list[Instruction]:
+def unrolled(items: Iterable[Item]) -> list[Instruction]:
     stream: list[Instruction] = []
-    for item in shifted(items, offsets) if offsets else items:
+    for item in items:
         if isinstance(item, Repeat):
             body = unrolled(item.body)
             moving = [(at, x) for at, x in enumerate(body) if _touches(x, item.steps)]
@@ -88,6 +88,8 @@ def shifted(items: Iterable[Item], offsets: Steps) -> list[Item]:
         item._replace(body=tuple(shifted(item.body, offsets)))
         if isinstance(item, Repeat)
         else _relocated(item, shift)
+        if _touches(item, offsets)
+        else item
         for item in items
     ]
 
@@ -106,6 +108,8 @@ def prefixed(items: Iterable[Item], prefix: str) -> list[Item]:
         )
         if isinstance(item, Repeat)
         else _relocated(item, rename)
+        if item.reaches_gm
+        else item
         for item in items
     ]
 
@@ -119,14 +123,14 @@ def _operands(kind: type) -> tuple[Callable[[Instruction], Sequence[Any]], tuple
     """What gets all of an instruction's operands, and the names of those that may be in GM."""
     own = fields(kind)
     addresses = tuple(field.name for field in own if field.type is Address)
-    if not addresses or not kind.reaches_gm:  # type: ignore[attr-defined]
-        return lambda _: (), ()
     return attrgetter(*(field.name for field in own)), addresses
 
 
 def _touches(instruction: Instruction, tensors: Steps) -> bool:
+    if not instruction.reaches_gm:
+        return False
     _, addresses = _operands(type(instruction))  # type: ignore[arg-type]
-    return bool(addresses) and any(getattr(instruction, n).space in tensors for n in addresses)
+    return any(getattr(instruction, name).space in tensors for name in addresses)
 
 
 def _relocated(instruction: Instruction, move: Callable[[Address], Address]) -> Instruction:

@@ -23,7 +23,7 @@ class Tiles:
         self._rooms: dict[Hashable, Array] = {}
 
     def room(self, place: tuple[int, int], element: np.dtype, size: int) -> Array:
-        """For the elements of the tiles that are put there. Fresh memory each time would be slow."""
+        """For the elements of the tiles that are put there, as fresh memory is slow."""
         key = place, element, size
         if key not in self._rooms:
             if len(self._rooms) >= _MOST_ROOMS:

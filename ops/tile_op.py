@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.isa.chip import Chip
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
 
@@ -22,6 +23,7 @@ from .op import Op, input_names, output_names
 from .tensor import Tensor
 from .tiles.compiling import Compiled, Compiler
 from .tiles.estimate import Estimate
+from .tiles.rounds import Rounds, in_rounds
 from .tiles.slices import Slice
 from .tiles.tracing import INDICES, SUMS, TileCore
 
@@ -85,6 +87,10 @@ class TileOp(Op):
         """Equal for cores that are alike. An op that says so is spared tracing them all."""
         raise NotImplementedError
 
+    def _rounds(self, chip: Chip, tensors: Mapping[str, Tensor]) -> Sequence[Rounds]:
+        """The work in parts, if the op knows that some of them differ only in their addresses."""
+        return [Rounds(tensors)]
+
     def _useful(self, macs: int, *tensors: Any) -> int:
         """Of all the kernel's MACs."""
         return macs
@@ -125,15 +131,20 @@ class TileOp(Op):
             raise ArgumentError(f"{self.label} has an input and an output named {twice.pop()}")
         tensors = {name: t for name, t in {**inputs, **outputs}.items() if t}
         local = {name: tensor._replace(name=_local(name)) for name, tensor in tensors.items()}
-        slices = [
-            Slice.of(local[name], name in outputs) if name in local else None
-            for name in (*inputs, *outputs)
-        ]
         key = self, tuple(local.items())
         if key not in lowering.compiled:
-            best = self._best(lowering, slices, tensors)
-            code = replace(best.code, macs=self._useful(best.code.macs or 0, *slices))
-            lowering.compiled[key] = best._replace(code=code)
+            sizes, parts = lowering.sizes, []
+            for rounds in self._rounds(lowering.chip, local):
+                own = rounds.tensors
+                slices = [
+                    Slice.of(own[name], name in outputs) if name in own else None
+                    for name in (*inputs, *outputs)
+                ]
+                best = self._best(lowering, sizes, slices, tensors)
+                code = replace(best.code, macs=self._useful(best.code.macs or 0, *slices))
+                parts.append((rounds, best._replace(code=code)))
+                sizes = dict(parts[0][1].code.tiling)
+            lowering.compiled[key] = in_rounds(parts) if parts[0][0].loops else parts[0][1]
         self._start(lowering, lowering.compiled[key], tensors)
 
     def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:
@@ -171,16 +182,20 @@ class TileOp(Op):
             yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in alike]
 
     def _best(
-        self, lowering: Lowering, slices: Sequence[Slice | None], tensors: Mapping[str, Tensor]
+        self,
+        lowering: Lowering,
+        asked: Sizes,
+        slices: Sequence[Slice | None],
+        tensors: Mapping[str, Tensor],
     ) -> Compiled:
         """Tiles shrink for as long as that is estimated to help."""
 
         def bound(method: Callable[..., Any], sizes: Sizes) -> Callable[[TileCore], Any]:
             return lambda core: method(core, *slices, **sizes)
 
-        cores, refusals = lowering.sizes.get("cores"), []
+        cores, refusals = asked.get("cores"), []
         fitting: list[tuple[Estimate, Compiler, Sizes]] = []
-        for alike in self._choices(lowering.sizes):
+        for alike in self._choices(asked):
             before = min((estimate.cycles for estimate, *_ in fitting), default=inf)
             first = len(fitting)
             for sizes in alike:

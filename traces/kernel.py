@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from npusim.isa.code import Kernel
+from npusim.isa.code import Code, Kernel
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Barrier, CrossFlag, Flag, Instruction
+from npusim.isa.stream import written
 
 _PATHS_OF = {
     "mte1": ("l1>",),
@@ -74,7 +75,7 @@ class KernelResult:
     energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)
-    _events: Callable[[], Events] | None = field(default=None, repr=False, compare=False)
+    _events: Callable[[Code], Events] | None = field(default=None, repr=False, compare=False)
 
     @property
     def energy_j(self) -> float:
@@ -114,7 +115,7 @@ class KernelResult:
     def _instructions(self) -> Iterator[Instruction]:
         code = launched(self).code
         for group in code.groups():
-            yield from set(code.stream(group[0]))
+            yield from set(written(code.items(group[0])))
 
 
 def launched(result: KernelResult) -> Kernel:
@@ -131,7 +132,7 @@ def replays(kernels: Sequence[KernelResult]) -> tuple[list[KernelResult], list[i
 
 def events(result: KernelResult) -> Events:
     assert result._events is not None
-    return result._events()
+    return result._events(launched(result).code)
 
 
 def as_dict(result: KernelResult) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
+from operator import is_
 from typing import NamedTuple
 
 import simpy
@@ -13,7 +15,7 @@ from npusim.isa.instructions import PIPES, Cost
 from .bandwidth import Flow, SharedMemory
 from .prices import CROSS_SET, GATE, RUN, SET, WAIT
 from .skipping import Lane, Pace, Visits
-from .work import CoreWork, Loop
+from .work import CoreWork, Loop, Phase
 
 Demand = Callable[[Cost], tuple[int, float, float]]  # cycles alone, share of HBM, share of L2
 _MOVING, _UNISSUED = -2, -1  # where a pipe's `spent` has those, after its wait for each flag
@@ -47,20 +49,29 @@ class CrossFlags:
         return latest
 
 
+class Arrival(NamedTuple):
+    time: int
+    skipped: int
+    repeats: int  # of the phase that it has just played, which it would like to leave out
+    leave: Callable[[int, int, int], None]  # takes those three, as the cores have agreed them
+
+
 class Meeting:
     """Where the cores of a kernel wait for each other. They leave with the same cycles skipped."""
 
     def __init__(self, expected: int) -> None:
         self._expected = expected
-        self._waiting: list[tuple[int, int, Callable[[int, int], None]]] = []
+        self._waiting: list[Arrival] = []
 
-    def arrive(self, time: int, skipped: int, leave: Callable[[int, int], None]) -> None:
-        self._waiting.append((time, time - skipped, leave))
+    def arrive(self, arrival: Arrival) -> None:
+        self._waiting.append(arrival)
         if len(self._waiting) == self._expected:
-            times, clocks, leaves = zip(*self._waiting, strict=True)
-            self._waiting = []
-            for go_on in leaves:
-                go_on(max(times), max(times) - max(clocks))
+            cores, self._waiting = self._waiting, []
+            time = max(core.time for core in cores)
+            clock = max(core.time - core.skipped for core in cores)
+            repeats = min(core.repeats for core in cores)
+            for core in cores:
+                core.leave(time, time - clock, repeats)
 
 
 class Shared(NamedTuple):
@@ -92,7 +103,9 @@ class CoreRun:
         flags = work.prices.flags
         self._set: list[deque[int]] = [deque() for _ in flags]
         self._held: list[Iterator[None] | None] = [None] * len(flags)
-        self._phases = iter(work.phases)
+        self._phases = deque(work.phases)
+        self._phase: Phase | None = None
+        self._met = 0, self._tallies()  # the time of the last meeting, and the cycles until then
         self._ready: list[Iterator[None]] = []
         self._pipes: dict[int, Iterator[None]] = {}
         self._ends: dict[int, int] = {}
@@ -107,30 +120,57 @@ class CoreRun:
             if self._pipes:
                 return
             self._time = max([self._time, *self._ends.values(), *map(sum, self.issuing[-1:])])
-            phase = next(self._phases, None)
-            if phase and phase.meeting is None:
-                self._begin(phase.whole)
+            if self._phases and self._phases[0].meeting is None:
+                self._wait_at_barrier()
+                self._begin()
                 continue
-            if self._shared.pace:
-                self._shared.pace.change(-1)
-            if phase:
-                leave = partial(self._leave, phase.whole, phase.meeting or 0)
-                self._shared.meeting.arrive(self._time, self._skipped, leave)
+            if pace := self._shared.pace:
+                pace.change(-1)
+            if self._phases:
+                repeats = sum(
+                    1 for _ in takewhile(partial(is_, pace and self._phase), self._phases)
+                )
+                self._shared.meeting.arrive(
+                    Arrival(self._time, self._skipped, repeats, self._leave)
+                )
             else:
                 self.end = self._time
             return
 
-    def _leave(self, phase: Loop, cycles: int, met: int, skipped: int) -> None:
-        self._time, self._skipped = met + cycles, skipped
+    def _leave(self, met: int, skipped: int, repeats: int) -> None:
+        self._time, self._skipped = met + (self._phases[0].meeting or 0), skipped
+        self._wait_at_barrier()
+        if repeats:
+            self._leave_out(repeats)
+        self._met = self._time, self._tallies()
         if self._shared.pace:
             self._shared.pace.change(1)
-        self._begin(phase)
+        self._begin()
         self._advance()
 
-    def _begin(self, phase: Loop) -> None:
+    def _tallies(self) -> list[dict[str, int]]:
+        return [dict(cycles) for cycles in (self.busy, *self.waiting.values())]
+
+    def _leave_out(self, repeats: int) -> None:
+        """From meeting to meeting, the same phases take the same cycles each time."""
+        since, before = self._met
+        cycles = (self._time - since) * repeats
+        self._time += cycles
+        self._skipped += cycles
+        for tally, earlier in zip((self.busy, *self.waiting.values()), before, strict=True):
+            for key, count in tally.items():
+                tally[key] += (count - earlier.get(key, 0)) * repeats
+        for _ in range(repeats):
+            self._phases.popleft()
+
+    def _wait_at_barrier(self) -> None:
         for pipe, end in self._ends.items():
             self.waiting[PIPES[pipe]]["barrier"] += self._time - end
         self._ends.clear()
+
+    def _begin(self) -> None:
+        self._phase = self._phases.popleft()
+        phase = self._phase.whole
         self._gates = []
         if self._record and self.issuing:
             self.times[0].append((self._time, self._time))  # the barrier

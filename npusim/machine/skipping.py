@@ -84,7 +84,7 @@ class _Visit:
             self._forget(self._front)
 
     def _measure(self) -> bool:
-        """Whether every pipe took equally long over two stretches. They differ while a queue fills."""
+        """Whether every pipe took equally long over two stretches, unlike while a queue fills."""
         periods, window = [], 0
         for starts in self.starts.values():
             last = next(reversed(starts))

@@ -61,7 +61,7 @@ class Timer:
     def __init__(self, chip: Chip, exact: bool = False) -> None:
         self.chip, self.exact = chip, exact
         self._work = lru_cache(maxsize=64)(partial(KernelWork, chip))
-        self._replays: dict[object, Callable[[], Events]] = {}
+        self._replays: dict[object, Callable[[Code], Events]] = {}
 
     def traffic(self, kernel: Kernel, specs: Mapping[str, TensorSpec]) -> dict[str, Traffic]:
         """By the program's names for the tensors."""
@@ -82,7 +82,7 @@ class Timer:
             run = KernelRun(self._work(code, tensors), misses, self.exact)
             results[misses, self.exact] = run.summary()
         result = results[misses, self.exact]
-        replay = partial(_events, self.chip, code, tensors, misses, result.cycles)
+        replay = partial(_events, self.chip, tensors, misses, result.cycles)
         events = self._replays.setdefault((code, tensors, misses), replay)
         return replace(
             result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
@@ -106,8 +106,7 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
     return list(aliases), tuple((tuple(own), specs[name].nbytes) for name, own in aliases.items())
 
 
-def _events(chip: Chip, code: Code, tensors: Tensors, misses: Misses, cycles: int) -> Events:
+def _events(chip: Chip, tensors: Tensors, misses: Misses, cycles: int, code: Code) -> Events:
     """Per-instruction times are not kept: a trace plays the kernel again."""
-    return KernelRun(KernelWork(chip, code, tensors), misses, exact=True, record=True).events(
-        cycles
-    )
+    run = KernelRun(KernelWork(chip, code, tensors), misses, exact=True, record=True)
+    return run.events(cycles)

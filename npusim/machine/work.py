@@ -59,7 +59,9 @@ class CoreWork:
         self.prices = prices
         self.counts: dict[int, int] = defaultdict(int)  # of each price
         self._written = _NOTHING  # by the last vector instruction
-        self.phases = [self._phase(*parts) for parts in _between_barriers(items)]
+        self.phases: list[Phase] = []  # one that repeats is there as many times
+        for barrier, part, times in _between_barriers(items):
+            self.phases += [self._phase(barrier, part, times)] * times
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.setup = self.busy["scalar"] = prices.setup_cycles(self.counts)
         self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
@@ -75,13 +77,14 @@ class CoreWork:
             if cost.path:
                 self.moved[cost.path, cost.tensor] += cost.nbytes * count
 
-    def _phase(self, barrier: Barrier | None, items: Sequence[Item]) -> Phase:
+    def _phase(self, barrier: Barrier | None, items: Sequence[Item], times: int) -> Phase:
+        self._written = _NOTHING
         if barrier is None:
-            return Phase(_loop(self._pieces(items, 1), 1), None)
+            return Phase(_loop(self._pieces(items, times), 1), None)
         price, *_ = self.prices.of(barrier)
-        self.counts[price.place] += 1
+        self.counts[price.place] += times
         issuing = Stretch([[] for _ in PIPES], price.issue, 1)
-        whole = _loop([issuing, *self._pieces(items, 1)], 1)
+        whole = _loop([issuing, *self._pieces(items, times)], 1)
         return Phase(whole, price.step[1] if isinstance(barrier, SyncAll) else None)
 
     def _pieces(self, items: Sequence[Any], times: int) -> list[Piece]:
@@ -142,26 +145,50 @@ def _needs(spans: Spans, written: tuple[int, int]) -> bool:
     return any(first < written[1] and written[0] < stop for first, stop in spans.read)
 
 
-def _kinds(items: Sequence[Any]) -> set[type]:
-    """Those of the instructions, in loops too."""
+def _has(items: Sequence[Any], kind: Any) -> bool:
+    """Whether there is such an instruction, in a loop or not."""
     kinds = set(map(type, items))
     loops = [item for item in items if type(item) is Repeat] if Repeat in kinds else ()
-    return kinds.union(*(_kinds(loop.body) for loop in loops))
+    return any(issubclass(own, kind) for own in kinds) or any(_has(x.body, kind) for x in loops)
 
 
-def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item]]]:
-    """Loops are written out where other cores or a barrier have a say in them."""
-    if not any(issubclass(kind, Barrier | CrossFlag) for kind in _kinds(items)):
-        yield None, items
+def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item], int]]:
+    """Each phase's barrier, its instructions, and the times that it is played.
+
+    Other loops are written out where other cores or a barrier have a say in them.
+    """
+    if not _has(items, Barrier | CrossFlag):
+        yield None, items, 1
         return
-    loops = [item for item in items if type(item) is Repeat]
-    if any(issubclass(kind, Barrier | CrossFlag) for kind in _kinds(loops)):
-        items = unrolled(items)
-    cuts = [at for at, x in enumerate(items) if isinstance(x, Barrier)]
-    for start, stop in zip([-1, *cuts], [*cuts, len(items)], strict=True):
-        part = items[start + 1 : stop]
-        if {Repeat} < (kinds := set(map(type, part))) and any(
-            issubclass(k, CrossFlag) for k in kinds
-        ):
-            part = unrolled(part)
-        yield items[start] if start >= 0 else None, part
+    barrier, part = None, list[Item]()
+    for item in items:
+        if type(item) is not Repeat and not isinstance(item, Barrier):
+            part.append(item)
+        elif rounds := _rounds(item):
+            yield barrier, _playable(part), 1
+            barrier, *part = rounds.body
+            if rounds.turns > 1:  # the last goes on into what follows
+                yield barrier, _playable(part), rounds.turns - 1
+        else:
+            for x in unrolled([item]) if _has([item], Barrier) else [item]:
+                if isinstance(x, Barrier):
+                    yield barrier, _playable(part), 1
+                    barrier, part = x, []
+                else:
+                    part.append(x)
+    yield barrier, _playable(part), 1
+
+
+def _rounds(item: Any) -> Any:
+    """As one loop, if it is a nest whose every turn starts with a sync_all and has no other."""
+    turns = 1
+    while type(item) is Repeat:
+        turns *= item.turns
+        if type(item.body[0]) is SyncAll and not _has(item.body[1:], Barrier):
+            return item._replace(turns=turns)
+        item = item.body[0] if len(item.body) == 1 else None
+    return None
+
+
+def _playable(part: list[Item]) -> Sequence[Item]:
+    return unrolled(part) if _has(part, Repeat) and _has(part, CrossFlag) else part

@@ -5,7 +5,7 @@ from functools import cache
 from math import prod
 from typing import cast
 
-from npusim.isa.code import Code, looped_code
+from npusim.isa.code import Code
 from npusim.isa.core import Core, repeat
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
@@ -28,7 +28,7 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
     kernel = _Kernel(layout, share, tile)
     cores, space = prod(kernel.parts), layout.space
 
-    def looped(core: int) -> list[Item]:
+    def items_of(core: int) -> list[Item]:
         return _CoreProgram(kernel, core).items()
 
     @cache
@@ -45,11 +45,11 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
         "passes": sum(bool(within.actions) for _, within in kernel.schedule.passes) or 1,
         "split": prod(n for n, dim in zip(kernel.parts, space.dims, strict=True) if dim.reduced),
     }
-    return looped_code(
+    return Code(
         name,
         "vector",
         cores,
-        looped,
+        items_of,
         groups,
         tiling=tiling,
         tiles=prod(map(ceil_div, share, tile)) * tiling["passes"],

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import cache, lru_cache
 
 from npusim.isa.chip import vectors_per_cube
-from npusim.isa.code import Code, Kernel, looped_code
+from npusim.isa.code import Code, Kernel
 from npusim.isa.instructions import Barrier, SyncAll
 from npusim.isa.spec import round_up
-from npusim.isa.stream import Item, prefixed
+from npusim.isa.stream import Item, Repeat, prefixed
 
 from ..loops import like_cores
 from ..lowering import Lowering
@@ -54,7 +54,13 @@ def _items(code: Code, core: int, number: int) -> list[Item]:
     return prefixed(code.items(core), f"s{number}.")
 
 
-def _kinds(code: Code) -> dict[int, int]:
+def only_meets(times: int) -> list[Item]:
+    """The stream of a core that has no work while the others meet so many times."""
+    return [Repeat((SyncAll(),), times, {})] if times else []
+
+
+def first_alike(code: Code) -> dict[int, int]:
+    """For each core, the first of its group."""
     return {core: group[0] for group in code.groups() for core in group}
 
 
@@ -67,7 +73,7 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
             work[(start + core) % cores].append((number, core))
         start += code.cores
 
-    def looped(core: int) -> list[Item]:
+    def items_of(core: int) -> list[Item]:
         items: list[Item] = []
         for number, own in work[core]:
             if items:  # the next section takes over UB and the flags
@@ -77,14 +83,14 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
 
     @cache
     def groups() -> list[list[int]]:
-        kinds = list(map(_kinds, codes))
+        kinds = list(map(first_alike, codes))
         return like_cores(tuple((n, kinds[n][own]) for n, own in mine) for mine in work)
 
-    return looped_code(
+    return Code(
         name,
         "vector",
         cores,
-        looped,
+        items_of,
         groups,
         tiling={"sections": len(codes)},
         tiles=max(sum(codes[number].tiles for number, _ in mine) for mine in work),
@@ -104,26 +110,26 @@ def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
     seats = [{seat(code, core): core for core in range(code.cores)} for code in codes]
     cores = round_up(max(map(max, seats)) + 1, size)
 
-    def looped(core: int) -> list[Item]:
+    def items_of(core: int) -> list[Item]:
         items: list[Item] = []
         for number, (code, own) in enumerate(zip(codes, seats, strict=True)):
             items += [SyncAll()] * bool(number)
-            items += _items(code, own[core], number) if core in own else [SyncAll()] * code.meetings
+            items += _items(code, own[core], number) if core in own else only_meets(code.meetings)
         return items
 
     @cache
     def groups() -> list[list[int]]:
-        kinds = list(zip(map(_kinds, codes), seats, strict=True))
+        kinds = list(zip(map(first_alike, codes), seats, strict=True))
         return like_cores(
             (core % size == 0, *(kind[own[core]] if core in own else None for kind, own in kinds))
             for core in range(cores)
         )
 
-    return looped_code(
+    return Code(
         codes[main].name,
         "mix" if vectors else codes[main].unit,
         cores,
-        looped,
+        items_of,
         groups,
         macs=codes[main].macs,
         tiling={**codes[main].tiling, **({"sections": len(codes)} if plain else {})},

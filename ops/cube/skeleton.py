@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npusim.isa.chip import Chip
-from npusim.isa.code import Code, looped_code
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import CUBE_SIZES, SIZES
 from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
@@ -37,7 +37,7 @@ def cube_code(
     def ranges(index: int) -> list[range]:
         return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
 
-    def looped(index: int) -> list[Item]:
+    def items_of(index: int) -> list[Item]:
         return _CoreProgram(chip, dtype, plan, bias, blocks).emit(walk, ranges(index))
 
     @cache
@@ -54,8 +54,8 @@ def cube_code(
 
     tiles, mmads = plan.counts
     tiling = plan.describe(dtype)
-    return looped_code(
-        name, "cube", cores, looped, groups, macs=macs, tiling=tiling, tiles=tiles, mmads=mmads
+    return Code(
+        name, "cube", cores, items_of, groups, macs=macs, tiling=tiling, tiles=tiles, mmads=mmads
     )
 
 

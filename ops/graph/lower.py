@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, in_layer, shown
@@ -24,6 +25,7 @@ from .epilogues import join_epilogues
 from .fusion import fuse
 from .layouts import fractal_weights, handed
 from .network import Network, draft_of
+from .recipe import Recipe
 
 
 class Lowered(NamedTuple):
@@ -68,12 +70,20 @@ def lower_op(
     renamed = {tensor.name: name for name, tensor in outputs.items() if tensor}
     tensors = {renamed.get(name, name): spec for name, spec in lowering.tensors.items()}
     tensors |= {name: tensor.spec for name, tensor in outputs.items() if tensor}
-    kernels = tuple(
+    recipe = Recipe(partial(lower_op, op, specs, chip, route, _frozen(tiling), stopwatch))
+    kernels = recipe.attached(
         replace(kernel, tensors={k: renamed.get(name, name) for k, name in kernel.tensors.items()})
         for kernel in lowering.kernels
     )
     named = tuple(name if tensor else None for name, tensor in outputs.items())
     return Program(lowering.chip, tensors, tuple(given), named, kernels, True, lowering.constants)
+
+
+def _frozen(tiling: object) -> object:
+    """A copy, as the caller may go on to change theirs."""
+    if isinstance(tiling, Mapping):
+        return {key: _frozen(value) for key, value in tiling.items()}
+    return tiling
 
 
 def _lower_alone(lowering: Lowering, op: Op, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
@@ -136,17 +146,22 @@ def lower_network(
     new = outputs | state
     if network.fuse:
         join_epilogues(lowering, {tensor.name for tensor in new.values()})
+    recipe = Recipe(partial(_program_of, network, chip, stopwatch, tuned))
     program = Program(
         chip,
         lowering.tensors,
         tuple(tensor.name for tensor in given.values()),
         tuple(dict.fromkeys(tensor.name for tensor in new.values())),
-        tuple(lowering.kernels),
+        recipe.attached(lowering.kernels),
         lowered=True,
         constants=lowering.constants,
         updates={new[name].name: old.name for name, old in given.items() if name in new},
     )
     return Lowered(program, given, outputs, state)
+
+
+def _program_of(*arguments: Any) -> Program:
+    return lower_network(*arguments).program
 
 
 def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor:

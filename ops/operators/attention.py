@@ -4,7 +4,7 @@ The forward pass keeps a running maximum and sum for each row (Dao et al., Flash
 The backward pass works the probabilities out again from those two.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from math import inf
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npusim.base.errors import ArgumentError, whole
+from npusim.isa.chip import Chip
 from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec, ceil_div
 
@@ -25,8 +26,10 @@ from ..precision import math_type, precision
 from ..strides import ordered_strides
 from ..tensor import Tensor
 from ..tile_op import TileOp
+from ..tiles.rounds import Rounds
 from ..tiles.slices import Slice
 from ..tiles.tracing import TileCore
+from .attention_rounds import attention_rounds
 from .random import mixed
 
 MOST_HEAD_SIZE = 256
@@ -66,6 +69,9 @@ class _Attention(TileOp):
     def _likeness(self, core: TileCore, q: Slice, *_: Any, rows: int, cols: int) -> Hashable:
         return tuple(part if self.causal else len(part) for *_, part in self._blocks(core, q, rows))
 
+    def _rounds(self, chip: Chip, tensors: Mapping[str, Tensor]) -> Sequence[Rounds]:
+        return attention_rounds(tensors, self.causal, min(chip.cube.cores, chip.vector.cores))
+
     def _keys(self, core: TileCore, k: Slice, rows: range, cols: int) -> Iterator[range]:
         return core.steps(min(rows.stop, k.shape[2]) if self.causal else k.shape[2], cols)
 
@@ -88,13 +94,20 @@ class _Attention(TileOp):
             scores = where(seen, scores, -inf)
         return scores
 
-    def _row_keys(self, core: TileCore, q: Slice, seed: Any, place: tuple[Any, ...]) -> Any:
+    def _row_numbers(self, lowering: Lowering, q: Tensor) -> Tensor | None:
+        """Of each head's first row. As a table, they leave all heads the same instructions."""
+        if not self.dropout:
+            return None
+        batch, heads, length, _ = q.shape
+        numbers = np.arange(batch * heads).reshape(batch, heads) * length + 1
+        return lowering.table(numbers.astype(np.int32))
+
+    def _row_keys(self, core: TileCore, firsts: Any, seed: Any, place: tuple[Any, ...]) -> Any:
         """With the columns' keys, these hash each score's place, so no mask is stored."""
         if not self.dropout:
             return None
         item, head, rows = place
-        first = (item * q.shape[1] + head) * q.shape[2] + 1
-        numbers = core.indices(range(first + rows.start, first + rows.stop), 0)
+        numbers = core.indices(rows, 0) + core.load(firsts[item, head])
         return mixed(mixed(numbers) + core.load(seed)) | 1
 
     def _kept(self, core: TileCore, row_keys: Expr, cols: range) -> Expr:
@@ -150,11 +163,11 @@ class Attention(_Attention):
         return list(grad(q, k, v, call.dy[0], *call.y, mask))[: len(call.x)]
 
     def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
-        q, k, v, mask, seed, y, stats = tensors
+        q, k, v, mask, seed, firsts, y, stats = tensors
         for item, head, queries in self._blocks(core, q, rows):
             shared = item, head * k.shape[1] // q.shape[1]
             query = core.load(q[item, head, queries])
-            row_keys = self._row_keys(core, q, seed, (item, head, queries))
+            row_keys = self._row_keys(core, firsts, seed, (item, head, queries))
             top: Any = _LOWEST
             total: Any = None
             mixture: Any = None
@@ -191,6 +204,7 @@ class Attention(_Attention):
         (q, k, v), math = self._operands(lowering, given)
         y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
         inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
+        inputs["firsts"] = self._row_numbers(lowering, q)
         # The seed is an input of the kernel, so that all layers share one.
         op = Attention(**self._arguments(cube_math_type=math))
         op._launch(lowering, inputs, {"y": y, "stats": stats})
@@ -236,7 +250,7 @@ class AttentionGrad(_Attention):
         ]
 
     def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
-        q, k, v, dy, y, stats, seed, mask, dq, dk, dv, dmask = tensors
+        q, k, v, dy, y, stats, seed, mask, firsts, dq, dk, dv, dmask = tensors
         factor = self._factor(q)
         for item, head, queries in self._blocks(core, q, rows):
             own, shared = (item, head, queries), (item, head * k.shape[1] // q.shape[1])
@@ -245,7 +259,7 @@ class AttentionGrad(_Attention):
             expected = (d_mixture * core.load(y[own])).sum(axis=1)  # the row's sum of p dp
             if self.dropout:
                 expected, inverse = expected * (1 - self.dropout), inverse * self._boost
-            row_keys, d_query = self._row_keys(core, q, seed, own), None
+            row_keys, d_query = self._row_keys(core, firsts, seed, own), None
             for keys in self._keys(core, k, queries, cols):
                 key, value = core.load(k[*shared, keys]), core.load(v[*shared, keys])
                 scores = self._product(core, query, key, transpose_b=True)
@@ -287,11 +301,11 @@ class AttentionGrad(_Attention):
         ]
         dmask = lowering.new(specs[3]) if specs[3] else None
         y, stats = (_in_rows(lowering, steps.plain(lowering, tensor)) for tensor in (y, stats))
-        inputs = (*operands, y, stats, seed, _mask(lowering, mask))
+        inputs = (*operands, y, stats, seed, _mask(lowering, mask), self._row_numbers(lowering, y))
         op = AttentionGrad(**self._arguments(cube_math_type=math), mask_grad=self.mask_grad)
         op._launch(
             lowering,
-            dict(zip((*self.inputs, *self.optional), inputs, strict=True)),
+            dict(zip((*self.inputs, *self.optional, "firsts"), inputs, strict=True)),
             dict(zip(self.outputs, (*results, dmask and _with_four_axes(dmask)), strict=True)),
         )
         return *results, dmask

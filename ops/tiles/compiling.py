@@ -3,12 +3,11 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 from npusim.isa.chip import Chip, vectors_per_cube
 from npusim.isa.code import Code
-from npusim.isa.instructions import Instruction
-from npusim.isa.stream import unrolled
+from npusim.isa.stream import Item, scaled, shifted
 
 from ..loops import like_cores
 from ..strides import Sizes
@@ -132,10 +131,9 @@ class Compiler:
 
         size = 1 + vectors if is_mixed else 1
 
-        def stream(core: int) -> list[Instruction]:
+        def items_of(core: int) -> Sequence[Item]:
             team, member = divmod(core, size)
-            offsets = {space: team * nbytes for space, nbytes in needs.workspaces.items()}
-            return unrolled(streams(team).instructions[member], offsets)
+            return shifted(streams(team).instructions[member], scaled(needs.workspaces, team))
 
         members = [[0], [*range(1, size)]] if needs.splits_evenly else [[m] for m in range(size)]
         groups = [
@@ -145,13 +143,13 @@ class Compiler:
             name,
             "mix" if is_mixed else "cube" if "cube" in needs.sides else "vector",
             teams * size,
-            stream,
+            items_of,
             lambda: groups,
             macs=needs.macs,
             tiling={**tiling, "cores": teams},
             tiles=needs.tiles,
             mmads=needs.mmads,
-            origins=_Origins(teams * size, lambda core: streams(core // size).origins[core % size]),
+            origins=lambda core: streams(core // size).origins[core % size],
             syncs=is_mixed,
             vectors=vectors if is_mixed else 0,
         )
@@ -191,20 +189,3 @@ class _Needs:
                 rows > 1 or node.op in ("store", "matmul", "rows")
             ):
                 self.splits_evenly = False
-
-
-class _Origins(Sequence[Sequence[str]]):
-    """By core, worked out when they are asked for."""
-
-    def __init__(self, cores: int, of: Callable[[int], Sequence[str]]) -> None:
-        self._cores, self._of = cores, of
-
-    def __len__(self) -> int:
-        return self._cores
-
-    @overload
-    def __getitem__(self, core: int) -> Sequence[str]: ...
-    @overload
-    def __getitem__(self, core: slice) -> Sequence[Sequence[str]]: ...
-    def __getitem__(self, core: Any) -> Any:
-        return self._of(range(self._cores)[core])

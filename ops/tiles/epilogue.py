@@ -103,9 +103,8 @@ def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code
         name=name,
         unit="mix" if size > 1 else "cube",
         cores=cube.cores * size,
-        stream=lambda core: streams(core // size)[core % size],
+        items=lambda core: streams(core // size)[core % size],
         groups=lambda: groups,
-        looped=None,
         syncs=size > 1,
         vectors=size - 1,
     )

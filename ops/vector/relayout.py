@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
-from npusim.isa.code import Code, looped_code
+from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
@@ -66,7 +66,7 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     def move(nest: Nest, part: Sizes, tile: Sizes) -> _Move:
         return _Move(nest, part, tile, dtype, float(value))
 
-    def looped(index: int) -> list[Item]:
+    def items_of(index: int) -> list[Item]:
         core = Core(chip)
         loads = core.queue("ub", sizes[0], "mte2", "vector", depth)
         stores = core.queue("ub", sizes[1], "vector", "mte3", depth)
@@ -98,9 +98,7 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     groups = like_cores(tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in work)
     steps = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
     tiling = {"tile_bytes": max(sizes)}
-    return looped_code(
-        name, "vector", len(work), looped, lambda: groups, tiling=tiling, tiles=steps
-    )
+    return Code(name, "vector", len(work), items_of, lambda: groups, tiling=tiling, tiles=steps)
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:

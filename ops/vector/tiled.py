@@ -7,7 +7,7 @@ from math import prod, sqrt
 from typing import Any
 
 from npusim.isa.chip import Chip, launch_cycles
-from npusim.isa.code import Code, looped_code
+from npusim.isa.code import Code
 from npusim.isa.core import Core, finished, repeat
 from npusim.isa.instructions import Instruction
 from npusim.isa.limits import within_limits
@@ -90,7 +90,7 @@ class TiledKernel:
             key = values_of(x.mnemonic)(x)
             return cut.get(key) or cut.setdefault(key, within_limits(x))
 
-        def looped(index: int) -> list[Item]:
+        def items_of(index: int) -> list[Item]:
             core, tiles = Core(self.chip), chunk(total, each, index)
             emit = self.start(core)
 
@@ -114,6 +114,6 @@ class TiledKernel:
                 (len(own), *tiles[own.start % turn :][: min(len(own), turn)]) for own in shares
             )
 
-        return looped_code(
-            self.name, "vector", cores, looped, groups, tiling=tiling, tiles=each * self.steps
+        return Code(
+            self.name, "vector", cores, items_of, groups, tiling=tiling, tiles=each * self.steps
         )

@@ -195,7 +195,7 @@ def reordered(stream, priority):
 
 def with_stream(program, index, stream):
     kernel = program.kernels[index]
-    kernel = replace(kernel, code=replace(kernel.code, stream=lambda _: stream))
+    kernel = replace(kernel, code=replace(kernel.code, items=lambda _: stream))
     return replace(
         program, kernels=(*program.kernels[:index], kernel, *program.kernels[index + 1 :])
     )

@@ -98,7 +98,7 @@ def test_deleting_any_cross_flag_of_a_pipelined_kernel_is_found(chip):
     assert len(flags) > 20
     for core, place in flags:
         cut = [s[:place] + s[place + 1 :] if c == core else s for c, s in enumerate(streams)]
-        code = replace(kernel.code, stream=cut.__getitem__, origins=())
+        code = replace(kernel.code, items=cut.__getitem__, origins=None)
         findings = npusim.check(replace(program, kernels=(replace(kernel, code=code),)))
         kinds = (
             ("deadlock",)

@@ -60,7 +60,10 @@ def test_loops_and_groups_of_cores_change_no_cycle(seed):
     program = npusim.lower(Mixed(axes), *specs, chip=chip)
     plain = tuple(
         replace(
-            k, code=replace(k.code, looped=None, groups=lambda n=k.cores: [[i] for i in range(n)])
+            k,
+            code=replace(
+                k.code, items=k.code.stream, groups=lambda n=k.cores: [[i] for i in range(n)]
+            ),
         )
         for k in program.kernels
     )
@@ -76,5 +79,5 @@ def test_a_stream_with_loops_does_not_grow_with_the_tensor():
         npusim.lower(ops.Softmax(), TensorSpec((rows, 500), "float16")).kernels[0].code
         for rows in (2**16, 2**22)
     )
-    assert length(large.looped(0)) < 2 * length(small.looped(0))
+    assert length(large.items(0)) < 2 * length(small.items(0))
     assert len(large.stream(0)) > 50 * len(small.stream(0))
