@@ -120,6 +120,9 @@ class Layout:
 
     def grain(self, share: Sizes, fullness: Fullness) -> Sizes:
         """The least tile that fills a block of lanes and moves whole L2 lines."""
+        return _mostly_fitting(partial(self._grain, share), fullness)
+
+    def _grain(self, share: Sizes, fullness: Fullness) -> Sizes:
         tile, dim = (1,) * len(share), self.space.dim_of[self.lane]
         if self.lane == self.space.top[dim]:
             tile = self._grown(tile, dim, min(share[dim], self.geometry.align), fullness)
@@ -133,7 +136,8 @@ class Layout:
         if self.passes > 1:
             rows = tuple(share[dim] if dim in reduced else n for dim, n in enumerate(tile))
             tile = rows if self.fits(rows, share) else tile  # one pass is worth any size of tile
-        tile = self._lengthened(tile, share, _LONG_BURST * self.chip.l2.line, fullness)
+        burst = _LONG_BURST * self.chip.l2.line
+        tile = _mostly_fitting(partial(self._lengthened, tile, share, burst), fullness)
         for dim in dict.fromkeys((*reduced, *inward)):
             tile = self._grown(tile, dim, share[dim], fullness)
         even = tuple(map(self._even, range(len(tile)), tile, share))
@@ -213,6 +217,12 @@ class Layout:
         return busiest + (sum(pipes.values()) - busiest) * overlap, max(
             pipes, key=pipes.__getitem__
         )
+
+
+def _mostly_fitting(grow: Callable[[Fullness], Sizes], fullness: Fullness) -> Sizes:
+    """Each tile on the way takes a schedule to measure, so first see if the last one fits."""
+    unhindered = grow(lambda tile: 0.0)
+    return unhindered if fullness(unhindered) <= 1 else grow(fullness)
 
 
 def l2_rate(chip: Chip) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
-from npusim.isa.instructions import Instruction, Load2d
+from npusim.isa.instructions import Instruction, Load2d, Load3d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
@@ -119,6 +119,15 @@ def _tiles(
             return
 
 
+@lru_cache(maxsize=256)
+def _gathering(chip: Chip, dtype: str, rows: int, width: int, stride: int) -> float:
+    """What a column block of so many rows of windows takes more by load3d than by load2d."""
+    ends = Address("l0a"), Address("l1"), dtype
+    gathered = Load3d(*ends, 1, 1, width, rows * width, blocks=1, stride_w=stride)
+    plain = Load2d(*ends, rows * width, cols=1, src_pitch=0)
+    return gathered.cost(chip).cycles - plain.cost(chip).cycles
+
+
 class _Convolution(Gemm):
     """Axes: group block, phase, image, pixels, result channels.
 
@@ -201,6 +210,14 @@ class _Convolution(Gemm):
             windows,
             chunk(min(self.made, self.all_made - place[0] * self.made), self.n, place[4]),
         )
+
+    def feed_cycles(self, chip: Chip, blocks: int) -> float:
+        (_, rows, width), stride = self.tile, self.slides[2][0].stride
+        cycles = super().feed_cycles(chip, blocks)
+        cycles += _gathering(chip, self.src.dtype, rows, width, stride if width > 1 else 1)
+        if self.gradient and self.n > N0:  # each tap of the weights is turned on its own
+            cycles += chip.mte.transpose_startup / max(blocks // self.unit_blocks, 1)
+        return cycles
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
         return place[0], place[4] * self.n

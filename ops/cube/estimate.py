@@ -12,7 +12,7 @@ from npusim.isa.core import Core
 from npusim.isa.dtypes import CUBE_SIZES
 from npusim.isa.instructions import Instruction, Mmad
 from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
+from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import splits
 from ..vector.tiled import worthwhile_cores
@@ -25,17 +25,21 @@ _OVERLAP = 0.94
 _HANDOVER = 0.05  # of the shorter of a load into L0 and its mmad, which two buffers do not hide
 
 
+def _overlapped(cube: float, mte1: float, l0_depth: int) -> float:
+    return max(cube, mte1) + _HANDOVER * min(cube, mte1) if l0_depth == 2 else cube + mte1
+
+
 class Bound:
     """Least times for one tile shape: those if its work split evenly over the cores."""
 
     def __init__(self, chip: Chip, dtype: str, plan: Plan, cores: int) -> None:
-        gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
+        gemm = plan.gemm
         cube_m, cube_n, _ = cube_sides(chip)
         cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
         cube /= CUBE_SIZES[dtype] * macs_per_cycle(chip, dtype)
-        mte1 = m * BLOCK / chip.l1_to_l0a.rate + n * BLOCK / chip.l1_to_l0b.rate
+        mte1 = gemm.feed_cycles(chip, plan.blocks)
         self._feed = blocks_per_tile(gemm) * max(
-            cube, mte1, 3 * chip.scalar.issue_cycles / plan.blocks
+            _overlapped(cube, mte1, plan.l0_depth), 3 * chip.scalar.issue_cycles / plan.blocks
         )
         turns = prod([axis.tiles for axis in gemm.axes])
         self._turns = turns * prod([axis.evenness for axis in gemm.axes])
@@ -50,15 +54,24 @@ class Bound:
         used = max(1.0, min(self._cores, sqrt(work / max(self._each, 1e-9))))
         return float(self._first + self._each * (used - 1) + work / used)
 
-    def loaded(self, mte2: float, start: float, store: float) -> float:
-        """With the cycles of a turn's loads, of the first loads, and of a tile's store."""
+    def loaded(self, mte2: float, start: float, store: float, l2: tuple[float, float]) -> float:
+        """With the cycles of a turn's loads, of the first loads, and of a tile's store.
+
+        `l2` has those of L2, which all cores share, for a turn's loads and for a tile's store.
+        """
         pipes = (
             self._feed * self._turns,
             mte2 * self._turns,
             store * max(self._tiles - self._cores, 0),
         )
-        busy = self._spread(_OVERLAP * max(pipes) + (1 - _OVERLAP) * sum(pipes))
-        return store + max(busy, self.unloaded + start) + (1 - _OVERLAP) * start
+        shared = l2[0] * self._turns + l2[1] * self._tiles
+        others = (1 - _OVERLAP) * sum(pipes)
+        busiest = max(
+            self._spread(_OVERLAP * max(pipes) + others),
+            self._spread(_OVERLAP * pipes[0] + others) + _OVERLAP * start,
+            self._spread(others) + _OVERLAP * shared,
+        )
+        return store + busiest + (1 - _OVERLAP) * (shared + 2 * start)
 
 
 class _Sample(NamedTuple):
@@ -101,14 +114,19 @@ class Estimate:
         self.store = self._take()
         self._loads: dict[tuple[str, int], _Sample] = {}
         self._walks: dict[bool, Walk] = {}
+        self._l2_reads = per_cycle(chip, chip.l2.read_bandwidth)
+        self._l2_writes = per_cycle(chip, chip.l2.write_bandwidth)
 
     def at_least(self, plan: Plan, bound: Bound) -> float:
-        mte2 = start = 0.0
+        mte2 = start = wire = 0.0
         for operand, (units, _) in (("a", plan.a), ("b", plan.b)):
-            cycles = self._load(operand, units).cycles
-            mte2 += 0 if plan.resident == operand else cycles * self._loads_per_turn(units)
-            start += cycles
-        return bound.loaded(mte2, start, self.store.cycles)
+            load = self._load(operand, units)
+            count = 0 if plan.resident == operand else self._loads_per_turn(units)
+            mte2 += load.cycles * count
+            wire += load.wire * count
+            start += load.cycles
+        l2 = wire / self._l2_reads, self.store.wire / self._l2_writes
+        return bound.loaded(mte2, start, self.store.cycles, l2)
 
     @cached_property
     def _splits(self) -> _Splits:
@@ -194,12 +212,11 @@ class Estimate:
         )
 
     def best_split(self, plan: Plan) -> tuple[float, list[int]]:
-        chip, gemm, ways, (fixed, store) = self.chip, self.gemm, self._splits, self._fixed
+        gemm, ways, (fixed, store) = self.gemm, self._splits, self._fixed
         cube, mte1, issue, start = self._step(plan, plan.stage)
-        turn = max(cube, mte1) + _HANDOVER * min(cube, mte1) if plan.l0_depth == 2 else cube + mte1
-        chain = ways.turns * turn
+        chain = ways.turns * _overlapped(cube, mte1, plan.l0_depth)
         scalar = ways.turns * issue + ways.tiles * self.store.issue
-        l2 = ways.tiles * (self.store.wire / per_cycle(chip, chip.l2.write_bandwidth))
+        l2 = ways.tiles * (self.store.wire / self._l2_writes)
         mte2: Any = 0
         for operand, (units, depth) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
@@ -207,7 +224,7 @@ class Estimate:
             count = turns * self._loads_per_turn(units)
             mte2 = mte2 + count * load.cycles
             scalar = scalar + count * load.issue
-            l2 = l2 + count * (load.wire / per_cycle(chip, chip.l2.read_bandwidth))
+            l2 = l2 + count * (load.wire / self._l2_reads)
             start += load.cycles
             if depth == 1:
                 chain = chain + (count - 1) * load.cycles

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from npusim.isa.chip import Chip
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
-from npusim.isa.spec import N0
+from npusim.isa.spec import BLOCK, N0, round_up
 from npusim.isa.stream import Steps
 
 from ..loops import balanced
@@ -74,6 +75,12 @@ class Gemm:
     typical: Sequence[int]  # the place of a full tile, for estimates
     must_split = False  # whether `out` is there only for cores that share a sum
     rounded = False  # whether `out` is cast to a narrower type afterwards
+
+    def feed_cycles(self, chip: Chip, blocks: int) -> float:
+        """The least that MTE1 takes for each column block, with at most so many to an mmad."""
+        a, b = chip.l1_to_l0a, chip.l1_to_l0b
+        moving = round_up(self.m, N0) * BLOCK / a.rate + round_up(self.n, N0) * BLOCK / b.rate
+        return moving + (a.startup + b.startup) / blocks
 
     def steps_in_sum(self, elements: int) -> Steps | None:
         """How far the operands' addresses move for that much of a segment, if they move evenly."""
