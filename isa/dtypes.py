@@ -18,7 +18,11 @@ SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bo
 CUBE_SIZES = FLOATS | {"hf32": 4}
 _LEAST_EXPONENT = 127 - 14  # of a normal float16, as a float32 has it
 _MANY = 1024  # elements that repay the dozen calls of `_to_halves`
-_most = np.maximum.reduce
+# On a tile, NumPy's overhead counts: argmax is quicker than max, and these than Python's numbers.
+_INT16, _INT32, _FLOAT32 = map(np.dtype, ("int16", "int32", "float32"))
+_MANTISSA_GAP = np.array(13, _INT32)
+_EXPONENT_GAP = np.array(2.0**112, _FLOAT32)
+_ONE_SIGN = np.array(~0x70000000, _INT32)  # clears the copies of the sign that a shift leaves
 _ALIASES = {
     "fp16": "float16",
     "half": "float16",
@@ -73,27 +77,28 @@ def _value_table(name: str) -> Array:
 
 def widen(bits: Array, name: str) -> Array:
     """The values of elements given as unsigned integers. Those of any float are float32."""
-    if name not in FLOATS or SIZES[name] == 4:
-        return bits.view("uint8" if name == "bool" else name)
-    if name == "bfloat16":
+    if name == "float16":
+        is_large = bits.size >= 6 * _MANY and bits.flags.c_contiguous
+        if is_large and (values := _from_halves(bits)) is not None:
+            return values
+    elif name == "bfloat16":
         return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
-    is_large = name == "float16" and bits.size >= 8 * _MANY and bits.flags.c_contiguous
-    if is_large and (values := _from_halves(bits)) is not None:
-        return values
+    elif name not in FLOATS or SIZES[name] == 4:
+        return bits.view("uint8" if name == "bool" else name)
     # A table of all bit patterns is twice as fast as astype on float16.
     return _value_table(name).take(bits, mode="wrap")
 
 
 def _from_halves(bits: Array) -> Array | None:
     """Unless one is inf or NaN. The bits move into place, and a factor mends the exponent."""
-    signed = bits.view(np.int16)
-    if _most(signed, None) >= 0x7C00 or _most(bits, None) >= 0xFC00:
+    signed = bits.view(_INT16)
+    if signed.item(signed.argmax()) >= 0x7C00 or bits.item(bits.argmax()) >= 0xFC00:
         return None
-    words = signed.astype(np.int32)
-    words <<= 13
-    words &= ~0x70000000  # the copies of the sign
-    values = words.view(np.float32)
-    values *= 2.0**112
+    words = signed.astype(_INT32)
+    np.left_shift(words, _MANTISSA_GAP, words)
+    np.bitwise_and(words, _ONE_SIGN, words)
+    values: Array = words.view(_FLOAT32)
+    np.multiply(values, _EXPONENT_GAP, values)
     return values
 
 
@@ -117,7 +122,7 @@ def _to_halves(values: Array) -> Array | None:
     carries the float16's exponent just above them.
     """
     size = np.abs(values)
-    if not _most(size, None) < 65520:
+    if not size.item(size.argmax()) < 65520:
         return None
     added = size.view(np.uint32) >> 23
     np.maximum(added, _LEAST_EXPONENT, out=added)

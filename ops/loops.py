@@ -66,10 +66,11 @@ def _useful_parts(count: int, cores: int) -> tuple[int, ...]:
 
 @lru_cache(maxsize=1024)
 def _splits(choices: tuple[tuple[int, ...], ...], cores: int) -> Array:
-    ways: list[tuple[int, ...]] = [(1,)]  # the cores used, then the parts
-    for useful in choices:
-        ways = [(w[0] * n, *w[1:], n) for w in ways for n in useful if w[0] * n <= cores]
-    return np.array(ways, float).T[1:]
+    if not choices:
+        return np.ones((0, 1))
+    earlier, useful = _splits(choices[:-1], cores), np.array(choices[-1], float)
+    way, part = np.nonzero(np.multiply.outer(earlier.prod(axis=0), useful) <= cores)
+    return np.concatenate((earlier[:, way], useful[None, part]))
 
 
 @lru_cache(maxsize=4096)

@@ -105,11 +105,12 @@ class Recurring(Instruction):
 
     def execute(self, memories: Memories) -> None:
         known = memories.prepared
-        if self not in known:
+        effect = known.get(self)
+        if effect is None:
             if len(known) > 4096:
                 known.clear()
-            known[self] = self.prepare(memories)
-        known[self]()
+            effect = known[self] = self.prepare(memories)
+        effect()
 
 
 def pipes_of(chip: Chip, unit: str) -> tuple[str, ...]:

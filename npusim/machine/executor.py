@@ -67,10 +67,14 @@ class _Heap:
             del self._free[0]
 
 
+def _effects(stream: Iterable[Instruction]) -> list[Instruction]:
+    return [instruction for instruction in stream if type(instruction) not in _FLAGS]
+
+
 @lru_cache(maxsize=768)
 def _recent_stream(code: Code, core: int) -> list[Instruction]:
     """Networks repeat their layers, and emitting a short stream takes as long as running it."""
-    return code.stream(core)
+    return _effects(code.stream(core))
 
 
 class _Launch:
@@ -101,10 +105,9 @@ class _Launch:
         before = [dict(memories.spaces) for memories in own]
         for core, memories in zip(cores, own, strict=True):
             memories.spaces |= tensors
-            for name in buffers_of(self.chip, Seat(self.code.unit_of(core))) * (
-                core in self.firsts
-            ):
-                memories.poison(name, buffer_size(self.chip, name))
+            if core in self.firsts:
+                for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
+                    memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
                 _join(*own[first : first + 1 + self.code.vectors])
@@ -115,8 +118,7 @@ class _Launch:
             core, places = turn
             memories = own[core - cores.start]
             for instruction in streams[core][places.start : places.stop]:
-                if type(instruction) not in _FLAGS:
-                    instruction.execute(memories)
+                instruction.execute(memories)
         for memories, spaces in zip(own, before, strict=True):
             memories.spaces, memories.partners = spaces, []
             core_done()
@@ -126,9 +128,9 @@ class _Launch:
         code = self.code
         if self.lowered:  # lowering never waits for a flag before it sets it
             short = code.tiles + code.mmads <= 256
-            return _recent_stream(code, core) if short else code.stream(core)
+            return _recent_stream(code, core) if short else _effects(code.stream(core))
         stream = code.stream(core)
-        return [stream[place] for place in legal_order(stream)[0]]
+        return _effects(stream[place] for place in legal_order(stream)[0])
 
 
 def _join(cube: Memories, *vectors: Memories) -> None:

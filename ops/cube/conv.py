@@ -16,7 +16,7 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import chunk, chunks, unravel
 from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, tile_sides
+from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, lengths, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -128,6 +128,15 @@ def _gathering(chip: Chip, dtype: str, rows: int, width: int, stride: int) -> fl
     return gathered.cost(chip).cycles - plain.cost(chip).cycles
 
 
+def _phase(slides: Slides, number: int) -> list[Slide]:
+    digits = unravel(number, list(map(len, slides)))
+    return [axis[digit] for axis, digit in zip(slides, digits, strict=True)]
+
+
+def _phase_signature(slides: Slides, number: int) -> Hashable:
+    return tuple((len(s.outputs), len(s.taps), s.pad) for s in _phase(slides, number))
+
+
 class _Convolution(Gemm):
     """Axes: group block, phase, image, pixels, result channels.
 
@@ -165,7 +174,6 @@ class _Convolution(Gemm):
             ceil_div(len(axis[0].outputs), size)
             for axis, size in zip(slides, self.tile, strict=True)
         ]
-        self.phases = [len(axis) for axis in slides]
         counts = [[len(slide.taps) for slide in axis] for axis in slides]
         kernel = [max(1, *axis) for axis in counts]
         evenness = prod(max(sum(axis), 1) / len(axis) for axis in counts) / prod(kernel)
@@ -176,10 +184,10 @@ class _Convolution(Gemm):
                 "ab",
                 (lambda block: block == weights.blocks - 1) if uneven else None,
             ),
-            Axis(prod(self.phases), "ab", self._phase_signature, evenness),
+            Axis(prod(map(len, slides)), "ab", partial(_phase_signature, slides), evenness),
             Axis(shape.batch, "a", steps={src.name: src.image, dst.name: dst.image}),
             pixel_axis("a", slides, self.tile, self.taps, src, dst),
-            Axis(columns, "b", lambda i: (len(chunk(self.made, n, i)), len(chunk(uneven, n, i)))),
+            Axis(columns, "b", partial(lengths, (self.made, uneven), n)),
         ]
         self.segments_per_tile = prod(map(ceil_div, kernel, self.taps))
         self.unit, self.unit_blocks = src.c0, prod(taps)
@@ -192,15 +200,9 @@ class _Convolution(Gemm):
             )
         self.typical = (0, phase, 0, pixel, 0)
 
-    def _slides(self, phase: int) -> list[Slide]:
-        return [axis[i] for axis, i in zip(self.slides, unravel(phase, self.phases), strict=True)]
-
-    def _phase_signature(self, phase: int) -> Hashable:
-        return tuple((len(s.outputs), len(s.taps), s.pad) for s in self._slides(phase))
-
     def _tile(self, place: Sequence[int]) -> tuple[list[Slide], list[range], range]:
         """The slide and the windows along each axis, and the result's channels within the block."""
-        slides = self._slides(place[1])
+        slides = _phase(self.slides, place[1])
         windows = [
             chunk(len(s.outputs), n, i)
             for s, n, i in zip(slides, self.tile, unravel(place[3], self.grid), strict=True)

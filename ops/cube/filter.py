@@ -1,6 +1,6 @@
 """The filter gradient: dy transposed, times im2col of x, summed over every pixel of the batch."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
@@ -15,7 +15,7 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
-from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, side_limits, tile_sides
+from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, lengths, side_limits, tile_sides
 from .plan import Wishes
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -102,6 +102,13 @@ def _pixel_tiles(
         most = max(1, min(most, prod(pixels)) * 3 // 4)
 
 
+def _column_signature(
+    columns: Sequence[int], channels: Callable[[int], Hashable], index: int
+) -> Hashable:
+    block, *taps = unravel(index, columns)
+    return channels(block), *taps
+
+
 class _Filter(Gemm):
     """Axes: group block, filters, columns (kernel depth, channels, taps); summed: image, pixels."""
 
@@ -130,31 +137,22 @@ class _Filter(Gemm):
             for slide, size in zip(slides, self.tile, strict=True)
         ]
         uneven = shape.filters % dw.filters
+        in_block = partial(lengths, (dw.channels, shape.channels % dw.channels), self.channels)
         self.axes = [
             Axis(dw.blocks, "ab", (lambda block: block == dw.blocks - 1) if uneven else None),
-            Axis(
-                ceil_div(dw.filters, m),
-                "a",
-                lambda i: (len(chunk(dw.filters, m, i)), len(chunk(uneven, m, i))),
-            ),
-            Axis(prod(self.columns), "b", self._column_signature),
+            Axis(ceil_div(dw.filters, m), "a", partial(lengths, (dw.filters, uneven), m)),
+            Axis(prod(self.columns), "b", partial(_column_signature, self.columns, in_block)),
             Axis(shape.batch, "k", steps={x.name: x.image, dy.name: dy.image}),
             pixel_axis("k", [[slide] for slide in slides], self.tile, self.taps, x, dy),
         ]
-        self.segments_per_tile = self.length = self.unit = (
-            1  # a segment is one rectangle, never cut
-        )
+        # A segment is one rectangle, never cut.
+        self.segments_per_tile = self.length = self.unit = 1
         self.unit_blocks = ceil_div(prod(pixels), x.c0)
         self.a_bytes, self.b_bytes = _l1_bytes(slides, ceil_div(m, x.c0), cols, pixels)
         pixel = column = 0
         for tiles, count in zip(self.grid, parts, strict=True):
             pixel, column = pixel * tiles + (tiles - 1) // 2, column * count + (count - 1) // 2
         self.typical = (0, 0, column, 0, pixel)
-
-    def _column_signature(self, index: int) -> Hashable:
-        block, *taps = unravel(index, self.columns)
-        totals = self.out.channels, self.shape.channels % self.out.channels
-        return *(len(chunk(total, self.channels, block)) for total in totals), *taps
 
     def _tile(self, place: Sequence[int]) -> tuple[range, range, list[range]]:
         """The filters and channels within the group block, and the taps along each axis."""

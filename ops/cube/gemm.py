@@ -10,7 +10,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, round_up
 from npusim.isa.stream import Steps
 
-from ..loops import balanced
+from ..loops import balanced, chunk
 from .views import View
 
 
@@ -134,3 +134,8 @@ def tile_sides(total: int, wish: int | None, multiple: int, side: int) -> list[i
 def last_differs(count: int, total: int, size: int) -> Callable[[int], Hashable] | None:
     """The signature of an axis whose last tile may be short."""
     return (lambda index: index == count - 1) if total % size else None
+
+
+def lengths(totals: Sequence[int], size: int, index: int) -> tuple[int, ...]:
+    """A signature: how much of each total the tile with that index has."""
+    return tuple(len(chunk(total, size, index)) for total in totals)
