@@ -7,6 +7,7 @@ steady, and all by the same cycles, to the nearest turn.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
 from math import inf
 from typing import NamedTuple
 
@@ -15,29 +16,48 @@ from .work import Loop, Piece, Steps
 LEAST_SIZE = 1000  # the instructions in a loop that may be cut short
 _LEAST_WINDOW = 100  # the instructions over which a period is measured, twice
 _TOLERANCE = 0.004  # between the two measurements
+# If those differ at all, cores may be drifting out of each other's way, so more turns are watched.
+_LEAST_UNEVEN_TURNS = 16
+_LITTLE_DRIFT = 0.01  # of a turn
+_LONG_WINDOW = 50_000  # instructions, in which the cores' transfers meet in every way
+
+
+class _Offer(NamedTuple):
+    skipped: float  # by the core, if it leaves out the rest of its loop
+    period: float
+    watched: float  # the cycles over which that was measured, or inf if they are plenty
 
 
 class Pace:
     """The cycles that the cores of a kernel have agreed to skip."""
 
     def __init__(self, cores: int) -> None:
-        self.skipped = 0.0
+        self.skipped = 0
         self.changes = 0  # a period that was measured before one does not hold after it
         self._running = cores
-        self._offers: dict[object, dict[Loop, float]] = defaultdict(dict)  # by core
+        self._offers: dict[object, dict[Loop, _Offer]] = defaultdict(dict)  # by core
 
-    def offer(self, core: object, loop: Loop, skipped: float) -> None:
-        """What the core will have skipped if it leaves out the rest of that loop."""
-        self._offers[core][loop] = skipped
-        if skipped > self.skipped and len(self._offers) == self._running:
-            agreed = min(max(own.values()) for own in self._offers.values())
-            self.skipped = max(self.skipped, agreed)
+    def offer(self, core: object, loop: Loop, offer: _Offer) -> None:
+        self._offers[core][loop] = offer
+        if offer.skipped <= self.skipped or len(self._offers) < self._running:
+            return
+        best = [max(own.values()) for own in self._offers.values()]
+        agreed = int(min(best).skipped)
+        more = agreed - self.skipped
+        if more > 0 and not any(_may_collide(*pair, more) for pair in combinations(best, 2)):
+            self.skipped = agreed
 
     def change(self, cores: int) -> None:
         """So many more cores are running."""
         self._running += cores
         self.changes += 1
         self._offers.clear()
+
+
+def _may_collide(one: _Offer, other: _Offer, cycles: int) -> bool:
+    """Whether in so many cycles two cores drift to where their transfers meet in a new way."""
+    drift = abs(1 / one.period - 1 / other.period)  # in turns a cycle
+    return drift * cycles > _LITTLE_DRIFT and drift * min(one.watched, other.watched) < 1
 
 
 class _Skip(NamedTuple):
@@ -75,7 +95,9 @@ class _Visit:
         if self._window and not changed:
             # The others may agree only when this core is a turn further on.
             offer = skipped + (left - 1) * self._period if self._is_steady else 0
-            pace.offer(self._core, self._loop, offer)
+            is_long = self._window * self._loop.size >= _LONG_WINDOW * self._loop.turns
+            watched = inf if is_long else self._window * self._period
+            pace.offer(self._core, self._loop, _Offer(offer, self._period, watched))
         turns = min(left, round((pace.skipped - skipped) / self._period))
         if turns > 0:
             self.skips[turn] = _Skip(turns, round(turns * self._period), self._window)
@@ -86,16 +108,21 @@ class _Visit:
     def _measure(self) -> bool:
         """Whether every pipe took equally long over two stretches, unlike while a queue fills."""
         periods, window = [], 0
-        for starts in self.starts.values():
-            last = next(reversed(starts))
+        for pipe in self._loop.pipes:
+            starts = self.starts[pipe]
+            last = next(reversed(starts), 0)
             half = (last - self._since - (last - self._since) // 4) // 2
-            if half > 0:
-                first, middle, end = (starts[last - n * half] for n in (2, 1, 0))
-                periods += [(middle - first) / half, (end - middle) / half]
-                window = max(window, 2 * half)
-        if not 0 <= max(periods) - min(periods) < _TOLERANCE * min(periods):
+            if half <= 0:
+                return False
+            first, middle, end = (starts[last - n * half] for n in (2, 1, 0))
+            periods += [(middle - first) / half, (end - middle) / half]
+            window = max(window, 2 * half)
+        spread, period = max(periods) - min(periods), sum(periods) / len(periods)
+        if spread >= _TOLERANCE * period or (spread and window < _LEAST_UNEVEN_TURNS):
             return False
-        self._period, self._window = sum(periods) / len(periods), window
+        if self._loop.issue / self._loop.turns > period:  # the scalar unit is using up its lead
+            return False
+        self._period, self._window = period, window
         return True
 
 

@@ -1,4 +1,4 @@
-"""No speed-up may change a number or a cycle: each is compared with the plain way."""
+"""These speed-ups change no number and no cycle: each is compared with the plain way."""
 
 from dataclasses import replace
 
@@ -9,8 +9,9 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.isa import dtypes
 from npusim.isa.instructions.base import Recurring
+from npusim.isa.tiles import Tiles
 from npusim.machine import prices
-from npusim.ops.cube import conv, skeleton, tiler
+from npusim.ops.cube import conv, filter, skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
 
@@ -73,13 +74,23 @@ def test_reused_inner_loops_equal_emitting_them_anew(seed, monkeypatch):
     assert str(program) == text
 
 
-@pytest.mark.parametrize("size", [7, 14, 56])
-def test_pruning_the_tile_search_loses_no_better_tiling(size, monkeypatch):
-    specs = TensorSpec((8, 128, size, size), "float16"), TensorSpec((256, 128, 3, 3), "float16")
-    pruned = npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code
-    conv.convolution.cache_clear()
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+@pytest.mark.parametrize("size, kernel, stride", [(7, 3, 1), (14, 1, 1), (28, 3, 2), (56, 3, 1)])
+def test_pruning_the_tile_search_loses_no_better_tiling(chip, size, kernel, stride, monkeypatch):
+    x, w = TensorSpec((8, 128, size, size), "half"), TensorSpec((256, 128, kernel, kernel), "half")
+    dy = TensorSpec((8, 256, size // stride, size // stride), "half")
+    window = {"stride": stride, "padding": kernel // 2}
+
+    def tilings():
+        conv.convolution.cache_clear()
+        filter.filter_gradient.cache_clear()
+        forward = npusim.lower(ops.Convolution(**window), x, w, chip=chip)
+        backward = npusim.lower(ops.ConvolutionBackward(**window), dy, x, w, chip=chip)
+        return [kernel.code.tiling for kernel in (*forward.kernels, *backward.kernels)]
+
+    pruned = tilings()
     monkeypatch.setattr(tiler.Bound, "_spread", lambda *args: -np.inf)
-    assert npusim.lower(ops.Convolution(padding=1), *specs).kernels[2].code.tiling == pruned.tiling
+    assert tilings() == pruned
 
 
 def test_a_repeated_layer_is_timed_as_it_is_alone():
@@ -134,6 +145,27 @@ def test_widening_equals_astype_for_every_bit_pattern(name):
         np.testing.assert_array_equal(
             dtypes.widen(np.tile(bits[finite], 9), name), np.tile(expected[finite], 9)
         )
+
+
+def test_narrowing_to_float16_equals_astype_at_every_value_and_between_them():
+    values = np.arange(0x7C00, dtype="u2").view("f2").astype("f4")
+    middles = (values[:-1] + values[1:]) / 2
+    near = (np.nextafter(middles, np.float32(side)) for side in (0, np.inf))
+    finite = np.concatenate([values, middles, *near, np.float32([1e-45, 1e-30, 65519.99])])
+    for last in (0, 65520, np.inf, np.nan):
+        given = np.concatenate([finite, -finite, np.float32([last])])
+        with np.errstate(over="ignore"):
+            assert dtypes.narrow(given, "float16", False).tobytes() == given.astype("f2").tobytes()
+
+
+@pytest.mark.parametrize("seed", range(4, 12))
+def test_tiles_kept_as_matrices_give_the_numbers_of_their_bytes(seed, monkeypatch):
+    program, rng = some_program(seed), np.random.default_rng(seed)
+    arrays = [h.normal(rng, spec.shape, spec.dtype) for spec in program.inputs]
+    kept, put = npusim.run(program, *arrays).outputs, Tiles.put
+    monkeypatch.setattr(Tiles, "put", lambda self, *args: (put(self, *args), self.settle()))
+    settled = npusim.run(program, *arrays).outputs
+    assert [a.tobytes() for a in kept] == [a.tobytes() for a in settled]
 
 
 @pytest.mark.parametrize("seed", range(12))
