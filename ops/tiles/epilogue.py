@@ -80,7 +80,10 @@ def _kind(operand: Operand, epilogue: Epilogue) -> str:
 def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code | None:
     """None if UB has no room for it."""
     code, alike = VectorCode(chip), cube.groups()
+    each = prod(epilogue.spec.shape) / (cube.cores * vectors_per_cube(chip))
     for most in _STRIPS:
+        if each > most * _MOST_STRIPS:  # known before any stream is written out
+            return None
         build = partial(_Core, chip, code, epilogue, most)
         try:
             firsts = {own[0]: build(cube.stream(own[0])) for own in alike}
