@@ -175,7 +175,7 @@ class MaxPool(_Pool):
 
 @dataclass(frozen=True)
 class MaxPoolGradWithMask(_Pool):
-    """Each position of each window gets mask x dy.
+    """Each position of each window gets dy where the mask is not zero.
 
     With MaxPool's mask, this is PyTorch's gradient.
     """

@@ -7,7 +7,8 @@ from itertools import product
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core
-from npusim.isa.instructions import Vadd, Vcast, Vdup, Veq, Vmul, Vsel
+from npusim.isa.instructions import Vadd, Vcast, Vdup, Veq, Vsel
+from npusim.isa.instructions.arithmetic import Vmuls
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
@@ -54,6 +55,11 @@ class _MaxPoolGrad(PoolKernel):
     def _sums(self) -> bool:
         """Whether dx is summed in float32, or each term goes straight into it."""
         return self.adds or self.widens
+
+    @property
+    def _clamps(self) -> bool:
+        """A select rounds nothing, so it would let an infinity past a chip that saturates."""
+        return "saturate" in self.chip.features and self.dtype != "float32" and not self._sums
 
     def _sizes(self, tile: Sequence[int]) -> tuple[list[int], dict[str, int]]:
         """The bytes of the three queues (dx, dy with y, and x or the mask), and of the scratch."""
@@ -143,7 +149,7 @@ class _MaxPoolGrad(PoolKernel):
             with selectors.read() as mask:
                 wide = self._widened(core, mask, scratch.get("wide", mask), part)
                 masks = Grid(wide, pixel, len(part.cols) * pixel)
-                self._apply(core, Vmul, dtype, part, term, masks, dy)
+                self._apply(core, Vsel, dtype, part, term, masks, dy)
 
         def scatter(tile: Patch, dx: Address, x: Address | None) -> None:
             for reach, taps in self._parts(tile):
@@ -153,6 +159,8 @@ class _MaxPoolGrad(PoolKernel):
                         self.y.load(core, buffer + queued[1] // 2, reach)
                 with gradients.read() as buffer:
                     dy = pixels_of(self.dy, buffer, reach)
+                    if self._clamps:
+                        core.emit(Vmuls(dy, dy, 1.0, dtype, reach.pixels))
                     y = x and pixels_of(self.y, buffer + queued[1] // 2, reach)
                     for tap in taps:
                         part = tap[1]

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -82,3 +83,29 @@ def test_a_window_of_minus_infinity_gives_its_gradient_to_a_real_pixel():
     (dx,) = npusim.run(ops.MaxPoolGradWithMask(2, 3, 2, 1), np.ones_like(y), mask).outputs
     assert mask.shape == (1, 1, 3, 3, 1, 1, 16)
     assert dx.ravel().tolist() == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+@pytest.mark.parametrize("dtype", h.ROUNDING)
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
+def test_an_infinite_gradient_stays_in_its_place_or_saturates(chip, dtype, stride, special):
+    x = np.array([[[[1, 2], [3, 4]]]], h.numpy_dtype(dtype))
+    (y, mask), _ = h.run(ops.MaxPool(2, stride), x, chip=chip)
+    dy, expected = np.full_like(y, special), special
+    if chip == "ascend910a" and dtype != "float32":
+        expected = np.sign(special) * float(ml_dtypes.finfo(x.dtype).max)
+    (masked,), _ = h.run(ops.MaxPoolGradWithMask(2, 2, stride), dy, mask, chip=chip)
+    (compared,), _ = h.run(ops.MaxPoolGrad(2, stride), dy, x, y, chip=chip)
+    h.assert_exact(masked.ravel(), [0, 0, 0, expected])
+    h.assert_exact(compared.ravel(), [0, 0, 0, expected])
+
+
+@pytest.mark.parametrize("chip, expected", [("ascend910a", 65504), ("ascend910b2", np.inf)])
+def test_a_sum_of_overlapping_windows_overflows_as_the_chip_does(chip, expected):
+    x = np.pad(np.ones((1, 1), "f2"), 1)[None, None]
+    y, mask = npusim.run(ops.MaxPool(2, 1), x, chip=chip).outputs
+    dy = np.full_like(y, 60_000)
+    (masked,), _ = h.run(ops.MaxPoolGradWithMask(3, 2, 1), dy, mask, chip=chip)
+    (compared,), _ = h.run(ops.MaxPoolGrad(2, 1), dy, x, y, chip=chip)
+    assert masked[0, 0, 1, 1] == compared[0, 0, 1, 1] == expected
