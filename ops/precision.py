@@ -9,6 +9,13 @@ from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES, promote
 
 MATH_TYPES = ("keep_dtype", "allow_fp32_down_precision", "use_fp16", "use_hf32")
+# The bytes of the types for which the vendor warns that a math type does nothing.
+_NO_EFFECT = {
+    "keep_dtype": (),
+    "allow_fp32_down_precision": (1,),
+    "use_fp16": (1,),
+    "use_hf32": (1, 2),
+}
 
 
 class Precision(NamedTuple):
@@ -41,19 +48,32 @@ def precision(chip: Chip, dtypes: Sequence[str], mode: str) -> Precision:
         raise ArgumentError(
             f'{chip.name} has no HF32; use cube_math_type="allow_fp32_down_precision" or "use_fp16"'
         )
-    cube = promoted
-    if mode == "use_fp16" and SIZES[promoted] > 1:
-        cube = "float16"
-        if "bfloat16" in dtypes:
-            warnings.warn(
-                "use_fp16 casts bfloat16 to float16, which overflows past 65504", stacklevel=2
-            )
-    elif promoted == "float32" and mode != "keep_dtype":
-        cube = "hf32" if "hf32" in have else "float16"
+    cube = _cube_type(have, promoted, mode)
+    if mode == "use_fp16" and "bfloat16" in dtypes:
+        warnings.warn(
+            "use_fp16 casts bfloat16 to float16, which overflows past 65504", stacklevel=2
+        )
+    if SIZES[promoted] in _NO_EFFECT[mode]:
+        warnings.warn(
+            f"cube_math_type {mode} has no effect on {promoted}; use keep_dtype", stacklevel=2
+        )
     if cube not in have:
-        ways = '"allow_fp32_down_precision" or "use_fp16"' if cube == "float32" else '"use_fp16"'
+        lowered = _cube_type(have, promoted, "allow_fp32_down_precision") in have
+        ways = '"allow_fp32_down_precision" or "use_fp16"' if lowered else '"use_fp16"'
         raise ArgumentError(
             f"the cube of {chip.name} takes {', '.join(have)}, not {cube}; use "
             f"cube_math_type={ways}, or cast the inputs"
         )
     return Precision(promoted, "float32" if cube == "hf32" else cube, cube)
+
+
+def _cube_type(have: Sequence[str], promoted: str, mode: str) -> str:
+    if mode == "keep_dtype" or SIZES[promoted] == 1:
+        return promoted
+    if mode == "use_fp16":
+        return "float16"
+    if promoted == "float32" and "hf32" in have:
+        return "hf32"
+    if mode == "allow_fp32_down_precision" and "float32" not in have:
+        return "float16"
+    return promoted

@@ -294,6 +294,8 @@ class ConvolutionBackward(_Conv):
     ) -> Sequence[Tensor | None]:
         case = self._case(lowering, shape, dy=dy, x=x, w=w)
         case.transposed, case.deterministic = self.transposed, self.deterministic
+        if self._widens_fp8(case):
+            case.types = case.types._replace(stored="float32", cube="float32")
         case.kernels = "Conv3D" if "2d_as_3d" in lowering.chip.routes else case.kernels
         case.make_2d()
         channel = len(dy.shape) - 1 if dy.spec.format in CHANNELS_LAST else 1
@@ -309,6 +311,15 @@ class ConvolutionBackward(_Conv):
         }
         found = {name: case.restore_rank(t) for name, t in lower_gradients(case, wanted).items()}
         return found.get("dx"), found.get("dw"), db
+
+    def _widens_fp8(self, case: Case) -> bool:
+        """The vendor computes a transposed convolution's dx in float32, if it is all there is."""
+        return (
+            self.transposed
+            and self.output_mask == (True, False, False)
+            and case.types.promoted == "float8_e4m3fn"
+            and "float32" in case.lowering.chip.cube.dtypes
+        )
 
 
 def _smallest_input(shape: ConvShape) -> Sizes:

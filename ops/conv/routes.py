@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import NamedTuple, get_args
 
+from npusim.base import limits
 from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Route as ChipRoute
 from npusim.isa.dtypes import SIZES
@@ -24,6 +25,7 @@ class Way(NamedTuple):
     laid_out: tuple[str, ...] = ()
     cast: tuple[str, ...] = ()
     when: tuple[Rule, ...] = ()
+    first: bool = False  # whether it runs before the other gradient
 
 
 class Route(NamedTuple):
@@ -52,7 +54,7 @@ _MATMULABLE: tuple[Rule, ...] = (
     _NO_PADDING,
     _NO_DILATION,
     _CHANNELS_FIRST,
-    ("not 8-bit", lambda c: SIZES[c.types.stored] > 1),
+    ("no 8-bit input", lambda c: all(SIZES[t.dtype] > 1 for t in c.given.values())),
 )
 _PATCHES: tuple[Rule, ...] = (
     ("stride = kernel", lambda c: c.shape.stride == c.shape.kernel),
@@ -65,10 +67,9 @@ _PATCHES: tuple[Rule, ...] = (
 
 def _one_image_fits(case: Case) -> bool:
     co, ci, pixels = case.shape.filters, case.shape.channels, prod(case.shape.output)
-    return (
-        TensorSpec((co * ci + ci * pixels + pixels * co,), case.types.stored).nbytes
-        <= ONE_IMAGE_BYTES
-    )
+    # The vendor counts in x's own type, whatever it is cast to. dx alone has no x.
+    dtype = case.given["x"].dtype if "x" in case.given else case.types.promoted
+    return (co * ci + ci * pixels + pixels * co) * SIZES[dtype] <= ONE_IMAGE_BYTES
 
 
 def _spread_fits(case: Case) -> bool:
@@ -144,7 +145,7 @@ ROUTES = (
             ("a chip with nd2nz", lambda c: c.lowering.has("nd2nz")),
         ),
         Way(g.c04_dx, ("dy",), ("w",)),
-        _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST)),
+        _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST), first=True),
     ),
     Route(
         "pre_dilation",
@@ -221,6 +222,8 @@ def lower_gradients(
 
     Without `special`, only a forced route replaces the plain kernel.
     """
+    if "dx" in wanted:
+        _require_stride(case)
     routes = [route for route in _candidates(case, special) if not _objection(case, route)]
     ways: dict[str, Way] = {}
     for gradient in wanted:
@@ -234,7 +237,27 @@ def lower_gradients(
         elif any(name in way.cast for way in ways.values()):
             case.cast(name)
     found = {}
-    for name, model in wanted.items():
+    for name in sorted(wanted, key=lambda name: not ways[name].first):
         with case.lowering.part(name, case.deterministic):
-            found[name] = steps.result(case.lowering, ways[name].build(case, model), model)
+            found[name] = _converted(case, ways[name].build(case, wanted[name]), wanted[name])
     return found
+
+
+def _require_stride(case: Case) -> None:
+    """Whichever route is taken, so that what is refused does not depend on the chip."""
+    sizes = case.shape.output if case.transposed else case.shape.input
+    for stride, size in zip(case.shape.stride, sizes, strict=True):
+        if min(stride, size) > limits.STRIDE:
+            raise ArgumentError(
+                f"stride is {stride:,} on an input of {size:,}, but the limit for an input "
+                f"gradient is {limits.STRIDE:,}"
+            )
+
+
+def _converted(case: Case, gradient: Tensor, model: TensorSpec) -> Tensor:
+    """A grouped 16-bit dw is cast before it leaves the fractal layout, as the vendor does."""
+    spec, lowering = gradient.spec, case.lowering
+    grouped = spec.is_fractal and spec.groups > 1
+    if grouped and model.itemsize == SIZES[case.types.stored] == 2 and not lowering.fuse:
+        gradient = steps.cast(lowering, gradient, model.dtype)
+    return steps.result(lowering, gradient, model)

@@ -5,8 +5,6 @@ from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
-from npusim.base import limits
-from npusim.base.errors import ArgumentError
 from npusim.isa.core import Core
 from npusim.isa.instructions import Clear, Load3d
 from npusim.isa.instructions.load import MAX_STRIDE, MAX_WINDOW
@@ -67,8 +65,6 @@ def backward(
     if not phased:
         taps = range(kernel - 1, -1, -1)
         return [Slide(range(size), taps, out, 1, dilation, dilation * (kernel - 1) - pad, stride)]
-    if min(stride, size) > limits.STRIDE:
-        raise ArgumentError(f"stride is {stride:,}, but the limit is {limits.STRIDE:,}")
     common, slides = gcd(stride, dilation), []
     last = {(tap * dilation - pad) % stride: tap for tap in range(kernel)}
     for phase in range(min(stride, size)):

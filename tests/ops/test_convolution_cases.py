@@ -248,3 +248,19 @@ def test_empty_tensors_run_no_cube_kernel(op, shapes, db):
         and not outputs[1].any()
     )
     assert (outputs[2] == db).all()
+
+
+def test_the_cube_multiplies_an_infinity_by_the_padding():
+    dy, ones = np.array([np.inf, 1, 1], "f2").reshape(3, 1, 1), np.ones((3, 1, 1), "f2")
+    dw = npusim.run(ops.ConvTbcBackward(1), dy, ones, ones).outputs[1]
+    np.testing.assert_array_equal(dw.ravel(), [np.nan, np.inf, np.inf])
+
+
+@pytest.mark.parametrize("chip", ["ascend910b2", "ascend950"])
+def test_the_cube_multiplies_an_infinity_by_the_zeros_between_groups(chip):
+    x, w = np.ones((1, 32, 5, 5), "f2"), np.ones((32, 1, 3, 3), "f2")
+    dy = x.copy()
+    dy[0, 3, 2, 2] = np.inf
+    op = ops.ConvolutionBackward(padding=1, groups=32)
+    centre = npusim.run(op, dy, x, w, chip=chip).outputs[0][0, :, 2, 2]
+    np.testing.assert_array_equal(centre, [np.nan] * 3 + [np.inf] + [np.nan] * 12 + [9] * 16)

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,7 @@ def test_use_fp16_warns_about_bfloat16():
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "hifloat8"])
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.filterwarnings("ignore:cube_math_type")
 def test_8_bit_results_are_the_exact_ones_rounded_once(dtype, seed):
     rng = np.random.default_rng(seed)
     chip = h.pick(rng, [h.eager, h.tiny])("ascend950")
@@ -85,3 +88,26 @@ def test_8_bit_inputs_differ_from_float32_by_their_rounding(dtype):
     (dw,), _ = h.run(op, *narrow[:2], chip="ascend950")
     rounded, exact = (h.conv_gradients(op, *given)[1] for given in (narrow, arrays))
     assert np.abs(dw - rounded).max() < 1e-4 < 0.1 < np.abs(dw - exact).max()
+
+
+def test_a_chip_without_float32_lowers_bfloat16_too():
+    op = ops.ConvolutionBackward(cube_math_type="allow_fp32_down_precision")
+    arrays = h.conv_inputs(np.random.default_rng(0), op, (2, 9, 6, 6), (10, 9, 3, 3), "bfloat16")
+    assert h.names(h.assert_gradients(op, arrays, chip="ascend910a")).count("Cast") == 5
+
+
+def test_a_chip_with_float32_but_no_hf32_keeps_float32():
+    chip = npusim.load_chip("ascend910b2").replace({"cube.dtypes": ["float16", "float32"]})
+    op, a = ops.MatMul(cube_math_type=1), np.full((1, 1), 1 + 2**-20, "f4")
+    assert npusim.run(op, a, np.ones_like(a), chip=chip).outputs[0] == a
+
+
+@pytest.mark.parametrize("mode", range(4))
+@pytest.mark.parametrize(
+    "dtype, idle", [("float32", ()), ("float16", (3,)), ("float8_e4m3fn", (1, 2, 3))]
+)
+def test_a_math_type_without_effect_gives_a_warning(mode, dtype, idle):
+    spec = npusim.TensorSpec((4, 4), dtype)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        npusim.lower(ops.MatMul(cube_math_type=mode), spec, spec, chip="ascend950")
+    assert [f"no effect on {dtype}" in str(w.message) for w in caught] == [True] * (mode in idle)

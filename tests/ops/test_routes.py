@@ -5,6 +5,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec
+from npusim.ops import Conv2DBackpropInput
 from npusim.ops import ConvolutionBackward as Backward
 from npusim.ops.conv.routes import ROUTES
 from tests import helpers as h
@@ -19,6 +20,7 @@ WORDS = {
 }
 PLAIN, DIRECT, MATMULS = "T T T I2 T F2 T Cast", "I3 F3 Cast", "MatMul MatMul"
 PRE, POST = "T T T Dilation I2 T F2 T Cast", "T T T I2 Dilation T F2 T Cast"
+GROUPED = "T T T I2 T F2 Cast T"
 PATCHES = "BatchMatMul Transpose F3 Cast"
 SMALL = [
     ("plain", A, {}, (2, 3, 6, 6), (4, 3, 3, 3), PLAIN),
@@ -28,11 +30,13 @@ SMALL = [
     ("1d_as_matmul", C, {}, (2, 3, 5), (4, 3, 5), MATMULS),
     ("1d_as_2d", C, {}, (2, 3, 6), (4, 3, 5), DIRECT),
     ("1d_as_2d", C, {"padding": 1}, (2, 3, 5), (4, 3, 5), DIRECT),
-    ("1d_as_2d", A, {"groups": 3}, (2, 3, 9), (3, 1, 5), PLAIN),
+    ("1d_as_2d", A, {"groups": 3}, (2, 3, 9), (3, 1, 5), GROUPED),
     ("kernel_is_feature_map", B, {}, (2, 3, 4, 5), (4, 3, 4, 5), MATMULS),
     ("kernel_is_feature_map", C, {}, (2, 3, 2, 4, 5), (4, 3, 2, 4, 5), MATMULS),
     (None, B, {}, (2, 3, 4, 6), (4, 3, 4, 5), PLAIN),
-    (None, B, {"groups": 3}, (2, 3, 4, 5), (3, 1, 4, 5), PLAIN),
+    (None, B, {"groups": 3}, (2, 3, 4, 5), (3, 1, 4, 5), GROUPED),
+    (None, B, {"groups": 2, "dtype": "bfloat16"}, (2, 32, 6, 6), (32, 16, 3, 3), GROUPED),
+    (None, B, {"groups": 2, "dtype": "float32"}, (2, 4, 6, 6), (4, 2, 3, 3), "T T T I2 T F2 T"),
     (None, B, {"padding": (0, 1)}, (2, 3, 4, 5), (4, 3, 4, 5), PLAIN),
     (None, A, {}, (2, 3, 4, 5), (4, 3, 4, 5), PLAIN),
     ("1x1_batch_1", C, {}, (1, 3, 4, 4), (4, 3, 1, 1), "MatMul F3 Cast"),
@@ -78,7 +82,7 @@ SMALL = [
     ),
 ]
 LARGE = [
-    (B, {"stride": 16}, (1024, 3, 224, 224), (1024, 3, 16, 16), "T T I2 T Transpose T F2 T Cast"),
+    (B, {"stride": 16}, (1024, 3, 224, 224), (1024, 3, 16, 16), "T Transpose T F2 T Cast T I2 T"),
     (B, {"stride": 16, "padding": 1}, (1024, 3, 224, 224), (1024, 3, 16, 16), PLAIN),
     (B, {"stride": 16}, (256, 3, 224, 224), (1024, 3, 16, 16), PRE),
     (B, {"stride": 16}, (1023, 3, 224, 224), (1024, 3, 16, 16), PLAIN),
@@ -180,3 +184,55 @@ def test_a_grouped_1d_length_becomes_the_height(groups, dilation, as_height):
         spec.shape for spec in npusim.lower(op, *specs).tensors.values() if spec.format == "NC1HWC0"
     ]
     assert ((1, 2, 100, 1) if as_height else (1, 2, 1, 100)) in blocked
+
+
+@pytest.mark.parametrize(
+    "own, others, math, width, as_matmul",
+    [
+        ("float32", "float32", "use_fp16", 32, True),
+        ("float32", "float32", "use_fp16", 33, False),
+        ("float16", "float32", "keep_dtype", 96, True),
+        ("float16", "float32", "keep_dtype", 97, False),
+    ],
+)
+def test_the_128_mib_are_counted_in_the_type_of_x(own, others, math, width, as_matmul):
+    image, w = (1, 4096, 64, width), TensorSpec((4096, 4096, 1, 1), others)
+    op = Backward(cube_math_type=math, output_mask=(True, False, False))
+    program = npusim.lower(op, TensorSpec(image, others), TensorSpec(image, own), w, chip=C)
+    assert ("MatMul" in h.names(program)) == as_matmul
+
+
+@pytest.mark.parametrize("narrow", range(3))
+def test_one_8_bit_input_rules_out_the_matmul_routes(narrow):
+    op, specs = problem({}, (2, 3, 4, 5), (4, 3, 4, 5))
+    specs[narrow] = TensorSpec(specs[narrow].shape, "float8_e4m3fn")
+    arrays = [h.integers(np.random.default_rng(0), spec.shape, spec.dtype) for spec in specs]
+    assert "MatMul" not in h.names(h.assert_gradients(op, arrays, chip=C))
+
+
+@pytest.mark.parametrize(
+    "dtype, mask, widened",
+    [
+        ("float8_e4m3fn", (True, False, False), True),
+        ("float8_e4m3fn", (True, True, False), False),
+        ("hifloat8", (True, False, False), False),
+    ],
+)
+def test_a_transposed_dx_alone_computes_fp8_in_float32(dtype, mask, widened):
+    op = Backward(2, transposed=True, output_mask=mask)
+    arrays = h.conv_inputs(np.random.default_rng(0), op, (2, 3, 4, 4), (3, 4, 3, 3), dtype)
+    names = h.names(h.assert_gradients(op, arrays, chip=C))
+    assert (names == ["Cast", "Cast", "Conv3D", "Cast"]) == widened
+    assert (names[0] == "Conv3D") != widened
+
+
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+@pytest.mark.parametrize("side", [1, 3])
+def test_the_limit_on_the_stride_holds_on_every_route(chip, side):
+    op, (dy, x, w) = problem({"stride": 4097}, (1, 1, 8192, 8192), (1, 1, side, side))
+    with pytest.raises(npusim.Error, match="stride is 4,097 .* limit .* is 4,096"):
+        npusim.lower(op, dy, x, w, chip=chip)
+    with pytest.raises(npusim.Error, match="stride is 4,097"):
+        npusim.lower(Conv2DBackpropInput(8192, 4097), dy, w, chip=chip)
+    op, specs = problem({"stride": 4097}, (1, 1, 8, 8), (1, 1, side, side))
+    assert npusim.lower(op, *specs, chip=chip).outputs[0] == specs[1]
