@@ -37,7 +37,7 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
     columns: Columns | None = None
     header: list[str] = []
     header_line = line = 1
-    for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
+    for line, cells in _counted_rows(path):
         try:
             numbers = sum(bool(re.fullmatch(r"[-+\d.,x ]*\d", cell)) for cell in cells[1:])
             if _is_section(cells) and (columns or is_header(header, 0)):
@@ -49,8 +49,6 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
                 line, data_line = header_line, line
                 columns = columns_of(header, cells, numbers)
                 line = data_line
-            if len(layers) == limits.LAYERS:
-                raise ArgumentError(f"a table has at most {limits.LAYERS:,} layers")
             if columns.ours and len(cells) > len(columns.names):
                 raise ArgumentError(
                     f"the row has {len(cells)} cells, but the header has {len(columns.names)}"
@@ -70,6 +68,20 @@ def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
             f"{', '.join(GEMM)}"
         )
     return table_model(layers)
+
+
+def _counted_rows(path: PathLike) -> list[tuple[int, list[str]]]:
+    """Layers are counted first, as making one takes many times as long as reading its row."""
+    rows = []
+    layers = 0
+    for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
+        rows.append((line, cells))
+        layers += any(whole_number(cell) is not None for cell in cells)
+        if layers > limits.LAYERS:
+            raise ArgumentError(
+                f"{path}, line {line}: a table has at most {limits.LAYERS:,} layers; split it"
+            )
+    return rows
 
 
 def _is_section(cells: Sequence[str]) -> bool:

@@ -311,3 +311,16 @@ def test_a_chip_file_drops_no_setting(tmp_path):
         (tmp_path / "c.toml").write_text(f'{first}\nbase = "ascend910a"')
         with pytest.raises(npusim.Error, match="line 1"):
             npusim.load_chip(tmp_path / "c.toml")
+
+
+def test_too_many_layers_are_refused_before_any_is_made(tmp_path, monkeypatch):
+    monkeypatch.setattr("npusim.frontends.table.TableLayer", None)
+    (tmp_path / "net.csv").write_text("name,m,n,k\n" + "fc,16,16,16\n" * 100_001)
+    with pytest.raises(npusim.Error, match="line 100002: a table has at most 100,000 layers"):
+        npusim.load_network(tmp_path / "net.csv")
+
+
+def test_titles_do_not_count_as_layers(tmp_path, monkeypatch):
+    monkeypatch.setattr("npusim.base.limits.LAYERS", 2)
+    (tmp_path / "net.csv").write_text("My net\nname,m,n,k\nBlockA,\n" + "fc,16,16,16\n" * 2)
+    assert len(npusim.load_network(tmp_path / "net.csv").layers) == 4

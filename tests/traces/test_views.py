@@ -6,6 +6,7 @@ from matplotlib.image import imread
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.traces.record import Record
 from npusim.traces.tables import kernel_csv
 
 
@@ -83,3 +84,16 @@ def test_a_comparison_lists_the_chips_differences_and_the_layers_that_changed_mo
 def test_jupyter_shows_a_long_result_as_its_summary():
     page = npusim.run(npusim.load_network("resnet18"))._repr_html_()
     assert "costliest" in page and "<tr>" not in page and page.count("\n") < 25
+
+
+def test_the_timeline_adds_up_the_kernels_no_more_often_for_more_layers(tmp_path, monkeypatch):
+    """Adding them up for each layer would make it quadratic."""
+    sums, cycles = [], Record.cycles.fget
+    monkeypatch.setattr(Record, "cycles", property(lambda r: sums.append(r) or cycles(r)))
+    specs, counts = [TensorSpec((16, 16), "float16")] * 2, []
+    for layers in (50, 500):
+        timed = npusim.run(npusim.Network([(f"l{n}", ops.MatMul(), specs) for n in range(layers)]))
+        sums.clear()
+        timed.plot_timeline(tmp_path / "t.png")
+        counts.append(len(sums))
+    assert 0 < counts[0] == counts[1]
