@@ -15,11 +15,11 @@ from npusim.frontends.replay.replaying import replay as replay_profile
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import areas, parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
-from npusim.running import DEFAULT_CHIP
 from npusim.traces.tables import size_text, text_table
 from npusim.version import VERSION
 
-from . import options, workloads
+from . import options
+from .groups import with_groups
 from .run import run
 from .studies import advise, sweep
 
@@ -30,7 +30,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (run, sweep, advise):
-    app.command()(command)
+    app.command()(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,10 +49,11 @@ def _root(
 
 
 @app.command()
+@with_groups
 def replay(
     profile: Annotated[str, Argument(help="The profiler's kernel_details.csv or op_summary*.csv.")],
-    chip: options.Chip = None,
-    changes: options.Changes = None,
+    target: options.ChipOptions,
+    exact: options.Exact = False,
     all_cores: Annotated[
         bool, Option("--all-cores", help="Do not hold kernels to the profile's Block Dim.")
     ] = False,
@@ -61,25 +62,24 @@ def replay(
     as_json: options.Json = False,
 ) -> None:
     """Simulate the kernels of a profile, beside their measured times."""
-    changed = {key.lower() for key in workloads.pairs("--set", changes)}
+    changed = {key.lower() for key in target.settings}
     free = [unit for unit in ("cube", "vector") if all_cores or f"{unit}.cores" in changed]
-    result = replay_profile(profile, workloads.chip_from(chip or DEFAULT_CHIP, changes), free)
+    result = replay_profile(profile, target.load(), free, exact)
     if out:
         write_text(out / "replay.csv", result.csv())
     print(json.dumps(result.to_dict()) if as_json else result.text(kernels))
 
 
 @app.command()
+@with_groups
 def check(
     program: Annotated[str, Argument(help="A .npu file.")],
-    chip: options.Chip = None,
-    changes: options.Changes = None,
+    target: options.ChipOptions,
     strict: options.Strict = False,
 ) -> None:
     """Look for races, deadlock, overflow and other faults in a program."""
     loaded = load_program(program)
-    target = workloads.chip_from(chip or loaded.chip, changes)
-    findings = npusim.running.check(loaded, target, strict)
+    findings = npusim.running.check(loaded, target.load(loaded.chip), strict)
     print("\n".join(map(str, findings)) or f"{program}: no faults found")
     raise typer.Exit(1 if findings else 0)
 

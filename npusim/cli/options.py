@@ -1,35 +1,127 @@
 """The options that several commands share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
-Chip = Annotated[
-    str | None,
-    Option("--chip", help="A preset or a chip file. Default: ascend910b2, or a program's own."),
-]
-Changes = Annotated[
-    list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Change a chip key, such as l1.size=1MiB."),
-]
-Batch = Annotated[int | None, Option(help="A network's batch size. Default: the file's own, or 1.")]
-Dtype = Annotated[str | None, Option(help="float16, bfloat16, float32, float8_e4m3fn or hifloat8.")]
+from npusim.frontends.loading import load_network
+from npusim.isa.chip import Chip
+from npusim.isa.chipfile import load_chip
+from npusim.ops.graph.network import Network
+from npusim.running import DEFAULT_CHIP
+from npusim.studies.executors import dask_cluster
+
+from .workloads import pairs
+
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into this folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 L2 = Annotated[str, Option("--l2", help="cold, or warm to start each op with its tensors in L2.")]
-Forward = Annotated[bool, Option("--forward", help="Add a network's forward pass.")]
-Fractal = Annotated[
-    bool, Option("--fractal", help="Keep tensors in fractal layouts between layers.")
+Exact = Annotated[
+    bool, Option("--exact", help="Play every turn of every loop. Slower; cycles move by up to 1%.")
 ]
-NoInputGrad = Annotated[
-    bool, Option("--no-input-grad", help="Leave out the gradient of the first layer's input.")
-]
-Step = Annotated[
-    bool, Option("--step", help="Time a whole training step: forward, loss, backward, optimiser.")
-]
-Optimizer = Annotated[str, Option(help="A step's optimiser: sgd (with momentum), adamw or none.")]
-Fuse = Annotated[bool, Option("--fuse", help="Join a step's vector ops, as a graph compiler does.")]
 Strict = Annotated[
     bool, Option("--strict", help="Also list what the simulator runs but the hardware would not.")
 ]
+
+
+@dataclass(frozen=True)
+class ChipOptions:
+    chip: Annotated[
+        str | None,
+        Option("--chip", help="A preset or a chip file. Default: ascend910b2, or a program's own."),
+    ] = None
+    changes: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Change a chip key, such as l1.size=1MiB."),
+    ] = None
+
+    @property
+    def settings(self) -> dict[str, str]:
+        return pairs("--set", self.changes)
+
+    def unchanged(self, default: str | Chip = DEFAULT_CHIP) -> Chip:
+        return load_chip(self.chip or default)
+
+    def load(self, default: str | Chip = DEFAULT_CHIP) -> Chip:
+        chip = self.unchanged(default)
+        return chip.replace(self.settings) if self.changes else chip
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    batch: Annotated[
+        int | None, Option(help="A network's batch size. Default: the file's own, or 1.")
+    ] = None
+    dtype: Annotated[
+        str | None, Option(help="float16, bfloat16, float32, float8_e4m3fn or hifloat8.")
+    ] = None
+    forward: Annotated[bool, Option("--forward", help="Add a network's forward pass.")] = False
+    fractal: Annotated[
+        bool, Option("--fractal", help="Keep tensors in fractal layouts between layers.")
+    ] = False
+    no_input_grad: Annotated[
+        bool, Option("--no-input-grad", help="Leave out the gradient of the first layer's input.")
+    ] = False
+    step: Annotated[
+        bool,
+        Option("--step", help="Time a whole training step: forward, loss, backward, optimiser."),
+    ] = False
+    optimizer: Annotated[
+        str, Option(help="A step's optimiser: sgd (with momentum), adamw or none.")
+    ] = "sgd"
+    fuse: Annotated[
+        bool, Option("--fuse", help="Join a step's vector ops, as a graph compiler does.")
+    ] = False
+
+    def given(self) -> dict[str, object]:
+        """Whether each flag was given, but for --dtype, which an op takes too."""
+        return {
+            f"--{name.replace('_', '-')}": value != getattr(NetworkOptions, name)
+            for name, value in vars(self).items()
+            if name != "dtype"
+        }
+
+    def load(self, workload: str) -> Network:
+        return load_network(
+            workload,
+            self.batch,
+            self.dtype,
+            forward=self.forward,
+            input_grad=not self.no_input_grad,
+            fractal=self.fractal,
+            step=self.step,
+            optimizer=self.optimizer,
+            fuse=self.fuse,
+        )
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    l2: L2 = "cold"
+    exact: Exact = False
+    tiling: Annotated[
+        str | None,
+        Option(metavar="tuned", help="Time each kernel's best tilings, for the fastest."),
+    ] = None
+    workers: Annotated[int | None, Option(help="Local processes. Default: one for each CPU.")] = (
+        None
+    )
+    dask: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
+    ] = None
+
+    @contextmanager
+    def sweep_arguments(self) -> Iterator[dict[str, Any]]:
+        """They hold while the cluster, if there is one, is connected."""
+        with dask_cluster(self.dask) if self.dask else nullcontext() as executor:
+            yield {
+                "l2": self.l2,
+                "exact": self.exact,
+                "tiling": self.tiling,
+                "workers": self.workers,
+                "executor": executor,
+            }

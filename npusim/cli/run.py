@@ -2,8 +2,8 @@
 
 import json
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +14,8 @@ import npusim.running
 from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import write_text
 from npusim.frontends.builtin import BUILT_IN
-from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
+from npusim.isa.chipfile import load_chip
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
 from npusim.ops.cube.plan import is_tuned
@@ -26,6 +26,9 @@ from npusim.traces import Result
 from npusim.traces.tables import kernel_csv
 
 from . import options, workloads
+from .folder import tidy
+
+_VIEWS = ("trace.json", "timeline.png", "report.html", "result.json", "kernels.csv")
 
 
 def run(
@@ -33,23 +36,16 @@ def run(
         str,
         Argument(help="A built-in network, a .csv, .onnx, .json or .npu file, or an op's name."),
     ],
+    target: options.ChipOptions,
+    network: options.NetworkOptions,
     inputs: Annotated[
         list[str] | None,
         Argument(help="For an op or a program: shapes such as 8x64x56x56, or .npy files."),
     ] = None,
-    chip: options.Chip = None,
-    changes: options.Changes = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
     out: options.Out = None,
     as_json: options.Json = False,
     l2: options.L2 = "cold",
-    forward: options.Forward = False,
-    fractal: options.Fractal = False,
-    no_input_grad: options.NoInputGrad = False,
-    step: options.Step = False,
-    optimizer: options.Optimizer = "sgd",
-    fuse: options.Fuse = False,
+    exact: options.Exact = False,
     arguments: Annotated[
         list[str] | None,
         Option("--arg", metavar="KEY=VALUE", help="An op's argument, such as stride=2."),
@@ -105,20 +101,7 @@ def run(
             },
         )
     if is_op or is_program:
-        _refuse(
-            kind,
-            {
-                "--batch": batch is not None,
-                "--forward": forward,
-                "--fractal": fractal,
-                "--no-input-grad": no_input_grad,
-                "--step": step,
-                "--optimizer": optimizer != "sgd",
-                "--fuse": fuse,
-                "--layers": layers,
-                "--save-network": save_network,
-            },
-        )
+        _refuse(kind, network.given() | {"--layers": layers, "--save-network": save_network})
         subject: Op | Program | Network = workloads.op_or_program(workload, arguments)
     else:
         if (
@@ -128,21 +111,9 @@ def run(
         ):
             raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
         _refuse(kind, {"an input": inputs, "--numbers": numbers, "--strict": strict})
-        subject = load_network(
-            workload,
-            batch,
-            dtype,
-            forward=forward,
-            input_grad=not no_input_grad,
-            fractal=fractal,
-            step=step,
-            optimizer=optimizer,
-            fuse=fuse,
-        )
-    target = workloads.chip_from(
-        chip or (subject.chip if isinstance(subject, Program) else DEFAULT_CHIP), changes
-    )
-    given = [workloads.read_input(word, dtype) for word in inputs or ()]
+        subject = network.load(workload)
+    chip = target.load(subject.chip if isinstance(subject, Program) else DEFAULT_CHIP)
+    given = [workloads.read_input(word, network.dtype) for word in inputs or ()]
 
     def prepared(chip: Chip) -> Program | Network:
         if isinstance(subject, Op):
@@ -151,42 +122,61 @@ def run(
             )
         return subject
 
-    program, arrays, files = (
-        prepared(target),
-        [],
-        [word for word, (_, a) in zip(inputs or (), given, strict=True) if a is not None],
-    )
+    program = prepared(chip)
+    arrays = []
+    files = {
+        Path(word[: word.lower().rindex(".npy") + 4]).resolve()
+        for word, (_, array) in zip(inputs or (), given, strict=True)
+        if array is not None
+    }
+    folder = out or (Path("out") if files else None)
     if isinstance(program, Program):
         if given and [spec.shape for spec, _ in given] != [spec.shape for spec in program.inputs]:
             raise ArgumentError(
                 f"the inputs have shapes {[s.shape for s, _ in given]}, but the program takes "
                 f"{[s.shape for s in program.inputs]}"
             )
-        _protect_inputs(program, files, out or Path("out"))
+        if folder:
+            _protect_inputs(program, files, folder)
         arrays = workloads.input_arrays(
             program, [array for _, array in given] or [None] * len(program.inputs), numbers
         )
-    simulate = partial(
-        npusim.running.run,
-        l2=l2,
-        check=False if no_check else None,
-        tiling=None if is_op else wishes,
-    )
-    result = simulate(program, *arrays, chip=target)
-    second = workloads.chip_from(compare, None) if compare else None
-    other = simulate(prepared(second), chip=second) if second else None
+
+    def simulate(program: Program | Network, chip: Chip, computes: bool) -> Result:
+        timed = program
+        if isinstance(program, Program) and not computes:
+            timed = workloads.timing_only(program)
+        result = npusim.running.run(
+            timed,
+            *(arrays if computes else ()),
+            chip=chip,
+            l2=l2,
+            check=False if no_check else None,
+            tiling=None if is_op else wishes,
+            exact=exact,
+        )
+        return result if timed is program else replace(result, _inputs="")
+
+    result = simulate(program, chip, computes=numbers or bool(files))
+    second = load_chip(compare) if compare else None
+    other = simulate(prepared(second), second, computes=False) if second else None
     if isinstance(subject, Op):
         result, other = of_op(result, subject), other and of_op(other, subject)
     written = _save_views(result, other, out, full) if out else []
     notes = ["", result.compare(other)] if other else []
     if isinstance(program, Program):
-        notes += _outputs(program, result, out or (Path("out") if files else None))
-        for finding in npusim.running.check(program, target, strict) if strict else ():
+        notes += _outputs(program, result, folder)
+        for finding in npusim.running.check(program, chip, strict) if strict else ():
             print(finding, file=sys.stderr)
         if save_program:
             program.save(save_program)
     elif save_network:
         program.save(save_network)
+    if folder:
+        saved = _array_files(program.output_names) if isinstance(program, Program) else []
+        possible = _array_files(subject.outputs) if isinstance(subject, Op) else []
+        new = [*(_VIEWS if out else ()), *(saved if result.outputs else ())]
+        tidy(folder, new, {*saved, *possible}, files)
     if as_json:
         print(json.dumps(result.to_dict()))
         return
@@ -199,8 +189,11 @@ def _refuse(kind: str, given: dict[str, object]) -> None:
         raise ArgumentError(f"{name} does not apply to {kind}; leave it out")
 
 
-def _protect_inputs(program: Program, files: Sequence[str], out: Path) -> None:
-    sources = {Path(word[: word.lower().rindex(".npy") + 4]).resolve() for word in files}
+def _array_files(names: Sequence[str | None]) -> list[str]:
+    return [f"{name}.npy" for name in names if name]
+
+
+def _protect_inputs(program: Program, sources: Collection[Path], out: Path) -> None:
     for name in filter(None, program.output_names):
         if (out / f"{name}.npy").resolve() in sources:
             raise ArgumentError(
@@ -209,6 +202,8 @@ def _protect_inputs(program: Program, files: Sequence[str], out: Path) -> None:
 
 
 def _outputs(program: Program, result: Result, out: Path | None) -> list[str]:
+    if result.outputs is None and not program.input_names:
+        return ["timed only; add --numbers for the values"]
     notes = []
     for name, spec, stored in zip(
         program.output_names, program.outputs, result.outputs or (), strict=False
@@ -231,4 +226,4 @@ def _save_views(
     result.save_report(out / "report.html", other)
     write_text(out / "result.json", json.dumps(result.to_dict(), indent=1) + "\n")
     write_text(out / "kernels.csv", kernel_csv(result))
-    return [f"wrote trace.json, timeline.png, report.html, result.json and kernels.csv in {out}"]
+    return [f"wrote {', '.join(_VIEWS[:-1])} and {_VIEWS[-1]} in {out}"]

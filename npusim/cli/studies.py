@@ -3,35 +3,26 @@
 import json
 import os
 import re
-from contextlib import nullcontext
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from npusim.base.errors import ArgumentError
-from npusim.frontends.loading import load_network
-from npusim.isa.chipfile import load_chip
-from npusim.running import DEFAULT_CHIP
+from npusim.base.errors import ArgumentError, Error
 from npusim.studies.advice import advice_table
 from npusim.studies.advice import advise as advise_on
-from npusim.studies.executors import dask_cluster
 from npusim.studies.result import PLOTS
 from npusim.studies.sweeping import sweep as sweep_network
 
 from . import options, workloads
 
 Workload = Annotated[str, Argument(help="A built-in network, or a .csv, .onnx or .json file.")]
-Workers = Annotated[int | None, Option(help="Local processes. Default: one for each CPU.")]
-Dask = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run on the Dask cluster with this scheduler.")
-]
-Tiling = Annotated[
-    str | None, Option(metavar="tuned", help="Time each kernel's best tilings, for the fastest.")
-]
 
 
 def sweep(
     workload: Workload,
+    target: options.ChipOptions,
+    network: options.NetworkOptions,
+    study: options.StudyOptions,
     vary: Annotated[
         list[str] | None,
         Option(
@@ -50,62 +41,30 @@ def sweep(
             help="The most area_mm2, time_us, energy_j, power_w or peak_hbm_bytes.",
         ),
     ] = None,
-    chip: options.Chip = None,
-    changes: options.Changes = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
     out: Annotated[
         str | None,
         Option(metavar="DIR", help="Keep each point, the CSVs and the plots; run again to resume."),
     ] = None,
     as_json: options.Json = False,
-    l2: options.L2 = "cold",
-    forward: options.Forward = False,
-    fractal: options.Fractal = False,
-    no_input_grad: options.NoInputGrad = False,
-    step: options.Step = False,
-    optimizer: options.Optimizer = "sgd",
-    fuse: options.Fuse = False,
-    workers: Workers = None,
-    dask: Dask = None,
-    tiling: Tiling = None,
 ) -> None:
     """Time a network on many variants of a chip.
 
     npusim sweep resnet50 --batch 32 --vary l1.size=256KiB,512KiB,1MiB --out l1
     """
-    values, fixed = _values(vary, point, workloads.pairs("--set", changes))
+    values, fixed = _values(vary, point, target.settings)
     limits = {key: workloads.literal(n) for key, n in workloads.pairs("--limit", limit).items()}
-    network = load_network(
-        workload,
-        batch,
-        dtype,
-        forward=forward,
-        input_grad=not no_input_grad,
-        fractal=fractal,
-        step=step,
-        optimizer=optimizer,
-        fuse=fuse,
-    )
-    target = load_chip(chip or DEFAULT_CHIP).replace(fixed)
-    with dask_cluster(dask) if dask else nullcontext() as executor:
-        result = sweep_network(
-            network,
-            values,
-            chip=target,
-            l2=l2,
-            executor=executor,
-            workers=workers,
-            out=out,
-            tiling=tiling,
-            limits=limits,
-        )
+    subject = network.load(workload)
+    chip = target.unchanged().replace(fixed)
+    with study.sweep_arguments() as arguments:
+        result = sweep_network(subject, values, chip=chip, out=out, limits=limits, **arguments)
     if out:
         times, front = (os.path.join(out, name) for name in PLOTS)
         result.plot_pareto(front)
         if result.keys and len(result._varying_keys()) <= 2:
             result.plot(times)
     print(json.dumps({"version": 1, "rows": result.rows}, default=_name) if as_json else result)
+    if all(row["error"] for row in result.rows):
+        raise Error(f"every point of the sweep failed; the first: {result.rows[0]['error']}")
 
 
 def _name(chip: Any) -> object:
@@ -152,27 +111,17 @@ def _value(word: str) -> int | str:
 
 def advise(
     workload: Workload,
-    chip: options.Chip = None,
-    changes: options.Changes = None,
-    batch: options.Batch = None,
-    dtype: options.Dtype = None,
+    target: options.ChipOptions,
+    network: options.NetworkOptions,
+    study: options.StudyOptions,
     as_json: options.Json = False,
-    fractal: options.Fractal = False,
-    step: options.Step = False,
-    optimizer: options.Optimizer = "sgd",
-    fuse: options.Fuse = False,
-    workers: Workers = None,
-    dask: Dask = None,
-    tiling: Tiling = None,
 ) -> None:
     """Say what would help most: double each main resource in turn, and rank them.
 
     npusim advise resnet50 --batch 32 --step --fuse --fractal
     """
-    network = load_network(
-        workload, batch, dtype, fractal=fractal, step=step, optimizer=optimizer, fuse=fuse
-    )
-    target = workloads.chip_from(chip or DEFAULT_CHIP, changes)
-    with dask_cluster(dask) if dask else nullcontext() as executor:
-        rows = advise_on(network, target, executor=executor, workers=workers, tiling=tiling)
+    subject = network.load(workload)
+    chip = target.load()
+    with study.sweep_arguments() as arguments:
+        rows = advise_on(subject, chip, **arguments)
     print(json.dumps({"version": 1, "rows": rows}) if as_json else advice_table(rows))

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,6 @@ from npusim import ops
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import replacing
 from npusim.isa.assembler import load_program
-from npusim.isa.chip import Chip
-from npusim.isa.chipfile import load_chip
 from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical, numpy_dtype
 from npusim.isa.layouts import pack
 from npusim.isa.program import Program
@@ -46,10 +44,6 @@ def literal(text: str) -> Any:
         return ast.literal_eval(re.sub(r"\b(true|false)\b", lambda m: m[0].title(), text[:1000]))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return float(text) if text.lower() in ("inf", "-inf", "nan") else text
-
-
-def chip_from(name: str | Chip, changes: Sequence[str] | None) -> Chip:
-    return load_chip(name).replace(pairs("--set", changes)) if changes else load_chip(name)
 
 
 def is_program(workload: str) -> bool:
@@ -132,6 +126,14 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
                 else np.asarray(values, numpy_dtype(canonical(spec.dtype)))
             )
     return arrays
+
+
+def timing_only(program: Program) -> Program:
+    """`run` computes a program that lacks no input, so one without any is given an empty one."""
+    if program.input_names:
+        return program
+    tensors = {**program.tensors, "": TensorSpec((0,), "float16")}
+    return replace(program, tensors=tensors, input_names=("",))
 
 
 def save_array(path: Path, array: Array) -> None:

@@ -14,6 +14,7 @@ from npusim.base.files import PathLike
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
+from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network
 from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
@@ -37,16 +38,20 @@ def sweep(
     out: PathLike | None = None,
     tiling: str | None = None,
     limits: Mapping[str, float] | None = None,
+    exact: bool = False,
 ) -> Sweep:
     """Time `network` at every combination of a dict's lists, or at each dict of a list.
 
     The keys are chip keys, chip, batch, dtype, fuse and fractal. Points run on `executor`, or on
     `workers` local processes. With `out`, a folder, each is kept as it finishes and is not run
     again. A point that cannot run, or that passes one of `limits`, is a row with its error.
+    `l2`, `tiling` and `exact` are those of `run`.
     """
     require_l2(l2)
     require_network_tiling(tiling)
-    options = {"l2": l2, "tiling": tiling and "tuned"}
+    options: dict[str, Any] = {"l2": l2, "tiling": tiling and "tuned"}
+    if flag("exact", exact):  # the options are part of a kept point's name
+        options["exact"] = True
     points, most = read_points(values), _limits({} if limits is None else limits)
     executor = None if executor is None else as_executor(executor)
     workers = None if workers is None else whole("workers", workers, 1, 1024)

@@ -3,6 +3,7 @@ import os
 import pty
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import npusim
 from examples import race, vector_add
 from npusim import ops
+from npusim.cli.main import app
+from npusim.machine.timing import Timer
 from tests import helpers as h
 from tests.frontends.test_replay import profile
 
@@ -118,6 +121,8 @@ def test_replay_prints_measured_beside_simulated(tmp_path):
         ("run resnet18 --step --optimizer adam", "did you mean 'adamw'"),
         ("run resnet18 --set l1.size", "KEY=VALUE"),
         ("run resnet18 --route plain", "does not apply"),
+        ("run MatMul 4x4 4x4 --no-input-grad", "--no-input-grad does not apply to an op"),
+        ("run MatMul 4x4 4x4 --batch 0", "--batch does not apply to an op"),
         ("run MatMul 4x4 four", "neither a shape"),
         ("run MatMul 4x4 4x4 --arg transpose=1", "did you mean"),
         ("run Cast 4", "needs --arg dtype"),
@@ -166,3 +171,78 @@ def test_progress_shows_on_a_terminal():
             pass
     os.close(ours)
     assert process.returncode == 0 and b"alexnet" in shown and b"%" in shown
+
+
+def test_an_op_without_inputs_is_only_timed_unless_numbers_are_asked_for(tmp_path):
+    fill = ["run", "Fill", "--arg", "value=3", "--arg", "dtype=float16", "--arg"]
+    # No computer holds this, so it would be refused if either chip computed it.
+    huge = [*fill, f"shape={2**39}", "--set", "hbm.size=2TiB", "--set", "ub.size=64MiB"]
+    assert "add --numbers" in cli(*huge).stdout
+    assert "this computer has" in cli(*huge, "--numbers", code=1).stderr
+    timed = cli(*fill, "shape=9", "--json", "--compare", "ascend950", "--out", tmp_path).stdout
+    assert not (tmp_path / "b.npy").exists()
+    assert cli(*fill, "shape=9", "--json", "--numbers", "--out", tmp_path).stdout == timed
+    assert np.load(tmp_path / "b.npy").tolist() == [3] * 9
+
+
+CONVOLUTION = ["run", "ConvolutionBackward", "1x2x3x3", "1x2x3x3", "2x2x1x1", "--out", "o"]
+
+
+def arrays_in(folder):
+    return sorted(path.stem for path in folder.glob("*.npy"))
+
+
+def test_a_reused_folder_loses_our_stale_files_and_keeps_the_users(tmp_path):
+    cli(*CONVOLUTION, "--numbers", cwd=tmp_path)
+    np.save(tmp_path / "o" / "mine.npy", np.ones(1))
+    np.save(tmp_path / "o" / "db.npy", np.ones(7))  # no longer ours
+    done = cli(*CONVOLUTION, "--numbers", "--arg", "output_mask=0,1,0", cwd=tmp_path)
+    assert arrays_in(tmp_path / "o") == ["db", "dw", "mine"]
+    assert "earlier run's dx.npy" in done.stderr and "db.npy is not from this run" in done.stderr
+    assert "mine" not in done.stderr
+    cli("run", "alexnet", "--out", "o", cwd=tmp_path)
+    assert arrays_in(tmp_path / "o") == ["db", "mine"]
+
+
+def test_a_run_that_reads_from_its_folder_keeps_the_arrays_there(tmp_path):
+    cli(*CONVOLUTION[:-1], "out", "--numbers", cwd=tmp_path)
+    done = cli("run", "Relu", "out/dx.npy", cwd=tmp_path)
+    assert arrays_in(tmp_path / "out") == ["db", "dw", "dx", "y"]
+    assert "dw.npy is not from this run" in done.stderr and "dx.npy" not in done.stderr
+    assert not (tmp_path / "out" / "result.json").exists()
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"version": 1, "files": {"../mine": STAMP}}'])
+def test_a_damaged_list_of_our_files_removes_nothing(tmp_path, text):
+    (tmp_path / "o").mkdir()
+    (tmp_path / "mine").write_text("mine")
+    stamp = [4, (tmp_path / "mine").stat().st_mtime_ns]
+    (tmp_path / "o" / ".npusim.json").write_text(text.replace("STAMP", str(stamp)))
+    assert not cli(*CONVOLUTION, cwd=tmp_path).stderr and (tmp_path / "mine").exists()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run net.csv --compare ascend950",
+        "run Relu 64 --numbers",
+        "sweep net.csv --vary batch=1,2 --dask here",
+        "advise net.csv --dask here",
+        "replay PROFILE",
+    ],
+)
+@pytest.mark.parametrize("exact", [False, True])
+def test_exact_reaches_the_timer_from_every_command(tmp_path, monkeypatch, words, exact):
+    seen, time = set(), Timer.time
+
+    def spy(timer, *arguments):
+        seen.add(timer.exact)
+        return time(timer, *arguments)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Timer, "time", spy)
+    monkeypatch.setattr("npusim.cli.options.dask_cluster", lambda _: ThreadPoolExecutor(1))
+    (tmp_path / "net.csv").write_text("name,m,n,k\nfc,16,16,16\n")
+    given = [str(profile(tmp_path)) if word == "PROFILE" else word for word in words.split()]
+    app([*given, *["--exact"] * exact], standalone_mode=False)
+    assert seen and any(seen) == exact

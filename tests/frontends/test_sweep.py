@@ -132,6 +132,7 @@ def test_kept_points_never_serve_another_workload_chip_or_version(table, tmp_pat
         return executor.submitted
 
     assert [ran(), ran(), ran(chip="ascend910b4"), ran(l2="warm")] == [1, 0, 1, 1]
+    assert [ran(exact=True), ran(exact=True), ran(exact=False)] == [1, 0, 0]
     table.write_text(models.SMALL_TABLE.replace("2048", "1024"))
     assert [ran(), ran()] == [1, 0]
     for point in (tmp_path / "points").iterdir():
@@ -153,6 +154,13 @@ def test_an_impossible_point_is_a_row_with_its_error(table, tmp_path):
     assert "ascend950,'=1,,," in (tmp_path / "sweep.csv").read_text()
     result.plot(tmp_path / "heat.png")
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_fails_only_if_every_point_does(table, tmp_path):
+    assert not cli("sweep", table, "--vary", "cube.cores=0,1").stderr
+    done = cli("sweep", table, "--vary", "cube.cores=0,9999", "--out", tmp_path, code=1)
+    assert "every point of the sweep failed; the first: cube.cores is 0" in done.stderr
+    assert "9999" in done.stdout and "9999" in (tmp_path / "sweep.csv").read_text()
 
 
 def test_a_network_made_in_python_sweeps_over_batch_and_type():

@@ -160,12 +160,14 @@ def _completed(launch: Launch, later: Sequence[Launch]) -> Launch:
     return launch
 
 
-def replay(path: PathLike, chip: Chip, all_cores: Collection[str] = ()) -> Replay:
+def replay(
+    path: PathLike, chip: Chip, all_cores: Collection[str] = (), exact: bool = False
+) -> Replay:
     """A kernel gets no more cores than it had in the profile, unless its unit is in `all_cores`."""
     launches = list(read_profile(path))
     if not launches:
         raise ArgumentError(f"{path} has a header but no kernel")
-    result, rebuilder, timer = Replay(chip), Rebuilder(chip, all_cores), Timer(chip)
+    result, rebuilder, timer = Replay(chip), Rebuilder(chip, all_cores), Timer(chip, exact)
     with progress("replay", len(launches)) as advance:
         for launch, warmth in with_warmth(launches, chip):
             try:
