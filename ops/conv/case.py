@@ -184,9 +184,19 @@ class Case:
         codes = filter_gradient(
             name, lowering.chip, self.types.cube, shape, specs, lowering.wishes, lowering.candidates
         )
+        # The vendor casts a grouped 16-bit dw before it leaves the fractal layout.
+        early = (
+            model is not None
+            and not (model.is_fractal or lowering.fuse)
+            and spec.is_fractal
+            and shape.groups > 1
+            and model.itemsize == x.spec.itemsize == 2
+        )
+        # That reads all of the last block, where the kernel writes only the groups that there are.
+        gaps = early and shape.groups % packing(spec).per_block
 
         def launch(lowering: Lowering, code: Code) -> None:
-            if code.tiling["split_k"] > 1:
+            if code.tiling["split_k"] > 1 or gaps:
                 steps.write_constant(lowering, "MemSet", dw)
             lowering.launch(code, dw=dw, dy=dy, x=x)
 
@@ -200,4 +210,4 @@ class Case:
             lowering.launch(
                 relayout("MemSet", lowering.chip, "float32", off_diagonal(dw.spec)), dst=dw
             )
-        return dw
+        return steps.cast(lowering, dw, model.dtype) if model and early else dw

@@ -239,7 +239,8 @@ def lower_gradients(
     found = {}
     for name in sorted(wanted, key=lambda name: not ways[name].first):
         with case.lowering.part(name, case.deterministic):
-            found[name] = _converted(case, ways[name].build(case, wanted[name]), wanted[name])
+            model = wanted[name]
+            found[name] = steps.result(case.lowering, ways[name].build(case, model), model)
     return found
 
 
@@ -252,12 +253,3 @@ def _require_stride(case: Case) -> None:
                 f"stride is {stride:,} on an input of {size:,}, but the limit for an input "
                 f"gradient is {limits.STRIDE:,}"
             )
-
-
-def _converted(case: Case, gradient: Tensor, model: TensorSpec) -> Tensor:
-    """A grouped 16-bit dw is cast before it leaves the fractal layout, as the vendor does."""
-    spec, lowering = gradient.spec, case.lowering
-    grouped = spec.is_fractal and spec.groups > 1
-    if grouped and model.itemsize == SIZES[case.types.stored] == 2 and not lowering.fuse:
-        gradient = steps.cast(lowering, gradient, model.dtype)
-    return steps.result(lowering, gradient, model)

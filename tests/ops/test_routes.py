@@ -35,6 +35,7 @@ SMALL = [
     ("kernel_is_feature_map", C, {}, (2, 3, 2, 4, 5), (4, 3, 2, 4, 5), MATMULS),
     (None, B, {}, (2, 3, 4, 6), (4, 3, 4, 5), PLAIN),
     (None, B, {"groups": 3}, (2, 3, 4, 5), (3, 1, 4, 5), GROUPED),
+    (None, B, {"groups": 18}, (1, 18, 4, 4), (18, 1, 2, 2), GROUPED),
     (None, B, {"groups": 2, "dtype": "bfloat16"}, (2, 32, 6, 6), (32, 16, 3, 3), GROUPED),
     (None, B, {"groups": 2, "dtype": "float32"}, (2, 4, 6, 6), (4, 2, 3, 3), "T T T I2 T F2 T"),
     (None, B, {"padding": (0, 1)}, (2, 3, 4, 5), (4, 3, 4, 5), PLAIN),
