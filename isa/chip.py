@@ -1,7 +1,7 @@
 """The chip schema: every size, rate and feature that lowering and timing may depend on."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from math import prod
 from typing import Annotated, Any, Literal
@@ -11,23 +11,15 @@ from pydantic.fields import FieldInfo
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
-
-_PREFIXES = {"": 1, **{p: 1000 ** (i + 1) for i, p in enumerate("kmgt")}}
-_PREFIXES |= {f"{p}i": 1024 ** (i + 1) for i, p in enumerate("kmgt")}
+from npusim.base.units import bytes_in
 
 
-def _quantity(suffix: str, example: str) -> Callable[[Any], Any]:
-    pattern = re.compile(rf"([\d_]*\.?\d+(?:e[+-]?\d\d?)?)\s*(?:([kmgt]i?)?{suffix})?")
+def _size(value: Any) -> Any:
+    return bytes_in(value) if isinstance(value, str) else _not_bool(value)
 
-    def parse(value: Any) -> Any:
-        if not isinstance(value, str):
-            return _not_bool(value)
-        match = pattern.fullmatch(value.strip().lower()[:64])
-        if not match:
-            raise ValueError(f"must be a number with a unit, such as {example}")
-        return round(float(match[1]) * _PREFIXES[match[2] or ""])
 
-    return parse
+def _bandwidth(value: Any) -> Any:
+    return bytes_in(value, "/s") if isinstance(value, str) else _not_bool(value)
 
 
 def _not_bool(value: Any) -> Any:
@@ -50,8 +42,8 @@ def _shape(value: Any) -> Any:
 
 
 _Number = BeforeValidator(_not_bool)
-Size = Annotated[int, BeforeValidator(_quantity("b", "512KiB")), Field(ge=0, le=2**50)]
-Bandwidth = Annotated[float, BeforeValidator(_quantity("b/s", "1.6TB/s")), Field(ge=1e6, le=1e21)]
+Size = Annotated[int, BeforeValidator(_size), Field(ge=0, le=2**50)]
+Bandwidth = Annotated[float, BeforeValidator(_bandwidth), Field(ge=1e6, le=1e21)]
 Cores = Annotated[int, _Number, Field(ge=1, le=limits.CORES)]
 Rate = Annotated[float, _Number, Field(ge=1e-3, le=1e9)]
 Delay = Annotated[float, _Number, Field(ge=0, le=1e9)]

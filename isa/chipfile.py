@@ -37,7 +37,7 @@ def _is_file(name: str) -> bool:
 def sources(preset: str) -> dict[str, str]:
     """Where each value of a preset comes from: the comment that ends its line."""
     base = _preset(preset).base
-    lines = read_lines(_FOLDER / f"{preset}.toml", limits.CHIP_FILE_BYTES)
+    lines = _lines(_FOLDER / f"{preset}.toml")
     found = (re.match(r"([\w.]+) = [^#]*#? ?(.*)", line) for line in lines)
     own = {match[1]: match[2] for match in found if match and match[1] in KEYS}
     if base and _preset(base).features != _preset(preset).features:  # another generation
@@ -91,10 +91,17 @@ def _base(base: str, path: Path, parents: tuple[Path, ...]) -> Chip:
     return _read(path.parent / base, (*parents, path))
 
 
+def _lines(path: Path) -> list[str]:
+    # Every run reads a preset, and need not import the decoder for it.
+    if path.parent == _FOLDER and path.is_file():
+        return path.read_text("utf-8").splitlines()
+    return read_lines(path, limits.CHIP_FILE_BYTES)
+
+
 def _entries(path: Path) -> Iterator[tuple[str, Any, int]]:
     """(key, value, line number). Reading by line keeps the numbers that tomllib drops."""
     table, started = "", False
-    numbered = enumerate(read_lines(path, limits.CHIP_FILE_BYTES), 1)
+    numbered = enumerate(_lines(path), 1)
     for number, line in numbered:
         text = line.replace("\xa0", " ").strip().strip(";,\t ")
         if not text or text.startswith("#"):

@@ -1,4 +1,7 @@
-"""A result as text: the kernel table, the layer table, and why a kernel is slow."""
+"""A result as text: the kernel table, the layer table, and why a kernel is slow.
+
+Libraries are imported where they are used, to keep `import npusim` quick.
+"""
 
 import csv
 import html
@@ -25,11 +28,17 @@ def text_table(
     header: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[str] = ()
 ) -> str:
     """Columns are aligned to the right, except those named in `left`."""
-    table = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    specs = [f"{'<' if name in left else '>'}{n}" for name, n in zip(header, widths, strict=True)]
-    return "\n".join("  ".join(map(format, row, specs)).rstrip() for row in table)
+    from tabulate import SEPARATING_LINE, Line, simple_separated_format, tabulate
+
+    # The header goes in as a row, as tabulate would widen each column by two for it.
+    top, *body = ([printable(cell) for cell in row] for row in (header, *rows))
+    return tabulate(
+        [top, SEPARATING_LINE, *body],
+        tablefmt=simple_separated_format("  ")._replace(linebelowheader=Line("", "-", "  ", "")),
+        colalign=["left" if name in left else "right" for name in header],
+        disable_numparse=True,
+        preserve_whitespace=True,
+    )
 
 
 def csv_text(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
@@ -47,11 +56,9 @@ def _is_formula(text: str) -> bool:
 
 
 def size_text(nbytes: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if nbytes < 1024 or unit == "GiB":
-            break
-        nbytes /= 1024
-    return f"{nbytes:.4g} {unit}"
+    from humanize import naturalsize
+
+    return naturalsize(nbytes, binary=True, format="%.4g")
 
 
 def energy_text(joules: float) -> str:

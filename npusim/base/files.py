@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files whole or not at all."""
 
-import codecs
 import os
 import re
 import uuid
@@ -37,14 +36,11 @@ def read_bytes(path: PathLike, limit: int) -> bytes:
 
 def read_lines(path: PathLike, limit: int) -> list[str]:
     """The lines of a text file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
-    data = read_bytes(path, limit)
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    from bs4.dammit import UnicodeDammit  # slow to import
+
+    # A byte-order mark, else the first that fits. Latin-1 fits all, so nothing is left to a guess.
+    encodings = ["utf-8", "cp1252", "latin-1"]
+    text = UnicodeDammit(read_bytes(path, limit), user_encodings=encodings).unicode_markup or ""
     lines = re.split(r"\r*\n|\r", text.lstrip("\ufeff").rstrip("\x1a"))
     if "\0" in text:
         number = next(i for i, line in enumerate(lines, 1) if "\0" in line)

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from math import inf
 from numbers import Real
 from typing import Any
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
-
 from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
 from npusim.base.files import PathLike
+from npusim.base.units import bytes_in
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
@@ -108,8 +107,13 @@ def _limits(limits: object) -> Mapping[str, float]:
     if not isinstance(limits, Mapping):
         raise ArgumentError(f'limits is {shown(limits)}, but must be a dict: {{"area_mm2": 600}}')
     limits = dict(limits)
-    with suppress(KeyError, ValidationError):
-        limits["peak_hbm_bytes"] = TypeAdapter(ByteSize).validate_python(limits["peak_hbm_bytes"])
+    if isinstance(size := limits.get("peak_hbm_bytes"), str):
+        try:
+            limits["peak_hbm_bytes"] = bytes_in(size)
+        except ValueError as error:
+            raise ArgumentError(
+                f"the limit on peak_hbm_bytes is {shown(size)}, but {error}"
+            ) from None
     for name, most in limits.items():
         if name not in LIMITS:
             raise unknown("limit", name, LIMITS)

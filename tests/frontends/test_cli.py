@@ -151,6 +151,7 @@ def test_importing_and_help_load_nothing_heavy():
     )
     loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "npusim" in loaded and not loaded & {"matplotlib", "torch", "onnx", "distributed"}
+    assert not loaded & {"bs4", "humanize", "tabulate"}
 
 
 def test_progress_shows_on_a_terminal():

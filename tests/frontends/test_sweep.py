@@ -234,6 +234,8 @@ def test_a_point_over_a_limit_is_off_the_front_and_one_too_large_is_not_run(tabl
     assert rows[0]["error"].startswith("time_us is") and "over the limit of 700" in rows[2]["error"]
     (row,) = in_threads(table, [{}], limits={"peak_hbm_bytes": "1KiB"}).rows
     assert "over the limit of 1,024" in row["error"]
+    with pytest.raises(npusim.Error, match="is '1,5GiB', but must be a number with a unit"):
+        npusim.sweep(table, values, limits={"peak_hbm_bytes": "1,5GiB"})
     with pytest.raises(npusim.Error, match="unknown limit 'area'"):
         npusim.sweep(table, values, limits={"area": 1})
 

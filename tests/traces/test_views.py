@@ -7,7 +7,7 @@ from matplotlib.image import imread
 import npusim
 from npusim import TensorSpec, ops
 from npusim.traces.record import Record
-from npusim.traces.tables import kernel_csv
+from npusim.traces.tables import kernel_csv, size_text, text_table
 
 
 def result(name="fc"):
@@ -97,3 +97,20 @@ def test_the_timeline_adds_up_the_kernels_no_more_often_for_more_layers(tmp_path
         timed.plot_timeline(tmp_path / "t.png")
         counts.append(len(sums))
     assert 0 < counts[0] == counts[1]
+
+
+def test_a_table_is_no_wider_than_its_cells_and_leaves_them_as_they_are():
+    rows = [["007", "1,024.50", ""], ["", "1e3", "True"]]
+    assert text_table(["name", "us", "note"], rows, ("name", "note")).splitlines() == [
+        "name        us  note",
+        "----  --------  ----",
+        "007   1,024.50",
+        "           1e3  True",
+    ]
+    assert text_table(["a", "b"], []) == "a  b\n-  -"
+    assert text_table(["a"], [[""], ["x"]]) == "a\n-\n\nx"
+
+
+def test_sizes_have_four_digits_and_a_binary_unit():
+    sizes = [size_text(n) for n in (900, 1536, 123_456_789, 2**36)]
+    assert sizes == ["900 Bytes", "1.5 KiB", "117.7 MiB", "64 GiB"]

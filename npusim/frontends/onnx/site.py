@@ -81,7 +81,7 @@ class Site:
 
     def get(self, name: str, default: Any = None) -> Any:
         found = self._attributes.get(name, default)
-        return found.decode() if isinstance(found, bytes) else found
+        return found.decode(errors="replace") if isinstance(found, bytes) else found
 
     def note(self, text: str) -> None:
         self.context.notes[text] = None

@@ -1,0 +1,19 @@
+"""Sizes and bandwidths as people write them."""
+
+import re
+
+from pydantic import ByteSize, TypeAdapter
+
+# ByteSize knows the units. It is not shown the number, as it reads 1,5MB as 1 and 1e-2GB as 1 EB.
+_UNIT = TypeAdapter(ByteSize)
+_MOST_DIGITS = 64  # so that it stays a finite float
+_NUMBER = r"(?:\d+(?:_\d+)*(?:\.\d+)?|\.\d+)(?:e[+-]?\d\d?)?"
+
+
+def bytes_in(text: str, per: str = "") -> int:
+    """Of 512KiB or a plain number; with `per="/s"`, of 1.6TB/s. Anything else is a ValueError."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:((?:[kmgt]i?)?b){per})?", text.strip().lower())
+    if not match or len(match[1]) > _MOST_DIGITS:
+        example = "1.6TB/s" if per else "512KiB"
+        raise ValueError(f"must be a number with a unit, such as {example}")
+    return round(float(match[1]) * _UNIT.validate_python(f"1{match[2] or 'b'}"))
