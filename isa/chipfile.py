@@ -104,7 +104,7 @@ def _entries(path: Path) -> Iterator[tuple[str, Any, int]]:
     numbered = enumerate(_lines(path), 1)
     for number, line in numbered:
         text = line.replace("\xa0", " ").strip().strip(";,\t ")
-        if not text or text.startswith("#"):
+        if not text or text.startswith(("#", "```")):
             continue
         if header := re.fullmatch(r"\[\s*([\w.]+)\s*\]\s*(#.*)?", text):
             table = header[1].lower() + "."

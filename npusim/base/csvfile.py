@@ -14,7 +14,7 @@ SUMS = ("total", "totals", "grand_total", "subtotal")  # what spreadsheets call 
 
 
 def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is neither blank nor a comment, with its line number and its cells trimmed."""
+    """Each row but blanks, comments and code fences, with its line number and trimmed cells."""
     lines = read_lines(path, limit)
     for number, line in enumerate(lines, 1):
         if len(line) > limits.LINE_CHARACTERS:
@@ -22,7 +22,7 @@ def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
                 f"{path}, line {number}: the line has more than {limits.LINE_CHARACTERS:,} "
                 "characters"
             )
-    lines = ["" if re.match(r'\s*"?(#|sep=.\W*$)', line) else line for line in lines]
+    lines = ["" if re.match(r'\s*"?(#|```|sep=.\W*$)', line) else line for line in lines]
     # Quoted cells may hold any separator, and a short row says little.
     sample = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()][:50]
     scores = {

@@ -138,6 +138,13 @@ def test_op_summary_and_spreadsheet_forms_read_alike(tmp_path):
     assert [k["simulated_us"] + k["measured_us"] for k in replay(path, CHIP).kernels] == clean
 
 
+def test_a_profile_pasted_with_its_code_fence_reads_alike(tmp_path):
+    path, chip = profile(tmp_path), npusim.load_chip("ascend910b2")
+    clean = replay(path, chip).text(True)
+    path.write_text(f"```csv\n{path.read_text()}```\n")
+    assert replay(path, chip).text(True) == clean
+
+
 def test_a_row_of_sums_is_no_kernel(tmp_path):
     clean = replay(profile(tmp_path), CHIP)
     with pytest.warns(match="row of sums"):

@@ -66,6 +66,7 @@ def test_replace_leaves_the_rest_and_the_original():
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.encode("utf-16"),
         CLEAN.upper(),
+        f"```toml\n{CLEAN}```\n",
         "My chip, second try\n\n" + CLEAN.replace("\n", "\n\n"),
         "Chip: a what-if\n" + CLEAN,
         CLEAN.replace(" = ", "\t=\t").replace("\n", ";\n"),
