@@ -45,9 +45,13 @@ class Model:
         return cast_to(self.draft.input(name, TensorSpec(shape, "float32")), dtype)
 
 
+def poolable(x: Value) -> Any:
+    """The vector unit cannot compare 8-bit types, so those are pooled in float16."""
+    return cast_to(x, "float16") if SIZES[x.dtype] == 1 else x
+
+
 def max_pool(op: MaxPool, x: Value) -> Any:
-    """The vector unit cannot compare 8-bit floats, so those are pooled in float16."""
-    return cast_to(op(cast_to(x, "float16") if SIZES[x.dtype] == 1 else x)[0], x.dtype)
+    return cast_to(op(poolable(x))[0], x.dtype)
 
 
 def training_step(model: Model, optimiser: Optimiser | None) -> Draft:

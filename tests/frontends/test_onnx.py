@@ -206,3 +206,13 @@ def test_tied_and_folded_weights_are_trained_once(tmp_path, dynamo):
     sizes = [np.prod(s.shape) for name, s in network.outputs.items() if name.startswith("grad.")]
     assert sum(sizes) == sum(parameter.numel() for parameter in model.parameters())
     assert network.skipped == {"LSTM": 1, "LSTMGrad": 1}
+
+
+@pytest.mark.parametrize("index", [3, -4])
+def test_a_constant_index_out_of_range_is_named_and_not_simulated(tmp_path, index):
+    text = f"""g (float[3, 4, 4] x) => (float[4, 4] y) <int64 i = {{{index}}}> {{
+        row = Gather(x, i)
+        y = MatMul(row, row)
+    }}"""
+    with pytest.warns(match=f"the index is {index}, but must be .* from -3 to 2"):
+        assert "Gather" in parsed(tmp_path, text, step=True).skipped

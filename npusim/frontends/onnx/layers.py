@@ -14,6 +14,7 @@ from npusim.ops.operators.resampling import windows
 from npusim.ops.operators.selection import WindowMax, pool_by_planes
 from npusim.ops.strides import Sizes
 
+from ..model import poolable
 from ..shaping import expand, reshape, swap, triangle
 from .site import Rule, Site
 from .tensors import Weight
@@ -69,7 +70,7 @@ def _convolution(n: Site) -> Any:
 
 def _max_pool(n: Site) -> Any:
     given, kernel, ceil = n.x(), tuple(n.get("kernel_shape")), bool(n.get("ceil_mode"))
-    x = cast_to(given, "float16") if SIZES[given.dtype] == 1 else given
+    x = poolable(given)
     stride, dilation, pads = _window(n, x.shape[2:], kernel)
     if max(dilation) == 1:
         pads = ceil_padding(x.shape[2:], kernel, stride, pads) if ceil else pads

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from npusim import ops
+from npusim.base.errors import whole
 from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import ceil_div
 from npusim.ops.arguments import choice
@@ -173,7 +174,8 @@ def _gather(n: Site) -> Any:
     axis, index = n.get("axis", 0), n.raw(1)
     if isinstance(index, np.ndarray) and not index.ndim:
         x = n.x()
-        start = int(index) % x.shape[axis]
+        size = x.shape[axis]
+        start = whole("the index", int(index), -size, size - 1) % size
         return reshape(ops.Slice(axis, start, start + 1)(x), np.delete(x.shape, axis).tolist())
     if axis or len(n.raw(0).shape) != 2:
         return ops.IndexSelect(axis)(n.x(), n.x(1))
