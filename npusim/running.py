@@ -10,6 +10,7 @@ import numpy as np
 from npusim.base.collector import fewer_collections
 from npusim.base.errors import ArgumentError, in_layer, shown, unknown
 from npusim.base.files import PathLike
+from npusim.cautions import warn_if_slow, warn_of_overflow
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.code import memory_in_use, require_hbm
@@ -171,8 +172,11 @@ def _run_program(
     result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
     if arrays is None:
         return result
+    warn_if_slow(kernels)
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
-        return replace(result, outputs=execute(program, chip, arrays, advance))
+        outputs = execute(program, chip, arrays, advance)
+    warn_of_overflow(program, arrays, outputs)
+    return replace(result, outputs=outputs)
 
 
 def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
