@@ -53,16 +53,16 @@ class _Indexed(Instruction):
         low, high = Region(start, nbytes, (*loops, (self.rows, self.row_stride))).span
         return Region(Address(start.space, low), high - low)
 
-    def _chosen(self, memories: Memories, name: str, itemsize: int) -> tuple[Array, Array]:
+    def _chosen(
+        self, memories: Memories, name: str, itemsize: int, least: int
+    ) -> tuple[Array, Array]:
         """The table as [row][repeat][count][run], and each repeat's row."""
         size = SIZES[self.index_dtype]
         chosen = widen(memories.region(self._indices(), size), self.index_dtype)[:, 0]
-        wrong = chosen[(chosen < -self.rows) | (chosen >= self.rows)]
+        wrong = chosen[(chosen < least) | (chosen >= self.rows)]
         if wrong.size:
             raise ArgumentError(
-                f"an index is {wrong[0]}, but must be from {-self.rows} to {self.rows - 1}"
-                + f" (a class label of {wrong[0] + self.rows} comes here as that)"
-                * int(wrong[0] < 0)
+                f"an index is {wrong[0]}, but must be from {least} to {self.rows - 1}"
             )
         start, nbytes, loops = self._side(name)
         table = Region(start, nbytes, ((self.rows, self.row_stride), *loops))
@@ -87,13 +87,15 @@ class _Indexed(Instruction):
         require_type(f"the index of {self.mnemonic}", self.index_dtype, INDEX_TYPES)
 
 
+@dataclass(slots=True, eq=False)
 class Gather(_Indexed):
     """As copy from GM to UB, with index[r*index_step] * row_stride added to the src of repeat r.
 
-    The table has `rows` rows; a negative index counts from its end.
+    The table has `rows` rows; with `from_end`, a negative index counts from its end.
     """
 
-    mnemonic = "gather"
+    mnemonic: ClassVar[str] = "gather"
+    from_end: bool = True
 
     @property
     def pipe(self) -> str:
@@ -106,7 +108,7 @@ class Gather(_Indexed):
         return (self._side("dst"),)
 
     def execute(self, memories: Memories) -> None:
-        table, chosen = self._chosen(memories, "src", 1)
+        table, chosen = self._chosen(memories, "src", 1, -self.rows if self.from_end else 0)
         memories.write(self._side("dst"), table[chosen, np.arange(self.repeats)])
 
     def cost(self, chip: Chip) -> Cost:
@@ -142,7 +144,7 @@ class Scatter(_Indexed):
 
     def execute(self, memories: Memories) -> None:
         size, dtype = SIZES.get(self.atomic, 1), self.atomic
-        table, chosen = self._chosen(memories, "dst", size)
+        table, chosen = self._chosen(memories, "dst", size, -self.rows)
         runs = memories.region(self._side("src"), size)[..., : self.nbytes // size]
         if not dtype:
             table[chosen, np.arange(self.repeats)] = runs

@@ -96,6 +96,7 @@ class Body:
                     src_step=picked[1][1],
                     index_step=picked[1][2],
                     **({"atomic": operand.dtype} if operand.adds else {}),
+                    **({} if stored else {"from_end": operand.from_end}),
                 )
             )
 

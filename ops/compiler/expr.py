@@ -258,14 +258,17 @@ class Expr:
 
     __iter__ = None
 
-    def take(self, axis: int, index: "Expr") -> "Expr":
-        """The elements at `index` along an axis. The index has the same rank, and broadcasts."""
+    def take(self, axis: int, index: "Expr", from_end: bool = True) -> "Expr":
+        """The elements at `index` along an axis. The index has the same rank, and broadcasts.
+
+        A negative one counts from the end, or without `from_end` is an error.
+        """
         place = axis % self.rank
         shape = broadcast((*self.shape[:place], 1, *self.shape[place + 1 :]), index.shape)
         if prod(shape) and not self.shape[place]:
             raise ArgumentError(f"axis {axis} of shape {self.shape} is empty, so no index fits it")
         index = index if index.dtype == "int64" else index.to("int32")
-        return Expr("take", (self, index), shape, self.dtype, place)
+        return Expr("take", (self, index), shape, self.dtype, (place, from_end))
 
 
 def load(source: Access) -> Expr:

@@ -50,6 +50,7 @@ class Operand(NamedTuple):
     rows: Axis = FIXED
     adds: bool = False
     part: int = 0  # elements between the partial results of cores that share a reduction
+    from_end: bool = True  # whether a negative choice of a row counts from the end
 
 
 class Formula(NamedTuple):
@@ -110,7 +111,8 @@ class Placement:
             return self._term("load", (), expr.dtype, self.number(expr.detail.name, operand))
         if expr.op == "take":
             table, index = (arg.detail for arg in expr.args)
-            operand = self.indexed(table, expr.detail, index, expr.shape, axes)
+            axis, from_end = expr.detail
+            operand = self.indexed(table, axis, index, expr.shape, axes)._replace(from_end=from_end)
             return self._term("load", (), expr.dtype, self.number(table.name, operand))
         if expr.op == "const":
             return self._term("const", (), expr.dtype, repr(expr.detail))

@@ -71,15 +71,19 @@ class IndexSelect(VectorOp):
         self._set(axis=whole("axis", self.axis, None))
 
     def compute(self, x: Expr, index: Expr) -> Expr:
-        (axis,) = axes_of("axis", self.axis, x.shape)
-        _require_index(index.dtype)
-        before, after, rank = x.shape[:axis], x.shape[axis + 1 :], max(index.rank, 1)
-        rows = x.reshape((*before, x.shape[axis], *[1] * (rank - 1), *after))
-        places = index.reshape((*[1] * axis, *(index.shape or (1,)), *[1] * len(after)))
-        return rows.take(axis, places).reshape((*before, *index.shape, *after))
+        return _slices(x, self.axis, index, from_end=True)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [index_update(zeros_like(call.x[0]), self.axis, call.x[1], call.dy[0], True), None]
+
+
+def _slices(x: Expr, axis: int, index: Expr, from_end: bool) -> Expr:
+    (axis,) = axes_of("axis", axis, x.shape)
+    _require_index(index.dtype)
+    before, after, rank = x.shape[:axis], x.shape[axis + 1 :], max(index.rank, 1)
+    rows = x.reshape((*before, x.shape[axis], *[1] * (rank - 1), *after))
+    places = index.reshape((*[1] * axis, *(index.shape or (1,)), *[1] * len(after)))
+    return rows.take(axis, places, from_end).reshape((*before, *index.shape, *after))
 
 
 def index_update(base: Value, axis: int, index: Value, source: Value, adds: bool) -> Any:
@@ -92,14 +96,21 @@ def index_update(base: Value, axis: int, index: Value, source: Value, adds: bool
 
 @dataclass(frozen=True)
 class Embedding(VectorOp):
-    """Rows of a table. That of `padding_idx` gets no gradient."""
+    """Rows of a table. That of `padding_idx` gets no gradient.
+
+    A negative index is an error, as in PyTorch; with `from_end` it counts back, as in ONNX.
+    """
 
     inputs = ("weight", "index")
     outputs = ("y",)
     padding_idx: int | None = None
+    from_end: bool = False
+
+    def __post_init__(self) -> None:
+        self._set(from_end=flag("from_end", self.from_end))
 
     def compute(self, weight: Expr, index: Expr) -> Expr:
-        return IndexSelect(0).compute(weight, index)
+        return _slices(weight, 0, index, self.from_end)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         weight, index = call.x

@@ -97,10 +97,11 @@ class NllLoss(_Classes, VectorOp):
     def compute(self, x: Expr, target: Expr, weight: Expr | None = None) -> Any:
         axis, labels, counts, weight = self._labels(x.shape, target, weight)
         classes, smoothing = x.shape[axis], self.label_smoothing
-        # A negative label must be refused, not counted from the end.
-        index = where(counts, where(labels < 0, labels - classes, labels), 0)
-        weights = where(counts, 1.0 if weight is None else weight.take(axis, index), 0.0)
-        losses = -x.take(axis, index) * weights
+        index = where(counts, labels, 0)
+        weights = where(
+            counts, 1.0 if weight is None else weight.take(axis, index, from_end=False), 0.0
+        )
+        losses = -x.take(axis, index, from_end=False) * weights
         if smoothing:
             spread = (x if weight is None else x * weight).sum(axis)
             losses = losses * (1 - smoothing) - spread * (smoothing / classes)

@@ -179,7 +179,8 @@ def _gather(n: Site) -> Any:
         return reshape(ops.Slice(axis, start, start + 1)(x), np.delete(x.shape, axis).tolist())
     if axis or len(n.raw(0).shape) != 2:
         return ops.IndexSelect(axis)(n.x(), n.x(1))
-    rows = ops.Embedding()(n.x(0, "float32"), n.x(1))  # as autocast does: the table is not cast
+    table = n.x(0, "float32")  # as autocast does: it is not cast
+    rows = ops.Embedding(from_end=True)(table, n.x(1))
     return cast_to(rows, n.x().dtype)
 
 

@@ -135,6 +135,22 @@ def test_indexing(seed):
     c.check(rng, op, reference, arrays, slack=4)
 
 
+@pytest.mark.parametrize("index", [-1, -10, 10, 2**32 + 1, -(2**32)])
+def test_an_embedding_refuses_an_index_that_is_no_row(tmp_path, index):
+    table, indices = np.zeros((10, 4), "f2"), np.array([1, index])
+    specs = (npusim.TensorSpec(a.shape, a.dtype) for a in (table, indices))
+    npusim.lower(ops.Embedding(), *specs).save(tmp_path / "rows.npu")
+    for workload in ops.Embedding(), npusim.load_program(tmp_path / "rows.npu"):
+        with pytest.raises(npusim.Error, match=f"an index is {index}, but must be from 0 to 9$"):
+            npusim.run(workload, table, indices)
+
+
+def test_an_embedding_counts_from_the_end_if_asked_to():
+    table, indices = np.arange(40, dtype="f2").reshape(10, 4), np.array([1, -1, -10])
+    (rows,), _ = h.run(ops.Embedding(from_end=True), table, indices)
+    h.assert_exact(rows, table[indices])
+
+
 def test_the_time_of_a_gather_does_not_depend_on_its_indices():
     table = np.zeros((500, 64), np.float16)
     same, apart = (

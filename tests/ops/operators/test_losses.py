@@ -43,7 +43,7 @@ def test_cross_entropy_and_nll(seed):
 
 @pytest.mark.parametrize("label", [5, -1])
 def test_a_label_that_is_no_class_is_refused(label):
-    with pytest.raises(npusim.Error, match="an index is"):
+    with pytest.raises(npusim.Error, match=f"an index is {label}, but must be from 0 to 4"):
         npusim.run(ops.CrossEntropy(), np.zeros((2, 5), "f4"), np.array([0, label]))
 
 
