@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from math import gcd, inf, prod
 
 from npusim.isa.chip import Chip, per_cycle
@@ -17,7 +17,8 @@ from .buffers import Buffers
 from .emit import Emitter
 from .forms import WORDS, Geometry
 from .formula import stages
-from .schedule import Outline, Schedule, Step
+from .outline import Outline, outline_of
+from .schedule import Schedule, Step
 from .space import Space
 
 Fullness = Callable[[Sizes], float]  # how much of the room a tile takes; over 1 does not fit
@@ -100,9 +101,8 @@ class Layout:
         looped = tuple(d for d in dims if tile[d] < share[d] or len(space.dims[d].units) > 1)
         if (single, whole, looped) not in self._schedules:
             order = tuple(digit for digit in self.order if digit not in single)
-            outline = Outline(self.lane, order, frozenset(whole), self._inner(looped))
-            schedule = Schedule(space, outline)
-            self._schedules[single, whole, looped] = schedule, Buffers(schedule)
+            outline = outline_of(space, self.lane, order, whole, self._inner(looped))
+            self._schedules[single, whole, looped] = _scheduled(outline)
         return self._schedules[single, whole, looped]
 
     def fullness(self, tile: Sizes, share: Sizes, most_moved: float = inf) -> float:
@@ -217,6 +217,13 @@ class Layout:
         return busiest + (sum(pipes.values()) - busiest) * overlap, max(
             pipes, key=pipes.__getitem__
         )
+
+
+@lru_cache(maxsize=2048)
+def _scheduled(outline: Outline) -> tuple[Schedule, Buffers]:
+    """A network has the same formula in many sizes."""
+    schedule = Schedule(outline)
+    return schedule, Buffers(schedule)
 
 
 def _mostly_fitting(grow: Callable[[Fullness], Sizes], fullness: Fullness) -> Sizes:

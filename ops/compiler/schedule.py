@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 
 from npusim.isa.dtypes import SIZES
 
-from ..strides import Sizes
 from .expr import identity
 from .forms import Form
 from .formula import Term, stages
-from .space import Space
+from .outline import Outline
 
-_WIDEST_GAP = 16  # a burst takes in the elements between those wanted, up to so many
 _SMALL_INTEGERS = ("bool", "int8", "uint8")
 
 
@@ -41,35 +39,26 @@ class Step:
     stores: list[tuple[int, Value]] = field(default_factory=list)
 
 
-class Outline(NamedTuple):
-    """All that a schedule needs to know of the layout and of the tile."""
-
-    lane: int
-    order: Sizes  # the other digits that a tile has more than one of, the outermost first
-    whole: frozenset[int]  # dims that a tile holds all of
-    inner: Sizes  # dims of the inner loops
-
-
-def term_digits(space: Space) -> list[frozenset[int]]:
+def _term_digits(outline: Outline) -> list[frozenset[int]]:
     """The digits that each term varies along."""
     found: list[frozenset[int]] = []
-    for term in space.formula.terms:
-        own = space.varying[term.detail] if term.op == "load" else frozenset()
+    for term in outline.terms:
+        own = outline.operands[term.detail].varying if term.op == "load" else frozenset()
         own = own.union(*(found[arg] for arg in term.args))
-        found.append(own - space.reduced if term.op == "reduce" else own)
+        found.append(own - outline.reduced if term.op == "reduce" else own)
     return found
 
 
 class Schedule:
     """`passes` has, for each pass, the step before the inner loops and the step within them."""
 
-    def __init__(self, space: Space, outline: Outline) -> None:
-        self.space, self.outline, self.terms = space, outline, space.formula.terms
+    def __init__(self, outline: Outline) -> None:
+        self.outline, self.terms, self._operands = outline, outline.terms, outline.operands
         self.setup = Step()
         self.passes: list[tuple[Step, Step]] = []
-        self._digits = term_digits(space)
-        self._inner = frozenset(d for d, dim in enumerate(space.dim_of) if dim in outline.inner)
-        self._carried = bool(self._inner & space.reduced)
+        self._digits = _term_digits(outline)
+        self._inner = outline.inner_digits
+        self._carried = bool(self._inner & outline.reduced)
         self._known: dict[tuple[int, Step | None], Value] = {}
         self._totals: dict[int, Value] = {}  # for a reduction over the inner loops, a tile so far
         self._made_in: dict[Value, Step] = {}
@@ -84,9 +73,9 @@ class Schedule:
     def _pass(self, number: int, stage: list[int]) -> None:
         before, within = Step(), Step()
         self.passes.append((before, within))
-        for place, operand in enumerate(self.space.formula.operands):
+        for place, operand in enumerate(self._operands):
             if operand.term is not None and stage[operand.term] == number:
-                step = within if self.space.varying[place] & self._inner else before
+                step = within if operand.varying & self._inner else before
                 self._store(step, place, operand.term)
         for place, term in enumerate(self.terms):
             if term.op == "reduce" and stage[place] == number + 1:
@@ -165,44 +154,20 @@ class Schedule:
 
     def _summand(self, step: Step, term: Term) -> Value:
         (number,) = term.args
-        form = self._form(self._digits[number] | self.space.reduced, term.dtype)
+        form = self._form(self._digits[number] | self.outline.reduced, term.dtype)
         return self._copy(step, self._value(number), form)
 
     def _reduce(self, step: Step, term: Term, source: Value) -> Value:
-        reduced = self.space.reduced
+        reduced = self.outline.reduced
         form = self._form(self._digits[term.args[0]] - reduced, term.dtype)
         sums = Form("sums", form.outer, source.form.inner, term.dtype)
         scratch = (source.form, sums, form) if self.outline.lane in reduced else (source.form,)
         return self._act(step, "reduce", form, (source,), term.detail, scratch)
 
-    def _burst(self, operand: int) -> tuple[Sizes, int]:
-        """The digits along which a tile of the operand is one run in GM, and the run's gap."""
-        space, (lane, order, whole, _) = self.space, self.outline
-        strides, size = space.strides[operand], space.sizes[operand]
-        digits = [digit for digit in space.by_stride[operand] if digit in order or digit == lane]
-        if lane in digits and strides[lane] == size:
-            return (lane,), 1
-        stored = space.formula.operands[operand].term is not None
-        if not digits or digits[0] == lane or strides[digits[0]] > size * (stored or _WIDEST_GAP):
-            return (), 1
-        run = digits[:1]
-        for digit in digits[1:]:
-            last, dim = run[0], space.dim_of[run[0]]
-            if digit == lane or strides[digit] != strides[last] * space.radices[last]:
-                break
-            if last == space.top[dim]:
-                unbroken = dim in whole and len(space.dims[dim].units) == 1
-            else:
-                unbroken = digit == last - 1 or space.is_whole(last, operand)
-            if not unbroken:
-                break
-            run.insert(0, digit)
-        return tuple(run), strides[digits[0]] // size
-
     def _forms(self, operand: int) -> tuple[Form, Form, Form]:
         """As it is in GM, the same with the lanes innermost, and as it is computed on."""
-        form = self._form(self.space.varying[operand], self.space.formula.operands[operand].dtype)
-        run, gap = self._burst(operand)
+        own = self._operands[operand]
+        form, (run, gap) = self._form(own.varying, own.dtype), own.burst
         if form.inner and run == form.inner:
             return form, form, form
         rest = tuple(digit for digit in form.outer if digit not in run)
@@ -241,7 +206,7 @@ class Schedule:
             value = self._cast(step, value, raw.dtype)
             if self._made_in[value] is not step or value.home == "in":
                 value = self._act(step, "copy", value.form, (value,))
-            if any(dim.blocks and dim.blocks[operand] for dim in self.space.dims):
+            if self._operands[operand].is_padded:
                 step.actions.append(Action("pad", value, (value,), operand))
             if raw != turned:
                 value = self._act(step, "turn", raw, (value,))

@@ -89,7 +89,7 @@ def test_a_larger_batch_plays_few_more_transfers_unless_it_is_exact(monkeypatch)
 def test_a_trace_ends_where_the_skipping_run_does():
     result = npusim.run(large_program(1))
     for kernel in result.kernels:
-        ends = [core.end.max() for core in events(kernel).cores]
+        ends = [core.end.max() for core in events(kernel).groups]
         assert max(ends) == kernel.cycles - kernel.launch_cycles
 
 
