@@ -16,12 +16,12 @@ from npusim.frontends.replay.history import Warmth
 from npusim.frontends.replay.profile import Launch, Stored
 from npusim.frontends.replay.rebuilding import uses_cube
 from npusim.frontends.replay.simulating import Rebuilder, timed
+from npusim.isa.instructions import PIPES
 from npusim.machine.timing import Timer, cycles_alone, time_program
 from npusim.ops.graph.lower import lower_network
 from npusim.traces import KernelResult
 
 FOLDER = Path(__file__).parent / "silicon"
-PIPES = ("cube", "vector", "scalar", "mte1", "mte2", "mte3", "fixpipe")
 LEAST_US = 10  # of a profile's kernel, for its error to count
 _30_CORES = {
     "clock_mhz": 900,

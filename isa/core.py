@@ -130,19 +130,6 @@ class Core:
     def _unclaimed(self) -> set[SetFlag]:
         return {flag for queue in self._queues for flag in queue.unclaimed()}
 
-    def _unclaimed_places(self) -> list[int]:
-        """Where each buffer is released for the last time, last first. Nothing waits for those."""
-        pending = {flag.key for flag in self._unclaimed()}
-        places = []
-        for place in range(len(self.stream) - 1, -1, -1):
-            if not pending:
-                break
-            instruction = self.stream[place]
-            if isinstance(instruction, SetFlag) and instruction.key in pending:
-                pending.remove(instruction.key)
-                places.append(place)
-        return places
-
 
 def repeat(core: Core, turns: int, steps: Steps, emit: Callable[[int], None]) -> None:
     """Emit turns that differ only in their GM addresses, as a loop where that saves anything."""

@@ -15,6 +15,7 @@ from .core import Core, Queue
 from .instructions import (
     MNEMONICS,
     Instruction,
+    SetFlag,
     arithmetic,
     compare,
     cube,
@@ -119,6 +120,19 @@ class UserCore(Core):
     def _emit_from_here(self, instruction: Instruction) -> None:
         self.stream.append(instruction)
         self.origins.append(_caller())
+
+    def _unclaimed_places(self) -> list[int]:
+        """Where each buffer is released for the last time, last first. Nothing waits for those."""
+        pending = {flag.key for flag in self._unclaimed()}
+        places = []
+        for place in range(len(self.stream) - 1, -1, -1):
+            if not pending:
+                break
+            instruction = self.stream[place]
+            if isinstance(instruction, SetFlag) and instruction.key in pending:
+                pending.remove(instruction.key)
+                places.append(place)
+        return places
 
     def __getattr__(self, mnemonic: str) -> Any:
         raise AttributeError(str(unknown("instruction", mnemonic, MNEMONICS)))

@@ -1,13 +1,8 @@
 """The operators, and their lowering to programs. Lowering sees shapes, never values."""
 
 from .compiler import maths
-from .conv.operators import (
-    Conv2DBackpropFilter,
-    Conv2DBackpropInput,
-    Convolution,
-    ConvolutionBackward,
-    ConvolutionTranspose,
-)
+from .conv.backward import Conv2DBackpropFilter, Conv2DBackpropInput, ConvolutionBackward
+from .conv.operators import Convolution, ConvolutionTranspose
 from .conv.tbc import ConvTbcBackward
 from .op import Op
 from .operators.activations import (

@@ -11,7 +11,7 @@ from npusim.isa.code import Code, Kernel, require_fits
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
-from .cube.plan import Wishes
+from .cube.plan import TilingRequest
 from .strides import Sizes
 from .tensor import Tensor
 
@@ -38,8 +38,10 @@ class Lowering:
         self.chip, self._stopwatch = chip, stopwatch
         self.fractal, self.fuse = fractal, fuse
         self.route: str | None = None
-        self.wishes = Wishes()  # for the tiles of the cube kernels being lowered
-        self.wishes_for: Mapping[str, Wishes] = {}  # "dx" and "dw", where they have their own
+        self.request = TilingRequest()  # for the tiles of the cube kernels being lowered
+        self.request_for: Mapping[
+            str, TilingRequest
+        ] = {}  # "dx" and "dw", where they have their own
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
         self.tuned = False  # whether the best tilings are timed, to keep the fastest
         self.formulas: dict[Kernel, Any] = {}  # what each of the vector compiler's kernels computes
@@ -87,11 +89,11 @@ class Lowering:
 
     @contextmanager
     def part(self, name: str, deterministic: bool) -> Iterator[None]:
-        common, self.wishes = self.wishes, self.wishes_for.get(name, self.wishes)
+        common, self.request = self.request, self.request_for.get(name, self.request)
         if deterministic:  # one core adds up each sum, always in the same order
-            self.wishes = self.wishes._replace(split_k=1)
+            self.request = self.request._replace(split_k=1)
         yield
-        self.wishes = common
+        self.request = common
 
     def has(self, feature: str) -> bool:
         return feature in self.chip.features

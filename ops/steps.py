@@ -162,7 +162,7 @@ def channels_first(lowering: Lowering, src: Tensor) -> Tensor:
     return to_format(lowering, src, None, name="TransData" if src.spec.is_fractal else "Transpose")
 
 
-def like(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
+def converted_like(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
     """In the format of `model`, then in its type."""
     if src.spec.format == model.format and src.spec.groups == model.groups:
         src = cast(lowering, src, model.dtype)
@@ -176,13 +176,13 @@ def like(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
 
 
 def result(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
-    """What a cube or pooling op gives: `like` the model, but for what the network can spare."""
+    """What a cube or pooling op gives: like the model, but for what the network can spare."""
     if lowering.fuse and src.dtype == "float32":
         c0 = model.c0 if model.is_fractal else None
         model = TensorSpec(model.shape, "float32", model.format, groups=model.groups, c0=c0)
     if lowering.fractal and src.spec.format in (*ACTIVATION_FORMATS.values(), "FRACTAL_NZ"):
         return cast(lowering, src, model.dtype)
-    return like(lowering, src, model)
+    return converted_like(lowering, src, model)
 
 
 def cast(lowering: Lowering, src: Tensor, dtype: str) -> Tensor:

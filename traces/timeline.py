@@ -90,10 +90,8 @@ def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:
 def _mean_level(spans: list[Array], edges: Array) -> Array:
     start, end, level = np.concatenate([np.zeros((1, 3)), *spans]).T
     after = np.cumsum((end - start) * level)
-    times, totals = (
-        np.stack([start, end], 1).ravel(),
-        np.stack([after - (end - start) * level, after], 1).ravel(),
-    )
+    times = np.stack([start, end], 1).ravel()
+    totals = np.stack([after - (end - start) * level, after], 1).ravel()
     mean: Array = np.diff(np.interp(edges, times, totals)) / np.diff(edges)
     return mean
 

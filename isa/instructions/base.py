@@ -23,12 +23,22 @@ class Seat(NamedTuple):
     vectors: int = 0  # the vector cores of its group, in a mix kernel
 
 
+class Path(NamedTuple):
+    """The memories that a transfer goes between."""
+
+    src: str
+    dst: str
+
+    def __str__(self) -> str:
+        return f"{self.src}>{self.dst}"
+
+
 class Cost(NamedTuple):
     """What an instruction takes when it has the chip to itself and hits in L2."""
 
     cycles: float
     issues: int = 1  # hardware instructions that the scalar unit issues for it
-    path: str = ""
+    path: Path | None = None
     nbytes: int = 0
     tensor: str = ""  # the GM tensor that it reads or writes
     wire_bytes: int = 0  # whole L2 lines moved
@@ -179,7 +189,7 @@ def require_dtype(dtype: str, name: str = "dtype") -> None:
 
 
 def gm_cost(
-    chip: Chip, link: str, path: str, region: Region, issues: int, atomic: bool = False
+    chip: Chip, link: str, path: Path, region: Region, issues: int, atomic: bool = False
 ) -> Cost:
     """The cost of moving a GM region over one of the chip's links.
 

@@ -19,6 +19,7 @@ from ..spec import BLOCK, N0, ceil_div, round_up
 from .base import (
     Cost,
     Instruction,
+    Path,
     Recurring,
     Seat,
     gm_cost,
@@ -146,7 +147,9 @@ class LoadBias(Instruction):
 
     def cost(self, chip: Chip) -> Cost:
         nbytes = self.count * SIZES[self.dtype]
-        return Cost(chip.l1_to_l0b.startup + nbytes / chip.cube.bias_rate, 1, "l1>bias", nbytes)
+        return Cost(
+            chip.l1_to_l0b.startup + nbytes / chip.cube.bias_rate, 1, Path("l1", "bias"), nbytes
+        )
 
     def check_operands(self, chip: Chip) -> None:
         require_memory("src", self.src, "l1")
@@ -228,10 +231,10 @@ class Fixpipe(Instruction):
     def cost(self, chip: Chip) -> Cost:
         (target,), memory = self.writes(), self.dst.memory
         if memory == "gm":
-            return gm_cost(chip, "l0c_to_gm", "l0c>gm", target, 1, self.atomic)
+            return gm_cost(chip, "l0c_to_gm", Path("l0c", "gm"), target, 1, self.atomic)
         link = chip.l0c_to_ub if memory == "ub" else chip.l0c_to_gm
         nbytes = target.runs * target.nbytes
-        return Cost(link.startup + nbytes / link.rate, 1, f"l0c>{memory}", nbytes)
+        return Cost(link.startup + nbytes / link.rate, 1, Path("l0c", memory), nbytes)
 
     def check_operands(self, chip: Chip) -> None:
         require_memory("src", self.src, "l0c")

@@ -16,7 +16,7 @@ from ..chip import Chip
 from ..dtypes import SIZES, Array, narrow, widen
 from ..memory import Address, Memories, Region, blocks
 from .arithmetic import require_type
-from .base import Cost, Instruction, gm_cost, require_dtype, require_memory
+from .base import Cost, Instruction, Path, gm_cost, require_dtype, require_memory
 
 INDEX_TYPES = ("int32", "int64")
 
@@ -68,7 +68,7 @@ class _Indexed(Instruction):
         table = Region(start, nbytes, ((self.rows, self.row_stride), *loops))
         return memories.region(table, itemsize), chosen
 
-    def _cost(self, chip: Chip, link: str, path: str, name: str, atomic: bool) -> Cost:
+    def _cost(self, chip: Chip, link: str, path: Path, name: str, atomic: bool) -> Cost:
         start, nbytes, (_, runs) = self._side(name)
         # Far enough apart to share no line, and aligned no better than the rows are.
         apart = 2**40 * chip.l2.line + gcd(self.row_stride, chip.l2.line)
@@ -112,7 +112,7 @@ class Gather(_Indexed):
         memories.write(self._side("dst"), table[chosen, np.arange(self.repeats)])
 
     def cost(self, chip: Chip) -> Cost:
-        return self._cost(chip, "gm_to_ub", "gm>ub", "src", False)
+        return self._cost(chip, "gm_to_ub", Path("gm", "ub"), "src", False)
 
     def check_operands(self, chip: Chip) -> None:
         self._check(self.src, self.dst)
@@ -154,7 +154,7 @@ class Scatter(_Indexed):
             table[row, repeat] = narrow(total, dtype, memories.saturate)
 
     def cost(self, chip: Chip) -> Cost:
-        return self._cost(chip, "ub_to_gm", "ub>gm", "dst", bool(self.atomic))
+        return self._cost(chip, "ub_to_gm", Path("ub", "gm"), "dst", bool(self.atomic))
 
     def check_operands(self, chip: Chip) -> None:
         self._check(self.dst, self.src)

@@ -19,7 +19,7 @@ from ..chip import Chip
 from ..dtypes import SIZES, Array
 from ..memory import Address, Memories, Region
 from ..spec import BLOCK, FRACTAL, N0, ceil_div, round_up
-from .base import Cost, Recurring, require_dtype, require_memory
+from .base import Cost, Path, Recurring, require_dtype, require_memory
 
 MAX_WINDOW = 255  # load3d's kernel, padding and dilation
 MAX_STRIDE = 63
@@ -50,7 +50,7 @@ class _Load(Recurring):
         link = chip.l1_to_l0a if memory == "l0a" else chip.l1_to_l0b
         nbytes = target.nbytes * target.runs
         extra = per_issue * issues + per_fractal * (nbytes // FRACTAL)
-        return Cost(link.startup + nbytes / link.rate + extra, issues, f"l1>{memory}", nbytes)
+        return Cost(link.startup + nbytes / link.rate + extra, issues, Path("l1", memory), nbytes)
 
 
 def _gatherer(

@@ -12,7 +12,7 @@ from ..chip import Chip
 from ..dtypes import SIZES, narrow, widen
 from ..memory import Address, Memories, Region, blocks
 from ..spec import BLOCK, ceil_div, round_up
-from .base import Cost, Instruction, gm_cost, require_dtype, require_feature, require_memory
+from .base import Cost, Instruction, Path, gm_cost, require_dtype, require_feature, require_memory
 
 _ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 # (from, to): the pipe, the chip's link, and the feature that the path needs
@@ -99,7 +99,7 @@ class Copy(Instruction):
 
     def cost(self, chip: Chip) -> Cost:
         source, target = self.src.memory, self.dst.memory
-        link, path = _PATHS[source, target][1], f"{source}>{target}"
+        link, path = _PATHS[source, target][1], Path(source, target)
         if "gm" in (source, target):
             (region,) = self.reads() if source == "gm" else self.writes()
             return gm_cost(chip, link, path, region, self.repeats, bool(self.atomic))
@@ -166,7 +166,7 @@ class Nd2Nz(Instruction):
         target.view("V32")[...] = matrix.view("V32")
 
     def cost(self, chip: Chip) -> Cost:
-        return gm_cost(chip, "nd2nz", "gm>l1", self.reads()[0], 1)
+        return gm_cost(chip, "nd2nz", Path("gm", "l1"), self.reads()[0], 1)
 
     def check_operands(self, chip: Chip) -> None:
         require_feature(chip, self.mnemonic, f"{self.mnemonic} load")

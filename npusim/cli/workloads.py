@@ -54,10 +54,8 @@ def op_or_program(workload: str, arguments: Sequence[str] | None) -> Op | Progra
     if is_program(workload):
         return load_program(workload)
     kind = OPS[workload.lower()]
-    values, known = (
-        {k.lower(): literal(v) for k, v in pairs("--arg", arguments).items()},
-        inspect.signature(kind).parameters,
-    )
+    values = {k.lower(): literal(v) for k, v in pairs("--arg", arguments).items()}
+    known = inspect.signature(kind).parameters
     for name in values.keys() - known.keys():
         raise unknown(f"argument of {kind.__name__}", name, known)
     if missing := [

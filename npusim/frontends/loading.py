@@ -117,10 +117,8 @@ def varied(network: Network, batch: object = None, dtype: object = None) -> Netw
             f"the {' and '.join(changes)} of a captured or saved network cannot change; capture "
             "one for each"
         )
-    size, name = (
-        None if batch is None else whole("batch", batch, 1),
-        None if dtype is None else canonical(dtype),
-    )
+    size = None if batch is None else whole("batch", batch, 1)
+    name = None if dtype is None else canonical(dtype)
     layers = [_varied_layer(layer, size, name) for layer in network.layers]
     return Network(layers, network.name, fractal=network.fractal, skipped=network.skipped)
 

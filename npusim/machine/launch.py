@@ -13,6 +13,7 @@ import simpy
 from npusim.isa.chip import Chip, launch_cycles, per_cycle
 from npusim.isa.code import Code
 from npusim.isa.instructions import PIPES, Cost
+from npusim.isa.instructions.base import Path
 from npusim.isa.stream import Item
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
@@ -36,7 +37,7 @@ class KernelWork:
         self.chip, self.code, self.groups = chip, code, code.groups()
         self.prices = Prices(chip)
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
-        self.moved: Counter[tuple[str, str]] = Counter()  # bytes by path and tensor
+        self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
         self.works: list[CoreWork] = []
         firsts: dict[str, Sequence[Item]] = {}
         for group in self.groups:
@@ -75,7 +76,7 @@ class KernelWork:
     def _traffic(self, names: Sequence[str], size: int) -> Traffic:
         moved = [0, 0]
         for (path, tensor), nbytes in self.moved.items():
-            moved[_is_write(path)] += nbytes * (tensor in names)
+            moved[path.dst == "gm"] += nbytes * (tensor in names)
         return Traffic(size, *moved)
 
     def _lost(
@@ -92,10 +93,6 @@ class KernelWork:
         return lost
 
 
-def _is_write(path: str) -> bool:
-    return path.endswith(">gm")
-
-
 class _Hbm:
     """A kernel's traffic to HBM, shared out over its transfers."""
 
@@ -107,7 +104,8 @@ class _Hbm:
 
     def demand(self, cost: Cost) -> tuple[int, float, float]:
         """Each transfer has its tensor's mean share of misses."""
-        chip, traffic, write = self.work.chip, self.work.traffic, _is_write(cost.path)
+        assert cost.path
+        chip, traffic, write = self.work.chip, self.work.traffic, cost.path.dst == "gm"
         number, written = self.work.number[cost.tensor], sum(use.written for use in traffic)
         by_writes = min(self.written, written)  # the rest of the dirty lines make way for reads
         if write:
@@ -116,7 +114,7 @@ class _Hbm:
             fetched = self.misses.fetched[number] / traffic[number].read
             to_hbm = fetched * (1 + (self.written - by_writes) / max(self.read, 1))
         cycles = cost.cycles + fetched * chip.hbm.latency_ns * chip.clock_mhz / 1000
-        if cost.path.startswith("gm>l"):
+        if cost.path.dst in ("l1", "l0a", "l0b"):
             cycles = max(cycles, cost.nbytes * fetched / chip.hbm.cube_core_rate)
         alone = ceil(cycles - 1e-6) or 1
         l2_rate = per_cycle(chip, chip.l2.write_bandwidth if write else chip.l2.read_bandwidth)
@@ -154,7 +152,7 @@ class KernelRun:
         busy, waiting = self._pipes()
         paths: Counter[str] = Counter()
         for (path, _), nbytes in self.work.moved.items():
-            paths[path] += nbytes
+            paths[str(path)] += nbytes
         cycles = self.launch + max(run.end or 0 for run in runs)
         issued = sum(run.work.macs * run.cores for run in runs)
         useful = sum(run.work.useful_macs * run.cores for run in runs)

@@ -16,6 +16,7 @@ from npusim.isa.instructions import (
     SetCrossFlag,
     SetFlag,
 )
+from npusim.isa.instructions.base import Path
 from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 
@@ -23,7 +24,7 @@ from npusim.isa.operands import operands
 RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
 Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
-_UB_PATHS = ("gm>ub", "ub>gm")
+_UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
 
 
 class Price(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from npusim.isa.instructions import PIPES, Barrier, CrossFlag, SyncAll
+from npusim.isa.instructions.base import Path
 from npusim.isa.stream import Item, Repeat, unrolled, written
 
 from .prices import GATE, RUN, Prices, Spans, Step
@@ -64,7 +65,7 @@ class CoreWork:
             self.phases += [self._phase(barrier, part, times)] * times
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.setup = self.busy["scalar"] = prices.setup_cycles(self.counts)
-        self.moved: Counter[tuple[str, str]] = Counter()  # bytes by (path, tensor)
+        self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by (path, tensor)
         self.macs = self.useful_macs = 0
         for place, count in self.counts.items():
             pipe, (kind, cycles), issue, _, cost = prices.list[place]

@@ -216,14 +216,14 @@ class Body:
             found += [
                 Vdup(
                     at[0] + part.start * step,
-                    0.0,
-                    form.dtype,
-                    blocks,
-                    len(part),
-                    BLOCK,
-                    step,
-                    0,
-                    skip,
+                    value=0.0,
+                    dtype=form.dtype,
+                    blocks=blocks,
+                    repeats=len(part),
+                    dst_stride=BLOCK,
+                    dst_step=step,
+                    mask=0,
+                    skip=skip,
                 )
                 for part in chunks(self.geometry.rows(form, self.shape), MAX_REPEATS)
             ]

@@ -22,6 +22,7 @@ from .schedule import Schedule, Step
 from .space import Space
 
 Fullness = Callable[[Sizes], float]  # how much of the room a tile takes; over 1 does not fit
+_FULL_ENOUGH = 0.97
 _LONG_BURST = 4  # L2 lines
 
 
@@ -157,7 +158,7 @@ class Layout:
         if high <= low or fullness(sized(high)) <= 1:
             return sized(max(low, high))
         # The room that a tile takes is near enough a straight line in each extent.
-        while high - low > 1 and (start := fullness(sized(low))) < 0.97:
+        while high - low > 1 and (start := fullness(sized(low))) < _FULL_ENOUGH:
             guess = low + int((high - low) * (1 - start) / (fullness(sized(high)) - start))
             guess -= guess % self.multiples[dim] if guess > self.multiples[dim] else 0
             if guess <= low:

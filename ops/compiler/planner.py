@@ -25,6 +25,8 @@ from .space import Space, space_of
 # pay; the caller then comes back with a formula whose results are "partial".
 Sharing = Literal["never", "ask", "partial"]
 _GOOD_ENOUGH = 1.15  # times what the bytes alone take; no other layout is tried after one this good
+_CLEARLY_LESS = 0.97  # for a later layout to win, as the earlier ones are the plainer
+_CRAMPED = 0.05  # more time for each dim along which a core's share is less than a tile
 _COLD_SHARE = 0.5  # of a kernel's bytes are taken to come from HBM, as L2 is not known yet
 _GAPPED_GROUP = 64  # elements of a strided run that make a burst worth its start
 
@@ -66,7 +68,7 @@ def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, in
     for layout in _layouts(chip, space):
         while layout.fits((1,) * len(layout.everything), layout.everything):
             cycles, pipe = layout.cycles()
-            if cycles < 0.97 * least:  # the earlier layouts are the plainer ones
+            if cycles < _CLEARLY_LESS * least:
                 best, least = layout, cycles
             if least <= enough or pipe not in ("vector", "scalar") or not layout.could_skew():
                 break
@@ -125,7 +127,7 @@ def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Size
     parts = np.ceil(totals / shares)
     # A share that is less than a tile along some dim has shorter bursts or fewer lanes.
     cramped = (shares < np.array(layout.largest)[:, None]).sum(axis=0)
-    work = cycles * (shares / totals).prod(axis=0) * (1 + 0.05 * cramped)
+    work = cycles * (shares / totals).prod(axis=0) * (1 + _CRAMPED * cramped)
     launch = launch_cycles(chip, "vector", parts.prod(axis=0))
     times = launch + np.hypot(work, _COLD_SHARE * nbytes / per_cycle(chip, chip.hbm.bandwidth))
     if sharing == "ask":  # the cores meet, one joins their parts, and each later pass reads again

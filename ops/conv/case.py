@@ -24,7 +24,9 @@ from ..vector.boxes import off_diagonal
 from ..vector.relayout import relayout
 
 
-class Case:
+class ConvCase:
+    """One convolution that is being lowered: its shape, tensors and types."""
+
     def __init__(
         self, lowering: Lowering, shape: ConvShape, math_type: str, **tensors: Tensor
     ) -> None:
@@ -157,14 +159,14 @@ class Case:
         codes = convolution(
             name,
             lowering.chip,
-            self.types.cube,
-            shape,
-            specs,
-            gradient,
-            self.shape.macs,
-            lowering.wishes,
-            lowering.candidates,
-            row,
+            dtype=self.types.cube,
+            shape=shape,
+            specs=specs,
+            gradient=gradient,
+            macs=self.shape.macs,
+            request=lowering.request,
+            count=lowering.candidates,
+            bias=row,
         )
 
         def launch(lowering: Lowering, code: Code) -> None:
@@ -182,7 +184,13 @@ class Case:
         dw = lowering.new(packed or spec)
         name, specs = f"{self.kernels}BackpropFilter", (dw.spec, dy.spec, x.spec)
         codes = filter_gradient(
-            name, lowering.chip, self.types.cube, shape, specs, lowering.wishes, lowering.candidates
+            name,
+            lowering.chip,
+            self.types.cube,
+            shape,
+            specs,
+            lowering.request,
+            lowering.candidates,
         )
         # The vendor casts a grouped 16-bit dw before it leaves the fractal layout.
         early = (

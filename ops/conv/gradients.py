@@ -6,34 +6,33 @@ from npusim.isa.spec import TensorSpec
 
 from .. import steps
 from ..operators.matmul import multiply
-from ..shapes import ConvShape
 from ..strides import dense_strides
 from ..tensor import Tensor
-from .case import Case
+from .case import ConvCase
 
 
-def plain_dx(case: Case, model: TensorSpec) -> Tensor:
+def plain_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     return case.input_gradient(case.shape, case.operand("dy"), case.operand("w"), model)
 
 
-def plain_dw(case: Case, model: TensorSpec) -> Tensor:
+def plain_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     return case.filter_gradient(case.shape, case.operand("dy"), case.operand("x"), model)
 
 
-def transposed_dx(case: Case, model: TensorSpec) -> Tensor:
+def transposed_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     return case.forward(case.shape, case.operand("dy"), case.operand("w"), model)
 
 
-def transposed_dw(case: Case, model: TensorSpec) -> Tensor:
+def transposed_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     return case.filter_gradient(case.shape, case.operand("x"), case.operand("dy"), model)
 
 
-def c04_dx(case: Case, model: TensorSpec) -> Tensor:
+def c04_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     w = steps.to_format(case.lowering, case.cast("w"), "FRACTAL_Z_C04")
     return case.input_gradient(case.shape, case.operand("dy"), w, model)
 
 
-def pre_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
+def pre_dilation_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     shape, sizes = case.shape, case.shape.unstrided_output
     dy = case.lay_out(steps.dilate(case.lowering, case.operand("dy"), shape.stride, (0, 0), sizes))
     return case.input_gradient(
@@ -41,7 +40,7 @@ def pre_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
     )
 
 
-def post_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
+def post_dilation_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     shape = case.shape
     dense = case.input_gradient(
         shape.unstrided(shape.output, shape.output), case.operand("dy"), case.operand("w"), model
@@ -51,12 +50,12 @@ def post_dilation_dx(case: Case, model: TensorSpec) -> Tensor:
     )
 
 
-def _rows(case: Case, name: str) -> Tensor:
+def _rows(case: ConvCase, name: str) -> Tensor:
     tensor = case.cast(name)
     return tensor.view((tensor.shape[0], prod(tensor.shape[1:])))
 
 
-def matmul_dx(case: Case, model: TensorSpec) -> Tensor:
+def matmul_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     dx = multiply(
         case.lowering,
         _rows(case, "dy"),
@@ -68,7 +67,7 @@ def matmul_dx(case: Case, model: TensorSpec) -> Tensor:
     return dx.view(case.shape.x)
 
 
-def matmul_dw(case: Case, model: TensorSpec) -> Tensor:
+def matmul_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     # As from the filter kernel, dw is rounded only once.
     dtype = model.dtype if model.dtype == case.types.stored else "float32"
     return multiply(
@@ -76,18 +75,18 @@ def matmul_dw(case: Case, model: TensorSpec) -> Tensor:
     ).view(case.shape.w)
 
 
-def _weights_times_pixels(case: Case, batch: tuple[int, ...]) -> Tensor:
+def _weights_times_pixels(case: ConvCase, batch: tuple[int, ...]) -> Tensor:
     dy = case.cast("dy").view((*batch, case.shape.filters, prod(case.shape.output)))
     return multiply(
         case.lowering, _rows(case, "w"), dy, (True, False), case.types.cube, case.types.stored
     )
 
 
-def one_image_dx(case: Case, model: TensorSpec) -> Tensor:
+def one_image_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     return _weights_times_pixels(case, ()).view(case.shape.x)
 
 
-def patches_dx(case: Case, model: TensorSpec) -> Tensor:
+def patches_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     shape, rank = case.shape, case.shape.rank
     patches = _weights_times_pixels(case, (shape.batch,)).view(
         (*shape.x[:2], *shape.kernel, *shape.output)
@@ -96,7 +95,7 @@ def patches_dx(case: Case, model: TensorSpec) -> Tensor:
     return steps.transpose(case.lowering, patches, perm).view(shape.x)
 
 
-def patches_dw(case: Case, model: TensorSpec) -> Tensor:
+def patches_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     lowering, shape, rank = case.lowering, case.shape, case.shape.rank
     cut = case.cast("x").view(
         (*shape.x[:2], *(n for pair in zip(shape.output, shape.kernel, strict=True) for n in pair))
@@ -111,7 +110,7 @@ def patches_dw(case: Case, model: TensorSpec) -> Tensor:
     )
 
 
-def composed_dx(case: Case, model: TensorSpec) -> Tensor:
+def composed_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     """A stride-1 convolution of the spread dy with the flipped, channel-swapped weight."""
     lowering, shape, groups = case.lowering, case.shape, case.shape.groups
     sizes = tuple(n + reach - 1 for n, reach in zip(shape.input, shape.reach, strict=True))
@@ -134,14 +133,20 @@ def composed_dx(case: Case, model: TensorSpec) -> Tensor:
     return case.forward(swapped, dy, case.lay_out(flipped.view(swapped.w), groups), model)
 
 
-def composed_dw(case: Case, model: TensorSpec) -> Tensor:
+def composed_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     """Each channel of each image is a group of its own, with dy's planes as its filters."""
     lowering, shape, groups = case.lowering, case.shape, case.shape.groups
     co, ci, planes = shape.filters // groups, shape.channels // groups, shape.batch * shape.channels
-    grouped = ConvShape(
-        1, planes, planes * co, planes, shape.input, shape.kernel, shape.output,
-        shape.dilation, shape.stride, shape.before, shape.after,
-    )  # fmt: skip
+    grouped = shape._replace(
+        batch=1,
+        channels=planes,
+        filters=planes * co,
+        groups=planes,
+        output=shape.kernel,
+        kernel=shape.output,
+        stride=shape.dilation,
+        dilation=shape.stride,
+    )
     dy = steps.channels_first(lowering, case.cast("dy")).view(
         (shape.batch * groups, co * prod(shape.output))
     )

@@ -13,15 +13,15 @@ from npusim.isa.spec import TensorSpec
 from .. import steps
 from ..tensor import Tensor
 from . import gradients as g
-from .case import Case
+from .case import ConvCase
 
-Rule = tuple[str, Callable[[Case], bool]]  # what must hold, in words and as a test
+Rule = tuple[str, Callable[[ConvCase], bool]]  # what must hold, in words and as a test
 
 
-class Way(NamedTuple):
+class Method(NamedTuple):
     """How a route gets one gradient, and the inputs that it needs in cube layout or only cast."""
 
-    build: Callable[[Case, TensorSpec], Tensor]
+    build: Callable[[ConvCase, TensorSpec], Tensor]
     laid_out: tuple[str, ...] = ()
     cast: tuple[str, ...] = ()
     when: tuple[Rule, ...] = ()
@@ -31,8 +31,8 @@ class Way(NamedTuple):
 class Route(NamedTuple):
     name: str
     rules: tuple[Rule, ...]
-    dx: Way | None = None
-    dw: Way | None = None
+    dx: Method | None = None
+    dw: Method | None = None
 
 
 # The vendor's tuning for single shapes, as (dy, x).
@@ -65,23 +65,26 @@ _PATCHES: tuple[Rule, ...] = (
 )
 
 
-def _one_image_fits(case: Case) -> bool:
+def _one_image_fits(case: ConvCase) -> bool:
     co, ci, pixels = case.shape.filters, case.shape.channels, prod(case.shape.output)
     # The vendor counts in x's own type, whatever it is cast to. dx alone has no x.
     dtype = case.given["x"].dtype if "x" in case.given else case.types.promoted
     return (co * ci + ci * pixels + pixels * co) * SIZES[dtype] <= ONE_IMAGE_BYTES
 
 
-def _spread_fits(case: Case) -> bool:
+def _spread_fits(case: ConvCase) -> bool:
     spread = TensorSpec(
         (*case.shape.y[:2], *case.shape.unstrided_output), case.types.stored, "NC1HWC0"
     )
     return 2 * spread.nbytes <= case.lowering.chip.hbm.size
 
 
-_MATMUL_DX, _MATMUL_DW = Way(g.matmul_dx, cast=("dy", "w")), Way(g.matmul_dw, cast=("dy", "x"))
-_PATCHES_DW = Way(g.patches_dw, ("dy",), ("x",))
-_EMPTY = Way(lambda case, model: steps.fill(case.lowering, model))
+_MATMUL_DX, _MATMUL_DW = (
+    Method(g.matmul_dx, cast=("dy", "w")),
+    Method(g.matmul_dw, cast=("dy", "x")),
+)
+_PATCHES_DW = Method(g.patches_dw, ("dy",), ("x",))
+_EMPTY = Method(lambda case, model: steps.fill(case.lowering, model))
 
 ROUTES = (
     Route(
@@ -107,7 +110,7 @@ ROUTES = (
             ("more than one pixel", lambda c: prod(c.shape.output) > 1),
             ("dy, x and w within 128 MiB", _one_image_fits),
         ),
-        Way(g.one_image_dx, cast=("dy", "w")),
+        Method(g.one_image_dx, cast=("dy", "w")),
     ),
     Route("kernel_is_feature_map", (*_MATMULABLE, _WHOLE), _MATMUL_DX, _MATMUL_DW),
     Route(
@@ -120,7 +123,7 @@ ROUTES = (
                 lambda c: c.shape.stride[-2:] not in ((1, 1), (2, 2)),
             ),
         ),
-        Way(g.patches_dx, cast=("dy", "w")),
+        Method(g.patches_dx, cast=("dy", "w")),
     ),
     Route(
         "patches_as_1x1",
@@ -144,7 +147,7 @@ ROUTES = (
             ),
             ("a chip with nd2nz", lambda c: c.lowering.has("nd2nz")),
         ),
-        Way(g.c04_dx, ("dy",), ("w",)),
+        Method(g.c04_dx, ("dy",), ("w",)),
         _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST), first=True),
     ),
     Route(
@@ -161,7 +164,7 @@ ROUTES = (
                 lambda c: (c.shape.y, c.shape.x, c.shape.stride) not in NO_PRE_DILATION,
             ),
         ),
-        Way(g.pre_dilation_dx, ("dy", "w")),
+        Method(g.pre_dilation_dx, ("dy", "w")),
     ),
     Route(
         "post_dilation",
@@ -172,33 +175,38 @@ ROUTES = (
             ("a 1x1 kernel", lambda c: max(c.shape.kernel) == 1),
             ("a stride > 1", lambda c: max(c.shape.stride) > 1),
         ),
-        Way(g.post_dilation_dx, ("dy", "w")),
+        Method(g.post_dilation_dx, ("dy", "w")),
     ),
     Route(
         "transposed",
         (("transposed", lambda c: c.transposed),),
-        Way(g.transposed_dx, ("dy", "w")),
-        Way(g.transposed_dw, ("dy", "x")),
+        Method(g.transposed_dx, ("dy", "w")),
+        Method(g.transposed_dw, ("dy", "x")),
     ),
-    Route("plain", (_NOT_TRANSPOSED,), Way(g.plain_dx, ("dy", "w")), Way(g.plain_dw, ("dy", "x"))),
+    Route(
+        "plain",
+        (_NOT_TRANSPOSED,),
+        Method(g.plain_dx, ("dy", "w")),
+        Method(g.plain_dw, ("dy", "x")),
+    ),
     Route(
         "composed",
         (_NOT_TRANSPOSED,),
-        Way(g.composed_dx, ("dy",), ("w",)),
-        Way(g.composed_dw, cast=("dy", "x")),
+        Method(g.composed_dx, ("dy",), ("w",)),
+        Method(g.composed_dw, cast=("dy", "x")),
     ),
 )
 _BY_NAME = {route.name: route for route in ROUTES}
 
 
-def _objection(case: Case, route: Route) -> str | None:
+def _objection(case: ConvCase, route: Route) -> str | None:
     chip = case.lowering.chip
     if route.name in get_args(ChipRoute) and route.name not in chip.routes:
         return f"it is not among the routes of {chip.name} ({', '.join(chip.routes) or 'none'})"
     return next((f"it needs: {words}" for words, holds in route.rules if not holds(case)), None)
 
 
-def _candidates(case: Case, special: bool) -> Sequence[Route]:
+def _candidates(case: ConvCase, special: bool) -> Sequence[Route]:
     name = case.lowering.route
     if name is None and special:
         return ROUTES
@@ -216,7 +224,7 @@ def _candidates(case: Case, special: bool) -> Sequence[Route]:
 
 
 def lower_gradients(
-    case: Case, wanted: Mapping[str, TensorSpec], special: bool = True
+    case: ConvCase, wanted: Mapping[str, TensorSpec], special: bool = True
 ) -> dict[str, Tensor]:
     """Each of "dx" and "dw" in `wanted`, in the format and type given there.
 
@@ -225,7 +233,7 @@ def lower_gradients(
     if "dx" in wanted:
         _require_stride(case)
     routes = [route for route in _candidates(case, special) if not _objection(case, route)]
-    ways: dict[str, Way] = {}
+    ways: dict[str, Method] = {}
     for gradient in wanted:
         offered = (getattr(route, gradient) for route in routes)
         ways[gradient] = next(
@@ -244,7 +252,7 @@ def lower_gradients(
     return found
 
 
-def _require_stride(case: Case) -> None:
+def _require_stride(case: ConvCase) -> None:
     """Whichever route is taken, so that what is refused does not depend on the chip."""
     sizes = case.shape.output if case.transposed else case.shape.input
     for stride, size in zip(case.shape.stride, sizes, strict=True):

@@ -10,7 +10,7 @@ from ..lowering import Lowering
 from ..op import FloatOp
 from ..precision import math_type
 from ..tensor import Tensor
-from .operators import ConvolutionBackward
+from .backward import ConvolutionBackward
 
 
 @dataclass(frozen=True)
@@ -64,12 +64,10 @@ class ConvTbcBackward(FloatOp):
                 padding=self.pad, cube_math_type=self.cube_math_type
             )._lower(lowering, *views)
             assert dx and dw
-            dx, dw = (
-                steps.transpose(lowering, dx, (2, 0, 1)),
-                steps.transpose(lowering, dw, (2, 1, 0)),
-            )
+            dx = steps.transpose(lowering, dx, (2, 0, 1))
+            dw = steps.transpose(lowering, dw, (2, 1, 0))
         return (
-            steps.like(lowering, dx, tensors[1].spec),
-            steps.like(lowering, dw, tensors[2].spec),
+            steps.converted_like(lowering, dx, tensors[1].spec),
+            steps.converted_like(lowering, dw, tensors[2].spec),
             bias,
         )

@@ -16,14 +16,14 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..loops import chunk, chunks, unravel
 from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, lengths, tile_sides
-from .plan import Wishes
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, lengths, tile_sides
+from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .views import Activation, Weights
 from .windows import (
     Side,
-    Slide,
+    SlidingWindow,
     backward,
     forward,
     im2col,
@@ -35,7 +35,7 @@ from .windows import (
     tap_parts,
 )
 
-Slides = Sequence[Sequence[Slide]]  # for depth, height and width, each phase's
+Slides = Sequence[Sequence[SlidingWindow]]  # for depth, height and width, each phase's
 
 
 @lru_cache(maxsize=512)
@@ -47,7 +47,7 @@ def convolution(
     specs: tuple[TensorSpec, ...],
     gradient: bool,
     macs: int,
-    wishes: Wishes,
+    request: TilingRequest,
     count: int,
     bias: Bias | None = None,
 ) -> Sequence[Code]:
@@ -71,13 +71,13 @@ def convolution(
     problem = partial(_Convolution, shape, dst, src, weights, gradient)
     room = beside(bias, chip)
 
-    def gemms(wishes: Wishes) -> Iterator[Gemm]:
+    def gemms(request: TilingRequest) -> Iterator[Gemm]:
         for slides in options:
-            for pixels, taps, n in _tiles(room, slides, src.c0, weights, gradient, wishes):
+            for pixels, taps, n in _tiles(room, slides, src.c0, weights, gradient, request):
                 if fits_table(bias, chip, n):
                     yield problem(slides, pixels, taps, n)
 
-    plans = choose(name, room, dtype, gemms, wishes, count)
+    plans = choose(name, room, dtype, gemms, request, count)
     return [cube_code(name, chip, dtype, plan, macs, bias) for plan in plans]
 
 
@@ -93,7 +93,7 @@ def _unit_bytes(
 
 
 def _tiles(
-    chip: Chip, slides: Slides, c0: int, weights: Weights, gradient: bool, wishes: Wishes
+    chip: Chip, slides: Slides, c0: int, weights: Weights, gradient: bool, request: TilingRequest
 ) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
     """Candidates: the rows and columns of pixels, of taps, and the result's channels."""
     height, width = (len(axis[0].outputs) for axis in slides[1:])
@@ -101,8 +101,8 @@ def _tiles(
     widest = [max(axis, key=lambda slide: slide.pad) for axis in slides[1:]]
     tiny = [rectangle(height, width, most) for most in (8, 4, 2, 1)]
     made = weights.channels if gradient else weights.filters
-    sides = tile_sides(made, wishes.n, max(N0, c0), cube_sides(chip)[1])
-    for shapes in (rectangles(height, width, wishes.m), tiny):
+    sides = tile_sides(made, request.n, max(N0, c0), cube_sides(chip)[1])
+    for shapes in (rectangles(height, width, request.m), tiny):
         found = False
         for pixels, n in product(shapes, sides):
             if not fits_l0(chip, prod(pixels), n):
@@ -110,7 +110,7 @@ def _tiles(
             for taps in tap_parts(*kernel):
                 buffers = 2 if prod(taps) > 1 else 1
                 if buffers * sum(_unit_bytes(slides, pixels, taps, n, c0)) <= chip.l1.size and all(
-                    map(Slide.suits_load3d, widest, pixels, taps)
+                    map(SlidingWindow.suits_load3d, widest, pixels, taps)
                 ):
                     found = True
                     yield pixels, taps, n
@@ -128,7 +128,7 @@ def _gathering(chip: Chip, dtype: str, rows: int, width: int, stride: int) -> fl
     return gathered.cost(chip).cycles - plain.cost(chip).cycles
 
 
-def _phase(slides: Slides, number: int) -> list[Slide]:
+def _phase(slides: Slides, number: int) -> list[SlidingWindow]:
     digits = unravel(number, list(map(len, slides)))
     return [axis[digit] for axis, digit in zip(slides, digits, strict=True)]
 
@@ -157,13 +157,11 @@ class _Convolution(Gemm):
         taps: tuple[int, int],
         n: int,
     ) -> None:
-        self.out, self.src, self.weights, self.gradient, self.slides = (
-            dst,
-            src,
-            weights,
-            gradient,
-            slides,
-        )
+        self.out = dst
+        self.src = src
+        self.weights = weights
+        self.gradient = gradient
+        self.slides = slides
         self.tile, self.taps, self.m, self.n = (1, *pixels), (1, *taps), prod(pixels), n
         flip = -1 if gradient else 1
         self.length, self.made = (weights.channels, weights.filters)[
@@ -194,13 +192,11 @@ class _Convolution(Gemm):
         self.a_bytes, self.b_bytes = _unit_bytes(slides, pixels, taps, n, src.c0)
         phase = pixel = 0
         for axis, tiles in zip(counts, self.grid, strict=True):
-            phase, pixel = (
-                phase * len(axis) + axis.index(max(axis)),
-                pixel * tiles + (tiles - 1) // 2,
-            )
+            phase = phase * len(axis) + axis.index(max(axis))
+            pixel = pixel * tiles + (tiles - 1) // 2
         self.typical = (0, phase, 0, pixel, 0)
 
-    def _tile(self, place: Sequence[int]) -> tuple[list[Slide], list[range], range]:
+    def _tile(self, place: Sequence[int]) -> tuple[list[SlidingWindow], list[range], range]:
         """The slide and the windows along each axis, and the result's channels within the block."""
         slides = _phase(self.slides, place[1])
         windows = [
@@ -249,12 +245,12 @@ class _Convolution(Gemm):
         load_image(
             core,
             dst,
-            self.src,
-            image,
-            range(first + part.start, first + part.stop),
-            z,
-            down,
-            across,
+            view=self.src,
+            image=image,
+            channels=range(first + part.start, first + part.stop),
+            z=z,
+            down=down,
+            across=across,
         )
 
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
@@ -264,7 +260,7 @@ class _Convolution(Gemm):
         else:
             self.weights.load_taps(core, dst, block, made, part, zs.start, ys, xs)
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
+    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
         down, across, _ = shape
         taps, c0 = down.taps * across.taps, self.unit
         whole = blocks._replace(most=blocks.most // taps)  # blocks of channels, with all their taps
@@ -278,8 +274,8 @@ class _Convolution(Gemm):
     def _feed(
         self,
         shape: tuple[Side, Side, int],
-        a: Held,
-        b: Held,
+        a: InL1,
+        b: InL1,
         channels: range,
         part: range,
         l0a: Address,
@@ -294,9 +290,9 @@ class _Convolution(Gemm):
             dtype,
             down,
             across,
-            range(down.windows * across.windows),
-            range(first, first + count),
-            False,
+            rows=range(down.windows * across.windows),
+            blocks=range(first, first + count),
+            transpose=False,
         )
         if not self.gradient:
             src = b.address + ((b.start + channels.start) // c0 * taps + part.start) * n * BLOCK
@@ -307,14 +303,14 @@ class _Convolution(Gemm):
             l0b,
             src,
             dtype,
-            len(channels),
-            n,
-            taps * tap,
-            True,
-            len(part) * block,
-            len(part),
-            block,
-            -tap,
+            rows=len(channels),
+            cols=n,
+            src_pitch=taps * tap,
+            transpose=True,
+            dst_pitch=len(part) * block,
+            repeats=len(part),
+            dst_step=block,
+            src_step=-tap,
         )
 
     def store(

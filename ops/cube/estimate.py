@@ -16,8 +16,8 @@ from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import splits
 from ..vector.tiled import worthwhile_cores
-from .gemm import Gemm, Held, Segment
-from .plan import Plan, Wishes, blocks_per_tile, staging_queue
+from .gemm import Gemm, InL1, Segment
+from .plan import Plan, TilingRequest, blocks_per_tile, staging_queue
 from .walk import Walk
 
 # The busiest resource counts by this much, and the sum of all by the rest: no overlap is perfect.
@@ -83,8 +83,10 @@ class _Sample(NamedTuple):
 class _Splits:
     """The ways to cut the tiles over the cores. Each array has an element for each way."""
 
-    def __init__(self, gemm: Gemm, cores: int, wishes: Wishes) -> None:
-        counts = tuple(1 if a.varies == "k" and wishes.split_k == 1 else a.tiles for a in gemm.axes)
+    def __init__(self, gemm: Gemm, cores: int, request: TilingRequest) -> None:
+        counts = tuple(
+            1 if a.varies == "k" and request.split_k == 1 else a.tiles for a in gemm.axes
+        )
         self.parts = splits(counts, cores)
         along: dict[str, Any] = dict.fromkeys(("a", "b", "ab", "k"), 1.0)
         self.of_sum: Any = 1
@@ -105,8 +107,10 @@ class _Splits:
 class Estimate:
     """Prices the plans of one tile shape, for every split over the cores at once."""
 
-    def __init__(self, chip: Chip, dtype: str, plan: Plan, cores: int, wishes: Wishes) -> None:
-        self.chip, self.dtype, self.cores, self.wishes = chip, dtype, cores, wishes
+    def __init__(
+        self, chip: Chip, dtype: str, plan: Plan, cores: int, request: TilingRequest
+    ) -> None:
+        self.chip, self.dtype, self.cores, self.request = chip, dtype, cores, request
         self.gemm = gemm = plan.gemm
         self.core = Core(chip)
         self.segment: Segment | None = next(gemm.segments(gemm.typical), None)
@@ -130,7 +134,7 @@ class Estimate:
 
     @cached_property
     def _splits(self) -> _Splits:
-        return _Splits(self.gemm, self.cores, self.wishes)
+        return _Splits(self.gemm, self.cores, self.request)
 
     @cached_property
     def _fixed(self) -> tuple[Any, Any]:
@@ -139,7 +143,7 @@ class Estimate:
         launch = launch_cycles(self.chip, "cube", self._splits.cores)
         if gemm.axes[-1].varies != "k":
             return launch, self.store.cycles
-        allowed = (split <= (self.wishes.split_k or inf)) & (split > gemm.must_split)
+        allowed = (split <= (self.request.split_k or inf)) & (split > gemm.must_split)
         return (
             launch + np.where(allowed, (split > 1) * self._around_split(gemm), inf),
             np.where(split > 1, self.chip.mte.atomic_factor, 1) * self.store.cycles,
@@ -198,7 +202,7 @@ class Estimate:
         gemm, k, mte1 = plan.gemm, plan.blocks * BLOCK // CUBE_SIZES[self.dtype], _Sample(0, 0, 0)
         if self.segment:
             size = min(stage * gemm.unit, self.segment.length)
-            held = Held(Address("l1"), 0, size)
+            held = InL1(Address("l1"), 0, size)
             k, loads = next(gemm.steps(self.segment.shape, held, held, size, plan.step(self.chip)))
             mte1 = self._take(loads(Address("l0a"), Address("l0b")))
         somewhere = Address("l0c")

@@ -15,12 +15,21 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..loops import balanced, chunk, chunks, unravel
 from ..shapes import ConvShape
-from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, lengths, side_limits, tile_sides
-from .plan import Wishes
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, lengths, side_limits, tile_sides
+from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .views import Activation, Weights
-from .windows import Slide, forward, im2col, load_image, pixel_axis, rectangle, span, tap_parts
+from .windows import (
+    SlidingWindow,
+    forward,
+    im2col,
+    load_image,
+    pixel_axis,
+    rectangle,
+    span,
+    tap_parts,
+)
 
 Columns = tuple[int, int, int]  # a tile's channel blocks, kernel rows and kernel columns
 
@@ -32,7 +41,7 @@ def filter_gradient(
     dtype: str,
     shape: ConvShape,
     specs: tuple[TensorSpec, ...],
-    wishes: Wishes,
+    request: TilingRequest,
     count: int,
 ) -> Sequence[Code]:
     """dw from dy and x, whose `specs` are in that order.
@@ -47,19 +56,19 @@ def filter_gradient(
     ]
     kernel, c1 = (len(slides[1].taps), len(slides[2].taps)), ceil_div(dw.channels, x.c0)
 
-    def gemms(wishes: Wishes) -> Iterator[Gemm]:
+    def gemms(request: TilingRequest) -> Iterator[Gemm]:
         columns = dict.fromkeys(
-            _columns(c1, kernel, most // x.c0) for most in side_limits(wishes.n, max(N0, x.c0))
+            _columns(c1, kernel, most // x.c0) for most in side_limits(request.n, max(N0, x.c0))
         )
-        columns.update({} if wishes.n else {(1, 1, 1): None})
+        columns.update({} if request.n else {(1, 1, 1): None})
         for m, cols in product(
-            tile_sides(dw.filters, wishes.m, max(N0, x.c0), cube_sides(chip)[0]), columns
+            tile_sides(dw.filters, request.m, max(N0, x.c0), cube_sides(chip)[0]), columns
         ):
             if fits_l0(chip, m, prod(cols) * x.c0):
-                for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, wishes):
+                for pixels in _pixel_tiles(chip, slides, ceil_div(m, x.c0), cols, request):
                     yield _Filter(shape, dw, dy, x, slides, m, cols, pixels)
 
-    plans = choose(name, chip, dtype, gemms, wishes, count)
+    plans = choose(name, chip, dtype, gemms, request, count)
     return [cube_code(name, chip, dtype, plan, shape.macs) for plan in plans]
 
 
@@ -71,30 +80,34 @@ def _columns(c1: int, kernel: tuple[int, int], most: int) -> Columns:
 
 
 def _l1_bytes(
-    slides: Sequence[Slide], filter_blocks: int, cols: Columns, pixels: Sequence[int]
+    slides: Sequence[SlidingWindow], filter_blocks: int, cols: Columns, pixels: Sequence[int]
 ) -> tuple[int, int]:
     image = slides[1].length(pixels[0], cols[1]) * slides[2].length(pixels[1], cols[2])
     return filter_blocks * prod(pixels) * BLOCK, cols[0] * image * BLOCK
 
 
 def _pixel_tiles(
-    chip: Chip, slides: Sequence[Slide], filter_blocks: int, cols: Columns, wishes: Wishes
+    chip: Chip,
+    slides: Sequence[SlidingWindow],
+    filter_blocks: int,
+    cols: Columns,
+    request: TilingRequest,
 ) -> list[tuple[int, int]]:
     """The largest rectangle of pixels that fits L1, and one that starts the cube sooner."""
     height, width = len(slides[1].outputs), len(slides[2].outputs)
     most = min(
         height * width,
         chip.l1.size // (2 * BLOCK * (filter_blocks + cols[0])) or 1,
-        wishes.k_l1 or 2**62,
+        request.k_l1 or 2**62,
     )
     while True:
         pixels = rectangle(height, width, most)
         nbytes = sum(_l1_bytes(slides, filter_blocks, cols, pixels))
         if nbytes * (2 if most > 1 else 1) <= chip.l1.size and all(
-            map(Slide.suits_load3d, slides[1:], pixels, cols[1:])
+            map(SlidingWindow.suits_load3d, slides[1:], pixels, cols[1:])
         ):
             smaller = (
-                [rectangle(height, width, most // 4)] if most >= 512 and not wishes.k_l1 else []
+                [rectangle(height, width, most // 4)] if most >= 512 and not request.k_l1 else []
             )
             return [pixels, *smaller]
         if most == 1:
@@ -120,7 +133,7 @@ class _Filter(Gemm):
         dw: Weights,
         dy: Activation,
         x: Activation,
-        slides: Sequence[Slide],
+        slides: Sequence[SlidingWindow],
         m: int,
         cols: Columns,
         pixels: tuple[int, int],
@@ -198,20 +211,18 @@ class _Filter(Gemm):
         load_image(
             core,
             dst,
-            self.x,
-            image,
-            range(first + channels.start, first + channels.stop),
-            z,
-            down,
-            across,
+            view=self.x,
+            image=image,
+            channels=range(first + channels.start, first + channels.stop),
+            z=z,
+            down=down,
+            across=across,
         )
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
+    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
         (down, across, filters, channels), dtype, c0 = shape, self.x.dtype, self.x.c0
-        pixels, columns = (
-            down.windows * across.windows,
-            range(ceil_div(channels, c0) * down.taps * across.taps),
-        )
+        pixels = down.windows * across.windows
+        columns = range(ceil_div(channels, c0) * down.taps * across.taps)
 
         def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
             dy = Load2d(

@@ -36,7 +36,7 @@ class Segment(NamedTuple):
     length: int
 
 
-class Held(NamedTuple):
+class InL1(NamedTuple):
     """An operand in L1: `size` elements of the sum, of which the stage starts at `start`."""
 
     address: Address
@@ -103,7 +103,7 @@ class Gemm:
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         raise NotImplementedError
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
+    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
         """Cut `size` elements of the sum into mmads."""
         raise NotImplementedError
 

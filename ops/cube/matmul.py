@@ -18,8 +18,8 @@ from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, Held, Segment, Step, last_differs, tile_sides
-from .plan import Wishes
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, last_differs, tile_sides
+from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .views import View
@@ -36,7 +36,7 @@ def matmul(
     b: Tensor,
     c: TensorSpec,
     transposed: tuple[bool, bool],
-    wishes: Wishes,
+    request: TilingRequest,
     count: int,
     bias: Bias | None = None,
 ) -> Sequence[Code]:
@@ -49,22 +49,22 @@ def matmul(
     out, align = _Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
     cube_m, cube_n, _ = cube_sides(chip)
 
-    def gemms(wishes: Wishes) -> Iterator[Gemm]:
-        splits = not bias and wishes.split_k != 1 and min(c.itemsize, a.spec.itemsize) > 1
+    def gemms(request: TilingRequest) -> Iterator[Gemm]:
+        splits = not bias and request.split_k != 1 and min(c.itemsize, a.spec.itemsize) > 1
         for rows, cols in product(
-            tile_sides(m, wishes.m, align, cube_m), tile_sides(n, wishes.n, align, cube_n)
+            tile_sides(m, request.m, align, cube_m), tile_sides(n, request.n, align, cube_n)
         ):
             if fits_l0(chip, rows, cols) and fits_table(bias, chip, cols):
                 yield _MatMul(left, right, out, rows, cols, left.k)
                 tiles = prod(batch) * ceil_div(m, rows) * ceil_div(n, cols)
-                parts = min(chip.cube.cores // tiles, wishes.split_k or chip.cube.cores)
+                parts = min(chip.cube.cores // tiles, request.split_k or chip.cube.cores)
                 if splits and (parts := min(parts, left.k // _LEAST_PART)) > 1:
                     sums = _Matrix(Tensor("c", sums_spec(c)), batch, False)
                     length = round_up(ceil_div(left.k, parts), _PART_STEP)
                     yield _MatMul(left, right, sums, rows, cols, length, c.dtype != "float32")
 
     name = "BatchMatMul" if batch else "MatMul"
-    plans = choose(name, beside(bias, chip), dtype, gemms, wishes, count)
+    plans = choose(name, beside(bias, chip), dtype, gemms, request, count)
     return [cube_code(name, chip, dtype, plan, prod(c.shape) * left.k, bias) for plan in plans]
 
 
@@ -113,7 +113,7 @@ class _Matrix(View):
         src = self.at(item, rows.start, cols.start)
         self.load(core, dst, src, len(cols), len(rows) * BLOCK, ((len(rows), BLOCK, self.row),))
 
-    def feed(self, dst: Address, held: Held, side: int, part: range) -> Instruction:
+    def feed(self, dst: Address, held: InL1, side: int, part: range) -> Instruction:
         start = held.start + part.start
         if self.turned:
             return Load2d(
@@ -186,7 +186,7 @@ class _MatMul(Gemm):
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         self.b.load_tile(core, dst, what, part)
 
-    def steps(self, shape: Any, a: Held, b: Held, size: int, blocks: Blocks) -> Iterator[Step]:
+    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
         def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
             return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
 

@@ -15,7 +15,7 @@ from .gemm import Blocks, Gemm
 _RESIDENT = ("none", "a", "b")
 
 
-class Wishes(NamedTuple):
+class TilingRequest(NamedTuple):
     """The `tiling=` argument. Sizes and counts are upper bounds."""
 
     m: int | None = None
@@ -31,7 +31,7 @@ def is_tuned(tiling: object) -> bool:
     return isinstance(tiling, str) and tiling.lower() == "tuned"
 
 
-def read_wishes(tiling: object, parts: Sequence[str] = ()) -> dict[str, Wishes]:
+def read_tiling(tiling: object, parts: Sequence[str] = ()) -> dict[str, TilingRequest]:
     """Those for all cube kernels, under "", and for each of the op's `parts` that has its own."""
     if not isinstance(tiling, Mapping):
         raise ArgumentError(
@@ -40,19 +40,19 @@ def read_wishes(tiling: object, parts: Sequence[str] = ()) -> dict[str, Wishes]:
         )
     common: dict[str, Any] = {}
     for key, value in tiling.items():
-        if key not in (*Wishes._fields, *parts):
-            raise unknown("tiling key", key, (*Wishes._fields, *parts))
+        if key not in (*TilingRequest._fields, *parts):
+            raise unknown("tiling key", key, (*TilingRequest._fields, *parts))
         if key == "resident" and value not in _RESIDENT:
             raise unknown("resident operand", value, _RESIDENT)
         if key not in parts:
             common[key] = value if key == "resident" else whole(f"tiling {key}", value, 1)
-    found = {"": Wishes(**common)}
+    found = {"": TilingRequest(**common)}
     for part in filter(tiling.__contains__, parts):
         if not isinstance(tiling[part], Mapping):
             raise ArgumentError(
                 f'tiling {part} is {shown(tiling[part])}, but must be a dict such as {{"m": 128}}'
             )
-        found[part] = read_wishes({**common, **tiling[part]})[""]
+        found[part] = read_tiling({**common, **tiling[part]})[""]
     return found
 
 
@@ -95,7 +95,7 @@ class Plan(NamedTuple):
     def describe(self, dtype: str) -> dict[str, Any]:
         c0, stage = BLOCK // CUBE_SIZES[dtype], self.stage * self.gemm.unit_blocks
         k = min(self.blocks, stage) * c0
-        return Wishes(
+        return TilingRequest(
             self.gemm.m, self.gemm.n, k, stage * c0, self.resident, self.split_k, prod(self.parts)
         )._asdict()
 

@@ -19,7 +19,7 @@ from npusim.isa.stream import LEAST_TURNS, Item, Steps, scaled
 
 from ..loops import chunk, chunks, like_cores, unravel
 from .bias import Bias
-from .gemm import Axis, Held, Segment
+from .gemm import Axis, InL1, Segment
 from .plan import Plan, staging_queue
 from .walk import Level, Walk
 
@@ -101,8 +101,8 @@ class _Operand:
         self.load(self.core, self.address, what, part)
         return True
 
-    def held(self, start: int) -> Held:
-        return Held(self.address, start - self.part.start, len(self.part))
+    def held(self, start: int) -> InL1:
+        return InL1(self.address, start - self.part.start, len(self.part))
 
 
 class _CoreProgram:

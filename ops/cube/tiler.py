@@ -14,9 +14,9 @@ from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 from ..loops import DoesNotFit, balanced
 from .estimate import Bound, Estimate
 from .gemm import Gemm
-from .plan import Plan, Wishes, staged_bytes
+from .plan import Plan, TilingRequest, staged_bytes
 
-Gemms = Callable[[Wishes], Iterable[Gemm]]  # the ways to cut a problem into tiles
+Gemms = Callable[[TilingRequest], Iterable[Gemm]]  # the ways to cut a problem into tiles
 
 
 def fits_l0(chip: Chip, m: int, n: int) -> bool:
@@ -27,48 +27,50 @@ def fits_l0(chip: Chip, m: int, n: int) -> bool:
 
 
 def choose(
-    name: str, chip: Chip, dtype: str, gemms: Gemms, wishes: Wishes, count: int
+    name: str, chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest, count: int
 ) -> Sequence[Plan]:
     """The `count` plans with the best estimates, the best first."""
-    if plans := _reported(chip, dtype, gemms, wishes) or _best(
-        chip, dtype, gemms(wishes), wishes, count
+    if plans := _reported(chip, dtype, gemms, request) or _best(
+        chip, dtype, gemms(request), request, count
     ):
         return plans
     sizes = ", ".join(f"{b}.size={chip[b + '.size']}" for b in ("l0a", "l0b", "l0c", "l1", "ub"))
     asked = {
         key: value
-        for key, value in wishes._asdict().items()
+        for key, value in request._asdict().items()
         if value and key not in ("split_k", "cores")
     }
     what = f"the tiling {asked} of {name} does not fit" if asked else f"no tile of {name} fits"
     raise DoesNotFit(f"{what} in {sizes}; ask for smaller tiles or larger buffers")
 
 
-def _reported(chip: Chip, dtype: str, gemms: Gemms, wishes: Wishes) -> Sequence[Plan]:
-    """The plan that describes itself as `wishes`. As bounds, they might lead to another."""
-    if not all(wishes):
+def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> Sequence[Plan]:
+    """The plan that describes itself as `request`. As bounds, they might lead to another."""
+    if not all(request):
         return ()
-    for free in product((True, False), repeat=len(wishes)):
-        loose = wishes._replace(**dict.fromkeys(compress(Wishes._fields, free)))
-        alike = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (wishes.m, wishes.n))
+    for free in product((True, False), repeat=len(request)):
+        loose = request._replace(**dict.fromkeys(compress(TilingRequest._fields, free)))
+        alike = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (request.m, request.n))
         for plan in _best(chip, dtype, alike, loose, sys.maxsize):
-            if plan.describe(dtype) == wishes._asdict():
+            if plan.describe(dtype) == request._asdict():
                 return [plan]
     return ()
 
 
-def _best(chip: Chip, dtype: str, gemms: Iterable[Gemm], wishes: Wishes, count: int) -> list[Plan]:
+def _best(
+    chip: Chip, dtype: str, gemms: Iterable[Gemm], request: TilingRequest, count: int
+) -> list[Plan]:
     """No two have the same description."""
-    cores = min(chip.cube.cores, wishes.cores or chip.cube.cores)
-    plans = [plan for gemm in gemms if (plan := _l0_plan(chip, dtype, gemm, wishes))]
+    cores = min(chip.cube.cores, request.cores or chip.cube.cores)
+    plans = [plan for gemm in gemms if (plan := _l0_plan(chip, dtype, gemm, request))]
     bounds = [Bound(chip, dtype, plan, cores) for plan in plans]
     found: dict[Hashable, tuple[float, Plan]] = {}
     worst = inf
     for bound, tiled in sorted(zip(bounds, plans, strict=True), key=lambda x: x[0].unloaded):
         if bound.unloaded >= worst:
             break
-        estimate = Estimate(chip, dtype, tiled, cores, wishes)
-        for plan in _l1_plans(chip, dtype, tiled, wishes):
+        estimate = Estimate(chip, dtype, tiled, cores, request)
+        for plan in _l1_plans(chip, dtype, tiled, request):
             if estimate.at_least(plan, bound) >= worst:
                 continue
             time, parts = estimate.best_split(plan)
@@ -81,41 +83,41 @@ def _best(chip: Chip, dtype: str, gemms: Iterable[Gemm], wishes: Wishes, count: 
     return [plan for _, plan in sorted(found.values(), key=itemgetter(0))[:count]]
 
 
-def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, wishes: Wishes) -> Plan | None:
+def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Plan | None:
     m, n = round_up(gemm.m, N0), round_up(gemm.n, N0)
     if "fixpipe" not in chip.features and staged_bytes(gemm) > chip.ub.size:
         return None
     room = min(chip.l0a.size // (m * BLOCK), chip.l0b.size // (n * BLOCK))
     blocks = min(max(room // 2, 1), ceil_div(gemm.length, gemm.unit) * gemm.unit_blocks)
-    if wishes.k:
-        blocks = min(room, max(wishes.k * CUBE_SIZES[dtype] // BLOCK, 1))
+    if request.k:
+        blocks = min(room, max(request.k * CUBE_SIZES[dtype] // BLOCK, 1))
     blocks = min(blocks, MAX_SIDE * CUBE_SIZES[dtype] // BLOCK)
     return Plan(gemm, blocks, min(room // blocks, 2), min(chip.l0c.size // (m * n * 4), 2))
 
 
-def _l1_plans(chip: Chip, dtype: str, plan: Plan, wishes: Wishes) -> Iterator[Plan]:
+def _l1_plans(chip: Chip, dtype: str, plan: Plan, request: TilingRequest) -> Iterator[Plan]:
     gemm, size = plan.gemm, chip.l1.size
     units, step = ceil_div(gemm.length, gemm.unit), max(plan.blocks // gemm.unit_blocks, 1)
     cap = (
-        max(wishes.k_l1 * CUBE_SIZES[dtype] // BLOCK // gemm.unit_blocks, 1)
-        if wishes.k_l1
+        max(request.k_l1 * CUBE_SIZES[dtype] // BLOCK // gemm.unit_blocks, 1)
+        if request.k_l1
         else units
     )
 
     def stages(room: int, nbytes: int) -> list[int]:
         """The longest stage that fits, and one that starts the cube sooner."""
         most = min(room // nbytes, cap)
-        limits = (most,) if wishes.k_l1 or most * nbytes < 65536 else (most, max(most // 4, 1))
+        limits = (most,) if request.k_l1 or most * nbytes < 65536 else (most, max(most // 4, 1))
         return sorted({balanced(units, n, min(step, n)) for n in limits if n > 0})
 
     both = gemm.a_bytes + gemm.b_bytes
     depth = 2 if 2 * both <= size else 1
-    if wishes.resident in (None, "none"):
+    if request.resident in (None, "none"):
         for stage in stages(size // depth, both):
             yield plan._replace(a=(stage, depth), b=(stage, depth))
         # A power of two keeps rows on whole L2 lines, and may leave room to double one operand.
         stage = 1 << max(size // depth // both, 1).bit_length() - 1
-        if step <= stage < units and gemm.unit_blocks == 1 and not wishes.k_l1:
+        if step <= stage < units and gemm.unit_blocks == 1 and not request.k_l1:
             for a, b in ((2, 1), (1, 2), (1, 1)):
                 if depth * stage * (a * gemm.a_bytes + b * gemm.b_bytes) <= size:
                     yield plan._replace(a=(a * stage, depth), b=(b * stage, depth))
@@ -127,7 +129,7 @@ def _l1_plans(chip: Chip, dtype: str, plan: Plan, wishes: Wishes) -> Iterator[Pl
             a.tiles > 1 and a.varies not in (resident, "ab") for a in gemm.axes
         )
         if gemm.axes[-1].varies == "k" or not (
-            wishes.resident == resident or (reused and not wishes.resident)
+            request.resident == resident or (reused and not request.resident)
         ):
             continue
         copies = 2 if 2 * (units * kept + min(step, units) * passing) <= size else 1

@@ -17,12 +17,10 @@ class View:
 
     def __init__(self, name: str, spec: TensorSpec, channel: int) -> None:
         self.name, self.spec, self.channel = name, spec, channel
-        self.dtype, self.size, self.c0, self.blocked = (
-            spec.dtype,
-            spec.itemsize,
-            spec.c0,
-            spec.is_fractal,
-        )
+        self.dtype = spec.dtype
+        self.size = spec.itemsize
+        self.c0 = spec.c0
+        self.blocked = spec.is_fractal
 
     def address(self, offset: int, channel: int) -> Address:
         return Address(
@@ -53,12 +51,14 @@ class View:
                     dst + to,
                     src + at,
                     self.dtype,
-                    inner[0],
-                    channels,
-                    stride,
-                    pitch,
-                    inner[1],
-                    *outer,
+                    rows=inner[0],
+                    cols=channels,
+                    src_stride=stride,
+                    dst_pitch=pitch,
+                    dst_stride=inner[1],
+                    repeats=outer[0],
+                    dst_step=outer[1],
+                    src_step=outer[2],
                 )
             )
 
@@ -88,15 +88,17 @@ class View:
                     dst + to,
                     src + at,
                     self.dtype,
-                    count,
-                    channels,
-                    l0c,
-                    gm,
-                    layout,
-                    self.channel,
-                    self.c0,
-                    *outer,
-                    atomic,
+                    rows=count,
+                    cols=channels,
+                    src_stride=l0c,
+                    dst_stride=gm,
+                    layout=layout,
+                    dst_pitch=self.channel,
+                    c0=self.c0,
+                    repeats=outer[0],
+                    dst_step=outer[1],
+                    src_step=outer[2],
+                    atomic=atomic,
                 )
             )
 
@@ -118,13 +120,13 @@ class View:
                     buffer,
                     src,
                     self.dtype,
-                    pitch // row,
-                    channels,
-                    rows[-1][2],
-                    row,
-                    "nz",
-                    pitch,
-                    self.c0,
+                    rows=pitch // row,
+                    cols=channels,
+                    src_stride=rows[-1][2],
+                    dst_stride=row,
+                    layout="nz",
+                    dst_pitch=pitch,
+                    c0=self.c0,
                 )
             )
         loops = [(count, gm, ub) for (count, gm, _), ub in zip(rows, strides, strict=True)]

@@ -16,7 +16,7 @@ from .gemm import Axis, side_limits
 from .views import Activation
 
 
-class Slide(NamedTuple):
+class SlidingWindow(NamedTuple):
     """Tap t of window j reads place j*stride + t*dilation - pad of the source.
 
     The source's `size` pixels lie `spread` places apart, with zeros between them.
@@ -51,27 +51,31 @@ class Slide(NamedTuple):
 
 def forward(
     size: int, out: int, kernel: int, stride: int, dilation: int, pad: int, skip: bool
-) -> list[Slide]:
-    return [Slide(range(out), range(kernel), size, stride, dilation, pad, 1, skip)]
+) -> list[SlidingWindow]:
+    return [SlidingWindow(range(out), range(kernel), size, stride, dilation, pad, 1, skip)]
 
 
 def backward(
     size: int, out: int, kernel: int, stride: int, dilation: int, pad: int, phased: bool
-) -> list[Slide]:
+) -> list[SlidingWindow]:
     """The input gradient as stride-1 windows over dy, with the taps reversed.
 
     Either dy is spread by the stride, or each phase of dx takes the taps that land on it.
     """
     if not phased:
         taps = range(kernel - 1, -1, -1)
-        return [Slide(range(size), taps, out, 1, dilation, dilation * (kernel - 1) - pad, stride)]
+        return [
+            SlidingWindow(
+                range(size), taps, out, 1, dilation, dilation * (kernel - 1) - pad, stride
+            )
+        ]
     common, slides = gcd(stride, dilation), []
     last = {(tap * dilation - pad) % stride: tap for tap in range(kernel)}
     for phase in range(min(stride, size)):
         tap = last.get(phase, -1)
         taps, shift = range(tap, -1, -stride // common), (tap * dilation - pad - phase) // stride
         slides.append(
-            Slide(
+            SlidingWindow(
                 range(phase, size, stride), taps, out, 1, dilation // common, shift if taps else 0
             )
         )
@@ -96,7 +100,7 @@ class Span(NamedTuple):
 
 
 @lru_cache(maxsize=8192)
-def span(slide: Slide, windows: range, taps: range) -> Span | None:
+def span(slide: SlidingWindow, windows: range, taps: range) -> Span | None:
     """What some windows and taps read, or None if that is only padding."""
     count, stride, spread = len(windows), slide.stride, slide.spread
     low = windows.start * stride + taps.start * slide.dilation - slide.pad
@@ -151,22 +155,22 @@ def im2col(
         dst,
         src,
         dtype,
-        down.length,
-        across.length,
-        across.windows,
-        len(rows),
-        len(blocks),
-        rows.start,
-        blocks.start,
-        down.taps,
-        across.taps,
-        down.stride,
-        across.stride,
-        down.dilation,
-        across.dilation,
-        down.pad,
-        across.pad,
-        transpose,
+        height=down.length,
+        width=across.length,
+        out_width=across.windows,
+        rows=len(rows),
+        blocks=len(blocks),
+        first_row=rows.start,
+        first_block=blocks.start,
+        kernel_h=down.taps,
+        kernel_w=across.taps,
+        stride_h=down.stride,
+        stride_w=across.stride,
+        dilation_h=down.dilation,
+        dilation_w=across.dilation,
+        pad_top=down.pad,
+        pad_left=across.pad,
+        transpose=transpose,
     )
 
 
@@ -198,7 +202,7 @@ def tap_parts(height: int, width: int) -> Iterator[tuple[int, int]]:
 
 def pixel_axis(
     varies: str,
-    slides: Sequence[Sequence[Slide]],
+    slides: Sequence[Sequence[SlidingWindow]],
     tile: Sequence[int],
     taps: Sequence[int],
     source: Activation,
@@ -227,7 +231,7 @@ def pixel_axis(
     return Axis(prod(counts), varies, signature, steps=steps, stretch=counts[inner])
 
 
-def _sides(slide: Slide, size: int, index: int, taps: int) -> Hashable:
+def _sides(slide: SlidingWindow, size: int, index: int, taps: int) -> Hashable:
     windows = chunk(len(slide.outputs), size, index)
     spans = [span(slide, windows, part) for part in chunks(len(slide.taps), taps) if windows]
     return len(windows), *(found and found.side for found in spans)

@@ -13,7 +13,7 @@ from npusim.isa.spec import TensorSpec
 from .. import steps
 from ..compiler.access import has_strides
 from ..compiler.partition import Target, read, write
-from ..cube.plan import is_tuned, read_wishes
+from ..cube.plan import is_tuned, read_tiling
 from ..lowering import Lowering, Stopwatch
 from ..op import Op, defines, input_names, input_specs, output_names
 from ..strides import ordered_strides
@@ -54,12 +54,12 @@ def lower_op(
         if isinstance(op, TileOp):
             lowering.sizes = op.read_tiling(tiling)
         else:
-            lowering.wishes_for = read_wishes(tiling, ("dx", "dw") if op._routed else ())
-            lowering.wishes = lowering.wishes_for[""]
+            lowering.request_for = read_tiling(tiling, ("dx", "dw") if op._routed else ())
+            lowering.request = lowering.request_for[""]
     names = input_names(op, len(specs))
     given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
     results = _lower_alone(lowering, op, [given.get(name) for name in names])
-    asked = any(map(any, lowering.wishes_for.values()))
+    asked = any(map(any, lowering.request_for.values()))
     if asked and all(kernel.code.unit == "vector" for kernel in lowering.kernels):
         raise ArgumentError(
             f"tiling is {shown(tiling)}, but {type(op).__name__} runs no cube kernel here"
@@ -118,10 +118,8 @@ def lower_network(
     network: Network, chip: Chip, stopwatch: Stopwatch, tuned: bool = False
 ) -> Lowered:
     fractal = network.fractal and "plain_layouts" not in chip.features
-    lowering, draft = (
-        Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse),
-        draft_of(network),
-    )
+    lowering = Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse)
+    draft = draft_of(network)
     lowering.refuses_early, lowering.tuned = False, tuned
     draft.expand()
     draft.prune()

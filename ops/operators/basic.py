@@ -51,7 +51,7 @@ def _refractal(lowering: Lowering, result: Tensor, source: Tensor) -> Tensor:
         spec = TensorSpec(result.shape, result.dtype, source.spec.format, groups=source.spec.groups)
     except ArgumentError:
         return result
-    return steps.like(lowering, result, spec)
+    return steps.converted_like(lowering, result, spec)
 
 
 @dataclass(frozen=True)
@@ -184,10 +184,8 @@ class Dilation(FloatOp):
         (a,) = tensors
         require_activation("a", a, (3, 4, 5))
         rank = len(a.shape) - 2
-        spacing, (before, after) = (
-            per_axis("dilations", self.dilations, rank),
-            pad_pairs("pads", self.pads, rank),
-        )
+        spacing = per_axis("dilations", self.dilations, rank)
+        before, after = pad_pairs("pads", self.pads, rank)
         sizes = [
             max((n - 1) * d + 1, 0) + b + e
             for n, d, b, e in zip(a.shape[2:], spacing, before, after, strict=True)
@@ -198,10 +196,12 @@ class Dilation(FloatOp):
             )
         if rank > 1:
             return (
-                steps.like(lowering, steps.dilate(lowering, a, spacing, before, sizes), a.spec),
+                steps.converted_like(
+                    lowering, steps.dilate(lowering, a, spacing, before, sizes), a.spec
+                ),
             )
         row = a.view((*a.shape[:2], 1, a.shape[2]))
-        spread = steps.like(
+        spread = steps.converted_like(
             lowering,
             steps.dilate(lowering, row, (1, *spacing), (0, *before), (1, *sizes)),
             row.spec,

@@ -75,7 +75,9 @@ class MatMul(FloatOp):
         if a.is_empty or b.is_empty:
             c = steps.fill(lowering, model)
             return [
-                steps.like(lowering, steps.add_bias(lowering, c, bias, -1), model) if bias else c
+                steps.converted_like(lowering, steps.add_bias(lowering, c, bias, -1), model)
+                if bias
+                else c
             ]
         a, b = (steps.cast(lowering, tensor, types.stored) for tensor in (a, b))
         turned = self.transpose_a, self.transpose_b
@@ -118,8 +120,8 @@ def multiply(
     row = Bias(bias.dtype, shape[-1], shape[-1]) if bias else None
     row = row if row and row.fits(lowering.chip) else None
     operands = a._replace(name="a"), b._replace(name="b")
-    wishes, count = lowering.wishes, lowering.candidates
-    codes = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), wishes, count, row)
+    request, count = lowering.request, lowering.candidates
+    codes = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), request, count, row)
     extra = {"bias": steps.dense(lowering, bias)} if bias and row else {}
     launch = partial(_launch, c=c, operands={"a": a, "b": b, **extra})
     launch(lowering, lowering.fastest(codes, launch))

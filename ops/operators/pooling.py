@@ -90,7 +90,7 @@ def _mask_spec(image: Tensor, axes: Axes) -> TensorSpec:
 
 
 def _result(lowering: Lowering, tensor: Tensor, model: Tensor) -> Tensor:
-    return tensor if lowering.fractal else steps.like(lowering, tensor, model.spec)
+    return tensor if lowering.fractal else steps.converted_like(lowering, tensor, model.spec)
 
 
 def ceil_padding(sizes: Sizes, kernel: Sizes, stride: Sizes, pads: Sizes) -> Sizes:
@@ -155,10 +155,8 @@ class MaxPool(_Pool):
                 axes,
             ),
         )
-        source, y = (
-            steps.to_format(lowering, x, format),
-            lowering.new(from_logical(shape, x.dtype, format)),
-        )
+        source = steps.to_format(lowering, x, format)
+        y = lowering.new(from_logical(shape, x.dtype, format))
         lowering.launch(code, x=source, y=y, mask=mask)
         return _result(lowering, y, x), mask
 

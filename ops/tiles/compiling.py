@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from npusim.isa.chip import Chip, vectors_per_cube
 from npusim.isa.code import Code
@@ -19,6 +19,7 @@ from .tracing import INDICES, Load, NeedsCube, Store, TileCore, Trace, dealt
 from .translating import Translation, sums_down
 from .vector_work import VectorCode
 
+T = TypeVar("T")
 _PROBED = 2  # items of a core's share that show whether the tiles fit
 
 
@@ -36,19 +37,16 @@ class Compiler:
         self.kernel, self.chip, self._code = kernel, chip, VectorCode(chip)
         self.has_cube, self.teams = False, min(chip.vector.cores, most or chip.vector.cores)
         self._most = most
-        self._probe = self._first_trace(_PROBED)
+        self._probe = self._on_cube_if_needed(lambda: self._trace(0, _PROBED))
 
-    def _first_trace(self, most_items: int | None) -> Trace:
+    def _on_cube_if_needed(self, work: Callable[[], T]) -> T:
+        """Only tracing tells whether a kernel multiplies, and that changes its number of teams."""
         try:
-            return self._trace(0, most_items)
+            return work()
         except NeedsCube:
-            self._take_cube()
-            return self._trace(0, most_items)
-
-    def _take_cube(self) -> None:
-        chip = self.chip
-        self.has_cube = True
-        self.teams = min(chip.cube.cores, chip.vector.cores, self._most or chip.cube.cores)
+            chip, self.has_cube = self.chip, True
+            self.teams = min(chip.cube.cores, chip.vector.cores, self._most or chip.cube.cores)
+            return work()
 
     def _trace(self, team: int, most_items: int | None = None) -> Trace:
         return Trace(self.kernel, TileCore(self.chip, team, self.teams, self.has_cube, most_items))
@@ -76,11 +74,7 @@ class Compiler:
         likeness: Callable[[TileCore], Hashable] | None,
     ) -> Compiled:
         """With `likeness`, which says what teams are alike, the stores are not checked."""
-        try:
-            return self._compile(name, tiling, outputs, likeness)
-        except NeedsCube:
-            self._take_cube()
-            return self._compile(name, tiling, outputs, likeness)
+        return self._on_cube_if_needed(lambda: self._compile(name, tiling, outputs, likeness))
 
     def _kinds(
         self, name: str, outputs: Mapping[str, Sizes]

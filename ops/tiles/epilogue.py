@@ -25,7 +25,7 @@ from ..loops import DoesNotFit, balanced, chunks, offsets
 from .assembling import Schedule
 from .slices import Window
 from .tasks import Buffer, Task
-from .vector_work import Held, VectorCode, VectorWork
+from .vector_work import UbTile, VectorCode, VectorWork
 
 _STRIPS = (8192, 4096, 2048, 1024, 512)  # elements that a vector core works on at a time
 _MOST_STRIPS = 4096  # on a core; a result in more pieces is too scattered to gain
@@ -151,14 +151,14 @@ class _Core:
         work.born += 1
         work.tasks.append(
             Task(
-                "cube",
-                "fixpipe",
-                lambda _: instructions,
-                (),
-                self._stored,
-                work.born,
-                work.turn,
-                "",
+                side="cube",
+                pipe="fixpipe",
+                emit=lambda _: instructions,
+                reads=(),
+                writes=self._stored,
+                born=work.born,
+                turn=work.turn,
+                origin="",
             )
         )
 
@@ -235,7 +235,7 @@ class _Core:
                     work.compute(node)
                 work.store(node, partial(self._window, number, strip), strip.stride, "", number)
 
-    def _fetch(self, node: Expr) -> Held:
+    def _fetch(self, node: Expr) -> UbTile:
         (number, strip), work = node.detail, self.work
         is_result = number == self.epilogue.source
         if self._stored or not is_result:

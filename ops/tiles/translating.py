@@ -19,7 +19,7 @@ from ..loops import DoesNotFit, balanced, chunks, copy_plan
 from .slices import Window
 from .tasks import WORKSPACES, Buffer, Task
 from .tracing import Load, Product, Store, Trace
-from .vector_work import Held, VectorCode, VectorWork
+from .vector_work import UbTile, VectorCode, VectorWork
 
 _LEAVES = ("load", "const", "compare")  # a comparison is done where something selects by it
 _PRODUCTS = ("matmul", "rows")
@@ -106,7 +106,7 @@ class Translation:
             Task("cube", pipe, lambda _: emit(), reads, writes, born, turn, origin, **more)
         )
 
-    def _into_ub(self, node: Expr) -> Held:
+    def _into_ub(self, node: Expr) -> UbTile:
         if isinstance(node.detail, Load):
             window, origin = node.detail
             with self._right_after(node):
@@ -127,7 +127,7 @@ class Translation:
             return self._l0c[product.args[0]], product.detail.start
         return self._l0c[product], 0
 
-    def _drain(self, product: Expr, dtype: str) -> Held:
+    def _drain(self, product: Expr, dtype: str) -> UbTile:
         """Straight from L0C: by the vector unit of a coupled core, or by the fixpipe."""
         work, (acc, first), (rows, cols) = self.work, self._sums(product), product.shape
         held, stride = work.new(product.shape, dtype, "lanes", acc.origin), round_up(cols, N0) * 4
@@ -197,7 +197,7 @@ class Translation:
             self._load_l1(l1, through, [buffer], origin)
         return l1
 
-    def _send(self, held: Held, l1: Buffer, blocks: int) -> None:
+    def _send(self, held: UbTile, l1: Buffer, blocks: int) -> None:
         def emit(core: int) -> Sequence[Instruction]:
             rows = self.work.share(held.rows, core)
             if not rows or core and held.rows == 1:

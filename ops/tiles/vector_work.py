@@ -38,7 +38,7 @@ class Part(NamedTuple):
         return Address("ub", self.offset)
 
 
-class Held(NamedTuple):
+class UbTile(NamedTuple):
     buffer: Buffer
     rows: int
     cols: int
@@ -118,7 +118,7 @@ class VectorWork:
     """Adds the tasks for expressions, whose leaves `fetch` brings into UB."""
 
     def __init__(
-        self, code: VectorCode, cores: int, smallest: int, fetch: Callable[[Expr], Held]
+        self, code: VectorCode, cores: int, smallest: int, fetch: Callable[[Expr], UbTile]
     ) -> None:
         """Rows are whole blocks even in a type of `smallest` bytes, so that a cast is one run."""
         self.code, self.cores, self._fetch = code, cores, fetch
@@ -126,24 +126,24 @@ class VectorWork:
         self.tasks: list[Task] = []
         self.born = self.turn = 0  # of the tasks that are added
         self.has_gaps = False  # whether instructions read bytes that no load has written
-        self._held: dict[Expr, Held] = {}
-        self._converted: dict[tuple[Buffer, Form], Held] = {}
+        self._held: dict[Expr, UbTile] = {}
+        self._converted: dict[tuple[Buffer, Form], UbTile] = {}
 
     def share(self, rows: int, core: int) -> range:
         """Every core has the whole of a tile of one row."""
         return chunk(rows, ceil_div(rows, self.cores), core) if rows > 1 else range(1)
 
-    def part(self, held: Held, core: int) -> Part:
+    def part(self, held: UbTile, core: int) -> Part:
         return Part(held.buffer.owner.offset, len(self.share(held.rows, core)), *held[2:])
 
-    def new(self, shape: Sequence[int], dtype: str, form: Form, origin: str) -> Held:
+    def new(self, shape: Sequence[int], dtype: str, form: Form, origin: str) -> UbTile:
         rows, cols = shape
         pitch = {"blocks": BLOCK, "packed": SIZES[dtype]}.get(form)
         if pitch is None:
             pitch = round_up(cols, self.align) * SIZES[dtype]
             self.has_gaps |= bool(cols % self.align)
         nbytes = round_up(ceil_div(rows, self.cores) * pitch, BLOCK)
-        return Held(Buffer("ub", nbytes, origin), rows, cols, dtype, form, pitch)
+        return UbTile(Buffer("ub", nbytes, origin), rows, cols, dtype, form, pitch)
 
     def add(
         self,
@@ -159,7 +159,12 @@ class VectorWork:
         )
 
     def _run(
-        self, action: str, detail: Hashable, results: Sequence[Held], *sources: Held, **more: Any
+        self,
+        action: str,
+        detail: Hashable,
+        results: Sequence[UbTile],
+        *sources: UbTile,
+        **more: Any,
     ) -> None:
         def emit(core: int) -> Sequence[Instruction]:
             return self.code.of(action, detail, *[self.part(h, core) for h in (*results, *sources)])
@@ -167,7 +172,7 @@ class VectorWork:
         reads, writes = [h.buffer for h in sources], [h.buffer for h in results]
         self.add("vector", emit, reads, writes, results[0].buffer.origin, **more)
 
-    def held(self, node: Expr) -> Held:
+    def held(self, node: Expr) -> UbTile:
         if node not in self._held:
             if node.op == "const":
                 self._held[node] = self.new((1, 1), node.dtype, "blocks", "a constant")
@@ -176,7 +181,7 @@ class VectorWork:
                 self._held[node] = self._fetch(node)
         return self._held[node]
 
-    def in_form(self, held: Held, form: Form) -> Held:
+    def in_form(self, held: UbTile, form: Form) -> UbTile:
         if held.form == form:
             return held
         if (held.buffer, form) not in self._converted:
@@ -185,16 +190,16 @@ class VectorWork:
             self._converted[held.buffer, form] = new
         return self._converted[held.buffer, form]
 
-    def in_rows(self, node: Expr) -> Held:
+    def in_rows(self, node: Expr) -> UbTile:
         """With each row starting a block, as a transfer needs."""
         held = self.held(node)
         return self.in_form(held, "lanes") if held.form == "packed" else held
 
-    def _operand(self, node: Expr) -> Held:
+    def _operand(self, node: Expr) -> UbTile:
         held = self.held(node)
         return self.in_form(held, "blocks") if held.cols == 1 else held
 
-    def _result(self, shape: Sequence[int], dtype: str, sources: Sequence[Held]) -> Held:
+    def _result(self, shape: Sequence[int], dtype: str, sources: Sequence[UbTile]) -> UbTile:
         rows, cols = (1, 1, *shape)[-2:]
         origin = max(sources, key=lambda held: held.buffer.nbytes).buffer.origin
         return self.new((rows, cols), dtype, "lanes" if cols > 1 else "blocks", origin)
@@ -203,7 +208,7 @@ class VectorWork:
         make = {"cast": self._cast, "reduce": self._reduce, "expand": self._expand}
         self._held[node] = make.get(node.op, self._elementwise)(node)
 
-    def _elementwise(self, node: Expr) -> Held:
+    def _elementwise(self, node: Expr) -> UbTile:
         sources = [self._operand(arg) for arg in node.args]
         result = self._result(node.shape, node.dtype, sources)
         alike = [held.buffer for held in sources if held[1:3] == result[1:3]]
@@ -215,7 +220,7 @@ class VectorWork:
             self._run("arithmetic", (node.op, node.detail), [result], *sources, in_place=alike)
         return result
 
-    def _expand(self, node: Expr) -> Held:
+    def _expand(self, node: Expr) -> UbTile:
         (source,) = node.args
         wide = (
             self._operand(source)
@@ -227,17 +232,17 @@ class VectorWork:
         self._run("expand", None, [result], wide)
         return result if wide.dtype == node.dtype else self._as(result, node.dtype)
 
-    def _cast(self, node: Expr) -> Held:
+    def _cast(self, node: Expr) -> UbTile:
         return self._as(self.held(node.args[0]), node.dtype, node.detail or "")
 
-    def _as(self, source: Held, dtype: str, rounding: str = "") -> Held:
+    def _as(self, source: UbTile, dtype: str, rounding: str = "") -> UbTile:
         if source.form == "blocks" and SIZES[dtype] != 4:
             source = self.in_form(source, "packed")
         result = self.new(source[1:3], dtype, source.form, source.buffer.origin)
         self._run("cast", rounding, [result], source)
         return result
 
-    def _reduce(self, node: Expr) -> Held:
+    def _reduce(self, node: Expr) -> UbTile:
         source, op = self._operand(node.args[0]), node.detail
         origin = source.buffer.origin
         if source.rows != node.shape[0]:
@@ -270,7 +275,7 @@ class VectorWork:
         origin: str,
         site: Hashable,
         after: Sequence[Buffer] = (),
-    ) -> Held:
+    ) -> UbTile:
         """`window` is known only once buffers lie. It has the shape and the stride of `like`."""
         form: Form = (
             "packed" if like.cols == 1 and (like.stride == 1 or like.rows == 1) else "lanes"
@@ -303,7 +308,7 @@ class VectorWork:
         self.add("mte3", emit, [held.buffer], into, origin, site=site)
 
     def _move(
-        self, held: Held, window: Window, core: int, out: bool, adds: bool = False
+        self, held: UbTile, window: Window, core: int, out: bool, adds: bool = False
     ) -> Sequence[Instruction]:
         rows, nbytes = self.share(held.rows, core), held.cols * SIZES[held.dtype]
         if not rows:

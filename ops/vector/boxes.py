@@ -125,12 +125,10 @@ def _channels(
 def _grouped(loops: list[Loop], fractal: TensorSpec) -> Iterator[Box]:
     (filters, row, src_row), channels, *taps = loops
     e, blocks, c1, n1 = packing(fractal)
-    co, ci, pitch, block = (
-        filters // fractal.groups,
-        channels[0],
-        channels[1],
-        fractal.nbytes // blocks,
-    )
+    co = filters // fractal.groups
+    ci = channels[0]
+    pitch = channels[1]
+    block = fractal.nbytes // blocks
     for slot in range(e):
         present = ceil_div(fractal.groups - slot, e)  # the last block may lack this slot
         start, rows = slot * co * row, (co, row, src_row)

@@ -88,24 +88,20 @@ class _Dilation(TiledKernel):
                     with loads.write() as loaded:
                         src.load(core, loaded, source)
                     with loads.read() as loaded:
-                        pixels, cols = (
-                            src.pixels_of(core, loaded, src_scratch, source),
-                            len(source.cols),
-                        )
-                        across, down = (
-                            self.spacing[2] * BLOCK,
-                            self.spacing[1] * len(tile.cols) * BLOCK,
-                        )
+                        pixels = src.pixels_of(core, loaded, src_scratch, source)
+                        cols = len(source.cols)
+                        across = self.spacing[2] * BLOCK
+                        down = self.spacing[1] * len(tile.cols) * BLOCK
                         core.emit(
                             Vcopy(
                                 target + first * BLOCK,
                                 pixels,
-                                cols,
-                                len(source.rows),
-                                across,
-                                BLOCK,
-                                down,
-                                cols * BLOCK,
+                                blocks=cols,
+                                repeats=len(source.rows),
+                                dst_stride=across,
+                                src_stride=BLOCK,
+                                dst_step=down,
+                                src_step=cols * BLOCK,
                             )
                         )
                 dst.settle(core, buffer, dst_scratch, tile)

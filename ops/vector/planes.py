@@ -65,10 +65,8 @@ class Planes:
 
     def _burst(self, patch: Patch) -> tuple[Address, int, tuple[Loop, ...]]:
         """The patch in GM: its address, a run, and loops of (count, UB stride, GM stride)."""
-        (image, block), (rows, cols) = (
-            divmod(patch.plane, self.c1),
-            (len(patch.rows), len(patch.cols)),
-        )
+        image, block = divmod(patch.plane, self.c1)
+        rows, cols = (len(patch.rows), len(patch.cols))
         depth, row, col = self.strides
         start = image * self.image + block * (1 if self.spec.is_fractal else self.c0) * self.channel
         address = Address(
@@ -102,13 +100,13 @@ class Planes:
                 scratch,
                 buffer,
                 self.spec.dtype,
-                lanes,
-                cols,
-                BLOCK,
-                rows * pitch,
-                rows,
-                cols * BLOCK,
-                pitch,
+                rows=lanes,
+                cols=cols,
+                dst_stride=BLOCK,
+                src_stride=rows * pitch,
+                repeats=rows,
+                dst_step=cols * BLOCK,
+                src_step=pitch,
             )
         )
         return scratch
@@ -126,13 +124,13 @@ class Planes:
                     buffer,
                     scratch,
                     self.spec.dtype,
-                    cols,
-                    lanes,
-                    rows * pitch,
-                    BLOCK,
-                    rows,
-                    pitch,
-                    cols * BLOCK,
+                    rows=cols,
+                    cols=lanes,
+                    dst_stride=rows * pitch,
+                    src_stride=BLOCK,
+                    repeats=rows,
+                    dst_step=pitch,
+                    src_step=cols * BLOCK,
                 )
             )
 

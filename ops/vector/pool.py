@@ -211,10 +211,8 @@ class _MaxPool(PoolKernel):
         loads = core.queue("ub", x.buffer_bytes(*reach), "mte2", "vector", self.depth)
         results = core.queue("ub", y.buffer_bytes(*self.tile[:2]), "vector", "mte3", self.depth)
         masks = core.queue("ub", windows, "vector", "mte3", self.depth)
-        x_scratch, y_scratch = (
-            core.alloc("ub", x.scratch_bytes(*reach)),
-            core.alloc("ub", y.scratch_bytes(*self.tile[:2])),
-        )
+        x_scratch = core.alloc("ub", x.scratch_bytes(*reach))
+        y_scratch = core.alloc("ub", y.scratch_bytes(*self.tile[:2]))
         # 1 until a tap has taken the window's maximum.
         unclaimed = core.alloc("ub", self.tile[0] * self.tile[1] * self.pixel)
         wide_x = core.alloc("ub", self._wide_bytes(*reach))

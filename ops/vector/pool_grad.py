@@ -40,12 +40,10 @@ class _MaxPoolGrad(PoolKernel):
     ) -> None:
         self.name = "MaxPoolGradWithMask" if masked else "MaxPoolGrad"
         self.masked = masked
-        self.dx, self.x, self.dy, self.y = (
-            Planes("dx", dx),
-            Planes("x", dx),
-            Planes("dy", dy),
-            Planes("y", dy),
-        )
+        self.dx = Planes("dx", dx)
+        self.x = Planes("x", dx)
+        self.dy = Planes("dy", dy)
+        self.y = Planes("y", dy)
         self.tensors = self.dx, self.x, self.dy, self.y
         self.adds = any(axis.kernel > axis.stride for axis in axes)
         self.widening = 4 // dx.itemsize  # sums are kept in float32

@@ -130,10 +130,8 @@ def _slice(n: Site) -> Any:
         size = x.shape[axis]
         part = range(size)[start:end:step]
         if step < 0:
-            x, part = (
-                ops.Flip((axis,))(x),
-                range(size - 1 - part.start, size - 1 - part.stop, -step),
-            )
+            x = ops.Flip((axis,))(x)
+            part = range(size - 1 - part.start, size - 1 - part.stop, -step)
         if part != range(size):
             x = ops.Slice(axis, part.start, part.stop, part.step)(x)
     return x

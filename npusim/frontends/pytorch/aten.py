@@ -1,19 +1,13 @@
-"""ATen's operators as our ops. Any other goes through PyTorch's own decompositions to these.
-
-A rule takes a `Site`, then the schema's arguments in order, with values in the place of tensors.
-"""
+"""ATen's operators as our ops. Any other goes through PyTorch's own decompositions to these."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from typing import Any
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
-from npusim.isa.spec import TensorSpec
 from npusim.ops.arguments import inverse
-from npusim.ops.graph.draft import Draft
 from npusim.ops.op import Value
 from npusim.ops.operators import special
 from npusim.ops.operators.basic import cast_to
@@ -21,50 +15,10 @@ from npusim.ops.operators.copies import Strided
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.random import DropoutDoMask
 from npusim.ops.strides import Sizes, dense_strides
-from npusim.ops.vector_op import gradient_of
 
 from .. import shaping
 from ..shaping import expand, reshape, source
-
-Rule = Callable[..., Any]  # gives NotImplemented to leave a case to the decompositions
-
-
-@dataclass
-class Site:
-    """What a rule may need beside its arguments."""
-
-    draft: Draft
-    math: str
-    seed: Callable[[], int]
-    overload: str = ""
-    tensors: Sequence[Any] = ()  # the arguments as PyTorch has them
-    results: Sequence[Any] = ()  # and its results, without values
-    specs: Sequence[TensorSpec] = ()  # theirs
-    changed: dict[int, Value] = field(default_factory=dict)  # new values of arguments, by place
-    pools: dict[str, Any] = field(default_factory=dict)  # how to go back, by a pool's indices
-
-    @property
-    def shape(self) -> Sizes:
-        return self.specs[0].shape
-
-    @property
-    def dtype(self) -> str:
-        return self.specs[0].dtype
-
-
-def on(op: ops.Op) -> Rule:
-    """For an op that takes the first arguments as they are."""
-    return lambda site, *given: op(*given[: len(op.inputs)])
-
-
-def backward_of(make: Callable[..., ops.VectorOp], from_result: bool = False) -> Rule:
-    """For (dy, x or y, the op's arguments)."""
-
-    def rule(site: Site, dy: Value, saved: Value, *arguments: Any) -> Value:
-        y, x = (saved, saved.spec) if from_result else (saved.spec, saved)
-        return gradient_of(make(*arguments), 0, dy, y, [x])
-
-    return rule
+from .site import Rule, Site, backward_of, by_name, on
 
 
 def memory_order(tensor: Any) -> Sizes | None:
@@ -472,10 +426,6 @@ _RULES: dict[str, Rule] = {
     "randint randint_like": _random_integers,
     "randperm": lambda s, *_: shaping.sort(_random(s, "uniform", dtype="float32"), 0, False)[1],
 }
-
-
-def by_name(rules: dict[str, Rule]) -> dict[str, Rule]:
-    return {name: rule for names, rule in rules.items() for name in names.split()}
 
 
 RULES = {name: on(op) for name, op in _AS_THEY_ARE.items()} | by_name(_RULES)

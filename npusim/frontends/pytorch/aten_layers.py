@@ -18,7 +18,8 @@ from npusim.ops.strides import Sizes
 from npusim.ops.vector_op import gradient_of
 
 from ..shaping import reshape
-from .aten import Rule, Site, backward_of, by_name, pad_pairs
+from .aten import pad_pairs
+from .site import Rule, Site, backward_of, by_name
 
 _REDUCTIONS = ("none", "mean", "sum")  # by ATen's number
 
@@ -54,11 +55,11 @@ def backward_op(math: str, *given: Any) -> ops.ConvolutionBackward:
         padding,
         dilation,
         groups,
-        math,
-        transposed,
-        extra if transposed else 0,
-        mask,
-        torch.are_deterministic_algorithms_enabled(),
+        cube_math_type=math,
+        transposed=transposed,
+        output_padding=extra if transposed else 0,
+        output_mask=mask,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
     )
 
 

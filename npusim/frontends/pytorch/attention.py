@@ -10,9 +10,9 @@ from npusim.base.errors import Error
 from npusim.ops.op import Value
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
 
-from .aten import Site
 from .binding import BOUND
 from .overrides import LIBRARY, define, with_autograd
+from .site import Site
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -8,7 +8,7 @@ import torch
 from npusim.base.errors import ArgumentError, shown
 from npusim.ops.op import Op, Value
 
-from .aten import Rule, Site
+from .site import Rule, Site
 
 BOUND: dict[Any, Rule] = {}  # by the overload packet
 

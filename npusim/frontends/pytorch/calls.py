@@ -89,10 +89,8 @@ def pool(x: Any, *given: Any) -> Call | None:
     if op is None:
         return None
     pooled = op.infer(image)[0]
-    blocked, shape = (
-        TensorSpec(pooled.shape, pooled.dtype, "NC1HWC0"),
-        (*x.shape[:-2], *pooled.shape[2:]),
-    )
+    blocked = TensorSpec(pooled.shape, pooled.dtype, "NC1HWC0")
+    shape = (*x.shape[:-2], *pooled.shape[2:])
 
     def returned(y: Array, mask: Array) -> tuple[Any, ...]:
         taps = [unpack(mask[:, :, i, j], blocked) != 0 for i, j in np.ndindex(*mask.shape[2:4])]

@@ -118,10 +118,8 @@ def _scatter_reduce(
         total = (x if include_self else x.masked_fill(counts > 0, 0)).scatter_add(
             dim, index, source
         )
-        counts, rounding = (
-            (counts + int(include_self)).clamp_min(1),
-            None if x.is_floating_point() else "floor",
-        )
+        counts = (counts + int(include_self)).clamp_min(1)
+        rounding = None if x.is_floating_point() else "floor"
         return total if reduce == "sum" else total.div(counts, rounding_mode=rounding)
     if not index.numel():
         return x.clone()

@@ -20,6 +20,7 @@ from npusim.ops.operators.special import Skipped
 from . import aten, aten_layers
 from .binding import BOUND
 from .decompositions import decomposition, functional_twin
+from .site import Rule, Site
 from .tensors import array_of, is_foreign, spec_of
 
 RULES = aten.RULES | aten_layers.RULES
@@ -50,7 +51,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def __init__(self, math: str, seed: Callable[[], int], where: Callable[[], tuple[str, str]]):
         super().__init__(allow_non_fake_inputs=True, static_shapes=True)
         self.draft, self._where = Draft(), where
-        self._site = aten.Site(self.draft, math, seed)
+        self._site = Site(self.draft, math, seed)
         self._values: dict[int, tuple[Any, Value | None]] = {}  # the tensor keeps its id its own
         self._fakes: dict[int, tuple[Any, Any]] = {}
         # For a tensor that no input went into: how to work it out, should a branch depend on it.
@@ -235,7 +236,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         made = iter(self.draft.apply(op, *map(self.value, tensors), None))
         return [None if fake is None else next(made) for fake in results]
 
-    def _apply(self, rule: aten.Rule, func: Any, args: Any, kwargs: Any, results: Any) -> Any:
+    def _apply(self, rule: Rule, func: Any, args: Any, kwargs: Any, results: Any) -> Any:
         later = func._schema.arguments[len(args) :]
         given = [*args, *(kwargs.get(a.name, a.default_value) for a in later)]
         exact = func.overloadpacket.__name__ not in aten_layers.TAKE_ANY_TYPE

@@ -9,9 +9,9 @@ from npusim import ops
 from npusim.ops.op import Value
 from npusim.ops.operators import norms
 
-from .aten import Site
 from .binding import BOUND
 from .overrides import LIBRARY, define
+from .site import Site
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 

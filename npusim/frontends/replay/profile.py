@@ -132,13 +132,13 @@ def _launch(line: int, row: Mapping[str, str]) -> Launch:
     time, cores = float(digits.replace(",", ".")), whole_number(row.get("block_dim", "")) or 0
     return Launch(
         line,
-        row.get("name", ""),
-        row.get("type", ""),
-        time,
-        cores,
-        hf32,
-        _tensors(row, "input"),
-        _tensors(row, "output"),
+        name=row.get("name", ""),
+        type=row.get("type", ""),
+        time_us=time,
+        cores=cores,
+        hf32=hf32,
+        inputs=_tensors(row, "input"),
+        outputs=_tensors(row, "output"),
     )
 
 
