@@ -90,7 +90,7 @@ def test_a_trace_ends_where_the_skipping_run_does():
     result = npusim.run(large_program(1))
     for kernel in result.kernels:
         ends = [core.end.max() for core in events(kernel).groups]
-        assert max(ends) == kernel.cycles - kernel.launch_cycles
+        assert max(ends) == kernel.cycles
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import npusim
+from tests import helpers as h
 from tests.ops.graph import references
 from tests.ops.graph.test_step import small
 
@@ -94,3 +95,46 @@ def test_any_damage_gives_a_network_that_runs_or_an_error(tmp_path, seed):
         except npusim.Error:
             refused += 1
     assert refused > 5
+
+
+def mutated(rng, text):
+    """The file with a byte changed or its end lost, or a part removed, moved or made extreme."""
+    tree, way = json.loads(text), rng.integers(5)
+    if way == 0:
+        data = bytearray(text.encode())
+        data[rng.integers(len(data))] = rng.integers(256)
+        return data[: h.pick(rng, [len(data), rng.integers(len(data))])]
+    spots = list(places(tree))
+    (holder, key), (other, its_key) = h.pick(rng, spots), h.pick(rng, spots)
+    if way == 1:
+        del holder[key]
+    elif way == 2:
+        holder[key] = copy.deepcopy(other[its_key])
+    elif way == 3:
+        h.pick(rng, tree["nodes"]).update(op=h.pick(rng, npusim.ops.__all__), arguments={})
+    else:
+        holder[key] = h.pick(rng, [10**400, float("nan"), "\ud800", [10**9] * 9, {"spec": {}}])
+    return json.dumps(tree).encode()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_reader_gives_only_our_errors(tmp_path, seed):
+    rng, refused, text = np.random.default_rng(seed), 0, STORED.read_text()
+    for _ in range(300):
+        (tmp_path / "damaged.json").write_bytes(mutated(rng, text))
+        try:
+            npusim.load_network(tmp_path / "damaged.json")
+        except npusim.Error as error:
+            assert "damaged.json" in str(error)
+            refused += 1
+    assert refused > 150
+
+
+def test_too_many_nodes_and_too_large_a_file_are_refused_unread(tmp_path):
+    many = broken(tmp_path, lambda tree: tree.update(nodes=[0] * 300_001))
+    with pytest.raises(npusim.Error, match="300,001 nodes; the limit is 300,000"):
+        npusim.load_network(many)
+    with many.open("ab") as file:
+        file.truncate(2**28 + 1)
+    with pytest.raises(npusim.Error, match="256 MiB"):
+        npusim.load_network(many)
