@@ -38,6 +38,10 @@ class Code:
     def stream(self, core: int) -> list[Instruction]:
         return unrolled(self.items(core))
 
+    def first_alike(self) -> dict[int, int]:
+        """For each core, the first of its group."""
+        return {core: group[0] for group in self.groups() for core in group}
+
     def unit_of(self, core: int) -> str:
         if self.unit != "mix":
             return self.unit

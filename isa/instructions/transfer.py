@@ -74,18 +74,11 @@ class Copy(Instruction):
         return (blocks(self.dst, self.nbytes, loops),)
 
     def execute(self, memories: Memories) -> None:
-        dst, src, spaces = self.dst, self.src, memories.spaces
-        shape, run = (self.repeats, self.count), _run(self.nbytes)
-        source = np.ndarray(
-            shape, run, spaces[src.space], src.offset, (self.src_step, self.src_stride)
-        )
-        if self.nbytes % BLOCK and dst.memory != "gm":
-            run = _run(round_up(self.nbytes, BLOCK))
-        if dst.space in memories.tiles:
-            memories.settle(dst)
-        target = np.ndarray(
-            shape, run, spaces[dst.space], dst.offset, (self.dst_step, self.dst_stride)
-        )
+        nbytes, shape = self.nbytes, (self.repeats, self.count)
+        padded = nbytes if self.dst.memory == "gm" else round_up(nbytes, BLOCK)
+        memories.settle(self.dst)
+        source = memories.view(self.src, _run(nbytes), shape, (self.src_step, self.src_stride))
+        target = memories.view(self.dst, _run(padded), shape, (self.dst_step, self.dst_stride))
         if self.atomic:
             source, target = (
                 runs[..., None].view(f"u{SIZES[self.atomic]}") for runs in (source, target)

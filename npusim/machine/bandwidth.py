@@ -1,7 +1,7 @@
 """GM transfers in flight, sharing the bandwidth of HBM and L2."""
 
 from collections.abc import Callable
-from math import ceil, inf
+from math import ceil
 from typing import Any
 
 import simpy
@@ -76,10 +76,7 @@ class SharedMemory:
         if self._record:
             self.hbm_load.append((self.now, sum(f.hbm * f.cores * f.speed for f in flows)))
         if flows:
-            soonest = inf
-            for flow in flows:
-                if (cycles := (flow.left - _SLACK) / flow.speed) < soonest:
-                    soonest = cycles
+            soonest = min([(flow.left - _SLACK) / flow.speed for flow in flows])
             self._alarm = simpy.Timeout(self.env, ceil(soonest) if soonest > 0 else 0)
             self._alarm.callbacks.append(self._ring)
 

@@ -26,7 +26,7 @@ class CrossFlags:
 
     def __init__(self, code: Code, env: simpy.Environment) -> None:
         self._code, self._env = code, env
-        self._stands_for = {core: group[0] for group in code.groups() for core in group}
+        self._stands_for = code.first_alike()
         self._times: dict[tuple[int, object], list[int]] = defaultdict(list)
         self._waiting: dict[tuple[int, object], list[Callable[[], None]]] = defaultdict(list)
 

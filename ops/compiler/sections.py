@@ -59,11 +59,6 @@ def only_meets(times: int) -> list[Item]:
     return [Repeat((SyncAll(),), times, {})] if times else []
 
 
-def first_alike(code: Code) -> dict[int, int]:
-    """For each core, the first of its group."""
-    return {core: group[0] for group in code.groups() for core in group}
-
-
 @lru_cache(maxsize=512)
 def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
     cores, start = max(code.cores for code in codes), 0
@@ -83,7 +78,7 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
 
     @cache
     def groups() -> list[list[int]]:
-        kinds = list(map(first_alike, codes))
+        kinds = list(map(Code.first_alike, codes))
         return like_cores(tuple((n, kinds[n][own]) for n, own in mine) for mine in work)
 
     return Code(
@@ -119,7 +114,7 @@ def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
 
     @cache
     def groups() -> list[list[int]]:
-        kinds = list(zip(map(first_alike, codes), seats, strict=True))
+        kinds = list(zip(map(Code.first_alike, codes), seats, strict=True))
         return like_cores(
             (core % size == 0, *(kind[own[core]] if core in own else None for kind, own in kinds))
             for core in range(cores)

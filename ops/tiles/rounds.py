@@ -11,7 +11,7 @@ from typing import NamedTuple
 from npusim.isa.instructions import SyncAll
 from npusim.isa.stream import Item, Repeat, Steps
 
-from ..compiler.sections import first_alike, only_meets
+from ..compiler.sections import only_meets
 from ..loops import like_cores
 from ..tensor import Tensor
 from .compiling import Compiled
@@ -65,7 +65,7 @@ def in_rounds(parts: Sequence[tuple[Rounds, Compiled]]) -> Compiled:
         return lines
 
     first = parts[0][1]
-    kinds = [first_alike(code) for _, code in codes]
+    kinds = [code.first_alike() for _, code in codes]
     groups = like_cores(tuple(kind.get(core) for kind in kinds) for core in range(cores))
     code = replace(
         first.code,
