@@ -11,7 +11,7 @@ from .chip import Chip
 from .dtypes import Array
 from .instructions import Instruction
 from .spec import TensorSpec
-from .stream import Item, unrolled
+from .stream import Item, Steps, unrolled
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,8 @@ class Code:
     meetings: int = 0  # the sync_alls of each core, if it was lowered
     vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
+    # How far a core's addresses in each tensor lie from a like core's, if each has one distance.
+    distance: Callable[[int, int], Steps | None] | None = None
 
     def stream(self, core: int) -> list[Instruction]:
         return unrolled(self.items(core))
@@ -87,6 +89,7 @@ class Kernel:
             items=partial(_ask, self.remake, "items"),
             groups=partial(_ask, self.remake, "groups"),
             origins=self.code.origins and partial(_ask, self.remake, "origins"),
+            distance=self.code.distance and partial(_ask, self.remake, "distance"),
         )
         return vars(self) | {"code": code}
 

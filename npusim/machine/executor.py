@@ -14,11 +14,13 @@ from npusim.isa.instructions import Instruction, Seat, SetFlag, WaitFlag
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
+from npusim.isa.stream import Steps
 
 from .order import Interleaving, legal_order, linked_cores
 
 _FLAGS = frozenset((SetFlag, WaitFlag))  # most of a stream, and without effect on memory
 _MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, and of sets of buffers
+_SHORT_STEPS, _KEPT_STEPS = 256, 2**16  # tiles and mmads: of a short stream, and of a launch's
 
 
 def execute(
@@ -71,10 +73,13 @@ def _effects(stream: Iterable[Instruction]) -> list[Instruction]:
     return [instruction for instruction in stream if type(instruction) not in _FLAGS]
 
 
-@lru_cache(maxsize=768)
-def _recent_stream(code: Code, core: int) -> list[Instruction]:
-    """Networks repeat their layers, and emitting a short stream takes as long as running it."""
+def _lowered_stream(code: Code, core: int) -> list[Instruction]:
+    """Lowering never waits for a flag before it sets it, so its order is a legal one."""
     return _effects(code.stream(core))
+
+
+# Networks repeat their layers, and emitting a short stream takes as long as running it.
+_short_stream = lru_cache(maxsize=768)(_lowered_stream)
 
 
 class _Launch:
@@ -82,8 +87,10 @@ class _Launch:
 
     def __init__(self, code: Code, chip: Chip, lowered: bool, spare: list[Memories]) -> None:
         self.code, self.chip, self.lowered, self.spare = code, chip, lowered, spare
-        # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
-        self.firsts = {group[0] for group in code.groups()}
+        self.firsts = code.first_alike()
+        steps = code.tiles + code.mmads
+        kept = lru_cache(maxsize=_KEPT_STEPS // max(steps, 1))
+        self._lowered = _short_stream if steps <= _SHORT_STEPS else kept(_lowered_stream)
 
     def run(self, tensors: dict[str, Array], core_done: Callable[[], None]) -> None:
         running: Iterable[Iterator[bool]] = (
@@ -100,12 +107,14 @@ class _Launch:
         self, cores: range, tensors: dict[str, Array], core_done: Callable[[], None]
     ) -> Iterator[bool]:
         """Pauses at each sync_all."""
-        streams = {core: self._stream(core) for core in cores}
+        streams = {}
         own = [self.spare.pop() if self.spare else Memories(self.chip) for _ in cores]
         before = [dict(memories.spaces) for memories in own]
         for core, memories in zip(cores, own, strict=True):
-            memories.spaces |= tensors
-            if core in self.firsts:
+            streams[core], offsets = self._stream(core)
+            memories.spaces |= {name: raw[offsets.get(name, 0) :] for name, raw in tensors.items()}
+            # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
+            if core == self.firsts[core]:
                 for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
                     memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
@@ -124,13 +133,16 @@ class _Launch:
             core_done()
         self.spare += reversed(own)  # so that each has the same part, and its views, next time
 
-    def _stream(self, core: int) -> list[Instruction]:
-        code = self.code
-        if self.lowered:  # lowering never waits for a flag before it sets it
-            short = code.tiles + code.mmads <= 256
-            return _recent_stream(code, core) if short else _effects(code.stream(core))
-        stream = code.stream(core)
-        return _effects(stream[place] for place in legal_order(stream)[0])
+    def _stream(self, core: int) -> tuple[list[Instruction], Steps]:
+        """With the byte of each tensor that it counts from, as it may be that of a like core."""
+        code, first = self.code, self.firsts[core]
+        if not self.lowered:
+            stream = code.stream(core)
+            return _effects(stream[place] for place in legal_order(stream)[0]), {}
+        offsets = code.distance(first, core) if code.distance else None
+        if offsets is None or min(offsets.values(), default=0) < 0:
+            return self._lowered(code, core), {}
+        return self._lowered(code, first), offsets
 
 
 def _join(cube: Memories, *vectors: Memories) -> None:

@@ -10,7 +10,7 @@ from npusim.isa.core import Core, repeat
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
-from npusim.isa.stream import Item
+from npusim.isa.stream import Item, Steps
 
 from ..loops import chunk, like_cores, unravel
 from ..strides import Sizes
@@ -53,6 +53,7 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
         groups,
         tiling=tiling,
         tiles=prod(map(ceil_div, share, tile)) * tiling["passes"],
+        distance=kernel.distance,
     )
 
 
@@ -82,6 +83,26 @@ class _Kernel:
     def ranges(self, core: int) -> list[range]:
         places = zip(self.space.dims, self.share, unravel(core, self.parts), strict=True)
         return [chunk(dim.size, n * dim.units[0], index) for dim, n, index in places]
+
+    def offsets(self, core: int) -> list[int]:
+        """Where each operand starts. Cores that share a reduction each have a part of it."""
+        space, part = self.space, 0
+        for dim, parts, place in zip(
+            space.dims, self.parts, unravel(core, self.parts), strict=True
+        ):
+            part = part * parts + place if dim.reduced else part
+        operands = zip(space.formula.operands, space.sizes, strict=True)
+        return [(operand.offset + part * operand.part) * size for operand, size in operands]
+
+    def distance(self, first: int, core: int) -> Steps:
+        pairs = zip(self._corner(first), self._corner(core), strict=True)
+        return {operand_name(number): own - other for number, (other, own) in enumerate(pairs)}
+
+    def _corner(self, core: int) -> list[int]:
+        """The offset of the core's first element in each operand."""
+        places = zip(self.space.dims, self.ranges(core), strict=True)
+        along = [dim.offsets(part.start) for dim, part in places]
+        return list(map(sum, zip(self.offsets(core), *along, strict=True)))
 
     def nears_end(self, core: int) -> bool:
         """Whether a load of whole blocks could run off the end of a tensor on this core."""
@@ -125,7 +146,7 @@ class _CoreProgram:
             next(d.pieces(r, n))[2]
             for d, r, n in zip(space.dims, self.ranges, kernel.tile, strict=True)
         )
-        start: Place = self._offsets(), tuple(first)
+        start: Place = kernel.offsets(self.index), tuple(first)
 
         def passes(place: Place) -> None:
             self.first = space.tile(place[1])
@@ -143,16 +164,6 @@ class _CoreProgram:
         self.loads.drain()
         self.stores.drain()
         return self._cleared() if self.reads_gaps else self.stream
-
-    def _offsets(self) -> list[int]:
-        space, part = self.kernel.space, 0
-        places = zip(
-            space.dims, self.kernel.parts, unravel(self.index, self.kernel.parts), strict=True
-        )
-        for dim, parts, place in places:
-            part = part * parts + place if dim.reduced else part
-        operands = zip(space.formula.operands, space.sizes, strict=True)
-        return [(operand.offset + part * operand.part) * size for operand, size in operands]
 
     def _cleared(self) -> list[Item]:
         """With zeros for the gaps between rows. The loads' buffers are released once cleared."""

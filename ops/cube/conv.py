@@ -176,6 +176,10 @@ class _Convolution(Gemm):
         kernel = [max(1, *axis) for axis in counts]
         evenness = prod(max(sum(axis), 1) / len(axis) for axis in counts) / prod(kernel)
         columns, uneven = ceil_div(self.made, n), self.all_made % self.made
+        across = {
+            weights.name: weights.across(n) if gradient else n * weights.filter,
+            dst.name: dst.across(n),
+        }
         self.axes = [
             Axis(
                 weights.blocks,
@@ -185,7 +189,7 @@ class _Convolution(Gemm):
             Axis(prod(map(len, slides)), "ab", partial(_phase_signature, slides), evenness),
             Axis(shape.batch, "a", steps={src.name: src.image, dst.name: dst.image}),
             pixel_axis("a", slides, self.tile, self.taps, src, dst),
-            Axis(columns, "b", partial(lengths, (self.made, uneven), n)),
+            Axis(columns, "b", partial(lengths, (self.made, uneven), n), steps=across),
         ]
         self.segments_per_tile = prod(map(ceil_div, kernel, self.taps))
         self.unit, self.unit_blocks = src.c0, prod(taps)

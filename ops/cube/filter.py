@@ -151,10 +151,20 @@ class _Filter(Gemm):
         ]
         uneven = shape.filters % dw.filters
         in_block = partial(lengths, (dw.channels, shape.channels % dw.channels), self.channels)
+        down = {dy.name: dy.across(m), dw.name: m * dw.filter}
+        across = {x.name: x.across(self.channels), dw.name: dw.across(self.channels)}
         self.axes = [
             Axis(dw.blocks, "ab", (lambda block: block == dw.blocks - 1) if uneven else None),
-            Axis(ceil_div(dw.filters, m), "a", partial(lengths, (dw.filters, uneven), m)),
-            Axis(prod(self.columns), "b", partial(_column_signature, self.columns, in_block)),
+            Axis(
+                ceil_div(dw.filters, m), "a", partial(lengths, (dw.filters, uneven), m), steps=down
+            ),
+            Axis(
+                prod(self.columns),
+                "b",
+                partial(_column_signature, self.columns, in_block),
+                steps=across,
+                period=prod(parts),
+            ),
             Axis(shape.batch, "k", steps={x.name: x.image, dy.name: dy.image}),
             pixel_axis("k", [[slide] for slide in slides], self.tile, self.taps, x, dy),
         ]

@@ -21,10 +21,19 @@ class Axis(NamedTuple):
     varies: str
     signature: Callable[[int], Hashable] | None = None  # tiles that cost the same have the same one
     evenness: float = 1.0  # the mean tile's work over the largest's
-    # How far the tensors' addresses move from a tile to the next of the same signature, if they
-    # move evenly. With a `stretch`, that holds only among each so many tiles.
+    # How far the tensors' addresses move in `period` tiles, if they move evenly between tiles of
+    # the same signature. With a `stretch`, that holds only among each so many tiles.
     steps: Steps | None = None
     stretch: int = 0
+    period: int = 1
+
+    def distance(self, tiles: int) -> Steps:
+        return {name: step * tiles // self.period for name, step in (self.steps or {}).items()}
+
+    def is_even(self, first: int, last: int) -> bool:
+        """Whether `distance` holds among those tiles."""
+        stretch = self.stretch or self.tiles
+        return self.steps is not None and first // stretch == last // stretch
 
 
 class Segment(NamedTuple):

@@ -1,5 +1,6 @@
 """The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby, product
@@ -15,7 +16,7 @@ from npusim.isa.dtypes import CUBE_SIZES, SIZES
 from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
 from npusim.isa.memory import BIAS_TABLE, Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
-from npusim.isa.stream import LEAST_TURNS, Item, Steps, scaled
+from npusim.isa.stream import LEAST_TURNS, Item, Steps
 
 from ..loops import chunk, chunks, like_cores, unravel
 from .bias import Bias
@@ -29,7 +30,9 @@ Blocks = dict[Hashable, tuple[list[Instruction], int]]
 def cube_code(
     name: str, chip: Chip, dtype: str, plan: Plan, macs: int, bias: Bias | None = None
 ) -> Code:
-    axes, cores = plan.gemm.axes, prod(plan.parts)
+    cores = prod(plan.parts)
+    # Each column has its own place in the bias, which is on the chip.
+    axes = [a._replace(steps=None) if bias and a.varies == "b" else a for a in plan.gemm.axes]
     shares = [ceil_div(axis.tiles, parts) for axis, parts in zip(axes, plan.parts, strict=True)]
     blocks: Blocks = {}
     walk = Walk(chip, plan.gemm, np.array(plan.parts)[:, None], plan.resident)
@@ -38,7 +41,16 @@ def cube_code(
         return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
 
     def items_of(index: int) -> list[Item]:
-        return _CoreProgram(chip, dtype, plan, bias, blocks).emit(walk, ranges(index))
+        return _CoreProgram(chip, dtype, plan, axes, bias, blocks).emit(walk, ranges(index))
+
+    def distance(first: int, core: int) -> Steps | None:
+        total: Counter[str] = Counter()
+        for axis, other, own in zip(axes, ranges(first), ranges(core), strict=True):
+            if own != other:
+                if not axis.is_even(min(other[0], own[0]), max(other[-1], own[-1])):
+                    return None
+                total.update(axis.distance(own.start - other.start))
+        return total
 
     @cache
     def groups() -> list[list[int]]:
@@ -55,7 +67,16 @@ def cube_code(
     tiles, mmads = plan.counts
     tiling = plan.describe(dtype)
     return Code(
-        name, "cube", cores, items_of, groups, macs=macs, tiling=tiling, tiles=tiles, mmads=mmads
+        name,
+        "cube",
+        cores,
+        items_of,
+        groups,
+        macs=macs,
+        tiling=tiling,
+        tiles=tiles,
+        mmads=mmads,
+        distance=distance,
     )
 
 
@@ -107,10 +128,16 @@ class _Operand:
 
 class _CoreProgram:
     def __init__(
-        self, chip: Chip, dtype: str, plan: Plan, bias: Bias | None, blocks: Blocks
+        self,
+        chip: Chip,
+        dtype: str,
+        plan: Plan,
+        axes: Sequence[Axis],
+        bias: Bias | None,
+        blocks: Blocks,
     ) -> None:
         self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
-        self.step = plan.step(chip)
+        self.axes, self.step = axes, plan.step(chip)
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
         self.a, self.b = (
@@ -155,22 +182,20 @@ class _CoreProgram:
         if not levels:
             body(ranges)
             return
-        (number, size), axis = levels[0], self.gemm.axes[levels[0].axis]
+        (number, size), axis = levels[0], self.axes[levels[0].axis]
         whole = ranges[number]
-        # Each column has its own place in the bias, which is on the chip.
-        steps = None if self.bias and axis.varies == "b" else axis.steps
 
         def turn(first: int, count: int) -> None:
             start = (first + count) * size
             cut = [*ranges[:number], whole[start : start + size], *ranges[number + 1 :]]
             self._nest(levels[1:], cut, body)
 
-        if steps is None or len(whole) <= size * LEAST_TURNS:
+        if axis.steps is None or len(whole) <= size * LEAST_TURNS:
             for count in range(ceil_div(len(whole), size)):
                 turn(0, count)
             return
         for run in _like_turns(axis, whole, size):
-            self._repeat(len(run), scaled(steps, size), partial(turn, run.start))
+            self._repeat(len(run), axis.distance(size), partial(turn, run.start))
 
     def _repeat(self, turns: int, steps: Steps, turn: Callable[[int], None]) -> None:
         """The first turn is apart: it starts the sum, and loads what the others find in L1."""

@@ -23,9 +23,11 @@ class View:
         self.blocked = spec.is_fractal
 
     def address(self, offset: int, channel: int) -> Address:
-        return Address(
-            self.name, offset + (channel // self.c0 if self.blocked else channel) * self.channel
-        )
+        return Address(self.name, offset + self.across(channel))
+
+    def across(self, channels: int) -> int:
+        """The bytes from a channel to one so many further on."""
+        return (channels // self.c0 if self.blocked else channels) * self.channel
 
     def load(
         self,

@@ -225,10 +225,12 @@ def pixel_axis(
     inner = 2 if counts[2] > 1 else 1 if counts[1] > 1 else 0
     slide, size = slides[inner][0], tile[inner]
     steps = {
-        source.name: size * slide.stride // slide.spread * source.strides[inner],
-        result.name: size * slide.outputs.step * result.strides[inner],
+        source.name: size * slide.stride * source.strides[inner],
+        result.name: size * slide.outputs.step * slide.spread * result.strides[inner],
     }
-    return Axis(prod(counts), varies, signature, steps=steps, stretch=counts[inner])
+    return Axis(
+        prod(counts), varies, signature, steps=steps, stretch=counts[inner], period=slide.spread
+    )
 
 
 def _sides(slide: SlidingWindow, size: int, index: int, taps: int) -> Hashable:

@@ -107,6 +107,7 @@ def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code
         unit="mix" if size > 1 else "cube",
         cores=cube.cores * size,
         items=lambda core: streams(core // size)[core % size],
+        distance=None,
         groups=lambda: groups,
         syncs=size > 1,
         vectors=size - 1,

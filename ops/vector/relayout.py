@@ -18,7 +18,7 @@ from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
 from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
-from npusim.isa.stream import Item
+from npusim.isa.stream import Item, Steps
 
 from ..loops import (
     ONCE,
@@ -95,10 +95,23 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
             emit(piece, len(piece.counts) - 1)
         return finished(core)
 
+    def distance(first: int, core: int) -> Steps | None:
+        pairs = zip(work[first], work[core], strict=True)
+        (dst, src), *others = {(own.dst - piece.dst, own.src - piece.src) for piece, own in pairs}
+        return None if others else {"dst": dst, "src": src}
+
     groups = like_cores(tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in work)
     steps = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
-    tiling = {"tile_bytes": max(sizes)}
-    return Code(name, "vector", len(work), items_of, lambda: groups, tiling=tiling, tiles=steps)
+    return Code(
+        name,
+        "vector",
+        len(work),
+        items_of,
+        lambda: groups,
+        tiling={"tile_bytes": max(sizes)},
+        tiles=steps,
+        distance=distance,
+    )
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:

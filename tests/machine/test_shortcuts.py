@@ -7,7 +7,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.isa import dtypes
+from npusim.isa import dtypes, stream
 from npusim.isa.instructions.base import Recurring
 from npusim.isa.tiles import Tiles
 from npusim.machine import prices
@@ -59,6 +59,23 @@ def test_like_cores_are_grouped():
     ]
     for kernel in npusim.lower(ops.ConvolutionBackward(padding=1), *specs).kernels:
         assert len(kernel.code.groups()) <= max(1, kernel.cores // 2)
+
+
+def assert_distances(program):
+    """The number of cores that can run the stream of another."""
+    shared = 0
+    for code in (kernel.code for kernel in program.kernels if kernel.code.distance):
+        for first, *others in code.groups():
+            for core in others[:1] + others[1:][-2:]:
+                if (offsets := code.distance(first, core)) is not None:
+                    moved = stream.shifted(code.stream(first), offsets)
+                    assert repr(moved) == repr(code.stream(core))
+                    shared += 1
+    return shared
+
+
+def test_a_like_cores_stream_moved_by_their_distance_is_a_cores_own():
+    assert sum(assert_distances(some_program(seed)) for seed in range(16)) > 50
 
 
 class Forgetful(dict):

@@ -116,6 +116,14 @@ def test_loops_unroll_to_the_stream_that_is_emitted_turn_by_turn(seed, monkeypat
     assert [repr(stream.unrolled(own)) for own in items] == list(map(repr, plain))
 
 
+def test_a_loop_over_bands_steps_through_a_spread_dy_by_whole_pixels():
+    """A tile is 10 2/3 pixels of dy, and a band is three of them."""
+    chip = npusim.load_chip("ascend950").replace({"cube.cores": 1, "l2.size": "12KiB"})
+    op = ops.ConvolutionBackward(stride=(1, 3))
+    arrays = h.conv_inputs(np.random.default_rng(0), op, (1, 64, 1, 2000), (16, 64, 1, 3))
+    h.assert_gradients(op, arrays, chip=chip, tiling={"dx": {"m": 32, "n": 16, "resident": "b"}})
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_playing_a_loop_equals_playing_it_written_out(seed):
     program = large_program(seed)
