@@ -36,6 +36,7 @@ class Code:
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
     # How far a core's addresses in each tensor lie from a like core's, if each has one distance.
     distance: Callable[[int, int], Steps | None] | None = None
+    halves: tuple[str, ...] = ()  # the tensors that go to L1, if all are float16 and go only there
 
     def stream(self, core: int) -> list[Instruction]:
         return unrolled(self.items(core))

@@ -77,6 +77,8 @@ def _value_table(name: str) -> Array:
 
 def widen(bits: Array, name: str) -> Array:
     """The values of elements given as unsigned integers. Those of any float are float32."""
+    if bits.dtype == _FLOAT32:  # out of wide bytes
+        return bits
     if name == "float16":
         is_large = bits.size >= 6 * _MANY and bits.flags.c_contiguous
         if is_large and (values := _from_halves(bits)) is not None:

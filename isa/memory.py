@@ -9,6 +9,7 @@ from .chip import Chip, buffer_size
 from .dtypes import Array
 from .spec import BLOCK, FRACTAL, round_up
 from .tiles import Tiles
+from .wide import WIDE_BUFFERS, WIDE_BYTE, wide_layout
 
 BIAS_TABLE = "bias table"  # no instruction names it, and no tensor can have this name
 ALIGNMENT = {
@@ -88,15 +89,16 @@ def blocks(start: Address, nbytes: int, loops: Loops = ()) -> Region:
 class Memories:
     """The bytes that one core sees: its own buffers, and the kernel's tensors in GM."""
 
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, wide: bool = False) -> None:
+        self.chip, self.wide = chip, wide
         self.saturate = "saturate" in chip.features
         self.spaces: dict[str, Array] = {}
         self.prepared: dict[object, Callable[[], object]] = {}
         self.partners: list[Memories] = []  # of a cube core in a mix kernel: its vector cores'
         for name in BUFFERS:
+            byte = WIDE_BYTE if wide and name in WIDE_BUFFERS else _BITS[1]
             # One more block, always zero, is where load3d reads its padding.
-            self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, np.uint8)
+            self.spaces[name] = np.zeros(round_up(buffer_size(chip, name), BLOCK) + BLOCK, byte)
         self.tiles = {name: Tiles(self.spaces[name]) for name in ("l0a", "l0b")}
         self.scratch = np.empty_like(self.spaces["l0c"])  # for a product that is to be added
 
@@ -106,9 +108,13 @@ class Memories:
             self.tiles[start.space].settle()
 
     def poison(self, name: str, nbytes: int) -> None:
-        self.spaces[name][:nbytes] = NAN_BYTE
+        self.spaces[name][:nbytes].view(np.uint8).fill(NAN_BYTE)
         if name in self.tiles:
             self.tiles[name].forget()
+
+    def element(self, size: int) -> np.dtype:
+        """How L1, L0A and L0B hold an element of so many bytes."""
+        return np.dtype(np.float32) if self.wide else _BITS[size]
 
     def view(
         self,
@@ -117,13 +123,16 @@ class Memories:
         shape: tuple[int, ...],
         strides: tuple[int, ...] | None = None,
     ) -> Array:
-        return np.ndarray(shape, dtype, self.spaces[start.space], start.offset, strides)
+        raw = self.spaces[start.space]
+        if raw.itemsize > 1:
+            dtype, strides = wide_layout(dtype, strides)
+        return np.ndarray(shape, dtype, raw, start.offset * raw.itemsize, strides)
 
     def region(self, region: Region, itemsize: int = 1) -> Array:
         """The region as unsigned integers: an axis for each loop, then one along the run."""
         start, nbytes, loops = region
         shape, strides = zip(*loops, (nbytes // itemsize, itemsize), strict=True)
-        return np.ndarray(shape, _BITS[itemsize], self.spaces[start.space], start.offset, strides)
+        return self.view(start, _BITS[itemsize], shape, strides)
 
     def write(self, region: Region, values: Array) -> None:
         """Store runs of `values`, and zeros in what they leave of the region's runs."""

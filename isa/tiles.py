@@ -15,10 +15,10 @@ _MOST_ROOMS = 64
 
 
 class Tiles:
-    """A tile is a matrix of unsigned integers. It stands for [column block][row][C0]."""
+    """A tile is a matrix of elements. It stands for [column block][row][C0]."""
 
     def __init__(self, raw: Array) -> None:
-        self._raw = raw
+        self._raw, self._block = raw, np.dtype(f"V{BLOCK * raw.itemsize}")
         self._pending: dict[tuple[int, int], Array] = {}  # by first byte and size, oldest first
         self._rooms: dict[Hashable, Array] = {}
 
@@ -48,7 +48,7 @@ class Tiles:
     def settle(self) -> None:
         """Write the bytes."""
         for (offset, _), tile in self._pending.items():
-            blocks = np.ascontiguousarray(tile).view(f"V{BLOCK}")
+            blocks = np.ascontiguousarray(tile).view(self._block)
             self._blocks(offset, *blocks.shape)[...] = blocks
         self.forget()
 
@@ -56,4 +56,4 @@ class Tiles:
         self._pending.clear()
 
     def _blocks(self, offset: int, rows: int, blocks: int) -> Array:
-        return np.ndarray((blocks, rows), f"V{BLOCK}", self._raw, offset).T
+        return np.ndarray((blocks, rows), self._block, self._raw[offset:]).T

@@ -28,8 +28,14 @@ from .base import (
     require_memory,
 )
 
-# Up to so many MACs, the order in which BLAS sums may depend on how the operands lie in memory.
-_SMALL_PRODUCT = 10**6
+
+def _order_follows_layout(m: int, n: int, k: int) -> bool:
+    """Whether the order in which BLAS sums may depend on how the operands lie in memory.
+
+    OpenBLAS has kernels of their own for up to a million MACs. They sum as its others do, but for
+    a result of up to 1,200 elements, or a sum so long that the others cut it.
+    """
+    return m == 1 or m * n * k <= 10**6 and (m * n <= 1200 or k > 256)
 
 
 @dataclass(slots=True, eq=False)
@@ -74,14 +80,17 @@ class Mmad(Recurring):
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
         padded = memories.view(self.dst, np.float32, (m, n))
         result, spare = padded[: self.m], padded[self.m :]
-        element, mantissa = np.dtype(f"u{CUBE_SIZES[dtype]}"), memories.chip.cube.hf32_mantissa_bits
+        element, mantissa = (
+            memories.element(CUBE_SIZES[dtype]),
+            memories.chip.cube.hf32_mantissa_bits,
+        )
         get_a, get_b = memories.tiles["l0a"].get, memories.tiles["l0b"].get
         product = np.ndarray(result.shape, np.float32, memories.scratch)
-        is_small = self.m == 1 or self.m * n * k <= _SMALL_PRODUCT
+        needs_rows = _order_follows_layout(self.m, n, k)
 
         def values(tile: Array) -> Array:
             is_turned = tile.strides[0] < tile.strides[1]
-            if is_turned and is_small:
+            if is_turned and needs_rows:
                 tile, is_turned = tile.copy(), False
             if dtype == "hf32":
                 return round_hf32(tile.view(np.float32), mantissa)

@@ -61,7 +61,7 @@ def _gatherer(
     With `cols`, so many of the columns become the rows of the tile.
     """
     size, tiles = SIZES[load.dtype], memories.tiles[load.dst.space]
-    element, c0 = np.dtype(f"u{size}"), BLOCK // size
+    element, c0 = memories.element(size), BLOCK // size
     take = memories.spaces["l1"][src:].view(element).reshape(-1, c0).take
     rows = round_up(cols or 0, N0)
     place = dst, rows * len(index) * size if cols else index.size * BLOCK

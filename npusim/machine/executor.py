@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
 
 import numpy as np
 
@@ -10,17 +9,18 @@ from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.code import Code, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
-from npusim.isa.instructions import Instruction, Seat, SetFlag, WaitFlag
+from npusim.isa.instructions import Seat
 from npusim.isa.instructions.base import buffers_of
 from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
-from npusim.isa.stream import Steps
+from npusim.isa.wide import widened
 
-from .order import Interleaving, legal_order, linked_cores
+from .order import Interleaving, linked_cores
+from .streams import Streams
 
-_FLAGS = frozenset((SetFlag, WaitFlag))  # most of a stream, and without effect on memory
-_MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, and of sets of buffers
-_SHORT_STEPS, _KEPT_STEPS = 256, 2**16  # tiles and mmads: of a short stream, and of a launch's
+_MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, of sets of buffers, of wide operands
+_LEAST_USES = 4  # of each element by the cube, which repay the copying of wide operands
+_Spare = dict[bool, list[Memories]]  # by whether they are wide
 
 
 def execute(
@@ -34,13 +34,13 @@ def execute(
     outputs = {name for name in program.output_names if name} - program.given
     heap = _Heap()
     gm |= {name: heap.take(program.tensors[name].nbytes) for name in outputs}
-    spare: list[Memories] = []
+    spare: _Spare = {False: [], True: []}
     with np.errstate(all="ignore"):  # the hardware overflows in silence
         for kernel, born, dead in lifetimes(program):
             gm |= {name: heap.take(program.tensors[name].nbytes) for name in born}
             tensors = {local: gm[name] for local, name in kernel.tensors.items()}
             with in_layer(kernel.layer):
-                _Launch(kernel.code, chip, program.lowered, spare).run(tensors, core_done)
+                _Launch(kernel.code, chip, program.lowered, tensors, spare).run(core_done)
             for name in dead:
                 heap.give(gm.pop(name))
     return tuple(
@@ -69,32 +69,20 @@ class _Heap:
             del self._free[0]
 
 
-def _effects(stream: Iterable[Instruction]) -> list[Instruction]:
-    return [instruction for instruction in stream if type(instruction) not in _FLAGS]
-
-
-def _lowered_stream(code: Code, core: int) -> list[Instruction]:
-    """Lowering never waits for a flag before it sets it, so its order is a legal one."""
-    return _effects(code.stream(core))
-
-
-# Networks repeat their layers, and emitting a short stream takes as long as running it.
-_short_stream = lru_cache(maxsize=768)(_lowered_stream)
-
-
 class _Launch:
     """Cores run one after another where they can, so that a few sets of buffers serve them all."""
 
-    def __init__(self, code: Code, chip: Chip, lowered: bool, spare: list[Memories]) -> None:
-        self.code, self.chip, self.lowered, self.spare = code, chip, lowered, spare
-        self.firsts = code.first_alike()
-        steps = code.tiles + code.mmads
-        kept = lru_cache(maxsize=_KEPT_STEPS // max(steps, 1))
-        self._lowered = _short_stream if steps <= _SHORT_STEPS else kept(_lowered_stream)
+    def __init__(
+        self, code: Code, chip: Chip, lowered: bool, tensors: dict[str, Array], spare: _Spare
+    ) -> None:
+        self.code, self.chip, self.streams = code, chip, Streams(code, lowered)
+        self.wide = lowered and _repays_widening(code, tensors)
+        self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
+        self.spare = spare[self.wide]
 
-    def run(self, tensors: dict[str, Array], core_done: Callable[[], None]) -> None:
+    def run(self, core_done: Callable[[], None]) -> None:
         running: Iterable[Iterator[bool]] = (
-            self._linked(cores, tensors, core_done) for cores in linked_cores(self.code)
+            self._linked(cores, core_done) for cores in linked_cores(self.code)
         )
         while running:
             running = [cores for cores in running if next(cores, False)]
@@ -103,18 +91,17 @@ class _Launch:
         for memories in self.spare:
             memories.prepared.clear()
 
-    def _linked(
-        self, cores: range, tensors: dict[str, Array], core_done: Callable[[], None]
-    ) -> Iterator[bool]:
+    def _linked(self, cores: range, core_done: Callable[[], None]) -> Iterator[bool]:
         """Pauses at each sync_all."""
         streams = {}
-        own = [self.spare.pop() if self.spare else Memories(self.chip) for _ in cores]
+        own = [self.spare.pop() if self.spare else Memories(self.chip, self.wide) for _ in cores]
         before = [dict(memories.spaces) for memories in own]
         for core, memories in zip(cores, own, strict=True):
-            streams[core], offsets = self._stream(core)
-            memories.spaces |= {name: raw[offsets.get(name, 0) :] for name, raw in tensors.items()}
+            streams[core], starts = self.streams.of(core)
+            for name, raw in self.tensors.items():
+                memories.spaces[name] = raw[starts.get(name, 0) :]
             # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
-            if core == self.firsts[core]:
+            if core == self.streams.firsts[core]:
                 for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
                     memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
@@ -133,16 +120,13 @@ class _Launch:
             core_done()
         self.spare += reversed(own)  # so that each has the same part, and its views, next time
 
-    def _stream(self, core: int) -> tuple[list[Instruction], Steps]:
-        """With the byte of each tensor that it counts from, as it may be that of a like core."""
-        code, first = self.code, self.firsts[core]
-        if not self.lowered:
-            stream = code.stream(core)
-            return _effects(stream[place] for place in legal_order(stream)[0]), {}
-        offsets = code.distance(first, core) if code.distance else None
-        if offsets is None or min(offsets.values(), default=0) < 0:
-            return self._lowered(code, core), {}
-        return self._lowered(code, first), offsets
+
+def _repays_widening(code: Code, tensors: dict[str, Array]) -> bool:
+    if not code.halves:
+        return False
+    elements, tile = sum(tensors[name].size for name in code.halves) // 2, code.tiling
+    fed = code.cores * code.mmads * (tile["m"] + tile["n"]) * tile["k"]
+    return bool(fed >= _LEAST_USES * elements and 4 * elements <= _MOST_FREE)
 
 
 def _join(cube: Memories, *vectors: Memories) -> None:

@@ -157,7 +157,7 @@ class _Convolution(Gemm):
         taps: tuple[int, int],
         n: int,
     ) -> None:
-        self.out = dst
+        self.operands, self.out = (src, weights), dst
         self.src = src
         self.weights = weights
         self.gradient = gradient

@@ -140,7 +140,7 @@ class _Filter(Gemm):
     ) -> None:
         self.shape, self.out, self.dy, self.x, self.slides = shape, dw, dy, x, slides
         self.m, self.n, self.tile, self.taps = m, prod(cols) * x.c0, (1, *pixels), (1, *cols[1:])
-        self.channels = cols[0] * x.c0
+        self.operands, self.channels = (dy, x), cols[0] * x.c0
         parts = [
             ceil_div(len(slide.taps), taps) for slide, taps in zip(slides, self.taps, strict=True)
         ]

@@ -74,6 +74,7 @@ class Gemm:
     m: int
     n: int
     axes: Sequence[Axis]  # the sums last
+    operands: tuple[View, View]
     out: View
     segments_per_tile: int  # for each turn of the summed axes
     length: int  # of the longest segment

@@ -142,6 +142,7 @@ class _MatMul(Gemm):
         self, a: _Matrix, b: _Matrix, c: _Matrix, m: int, n: int, length: int, rounded: bool = False
     ) -> None:
         self.a, self.b, self.out, self.m, self.n, self.rounded = a, b, c, m, n, rounded
+        self.operands = a, b
         rows, cols = ceil_div(a.side, m), ceil_div(b.side, n)
         varying = "".join(x.name for x in (a, b) if any(x.strides))
         items, stretch = {x.name: x.item_bytes for x in (a, b, c)}, (1, *c.batch)[-1]

@@ -65,7 +65,8 @@ def cube_code(
         return like_cores(product(*kinds))
 
     tiles, mmads = plan.counts
-    tiling = plan.describe(dtype)
+    loaded = {view.name: view.dtype for view in plan.gemm.operands}
+    loaded |= {"bias": bias.dtype} if bias else {}
     return Code(
         name,
         "cube",
@@ -73,10 +74,11 @@ def cube_code(
         items_of,
         groups,
         macs=macs,
-        tiling=tiling,
+        tiling=plan.describe(dtype),
         tiles=tiles,
         mmads=mmads,
         distance=distance,
+        halves=tuple(loaded) if set(loaded.values()) == {"float16"} else (),
     )
 
 

@@ -108,6 +108,7 @@ def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code
         cores=cube.cores * size,
         items=lambda core: streams(core // size)[core % size],
         distance=None,
+        halves=(),
         groups=lambda: groups,
         syncs=size > 1,
         vectors=size - 1,

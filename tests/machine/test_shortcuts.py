@@ -1,6 +1,7 @@
 """These speed-ups change no number and no cycle: each is compared with the plain way."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ import pytest
 import npusim
 from npusim import TensorSpec, ops
 from npusim.isa import dtypes, stream
+from npusim.isa.instructions import cube
 from npusim.isa.instructions.base import Recurring
 from npusim.isa.tiles import Tiles
-from npusim.machine import prices
+from npusim.machine import executor, prices
 from npusim.ops.cube import conv, filter, skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
@@ -183,6 +185,39 @@ def test_tiles_kept_as_matrices_give_the_numbers_of_their_bytes(seed, monkeypatc
     monkeypatch.setattr(Tiles, "put", lambda self, *args: (put(self, *args), self.settle()))
     settled = npusim.run(program, *arrays).outputs
     assert [a.tobytes() for a in kept] == [a.tobytes() for a in settled]
+
+
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+@pytest.mark.parametrize(
+    "op, shapes",
+    [
+        (ops.MatMul(), [(70, 100), (100, 50), (50,)]),
+        (ops.MatMul(), [(1, 300), (300, 33)]),
+        (ops.ConvolutionBackward(stride=3), [(2, 40, 3, 3), (2, 20, 9, 9), (40, 20, 2, 2)]),
+    ],
+)
+def test_wide_operands_give_the_numbers_of_halves(chip, op, shapes, monkeypatch):
+    rng = np.random.default_rng(0)
+    arrays = [h.normal(rng, shape) for shape in shapes]
+    arrays[1].flat[:4] = np.inf, np.nan, -0.0, 1e-7
+    outputs, widened = [], Mock(wraps=executor.widened)
+    monkeypatch.setattr(executor, "widened", widened)
+    for uses in (np.inf, 0):
+        assert not widened.called
+        monkeypatch.setattr(executor, "_LEAST_USES", uses)
+        outputs.append([a.tobytes() for a in npusim.run(op, *arrays, chip=chip).outputs])
+    assert widened.called and outputs[0] == outputs[1]
+
+
+@pytest.mark.parametrize("m, n, k", [(25, 48, 64), (26, 48, 64), (49, 64, 256), (34, 48, 464)])
+def test_a_turned_tile_sums_in_the_order_of_one_in_rows(m, n, k, monkeypatch):
+    rng, tiling = np.random.default_rng(0), {"m": 64, "n": n, "k": k}
+    a, b = h.normal(rng, (m, k), "float32"), h.normal(rng, (k, n), "float32")
+    chip = npusim.load_chip("ascend910b2").replace({"l0a.size": "256KiB", "l0b.size": "256KiB"})
+    (turned,) = npusim.run(ops.MatMul(), a, b, chip=chip, tiling=tiling).outputs
+    monkeypatch.setattr(cube, "_order_follows_layout", lambda *sides: True)
+    (in_rows,) = npusim.run(ops.MatMul(), a, b, chip=chip, tiling=tiling).outputs
+    assert turned.tobytes() == in_rows.tobytes()
 
 
 @pytest.mark.parametrize("seed", range(12))
