@@ -45,6 +45,14 @@ def unravel(index: int, counts: Sequence[int]) -> list[int]:
     return digits[::-1]
 
 
+def middle(counts: Sequence[int]) -> int:
+    """The index of the tile in the middle of a grid."""
+    index = 0
+    for count in counts:
+        index = index * count + (count - 1) // 2
+    return index
+
+
 def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:
     groups = defaultdict(list)
     for core, key in enumerate(keys):

@@ -10,7 +10,7 @@ from npusim.isa.code import Code
 from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
 
 from .compiler.access import access, has_strides
-from .compiler.partition import Target, can_pad, copy_cycles, evaluate, read, write
+from .compiler.partition import Target, can_pad, copy_takes_less, evaluate, read, write
 from .compiler.sections import join_in_turn
 from .loops import DoesNotFit
 from .lowering import Lowering
@@ -50,7 +50,7 @@ def move(
             lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
 
     ways: Sequence[Tensor | None] = [None]
-    if turnable and view and _GAIN * copy_cycles(lowering, view, target) < cycles:
+    if turnable and view and copy_takes_less(lowering, view, target, cycles / _GAIN):
         ways = [view]
     elif turnable and view and spec.format in CHANNELS_LAST:  # neither estimate is good for these
         ways = [None, view]

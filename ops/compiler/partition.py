@@ -17,7 +17,7 @@ from .access import FIXED, Access, Axis, access
 from .body import operand_name
 from .expr import Expr, load, squeezed
 from .formula import Domain, Placement, domain_of, stages
-from .planner import Sharing, compile_formula, formula_cycles
+from .planner import Sharing, compile_formula, takes_less
 from .sections import join_in_turn
 
 
@@ -60,13 +60,13 @@ def write(lowering: Lowering, name: str, expr: Expr, target: Target) -> None:
     _Compiler(lowering, name, {root: target}).finish([root])
 
 
-def copy_cycles(lowering: Lowering, source: Tensor, target: Tensor) -> float:
-    """Roughly what one core would take to copy a tensor into another of the same shape."""
+def copy_takes_less(lowering: Lowering, source: Tensor, target: Tensor, cycles: float) -> bool:
+    """Whether one core would, to copy a tensor into another of the same shape."""
     placement = Placement(Domain(squeezed(source.spec.shape)), lambda expr: expr)
     axes = placement.domain.kept
     term = placement.place(read(source), axes)
     placement.number(target.name, placement.operand(access(target), axes)._replace(term=term))
-    return formula_cycles(lowering.chip, placement.formula()[0])
+    return takes_less(lowering.chip, placement.formula()[0], cycles)
 
 
 class _Compiler:

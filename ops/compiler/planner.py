@@ -46,23 +46,29 @@ def compile_formula(name: str, chip: Chip, formula: Formula, sharing: Sharing) -
     return vector_code(name, layout, share, layout.tile(share, overlap_bytes(chip, nbytes / cores)))
 
 
-def formula_cycles(chip: Chip, formula: Formula) -> float:
-    """Roughly what it takes on one core."""
-    return _best_layout(chip, formula)[1]
+def takes_less(chip: Chip, formula: Formula, cycles: float) -> bool:
+    """Whether it does on one core, by the estimate."""
+    return _floor(chip, space_of(formula))[0] < cycles and _best_layout(chip, formula)[1] < cycles
+
+
+def _floor(chip: Chip, space: Space) -> tuple[float, int]:
+    """What the operands' bytes alone take on one core, and those bytes."""
+    operands = space.formula.operands
+    sizes = list(map(int.__mul__, element_counts(space, range(len(operands))), space.sizes))
+    stored = sum(n for n, o in zip(sizes, operands, strict=True) if o.term is not None)
+    cycles = max(
+        (sum(sizes) - stored) / chip.gm_to_ub.rate,
+        stored / chip.ub_to_gm.rate,
+        sum(sizes) / l2_rate(chip),
+    )
+    return cycles, sum(sizes)
 
 
 @lru_cache(maxsize=64)
 def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, int]:
     """With its cycles on one core, and the bytes of the operands."""
     space = space_of(formula)
-    operands = range(len(formula.operands))
-    sizes = list(map(int.__mul__, element_counts(space, operands), space.sizes))
-    stored = sum(n for n, o in zip(sizes, formula.operands, strict=True) if o.term is not None)
-    floor = max(
-        (sum(sizes) - stored) / chip.gm_to_ub.rate,
-        stored / chip.ub_to_gm.rate,
-        sum(sizes) / l2_rate(chip),
-    )
+    floor, nbytes = _floor(chip, space)
     enough = _GOOD_ENOUGH * floor + launch_cycles(chip, "vector", 1)
     best, least = None, inf
     for layout in _layouts(chip, space):
@@ -75,7 +81,7 @@ def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, in
             layout = layout.skewed()
         if least <= enough:
             break
-    return best, least, sum(sizes)
+    return best, least, nbytes
 
 
 def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import product
 from math import prod
+from operator import getitem
 from typing import Any
 
 from npusim.isa.chip import Chip, cube_sides
@@ -13,10 +14,11 @@ from npusim.isa.instructions import Instruction, Load2d, Load3d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import chunk, chunks, unravel
+from ..loops import chunk, chunks, middle, unravel
 from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, lengths, tile_sides
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
+from .likeness import Likeness, last_differs, lengths
 from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -28,7 +30,7 @@ from .windows import (
     forward,
     im2col,
     load_image,
-    pixel_axis,
+    pixel_likeness,
     rectangle,
     rectangles,
     span,
@@ -36,6 +38,27 @@ from .windows import (
 )
 
 Slides = Sequence[Sequence[SlidingWindow]]  # for depth, height and width, each phase's
+_Tile = tuple[Sequence[SlidingWindow], list[range], range]
+
+
+class _Phases:
+    """A phase is a slide along each axis."""
+
+    def __init__(self, slides: Slides) -> None:
+        self.slides, self._counts = slides, list(map(len, slides))
+        self.count = prod(self._counts)
+        taps = [[len(slide.taps) for slide in axis] for axis in slides]
+        self.kernel = [max(1, *axis) for axis in taps]  # the most taps of any
+        self.evenness = prod(max(sum(axis), 1) / len(axis) for axis in taps) / prod(self.kernel)
+        self.fullest = 0
+        for axis in taps:
+            self.fullest = self.fullest * len(axis) + axis.index(max(axis))
+
+    def __getitem__(self, number: int) -> list[SlidingWindow]:
+        return list(map(getitem, self.slides, unravel(number, self._counts)))
+
+    def signature(self, number: int) -> Hashable:
+        return tuple((len(s.outputs), len(s.taps), s.pad) for s in self[number])
 
 
 @lru_cache(maxsize=512)
@@ -72,10 +95,10 @@ def convolution(
     room = beside(bias, chip)
 
     def gemms(request: TilingRequest) -> Iterator[Gemm]:
-        for slides in options:
-            for pixels, taps, n in _tiles(room, slides, src.c0, weights, gradient, request):
+        for phases in map(_Phases, options):
+            for pixels, taps, n in _tiles(room, phases, src.c0, weights, gradient, request):
                 if fits_table(bias, chip, n):
-                    yield problem(slides, pixels, taps, n)
+                    yield problem(phases, pixels, taps, n)
 
     plans = choose(name, room, dtype, gemms, request, count)
     return [cube_code(name, chip, dtype, plan, macs, bias) for plan in plans]
@@ -93,11 +116,11 @@ def _unit_bytes(
 
 
 def _tiles(
-    chip: Chip, slides: Slides, c0: int, weights: Weights, gradient: bool, request: TilingRequest
+    chip: Chip, phases: _Phases, c0: int, weights: Weights, gradient: bool, request: TilingRequest
 ) -> Iterator[tuple[tuple[int, int], tuple[int, int], int]]:
     """Candidates: the rows and columns of pixels, of taps, and the result's channels."""
+    slides, kernel = phases.slides, phases.kernel[1:]
     height, width = (len(axis[0].outputs) for axis in slides[1:])
-    kernel = [max(1, *(len(slide.taps) for slide in axis)) for axis in slides[1:]]
     widest = [max(axis, key=lambda slide: slide.pad) for axis in slides[1:]]
     tiny = [rectangle(height, width, most) for most in (8, 4, 2, 1)]
     made = weights.channels if gradient else weights.filters
@@ -128,15 +151,6 @@ def _gathering(chip: Chip, dtype: str, rows: int, width: int, stride: int) -> fl
     return gathered.cost(chip).cycles - plain.cost(chip).cycles
 
 
-def _phase(slides: Slides, number: int) -> list[SlidingWindow]:
-    digits = unravel(number, list(map(len, slides)))
-    return [axis[digit] for axis, digit in zip(slides, digits, strict=True)]
-
-
-def _phase_signature(slides: Slides, number: int) -> Hashable:
-    return tuple((len(s.outputs), len(s.taps), s.pad) for s in _phase(slides, number))
-
-
 class _Convolution(Gemm):
     """Axes: group block, phase, image, pixels, result channels.
 
@@ -152,7 +166,7 @@ class _Convolution(Gemm):
         src: Activation,
         weights: Weights,
         gradient: bool,
-        slides: Slides,
+        phases: _Phases,
         pixels: tuple[int, int],
         taps: tuple[int, int],
         n: int,
@@ -161,7 +175,8 @@ class _Convolution(Gemm):
         self.src = src
         self.weights = weights
         self.gradient = gradient
-        self.slides = slides
+        self.phases, self.slides = phases, phases.slides
+        slides = phases.slides
         self.tile, self.taps, self.m, self.n = (1, *pixels), (1, *taps), prod(pixels), n
         flip = -1 if gradient else 1
         self.length, self.made = (weights.channels, weights.filters)[
@@ -172,46 +187,44 @@ class _Convolution(Gemm):
             ceil_div(len(axis[0].outputs), size)
             for axis, size in zip(slides, self.tile, strict=True)
         ]
-        counts = [[len(slide.taps) for slide in axis] for axis in slides]
-        kernel = [max(1, *axis) for axis in counts]
-        evenness = prod(max(sum(axis), 1) / len(axis) for axis in counts) / prod(kernel)
-        columns, uneven = ceil_div(self.made, n), self.all_made % self.made
-        across = {
-            weights.name: weights.across(n) if gradient else n * weights.filter,
-            dst.name: dst.across(n),
-        }
         self.axes = [
-            Axis(
-                weights.blocks,
-                "ab",
-                (lambda block: block == weights.blocks - 1) if uneven else None,
-            ),
-            Axis(prod(map(len, slides)), "ab", partial(_phase_signature, slides), evenness),
-            Axis(shape.batch, "a", steps={src.name: src.image, dst.name: dst.image}),
-            pixel_axis("a", slides, self.tile, self.taps, src, dst),
-            Axis(columns, "b", partial(lengths, (self.made, uneven), n), steps=across),
+            Axis(weights.blocks, "ab"),
+            Axis(phases.count, "ab", phases.evenness),
+            Axis(shape.batch, "a"),
+            Axis(prod(self.grid), "a"),
+            Axis(ceil_div(self.made, n), "b"),
         ]
-        self.segments_per_tile = prod(map(ceil_div, kernel, self.taps))
+        self.segments_per_tile = prod(map(ceil_div, phases.kernel, self.taps))
         self.unit, self.unit_blocks = src.c0, prod(taps)
         self.a_bytes, self.b_bytes = _unit_bytes(slides, pixels, taps, n, src.c0)
-        phase = pixel = 0
-        for axis, tiles in zip(counts, self.grid, strict=True):
-            phase = phase * len(axis) + axis.index(max(axis))
-            pixel = pixel * tiles + (tiles - 1) // 2
-        self.typical = (0, phase, 0, pixel, 0)
+        self._last: tuple[Sequence[int], _Tile | None] = (), None
 
-    def _tile(self, place: Sequence[int]) -> tuple[list[SlidingWindow], list[range], range]:
-        """The slide and the windows along each axis, and the result's channels within the block."""
-        slides = _phase(self.slides, place[1])
-        windows = [
-            chunk(len(s.outputs), n, i)
-            for s, n, i in zip(slides, self.tile, unravel(place[3], self.grid), strict=True)
+    def typical(self) -> Sequence[int]:
+        return 0, self.phases.fullest, 0, middle(self.grid), 0
+
+    def likeness(self) -> Sequence[Likeness]:
+        src, dst, weights, n = self.src, self.out, self.weights, self.n
+        across = {
+            weights.name: weights.across(n) if self.gradient else n * weights.filter,
+            dst.name: dst.across(n),
+        }
+        return [
+            Likeness(last_differs(self.all_made, self.made)),
+            Likeness(self.phases.signature),
+            Likeness(steps={src.name: src.image, dst.name: dst.image}),
+            pixel_likeness(self.slides, self.tile, self.taps, src, dst),
+            Likeness(partial(lengths, (self.made, self.all_made % self.made), n), across),
         ]
-        return (
-            slides,
-            windows,
-            chunk(min(self.made, self.all_made - place[0] * self.made), self.n, place[4]),
-        )
+
+    def _tile(self, place: Sequence[int]) -> _Tile:
+        """The slide and the windows along each axis, and the result's channels within the block."""
+        last, tile = self._last  # a tile is asked for by its extent, its segments and its store
+        if tile is None or place != last:
+            slides, digits = self.phases[place[1]], unravel(place[3], self.grid)
+            windows = list(map(chunk, [len(s.outputs) for s in slides], self.tile, digits))
+            made = chunk(min(self.made, self.all_made - place[0] * self.made), self.n, place[4])
+            self._last = place, (tile := (slides, windows, made))
+        return tile
 
     def feed_cycles(self, chip: Chip, blocks: int) -> float:
         (_, rows, width), stride = self.tile, self.slides[2][0].stride

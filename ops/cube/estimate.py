@@ -112,9 +112,9 @@ class Estimate:
     ) -> None:
         self.chip, self.dtype, self.cores, self.request = chip, dtype, cores, request
         self.gemm = gemm = plan.gemm
-        self.core = Core(chip)
-        self.segment: Segment | None = next(gemm.segments(gemm.typical), None)
-        gemm.store(self.core, staging_queue(self.core, gemm), Address("l0c"), gemm.typical, False)
+        self.core, place = Core(chip), gemm.typical()
+        self.segment: Segment | None = next(gemm.segments(place), None)
+        gemm.store(self.core, staging_queue(self.core, gemm), Address("l0c"), place, False)
         self.store = self._take()
         self._loads: dict[tuple[str, int], _Sample] = {}
         self._walks: dict[bool, Walk] = {}

@@ -13,9 +13,10 @@ from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import balanced, chunk, chunks, unravel
+from ..loops import balanced, chunk, chunks, middle, unravel
 from ..shapes import ConvShape
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, lengths, side_limits, tile_sides
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, side_limits, tile_sides
+from .likeness import Likeness, last_differs, lengths
 from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -25,7 +26,7 @@ from .windows import (
     forward,
     im2col,
     load_image,
-    pixel_axis,
+    pixel_likeness,
     rectangle,
     span,
     tap_parts,
@@ -141,41 +142,40 @@ class _Filter(Gemm):
         self.shape, self.out, self.dy, self.x, self.slides = shape, dw, dy, x, slides
         self.m, self.n, self.tile, self.taps = m, prod(cols) * x.c0, (1, *pixels), (1, *cols[1:])
         self.operands, self.channels = (dy, x), cols[0] * x.c0
-        parts = [
-            ceil_div(len(slide.taps), taps) for slide, taps in zip(slides, self.taps, strict=True)
+        self._kernel, self._image = [len(s.taps) for s in slides], [len(s.outputs) for s in slides]
+        self.columns = [
+            ceil_div(dw.channels, self.channels),
+            *map(ceil_div, self._kernel, self.taps),
         ]
-        self.columns = [ceil_div(dw.channels, self.channels), *parts]
-        self.grid = [
-            ceil_div(len(slide.outputs), size)
-            for slide, size in zip(slides, self.tile, strict=True)
-        ]
-        uneven = shape.filters % dw.filters
-        in_block = partial(lengths, (dw.channels, shape.channels % dw.channels), self.channels)
-        down = {dy.name: dy.across(m), dw.name: m * dw.filter}
-        across = {x.name: x.across(self.channels), dw.name: dw.across(self.channels)}
+        self.grid = list(map(ceil_div, self._image, self.tile))
         self.axes = [
-            Axis(dw.blocks, "ab", (lambda block: block == dw.blocks - 1) if uneven else None),
-            Axis(
-                ceil_div(dw.filters, m), "a", partial(lengths, (dw.filters, uneven), m), steps=down
-            ),
-            Axis(
-                prod(self.columns),
-                "b",
-                partial(_column_signature, self.columns, in_block),
-                steps=across,
-                period=prod(parts),
-            ),
-            Axis(shape.batch, "k", steps={x.name: x.image, dy.name: dy.image}),
-            pixel_axis("k", [[slide] for slide in slides], self.tile, self.taps, x, dy),
+            Axis(dw.blocks, "ab"),
+            Axis(ceil_div(dw.filters, m), "a"),
+            Axis(prod(self.columns), "b"),
+            Axis(shape.batch, "k"),
+            Axis(prod(self.grid), "k"),
         ]
         # A segment is one rectangle, never cut.
         self.segments_per_tile = self.length = self.unit = 1
         self.unit_blocks = ceil_div(prod(pixels), x.c0)
         self.a_bytes, self.b_bytes = _l1_bytes(slides, ceil_div(m, x.c0), cols, pixels)
-        pixel = column = 0
-        for tiles, count in zip(self.grid, parts, strict=True):
-            pixel, column = pixel * tiles + (tiles - 1) // 2, column * count + (count - 1) // 2
-        self.typical = (0, 0, column, 0, pixel)
+
+    def typical(self) -> Sequence[int]:
+        return 0, 0, middle(self.columns[1:]), 0, middle(self.grid)
+
+    def likeness(self) -> Sequence[Likeness]:
+        shape, dw, dy, x, m = self.shape, self.out, self.dy, self.x, self.m
+        in_block = partial(lengths, (dw.channels, shape.channels % dw.channels), self.channels)
+        columns = partial(_column_signature, self.columns, in_block)
+        down = {dy.name: dy.across(m), dw.name: m * dw.filter}
+        across = {x.name: x.across(self.channels), dw.name: dw.across(self.channels)}
+        return [
+            Likeness(last_differs(shape.filters, dw.filters)),
+            Likeness(partial(lengths, (dw.filters, shape.filters % dw.filters), m), down),
+            Likeness(columns, across, period=prod(self.columns[1:])),
+            Likeness(steps={x.name: x.image, dy.name: dy.image}),
+            pixel_likeness([[slide] for slide in self.slides], self.tile, self.taps, x, dy),
+        ]
 
     def _tile(self, place: Sequence[int]) -> tuple[range, range, list[range]]:
         """The filters and channels within the group block, and the taps along each axis."""
@@ -184,14 +184,7 @@ class _Filter(Gemm):
         channels = chunk(
             min(dw.channels, self.shape.channels - block * dw.channels), self.channels, channel
         )
-        return (
-            filters,
-            channels,
-            [
-                chunk(len(s.taps), n, i)
-                for s, n, i in zip(self.slides, self.taps, parts, strict=True)
-            ],
-        )
+        return filters, channels, list(map(chunk, self._kernel, self.taps, parts))
 
     def extent(self, place: Sequence[int]) -> tuple[int, int]:
         filters, channels, taps = self._tile(place)
@@ -199,10 +192,7 @@ class _Filter(Gemm):
 
     def segments(self, place: Sequence[int]) -> Iterator[Segment]:
         filters, channels, taps = self._tile(place)
-        windows = [
-            chunk(len(s.outputs), n, i)
-            for s, n, i in zip(self.slides, self.tile, unravel(place[4], self.grid), strict=True)
-        ]
+        windows = list(map(chunk, self._image, self.tile, unravel(place[4], self.grid)))
         deep, down, across = map(span, self.slides, windows, taps)
         if deep and down and across:
             a = place[0], place[3], filters, windows

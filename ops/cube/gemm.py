@@ -1,6 +1,6 @@
 """What the tiled matmul asks of a problem: how to load A and B and how to store C."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from npusim.isa.chip import Chip
@@ -10,7 +10,8 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, round_up
 from npusim.isa.stream import Steps
 
-from ..loops import balanced, chunk
+from ..loops import balanced
+from .likeness import Likeness
 from .views import View
 
 
@@ -19,21 +20,7 @@ class Axis(NamedTuple):
 
     tiles: int
     varies: str
-    signature: Callable[[int], Hashable] | None = None  # tiles that cost the same have the same one
     evenness: float = 1.0  # the mean tile's work over the largest's
-    # How far the tensors' addresses move in `period` tiles, if they move evenly between tiles of
-    # the same signature. With a `stretch`, that holds only among each so many tiles.
-    steps: Steps | None = None
-    stretch: int = 0
-    period: int = 1
-
-    def distance(self, tiles: int) -> Steps:
-        return {name: step * tiles // self.period for name, step in (self.steps or {}).items()}
-
-    def is_even(self, first: int, last: int) -> bool:
-        """Whether `distance` holds among those tiles."""
-        stretch = self.stretch or self.tiles
-        return self.steps is not None and first // stretch == last // stretch
 
 
 class Segment(NamedTuple):
@@ -82,9 +69,16 @@ class Gemm:
     unit_blocks: int  # L0 column blocks that a unit becomes
     a_bytes: int  # L1 bytes for a unit
     b_bytes: int
-    typical: Sequence[int]  # the place of a full tile, for estimates
     must_split = False  # whether `out` is there only for cores that share a sum
     rounded = False  # whether `out` is cast to a narrower type afterwards
+
+    def typical(self) -> Sequence[int]:
+        """The place of a full tile, for estimates."""
+        return (0,) * len(self.axes)
+
+    def likeness(self) -> Sequence[Likeness]:
+        """For each axis."""
+        raise NotImplementedError
 
     def feed_cycles(self, chip: Chip, blocks: int) -> float:
         """The least that MTE1 takes for each column block, with at most so many to an mmad."""
@@ -139,13 +133,3 @@ def tile_sides(total: int, wish: int | None, multiple: int, side: int) -> list[i
     limits = (*side_limits(None, multiple), 192)  # 3 x 64, since core counts have a factor of 3
     steps = {multiple, max(multiple, side)}
     return sorted({balanced(total, n, step) for n in limits for step in steps}, reverse=True)
-
-
-def last_differs(count: int, total: int, size: int) -> Callable[[int], Hashable] | None:
-    """The signature of an axis whose last tile may be short."""
-    return (lambda index: index == count - 1) if total % size else None
-
-
-def lengths(totals: Sequence[int], size: int, index: int) -> tuple[int, ...]:
-    """A signature: how much of each total the tile with that index has."""
-    return tuple(len(chunk(total, size, index)) for total in totals)

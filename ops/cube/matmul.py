@@ -18,7 +18,8 @@ from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, last_differs, tile_sides
+from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
+from .likeness import Likeness, last_differs
 from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
@@ -145,21 +146,24 @@ class _MatMul(Gemm):
         self.operands = a, b
         rows, cols = ceil_div(a.side, m), ceil_div(b.side, n)
         varying = "".join(x.name for x in (a, b) if any(x.strides))
-        items, stretch = {x.name: x.item_bytes for x in (a, b, c)}, (1, *c.batch)[-1]
-        down = {a.name: a.distance(m, 0), c.name: c.distance(m, 0)}
-        across = {b.name: b.distance(n, 0), c.name: c.distance(0, n)}
-        self.axes = [
-            Axis(prod(c.batch), varying or "ab", steps=items, stretch=stretch),
-            Axis(rows, "a", last_differs(rows, a.side, m), steps=down),
-            Axis(cols, "b", last_differs(cols, b.side, n), steps=across),
-        ]
+        self.axes = [Axis(prod(c.batch), varying or "ab"), Axis(rows, "a"), Axis(cols, "b")]
         self.must_split = length < a.k
         if self.must_split:
-            parts = ceil_div(a.k, length)
-            self.axes.append(Axis(parts, "k", last_differs(parts, a.k, length)))
+            self.axes.append(Axis(ceil_div(a.k, length), "k"))
         self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, length, a.c0, 1
         self.a_bytes, self.b_bytes = a.unit_bytes(m), b.unit_bytes(n)
-        self.typical = (0,) * len(self.axes)
+
+    def likeness(self) -> Sequence[Likeness]:
+        a, b, c, m, n = self.a, self.b, self.out, self.m, self.n
+        items = {x.name: x.item_bytes for x in (a, b, c)}
+        down = {a.name: a.distance(m, 0), c.name: c.distance(m, 0)}
+        across = {b.name: b.distance(n, 0), c.name: c.distance(0, n)}
+        return [
+            Likeness(steps=items, stretch=(1, *c.batch)[-1]),
+            Likeness(last_differs(a.side, m), down),
+            Likeness(last_differs(b.side, n), across),
+            *[Likeness(last_differs(a.k, self.length))] * self.must_split,
+        ]
 
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
         return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])

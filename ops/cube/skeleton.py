@@ -1,10 +1,9 @@
 """The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from itertools import groupby, product
 from math import prod
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,10 @@ from npusim.isa.memory import BIAS_TABLE, Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 from npusim.isa.stream import LEAST_TURNS, Item, Steps
 
-from ..loops import chunk, chunks, like_cores, unravel
+from ..loops import chunk, chunks, unravel
 from .bias import Bias
-from .gemm import Axis, InL1, Segment
+from .gemm import InL1, Segment
+from .likeness import Likeness, distance_between, like_shares
 from .plan import Plan, staging_queue
 from .walk import Level, Walk
 
@@ -30,39 +30,24 @@ Blocks = dict[Hashable, tuple[list[Instruction], int]]
 def cube_code(
     name: str, chip: Chip, dtype: str, plan: Plan, macs: int, bias: Bias | None = None
 ) -> Code:
-    cores = prod(plan.parts)
+    axes, cores = plan.gemm.axes, prod(plan.parts)
+    shares = [chunks(a.tiles, ceil_div(a.tiles, n)) for a, n in zip(axes, plan.parts, strict=True)]
     # Each column has its own place in the bias, which is on the chip.
-    axes = [a._replace(steps=None) if bias and a.varies == "b" else a for a in plan.gemm.axes]
-    shares = [ceil_div(axis.tiles, parts) for axis, parts in zip(axes, plan.parts, strict=True)]
+    likeness = [
+        own._replace(steps=None) if bias and axis.varies == "b" else own
+        for axis, own in zip(axes, plan.gemm.likeness(), strict=True)
+    ]
     blocks: Blocks = {}
     walk = Walk(chip, plan.gemm, np.array(plan.parts)[:, None], plan.resident)
 
     def ranges(index: int) -> list[range]:
-        return list(map(chunk, [axis.tiles for axis in axes], shares, unravel(index, plan.parts)))
+        return list(map(getitem, shares, unravel(index, plan.parts)))
 
     def items_of(index: int) -> list[Item]:
-        return _CoreProgram(chip, dtype, plan, axes, bias, blocks).emit(walk, ranges(index))
+        return _CoreProgram(chip, dtype, plan, likeness, bias, blocks).emit(walk, ranges(index))
 
     def distance(first: int, core: int) -> Steps | None:
-        total: Counter[str] = Counter()
-        for axis, other, own in zip(axes, ranges(first), ranges(core), strict=True):
-            if own != other:
-                if not axis.is_even(min(other[0], own[0]), max(other[-1], own[-1])):
-                    return None
-                total.update(axis.distance(own.start - other.start))
-        return total
-
-    @cache
-    def groups() -> list[list[int]]:
-        kinds = []
-        for axis, share in zip(axes, shares, strict=True):
-            seen: dict[Hashable, int] = {}
-            keys = (
-                tuple(map(axis.signature, p)) if axis.signature else len(p)
-                for p in chunks(axis.tiles, share)
-            )
-            kinds.append([seen.setdefault(key, len(seen)) for key in keys])
-        return like_cores(product(*kinds))
+        return distance_between(likeness, ranges(first), ranges(core))
 
     tiles, mmads = plan.counts
     loaded = {view.name: view.dtype for view in plan.gemm.operands}
@@ -72,7 +57,7 @@ def cube_code(
         "cube",
         cores,
         items_of,
-        groups,
+        cache(partial(like_shares, likeness, shares)),
         macs=macs,
         tiling=plan.describe(dtype),
         tiles=tiles,
@@ -80,23 +65,6 @@ def cube_code(
         distance=distance,
         halves=tuple(loaded) if set(loaded.values()) == {"float16"} else (),
     )
-
-
-def _like_turns(axis: Axis, tiles: range, size: int) -> Iterator[range]:
-    """The turns of `size` tiles, in runs that differ only in their GM addresses."""
-    if not axis.signature and not axis.stretch:
-        whole = len(tiles) // size
-        yield from filter(None, (range(whole), range(whole, ceil_div(len(tiles), size))))
-        return
-
-    def kind(turn: int) -> Hashable:
-        own = tiles[turn * size : (turn + 1) * size]
-        stretches = [tile // axis.stretch for tile in (own[0], own[-1])] if axis.stretch else ()
-        return len(own), *stretches, *(map(axis.signature, own) if axis.signature else ())
-
-    for _, run in groupby(range(ceil_div(len(tiles), size)), kind):
-        first, *others = run
-        yield range(first, first + 1 + len(others))
 
 
 class _Operand:
@@ -134,12 +102,12 @@ class _CoreProgram:
         chip: Chip,
         dtype: str,
         plan: Plan,
-        axes: Sequence[Axis],
+        likeness: Sequence[Likeness],
         bias: Bias | None,
         blocks: Blocks,
     ) -> None:
         self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
-        self.axes, self.step = axes, plan.step(chip)
+        self.likeness, self.step = likeness, plan.step(chip)
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
         self.a, self.b = (
@@ -184,7 +152,7 @@ class _CoreProgram:
         if not levels:
             body(ranges)
             return
-        (number, size), axis = levels[0], self.axes[levels[0].axis]
+        (number, size), axis = levels[0], self.likeness[levels[0].axis]
         whole = ranges[number]
 
         def turn(first: int, count: int) -> None:
@@ -196,7 +164,7 @@ class _CoreProgram:
             for count in range(ceil_div(len(whole), size)):
                 turn(0, count)
             return
-        for run in _like_turns(axis, whole, size):
+        for run in axis.turns(whole, size):
             self._repeat(len(run), axis.distance(size), partial(turn, run.start))
 
     def _repeat(self, turns: int, steps: Steps, turn: Callable[[int], None]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
-from math import gcd, prod
+from math import gcd
 from typing import NamedTuple
 
 from npusim.isa.core import Core
@@ -12,7 +12,8 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 
 from ..loops import balanced, chunk, chunks, unravel
-from .gemm import Axis, side_limits
+from .gemm import side_limits
+from .likeness import Likeness
 from .views import Activation
 
 
@@ -200,15 +201,14 @@ def tap_parts(height: int, width: int) -> Iterator[tuple[int, int]]:
             return
 
 
-def pixel_axis(
-    varies: str,
+def pixel_likeness(
     slides: Sequence[Sequence[SlidingWindow]],
     tile: Sequence[int],
     taps: Sequence[int],
     source: Activation,
     result: Activation,
-) -> Axis:
-    """The tiles of a (depth, height, width) grid. Those that meet the borders alike cost alike."""
+) -> Likeness:
+    """Of the tiles of a (depth, height, width) grid, those that meet the borders alike are like."""
     counts = [ceil_div(len(axis[0].outputs), size) for axis, size in zip(slides, tile, strict=True)]
     kinds: dict[Hashable, int] = {}
     known: dict[tuple[int, int], int] = {}
@@ -228,9 +228,7 @@ def pixel_axis(
         source.name: size * slide.stride * source.strides[inner],
         result.name: size * slide.outputs.step * slide.spread * result.strides[inner],
     }
-    return Axis(
-        prod(counts), varies, signature, steps=steps, stretch=counts[inner], period=slide.spread
-    )
+    return Likeness(signature, steps, counts[inner], slide.spread)
 
 
 def _sides(slide: SlidingWindow, size: int, index: int, taps: int) -> Hashable:
