@@ -1,6 +1,6 @@
 """One core's instruction stream, with buffer allocation and queues that handle the flags."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -92,7 +92,7 @@ class Core:
         self.stream: list[Instruction] = []
         self.emit: Callable[[Instruction], None] = self.stream.append
         self._used = dict.fromkeys(ALIGNMENT, 0)
-        self._flags: Counter[tuple[str, str]] = Counter()
+        self._flags: dict[tuple[str, str], int] = defaultdict(int)
         self._queues: list[Queue] = []
 
     def alloc(self, memory: str, nbytes: int) -> Address:
@@ -143,14 +143,16 @@ def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
 
 def finished(core: Core) -> list[Item]:
     """The stream without the flags that would be left set. A loop gives up its last turn for it."""
-    items, tail = list[Item](core.stream), []
-    pending = core._unclaimed()
-    while pending and items:
-        item = items.pop()
-        if isinstance(item, Repeat) and not pending.isdisjoint(written(item.body)):
-            items += last_turn_apart(item)
-        elif isinstance(item, SetFlag) and item in pending:
+    items, pending = list[Item](core.stream), set[Item](core._unclaimed())
+    place = len(items)
+    while pending and place:
+        place -= 1
+        item = items[place]
+        if type(item) is Repeat:
+            if not pending.isdisjoint(written(item.body)):
+                items[place : place + 1] = apart = last_turn_apart(item)
+                place += len(apart)
+        elif item in pending:
             pending.remove(item)
-        else:
-            tail.append(item)
-    return items + tail[::-1]
+            del items[place]
+    return items

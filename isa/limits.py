@@ -1,7 +1,6 @@
 """The hardware's limits on one instruction, and how one that passes them is cut up."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from .chip import Chip
@@ -9,6 +8,7 @@ from .dtypes import SIZES
 from .instructions import Instruction, Mmad, Vbrcb, Vcast, Vcmp, Vreduce, Vselect, Vsum, Vtranspose
 from .instructions.arithmetic import Arithmetic
 from .instructions.vector import MAX_REPEATS, VECTOR
+from .operands import copied
 from .spec import BLOCK, ceil_div
 
 MAX_SIDE = 4095  # of an mmad
@@ -101,5 +101,8 @@ def _cut(x: Any, size: str, most: int, moves: dict[str, int]) -> Iterator[Any]:
         yield x
         return
     for start in range(0, total, most):
-        moved = {name: getattr(x, name) + start * nbytes for name, nbytes in moves.items()}
-        yield replace(x, **{size: min(most, total - start)}, **moved)
+        part = copied(x)
+        setattr(part, size, min(most, total - start))
+        for name, nbytes in moves.items():
+            setattr(part, name, getattr(x, name) + start * nbytes)
+        yield part

@@ -49,3 +49,13 @@ def values_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
         for part in (("space", "offset") if field.type is Address else ("",))
     )
     return attrgetter("mnemonic", *names)
+
+
+@cache
+def _all_of(mnemonic: str) -> Callable[[Instruction], Any]:
+    return attrgetter(*operands(mnemonic))
+
+
+def copied(instruction: Instruction) -> Instruction:
+    """For one with several operands. Quicker than `dataclasses.replace`."""
+    return type(instruction)(*_all_of(instruction.mnemonic)(instruction))

@@ -1,13 +1,12 @@
 """Streams with loops, so that emitting and timing can cost less than the work does."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from .instructions import Instruction
 from .memory import Address
+from .operands import copied, operands
 
 Steps = Mapping[str, int]  # bytes, by GM tensor
 
@@ -66,7 +65,9 @@ def unrolled(items: Iterable[Item]) -> list[Instruction]:
     for item in items:
         if isinstance(item, Repeat):
             body = unrolled(item.body)
-            moving = [(at, x) for at, x in enumerate(body) if _touches(x, item.steps)]
+            moving = [
+                (at, x) for at, x in enumerate(body) if x.reaches_gm and _touches(x, item.steps)
+            ]
             for turn in range(item.turns):
                 start, shift = len(stream), _shift(scaled(item.steps, turn))
                 stream += body
@@ -88,7 +89,7 @@ def shifted(items: Iterable[Item], offsets: Steps) -> list[Item]:
         item._replace(body=tuple(shifted(item.body, offsets)))
         if isinstance(item, Repeat)
         else _relocated(item, shift)
-        if _touches(item, offsets)
+        if item.reaches_gm and _touches(item, offsets)
         else item
         for item in items
     ]
@@ -119,26 +120,20 @@ def _shift(offsets: Steps) -> Callable[[Address], Address]:
 
 
 @cache
-def _operands(kind: type) -> tuple[Callable[[Instruction], Sequence[Any]], tuple[str, ...]]:
-    """What gets all of an instruction's operands, and the names of those that may be in GM."""
-    own = fields(kind)
-    addresses = tuple(field.name for field in own if field.type is Address)
-    return attrgetter(*(field.name for field in own)), addresses
+def _addresses(mnemonic: str) -> tuple[str, ...]:
+    return tuple(name for name, field in operands(mnemonic).items() if field.type is Address)
 
 
 def _touches(instruction: Instruction, tensors: Steps) -> bool:
-    if not instruction.reaches_gm:
-        return False
-    _, addresses = _operands(type(instruction))  # type: ignore[arg-type]
-    return any(getattr(instruction, name).space in tensors for name in addresses)
+    names = _addresses(instruction.mnemonic)
+    return any(getattr(instruction, name).space in tensors for name in names)
 
 
 def _relocated(instruction: Instruction, move: Callable[[Address], Address]) -> Instruction:
-    operands, addresses = _operands(type(instruction))  # type: ignore[arg-type]
     result = instruction
-    for name in addresses:
+    for name in _addresses(instruction.mnemonic):
         address = getattr(instruction, name)
         if address.memory == "gm":
-            result = type(result)(*operands(result)) if result is instruction else result
+            result = copied(result) if result is instruction else result
             setattr(result, name, move(address))
     return result

@@ -30,7 +30,8 @@ def balanced(total: int, most: int, multiple: int = 1) -> int:
 
 
 def chunk(total: int, size: int, index: int) -> range:
-    return range(index * size, min(total, (index + 1) * size))
+    stop = (index + 1) * size
+    return range(index * size, stop if stop < total else total)
 
 
 def chunks(total: int, size: int) -> list[range]:

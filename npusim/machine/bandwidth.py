@@ -1,7 +1,7 @@
 """GM transfers in flight, sharing the bandwidth of HBM and L2."""
 
 from collections.abc import Callable
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 import simpy
@@ -40,28 +40,29 @@ class SharedMemory:
             simpy.Timeout(self.env, max(at - self.env.now, 0), flow).callbacks.append(self._arrive)
 
     def _arrive(self, event: Any) -> None:
-        self._settle()
+        elapsed = self._elapse()
+        for flow in self._flows if elapsed else ():
+            flow.left -= elapsed * flow.speed
         self._flows.append(event.value)
         self._share()
 
     def _ring(self, event: Any) -> None:
         if event is not self._alarm:
             return
-        self._settle()
-        flows, self._flows, self._finishing = self._flows, [], True
+        elapsed, flows, self._flows, self._finishing = self._elapse(), self._flows, [], True
         finished: list[Flow] = []
         for flow in flows:
+            flow.left -= elapsed * flow.speed
             (self._flows if flow.left > _SLACK else finished).append(flow)
         for flow in finished:
             flow.done()
         self._finishing = False
         self._share()
 
-    def _settle(self) -> None:
-        now = int(self.env.now)
-        elapsed, self.now = now - self.now, now
-        for flow in self._flows:
-            flow.left -= elapsed * flow.speed
+    def _elapse(self) -> int:
+        """The cycles since the flows were last brought up to date."""
+        before, self.now = self.now, int(self.env.now)
+        return self.now - before
 
     def _share(self) -> None:
         flows, hbm, l2 = self._flows, 0.0, 0.0
@@ -75,8 +76,11 @@ class SharedMemory:
             _throttle(flows, [flow.l2 * flow.speed for flow in flows])
         if self._record:
             self.hbm_load.append((self.now, sum(f.hbm * f.cores * f.speed for f in flows)))
+        soonest = inf
+        for flow in flows:
+            if (cycles := (flow.left - _SLACK) / flow.speed) < soonest:
+                soonest = cycles
         if flows:
-            soonest = min([(flow.left - _SLACK) / flow.speed for flow in flows])
             self._alarm = simpy.Timeout(self.env, ceil(soonest) if soonest > 0 else 0)
             self._alarm.callbacks.append(self._ring)
 

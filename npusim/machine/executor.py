@@ -15,8 +15,8 @@ from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
 from npusim.isa.wide import widened
 
+from .effects import Effects
 from .order import Interleaving, linked_cores
-from .streams import Streams
 
 _MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, of sets of buffers, of wide operands
 _LEAST_USES = 4  # of each element by the cube, which repay the copying of wide operands
@@ -75,7 +75,7 @@ class _Launch:
     def __init__(
         self, code: Code, chip: Chip, lowered: bool, tensors: dict[str, Array], spare: _Spare
     ) -> None:
-        self.code, self.chip, self.streams = code, chip, Streams(code, lowered)
+        self.code, self.chip, self.effects = code, chip, Effects(code, lowered)
         self.wide = lowered and _repays_widening(code, tensors)
         self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
         self.spare = spare[self.wide]
@@ -97,11 +97,11 @@ class _Launch:
         own = [self.spare.pop() if self.spare else Memories(self.chip, self.wide) for _ in cores]
         before = [dict(memories.spaces) for memories in own]
         for core, memories in zip(cores, own, strict=True):
-            streams[core], starts = self.streams.of(core)
+            streams[core], starts = self.effects.of(core)
             for name, raw in self.tensors.items():
                 memories.spaces[name] = raw[starts.get(name, 0) :]
             # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
-            if core == self.streams.firsts[core]:
+            if core == self.effects.firsts[core]:
                 for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
                     memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:

@@ -1,6 +1,6 @@
 """One core in time: in-order pipes that run ahead until a flag or a GM transfer holds them."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -13,7 +13,7 @@ from npusim.isa.code import Code
 from npusim.isa.instructions import PIPES, Cost
 
 from .bandwidth import Flow, SharedMemory
-from .prices import CROSS_SET, GATE, RUN, SET, WAIT
+from .prices import GATE, MOVE, RUN, SET, WAIT
 from .skipping import Lane, Pace, Visits
 from .work import CoreWork, Loop, Phase
 
@@ -89,7 +89,7 @@ class CoreRun:
 
     def __init__(self, work: CoreWork, group: Sequence[int], shared: Shared, record: bool) -> None:
         self.work, self.core, self.cores, self._shared = work, group[0], len(group), shared
-        self._cross_waits: Counter[object] = Counter()
+        self._cross_waits: dict[object, int] = defaultdict(int)
         # For each cross-core wait of the phase: when it ended, and the scalar unit's origin then.
         self._gates: list[tuple[int, int]] = []
         self._at_gates: list[Iterator[None]] = []
@@ -127,9 +127,8 @@ class CoreRun:
             if pace := self._shared.pace:
                 pace.change(-1)
             if self._phases:
-                repeats = sum(
-                    1 for _ in takewhile(partial(is_, pace and self._phase), self._phases)
-                )
+                same = takewhile(partial(is_, self._phase), self._phases)
+                repeats = len(list(same)) if pace else 0
                 self._shared.meeting.arrive(
                     Arrival(self._time, self._skipped, repeats, self._leave)
                 )
@@ -246,17 +245,7 @@ class CoreRun:
                     if waiter := held[what]:
                         held[what] = None
                         ready.append(waiter)
-                elif kind == GATE:
-                    while len(self._gates) <= what:
-                        self._at_gates.append(me)
-                        yield
-                    opened, origin = self._gates[what]
-                    self.waiting[PIPES[lane.pipe]]["other cores"] += max(opened - now, 0)
-                    now = max(now, opened)
-                    continue
-                elif kind == CROSS_SET:
-                    self._shared.cross.set(self.core, what[0], now)
-                else:
+                elif kind <= MOVE:
                     if origin + issued > now:
                         start = origin + issued
                         spent[_UNISSUED] += start - now
@@ -267,6 +256,16 @@ class CoreRun:
                         yield
                         now = memory.now
                         spent[_MOVING] += now - start
+                elif kind == GATE:
+                    while len(self._gates) <= what:
+                        self._at_gates.append(me)
+                        yield
+                    opened, origin = self._gates[what]
+                    self.waiting[PIPES[lane.pipe]]["other cores"] += max(opened - now, 0)
+                    now = max(now, opened)
+                    continue
+                else:
+                    self._shared.cross.set(self.core, what[0], now)
                 if log is not None:
                     log.append((start, now))
             lane.now = now

@@ -5,7 +5,7 @@ have taken as `skipped`. Cores share the memory's bandwidth, so they skip only w
 steady, and all by the same cycles, to the nearest turn.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from math import inf
@@ -146,7 +146,7 @@ class Lane:
         self.origin = start  # when the scalar unit starts on the current stretch
         self.spent = spent  # the cycles that only playing tells, by what they went to
         self._pace, self._visits, self._wake = pace, visits, wake
-        self._entered: Counter[Loop] = Counter()
+        self._entered: dict[Loop, int] = defaultdict(int)
 
     def walk(self, pieces: Sequence[Piece]) -> Iterator[Steps | None]:
         """The steps to play, stretch by stretch. None means: wait to be woken."""

@@ -137,7 +137,8 @@ class CoreWork:
                 steps[pipe].append(((GATE, len(gates) - 1), 0))
             issued += issue
             steps[pipe].append((step, issued))
-            counts[place] += times
+            if not flag:
+                counts[place] += times
         self._written = low, high
         return Stretch(steps, issued, len(stream))
 

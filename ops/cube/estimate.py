@@ -44,7 +44,7 @@ class Bound:
         turns = prod([axis.tiles for axis in gemm.axes])
         self._turns = turns * prod([axis.evenness for axis in gemm.axes])
         self._tiles = prod([axis.tiles for axis in gemm.axes if axis.varies != "k"])
-        self._cores = min(cores, turns)
+        self._cores, self._stores_in_turn = min(cores, turns), plan.l0c_depth == 1
         self._first = launch_cycles(chip, "cube", 1)
         self._each = launch_cycles(chip, "cube", 2) - self._first
         self.unloaded = self._spread(self._feed * self._turns)  # if only the cube's feeding counted
@@ -59,16 +59,14 @@ class Bound:
 
         `l2` has those of L2, which all cores share, for a turn's loads and for a tile's store.
         """
-        pipes = (
-            self._feed * self._turns,
-            mte2 * self._turns,
-            store * max(self._tiles - self._cores, 0),
-        )
+        stores = store * max(self._tiles - self._cores, 0)
+        chain = self._feed * self._turns + stores * self._stores_in_turn
+        pipes = chain, mte2 * self._turns, stores
         shared = l2[0] * self._turns + l2[1] * self._tiles
         others = (1 - _OVERLAP) * sum(pipes)
         busiest = max(
             self._spread(_OVERLAP * max(pipes) + others),
-            self._spread(_OVERLAP * pipes[0] + others) + _OVERLAP * start,
+            self._spread(_OVERLAP * chain + others) + _OVERLAP * start,
             self._spread(others) + _OVERLAP * shared,
         )
         return store + busiest + (1 - _OVERLAP) * (shared + 2 * start)

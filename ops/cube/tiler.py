@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from heapq import heappop, heappush
 from itertools import compress, product
 from math import inf
-from operator import itemgetter
+from typing import NamedTuple
 
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import CUBE_SIZES
@@ -57,30 +58,44 @@ def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> S
     return ()
 
 
+class _Candidate(NamedTuple):
+    """A tile shape; or, with its `estimate`, one of that shape's plans."""
+
+    least: float  # cycles
+    rank: tuple[float, ...]  # decides between equal times
+    plan: Plan
+    bound: Bound
+    estimate: Estimate | None = None
+
+
 def _best(
     chip: Chip, dtype: str, gemms: Iterable[Gemm], request: TilingRequest, count: int
 ) -> list[Plan]:
-    """No two have the same description."""
+    """No two have the same description. Only candidates that might win are looked into."""
     cores = min(chip.cube.cores, request.cores or chip.cube.cores)
-    plans = [plan for gemm in gemms if (plan := _l0_plan(chip, dtype, gemm, request))]
-    bounds = [Bound(chip, dtype, plan, cores) for plan in plans]
-    found: dict[Hashable, tuple[float, Plan]] = {}
+    waiting: list[_Candidate] = []
+    for number, gemm in enumerate(gemms):
+        if plan := _l0_plan(chip, dtype, gemm, request):
+            bound = Bound(chip, dtype, plan, cores)
+            heappush(waiting, _Candidate(bound.unloaded, (bound.unloaded, number), plan, bound))
+    found: dict[Hashable, _Candidate] = {}
     worst = inf
-    for bound, tiled in sorted(zip(bounds, plans, strict=True), key=lambda x: x[0].unloaded):
-        if bound.unloaded >= worst:
-            break
-        estimate = Estimate(chip, dtype, tiled, cores, request)
-        for plan in _l1_plans(chip, dtype, tiled, request):
-            if estimate.at_least(plan, bound) >= worst:
-                continue
-            time, parts = estimate.best_split(plan)
-            if time < worst:
-                plan = plan._replace(parts=parts)
-                key = tuple(plan.describe(dtype).values())
-                found[key] = min(found.get(key, (inf, plan)), (time, plan), key=itemgetter(0))
-                if len(found) >= count:
-                    worst = sorted(time for time, _ in found.values())[count - 1]
-    return [plan for _, plan in sorted(found.values(), key=itemgetter(0))[:count]]
+    while waiting and waiting[0].least < worst:
+        _, rank, plan, bound, estimate = heappop(waiting)
+        if estimate is None:
+            estimate = Estimate(chip, dtype, plan, cores, request)
+            for number, own in enumerate(_l1_plans(chip, dtype, plan, request)):
+                least = estimate.at_least(own, bound)
+                heappush(waiting, _Candidate(least, (*rank, number), own, bound, estimate))
+            continue
+        time, parts = estimate.best_split(plan)
+        if time <= worst and time < inf:
+            priced = _Candidate(time, rank, plan._replace(parts=parts), bound)
+            key = tuple(priced.plan.describe(dtype).values())
+            found[key] = min(found.get(key, priced), priced)
+            if len(found) >= count:
+                worst = sorted(found.values())[count - 1].least
+    return [candidate.plan for candidate in sorted(found.values())[:count]]
 
 
 def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Plan | None:

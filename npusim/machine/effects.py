@@ -1,4 +1,4 @@
-"""The instructions that each core runs for the numbers. Like cores share theirs where they can."""
+"""Each core's instructions that act on memory. Like cores share theirs where they can."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -27,7 +27,7 @@ def _lowered_stream(code: Code, core: int) -> list[Instruction]:
 _short_stream = lru_cache(maxsize=768)(_lowered_stream)
 
 
-class Streams:
+class Effects:
     """Those of one launch."""
 
     def __init__(self, code: Code, lowered: bool) -> None:
