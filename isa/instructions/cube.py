@@ -88,7 +88,11 @@ class Mmad(Recurring):
         product = np.ndarray(result.shape, np.float32, memories.scratch)
         needs_rows = _order_follows_layout(self.m, n, k)
 
+        is_ready = memories.wide and not needs_rows
+
         def values(tile: Array) -> Array:
+            if is_ready:
+                return tile
             is_turned = tile.strides[0] < tile.strides[1]
             if is_turned and needs_rows:
                 tile, is_turned = tile.copy(), False

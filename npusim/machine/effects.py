@@ -27,11 +27,24 @@ def _lowered_stream(code: Code, core: int) -> list[Instruction]:
 _short_stream = lru_cache(maxsize=768)(_lowered_stream)
 
 
+@lru_cache(maxsize=256)
+def _sources(code: Code) -> dict[int, tuple[int, Steps]]:
+    """For each core, the one whose stream it runs, and how much further on in each tensor."""
+    sources: dict[int, tuple[int, Steps]] = {}
+    for core, first in code.first_alike().items():
+        starts = code.distance(first, core) if code.distance and core != first else None
+        if starts is None or min(starts.values(), default=0) < 0:
+            sources[core] = core, {}
+        else:
+            sources[core] = first, starts
+    return sources
+
+
 class Effects:
     """Those of one launch."""
 
     def __init__(self, code: Code, lowered: bool) -> None:
-        self.code, self.lowered, self.firsts = code, lowered, code.first_alike()
+        self.code, self.lowered = code, lowered
         steps = code.tiles + code.mmads
         self._emit = _short_stream
         if steps > _SHORT_STEPS:
@@ -39,11 +52,9 @@ class Effects:
 
     def of(self, core: int) -> tuple[list[Instruction], Steps]:
         """With the byte of each tensor that its addresses count from, if that is not the first."""
-        code, first = self.code, self.firsts[core]
+        code = self.code
         if not self.lowered:
             stream = code.stream(core)
             return _effects(stream[place] for place in legal_order(stream)[0]), {}
-        starts = code.distance(first, core) if code.distance else None
-        if starts is None or min(starts.values(), default=0) < 0:
-            return self._emit(code, core), {}
-        return self._emit(code, first), starts
+        source, starts = _sources(code)[core]
+        return self._emit(code, source), starts

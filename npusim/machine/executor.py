@@ -79,6 +79,8 @@ class _Launch:
         self.wide = lowered and _repays_widening(code, tensors)
         self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
         self.spare = spare[self.wide]
+        # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
+        self.firsts = {group[0] for group in code.groups()}
 
     def run(self, core_done: Callable[[], None]) -> None:
         running: Iterable[Iterator[bool]] = (
@@ -100,14 +102,14 @@ class _Launch:
             streams[core], starts = self.effects.of(core)
             for name, raw in self.tensors.items():
                 memories.spaces[name] = raw[starts.get(name, 0) :]
-            # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
-            if core == self.effects.firsts[core]:
+            if core in self.firsts:
                 for name in buffers_of(self.chip, Seat(self.code.unit_of(core))):
                     memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
                 _join(*own[first : first + 1 + self.code.vectors])
-        for turn in Interleaving(self.code, streams):
+        whole = [(core, range(len(stream))) for core, stream in streams.items()]
+        for turn in Interleaving(self.code, streams) if self.code.syncs else whole:
             if turn is None:
                 yield True
                 continue

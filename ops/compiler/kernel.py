@@ -73,7 +73,7 @@ class _Kernel:
             for number, value in step.loads
             if value.form.outer and self.space.ends[number] and self._is_ragged(number, value.form)
         }
-        self.computed = cache(self._computed)
+        self.computed, self.corner = cache(self._computed), cache(self._corner)
 
     def _is_ragged(self, number: int, form: Form) -> bool:
         shape, radices = self.space.largest(self.tile), self.space.radices
@@ -95,7 +95,7 @@ class _Kernel:
         return [(operand.offset + part * operand.part) * size for operand, size in operands]
 
     def distance(self, first: int, core: int) -> Steps:
-        pairs = zip(self._corner(first), self._corner(core), strict=True)
+        pairs = zip(self.corner(first), self.corner(core), strict=True)
         return {operand_name(number): own - other for number, (other, own) in enumerate(pairs)}
 
     def _corner(self, core: int) -> list[int]:
