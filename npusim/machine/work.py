@@ -90,8 +90,9 @@ class CoreWork:
 
     def _pieces(self, items: Sequence[Any], times: int) -> list[Piece]:
         pieces: list[Piece] = []
-        start = 0
-        for place in [at for at, item in enumerate(items) if type(item) is Repeat]:
+        kinds, start = list(map(type, items)), 0
+        for _ in range(kinds.count(Repeat)):
+            place = kinds.index(Repeat, start)
             if place > start:
                 pieces.append(self._stretch(items[start:place], times))
             pieces += self._turns(items[place], times)

@@ -12,6 +12,7 @@ from npusim.isa.spec import ceil_div
 from .gemm import Gemm
 
 _ROOM = 0.6  # of L2, for the operand that passes again and again; the rest is for what streams by
+_NO_BAND = np.zeros(1)
 
 
 class Level(NamedTuple):
@@ -30,7 +31,7 @@ class Walk:
     def __init__(self, chip: Chip, gemm: Gemm, parts: Any, resident: str) -> None:
         self.gemm = gemm
         self.outer, self.inner = ("b", "a") if resident == "b" else ("a", "b")
-        self.band: Any = 0  # a core's inner tiles in a band; 0 for all
+        self.band: Any = _NO_BAND  # a core's inner tiles in a band; 0 for all
         self.hbm_cycles: Any = 0
         tiles = [axis.tiles for axis in gemm.axes]
         units = gemm.segments_per_tile * ceil_div(gemm.length, gemm.unit) * self._along("k", tiles)
@@ -63,7 +64,7 @@ class Walk:
             [Level(number) for number, axis in enumerate(self.gemm.axes) if axis.varies == role]
             for role in ("ab", self.outer, self.inner)
         )
-        band, sizes = int(np.max(self.band)), [len(ranges[level.axis]) for level in inner]
+        band, sizes = int(self.band.item()), [len(ranges[level.axis]) for level in inner]
         if not 0 < band < prod(sizes):
             return [*items, *outer, *inner]
         cut = next(at for at in range(len(inner)) if prod(sizes[at + 1 :]) <= band)

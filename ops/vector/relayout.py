@@ -5,7 +5,7 @@ result's order, so that both sides of GM see long bursts.
 """
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from math import prod
 from typing import NamedTuple
@@ -70,29 +70,8 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
         core = Core(chip)
         loads = core.queue("ub", sizes[0], "mte2", "vector", depth)
         stores = core.queue("ub", sizes[1], "vector", "mte3", depth)
-
-        def emit(piece: _Piece, axis: int) -> None:
-            """The axes above `axis` are cut down to one tile already."""
-            nest, counts, tile = piece.nest, piece.counts, piece.tile
-            if axis < 0:
-                move(nest, counts, tile).emit(core, loads, stores, piece.dst, piece.src)
-                return
-            turns, rest = divmod(counts[axis], tile[axis])
-            to, at = tile[axis] * nest.dst[axis], tile[axis] * nest.src[axis]
-
-            def turn(number: int, size: int = tile[axis]) -> None:
-                part = (*counts[:axis], size, *counts[axis + 1 :])
-                emit(
-                    _Piece(nest, piece.dst + number * to, piece.src + number * at, part, tile),
-                    axis - 1,
-                )
-
-            repeat(core, turns, {"dst": to, "src": at}, turn)
-            if rest:
-                turn(turns, rest)
-
         for piece in work[index]:
-            emit(piece, len(piece.counts) - 1)
+            _emit(core, loads, stores, move, piece, len(piece.counts) - 1)
         return finished(core)
 
     def distance(first: int, core: int) -> Steps | None:
@@ -112,6 +91,29 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
         tiles=steps,
         distance=distance,
     )
+
+
+def _emit(
+    core: Core, loads: Queue, stores: Queue, move: Callable[..., "_Move"], piece: _Piece, axis: int
+) -> None:
+    """The axes above `axis` are cut down to one tile already."""
+    nest, dst, src, counts, tile = piece
+    while axis >= 0 and counts[axis] <= tile[axis]:
+        axis -= 1
+    if axis < 0:
+        move(nest, counts, tile).emit(core, loads, stores, dst, src)
+        return
+    turns, rest = divmod(counts[axis], tile[axis])
+    to, at = tile[axis] * nest.dst[axis], tile[axis] * nest.src[axis]
+
+    def turn(number: int, size: int = tile[axis]) -> None:
+        part = (*counts[:axis], size, *counts[axis + 1 :])
+        own = _Piece(nest, dst + number * to, src + number * at, part, tile)
+        _emit(core, loads, stores, move, own, axis - 1)
+
+    repeat(core, turns, {"dst": to, "src": at}, turn)
+    if rest:
+        turn(turns, rest)
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:
