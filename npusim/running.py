@@ -79,8 +79,7 @@ def run(
     L2. `check` defaults to on for hand-written and loaded programs. `exact` times every turn of
     every loop, with no skipping ahead.
     """
-    require_l2(l2)
-    options = _Options(l2 == "warm", check, flag("exact", exact))
+    options = _options(l2, check, exact)
     if isinstance(workload, Program):
         if route is not None or tiling is not None:
             raise ArgumentError("a program is already lowered; give route and tiling to `lower`")
@@ -107,6 +106,17 @@ def run(
     timing_only = all(isinstance(value, TensorSpec) for value in given)
     arrays = _arrays(program, () if timing_only else given)
     return of_op(_run_program(program, arrays, target, options), workload)
+
+
+@fewer_collections()
+def timing_of(program: Program, chip: Chip, l2: str, check: bool | None, exact: bool) -> Result:
+    """With no numbers even if it takes no inputs, where `run` would compute them."""
+    return _run_program(program, None, chip, _options(l2, check, exact))
+
+
+def _options(l2: str, check: bool | None, exact: bool) -> _Options:
+    require_l2(l2)
+    return _Options(l2 == "warm", check, flag("exact", exact))
 
 
 def of_op(result: Result, op: Op) -> Result:

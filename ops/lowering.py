@@ -39,9 +39,7 @@ class Lowering:
         self.fractal, self.fuse = fractal, fuse
         self.route: str | None = None
         self.request = TilingRequest()  # for the tiles of the cube kernels being lowered
-        self.request_for: Mapping[
-            str, TilingRequest
-        ] = {}  # "dx" and "dw", where they have their own
+        self.request_for: Mapping[str, TilingRequest] = {}  # "dx" and "dw", if they have their own
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
         self.tuned = False  # whether the best tilings are timed, to keep the fastest
         self.formulas: dict[Kernel, Any] = {}  # what each of the vector compiler's kernels computes

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,7 @@ from npusim.isa.program import Program
 from npusim.ops.cube.plan import is_tuned
 from npusim.ops.graph.network import Network
 from npusim.ops.op import Op
-from npusim.running import DEFAULT_CHIP, lower, of_op
+from npusim.running import DEFAULT_CHIP, lower, of_op, timing_of
 from npusim.traces import Result
 from npusim.traces.tables import kernel_csv
 
@@ -143,19 +142,18 @@ def run(
         )
 
     def simulate(program: Program | Network, chip: Chip, computes: bool) -> Result:
-        timed = program
+        check = False if no_check else None
         if isinstance(program, Program) and not computes:
-            timed = workloads.timing_only(program)
-        result = npusim.running.run(
-            timed,
+            return timing_of(program, chip, l2, check, exact)
+        return npusim.running.run(
+            program,
             *(arrays if computes else ()),
             chip=chip,
             l2=l2,
-            check=False if no_check else None,
+            check=check,
             tiling=None if is_op else wishes,
             exact=exact,
         )
-        return result if timed is program else replace(result, _inputs="")
 
     result = simulate(program, chip, computes=numbers or bool(files))
     second = load_chip(compare) if compare else None

@@ -5,7 +5,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -124,14 +124,6 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
                 else np.asarray(values, numpy_dtype(canonical(spec.dtype)))
             )
     return arrays
-
-
-def timing_only(program: Program) -> Program:
-    """`run` computes a program that lacks no input, so one without any is given an empty one."""
-    if program.input_names:
-        return program
-    tensors = {**program.tensors, "": TensorSpec((0,), "float16")}
-    return replace(program, tensors=tensors, input_names=("",))
 
 
 def save_array(path: Path, array: Array) -> None:

@@ -79,10 +79,8 @@ def _spread_fits(case: ConvCase) -> bool:
     return 2 * spread.nbytes <= case.lowering.chip.hbm.size
 
 
-_MATMUL_DX, _MATMUL_DW = (
-    Method(g.matmul_dx, cast=("dy", "w")),
-    Method(g.matmul_dw, cast=("dy", "x")),
-)
+_MATMUL_DX = Method(g.matmul_dx, cast=("dy", "w"))
+_MATMUL_DW = Method(g.matmul_dw, cast=("dy", "x"))
 _PATCHES_DW = Method(g.patches_dw, ("dy",), ("x",))
 _EMPTY = Method(lambda case, model: steps.fill(case.lowering, model))
 
