@@ -127,7 +127,9 @@ def _to_halves(values: Array) -> Array | None:
     if not size.item(size.argmax()) < 65520:
         return None
     added = size.view(np.uint32) >> 23
-    np.maximum(added, _LEAST_EXPONENT, out=added)
+    least = np.empty_like(added)
+    least.fill(_LEAST_EXPONENT)  # maximum takes three times as long with a number
+    np.maximum(added, least, out=added)
     added *= (1 << 23) + (1 << 10)
     added += (13 << 23) - (_LEAST_EXPONENT << 10)
     size += added.view(np.float32)

@@ -4,7 +4,7 @@ Laying a tile out in fractals, only to gather it again, takes half as long as mu
 bytes are written only when something needs them as bytes.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
@@ -20,6 +20,7 @@ class Tiles:
     def __init__(self, raw: Array) -> None:
         self._raw, self._block = raw, np.dtype(f"V{BLOCK * raw.itemsize}")
         self._pending: dict[tuple[int, int], Array] = {}  # by first byte and size, oldest first
+        self._newest: Array | None = None
         self._rooms: dict[Hashable, Array] = {}
 
     def room(self, place: tuple[int, int], element: np.dtype, size: int) -> Array:
@@ -33,9 +34,24 @@ class Tiles:
 
     def put(self, place: tuple[int, int], tile: Array) -> None:
         self._pending.pop(place, None)
-        self._pending[place] = tile
+        self._pending[place] = self._newest = tile
 
-    def get(self, offset: int, rows: int, blocks: int, element: np.dtype) -> Array:
+    def reader(
+        self, offset: int, rows: int, blocks: int, element: np.dtype, used: tuple[int, int]
+    ) -> Callable[[], Array]:
+        """Gets the `used` rows and columns of a tile. A load puts the same array each time."""
+        tile = part = np.empty(0)
+
+        def read() -> Array:
+            nonlocal tile, part
+            if tile is not self._newest:
+                tile = self._get(offset, rows, blocks, element)
+                part = tile[: used[0], : used[1]]
+            return part
+
+        return read
+
+    def _get(self, offset: int, rows: int, blocks: int, element: np.dtype) -> Array:
         size = rows * blocks * BLOCK
         for (start, nbytes), tile in reversed(self._pending.items()):
             if start < offset + size and offset < start + nbytes:
@@ -54,6 +70,7 @@ class Tiles:
 
     def forget(self) -> None:
         self._pending.clear()
+        self._newest = None
 
     def _blocks(self, offset: int, rows: int, blocks: int) -> Array:
         return np.ndarray((blocks, rows), self._block, self._raw[offset:]).T

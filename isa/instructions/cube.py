@@ -84,15 +84,13 @@ class Mmad(Recurring):
             memories.element(CUBE_SIZES[dtype]),
             memories.chip.cube.hf32_mantissa_bits,
         )
-        get_a, get_b = memories.tiles["l0a"].get, memories.tiles["l0b"].get
+        read_a = memories.tiles["l0a"].reader(self.a.offset, m, k1, element, (self.m, k))
+        read_b = memories.tiles["l0b"].reader(self.b.offset, n, k1, element, (n, k))
         product = np.ndarray(result.shape, np.float32, memories.scratch)
         needs_rows = _order_follows_layout(self.m, n, k)
-
         is_ready = memories.wide and not needs_rows
 
         def values(tile: Array) -> Array:
-            if is_ready:
-                return tile
             is_turned = tile.strides[0] < tile.strides[1]
             if is_turned and needs_rows:
                 tile, is_turned = tile.copy(), False
@@ -101,8 +99,8 @@ class Mmad(Recurring):
             return widen(tile.T, dtype).T if is_turned else widen(tile, dtype)
 
         def multiply() -> None:
-            a = values(get_a(self.a.offset, m, k1, element)[: self.m, :k])
-            b = values(get_b(self.b.offset, n, k1, element)[:, :k]).T
+            a, b = read_a(), read_b()
+            a, b = (a, b.T) if is_ready else (values(a), values(b).T)
             if self.accumulate:
                 np.add(result, np.matmul(a, b, product), result)
                 return

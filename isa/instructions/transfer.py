@@ -74,11 +74,12 @@ class Copy(Instruction):
         return (blocks(self.dst, self.nbytes, loops),)
 
     def execute(self, memories: Memories) -> None:
-        nbytes, shape = self.nbytes, (self.repeats, self.count)
-        padded = nbytes if self.dst.memory == "gm" else round_up(nbytes, BLOCK)
+        shape, run = (self.repeats, self.count), _run(self.nbytes)
+        is_padded = self.nbytes % BLOCK and self.dst.memory != "gm"
+        padded = _run(round_up(self.nbytes, BLOCK)) if is_padded else run
         memories.settle(self.dst)
-        source = memories.view(self.src, _run(nbytes), shape, (self.src_step, self.src_stride))
-        target = memories.view(self.dst, _run(padded), shape, (self.dst_step, self.dst_stride))
+        source = memories.view(self.src, run, shape, (self.src_step, self.src_stride))
+        target = memories.view(self.dst, padded, shape, (self.dst_step, self.dst_stride))
         if self.atomic:
             source, target = (
                 runs[..., None].view(f"u{SIZES[self.atomic]}") for runs in (source, target)

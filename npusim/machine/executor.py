@@ -115,8 +115,12 @@ class _Launch:
                 continue
             core, places = turn
             memories = own[core - cores.start]
+            prepared = memories.prepared.get
             for instruction in streams[core][places.start : places.stop]:
-                instruction.execute(memories)
+                if effect := prepared(instruction):
+                    effect()
+                else:
+                    instruction.execute(memories)
         for memories, spaces in zip(own, before, strict=True):
             memories.spaces, memories.partners = spaces, []
             core_done()

@@ -46,6 +46,7 @@ def compile_formula(name: str, chip: Chip, formula: Formula, sharing: Sharing) -
     return vector_code(name, layout, share, layout.tile(share, overlap_bytes(chip, nbytes / cores)))
 
 
+@lru_cache(maxsize=512)
 def takes_less(chip: Chip, formula: Formula, cycles: float) -> bool:
     """Whether it does on one core, by the estimate."""
     return _floor(chip, space_of(formula))[0] < cycles and _best_layout(chip, formula)[1] < cycles
