@@ -13,7 +13,7 @@ from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import balanced, chunk, chunks, middle, unravel
+from ..loops import DoesNotFit, balanced, chunk, chunks, middle, unravel
 from ..shapes import ConvShape
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, side_limits, tile_sides
 from .likeness import Likeness, last_differs, lengths
@@ -49,6 +49,11 @@ def filter_gradient(
 
     With a split sum, dw must start as zeros.
     """
+    if request.resident in ("a", "b"):
+        raise DoesNotFit(
+            f"tiling resident is {request.resident!r}, but {name} streams both operands and takes "
+            "only 'none'; give it for dx alone, as {'dx': {'resident': ...}} or dx.resident=..."
+        )
     dw = Weights("dw", specs[0], shape.groups, shape.filters, shape.channels)
     dy, x = Activation("dy", specs[1]), Activation("x", specs[2])
     slides = [

@@ -47,6 +47,12 @@ def test_a_forced_tiling_is_used_and_changes_no_number(resident):
     assert result.kernels[0].tiling == tiling | {"split_k": 1}
 
 
+def test_a_filter_gradient_says_why_it_keeps_no_operand_in_l1():
+    specs = [TensorSpec(s, "float16") for s in ((1, 16, 4, 4), (1, 16, 4, 4), (16, 16, 1, 1))]
+    with pytest.raises(npusim.Error, match=r"resident is 'a'.* only 'none'.*dx\.resident"):
+        npusim.lower(ops.ConvolutionBackward(), *specs, tiling={"resident": "a"})
+
+
 def test_larger_buffers_give_larger_tiles():
     specs = [TensorSpec((2048, 2048), "float16")] * 2
     small = npusim.load_chip("ascend910b2").replace({"l0c.size": "16KiB"})
