@@ -65,9 +65,7 @@ def unrolled(items: Iterable[Item]) -> list[Instruction]:
     for item in items:
         if isinstance(item, Repeat):
             body = unrolled(item.body)
-            moving = [
-                (at, x) for at, x in enumerate(body) if x.reaches_gm and _touches(x, item.steps)
-            ]
+            moving = [(at, x) for at, x in enumerate(body) if _touches(x, item.steps)]
             for turn in range(item.turns):
                 start, shift = len(stream), _shift(scaled(item.steps, turn))
                 stream += body
@@ -89,7 +87,7 @@ def shifted(items: Iterable[Item], offsets: Steps) -> list[Item]:
         item._replace(body=tuple(shifted(item.body, offsets)))
         if isinstance(item, Repeat)
         else _relocated(item, shift)
-        if item.reaches_gm and _touches(item, offsets)
+        if _touches(item, offsets)
         else item
         for item in items
     ]
@@ -125,6 +123,8 @@ def _addresses(mnemonic: str) -> tuple[str, ...]:
 
 
 def _touches(instruction: Instruction, tensors: Steps) -> bool:
+    if not instruction.reaches_gm:
+        return False
     names = _addresses(instruction.mnemonic)
     return any(getattr(instruction, name).space in tensors for name in names)
 

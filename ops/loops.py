@@ -46,12 +46,16 @@ def unravel(index: int, counts: Sequence[int]) -> list[int]:
     return digits[::-1]
 
 
+def ravel(digits: Iterable[int], counts: Iterable[int]) -> int:
+    index = 0
+    for digit, count in zip(digits, counts, strict=True):
+        index = index * count + digit
+    return index
+
+
 def middle(counts: Sequence[int]) -> int:
     """The index of the tile in the middle of a grid."""
-    index = 0
-    for count in counts:
-        index = index * count + (count - 1) // 2
-    return index
+    return ravel([(count - 1) // 2 for count in counts], counts)
 
 
 def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:

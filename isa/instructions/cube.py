@@ -80,10 +80,8 @@ class Mmad(Recurring):
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
         padded = memories.view(self.dst, np.float32, (m, n))
         result, spare = padded[: self.m], padded[self.m :]
-        element, mantissa = (
-            memories.element(CUBE_SIZES[dtype]),
-            memories.chip.cube.hf32_mantissa_bits,
-        )
+        element = memories.element(CUBE_SIZES[dtype])
+        mantissa = memories.chip.cube.hf32_mantissa_bits
         read_a = memories.tiles["l0a"].reader(self.a.offset, m, k1, element, (self.m, k))
         read_b = memories.tiles["l0b"].reader(self.b.offset, n, k1, element, (n, k))
         product = np.ndarray(result.shape, np.float32, memories.scratch)

@@ -40,29 +40,28 @@ class SharedMemory:
             simpy.Timeout(self.env, max(at - self.env.now, 0), flow).callbacks.append(self._arrive)
 
     def _arrive(self, event: Any) -> None:
-        elapsed = self._elapse()
-        for flow in self._flows if elapsed else ():
-            flow.left -= elapsed * flow.speed
+        self._settle()
         self._flows.append(event.value)
         self._share()
 
     def _ring(self, event: Any) -> None:
         if event is not self._alarm:
             return
-        elapsed, flows, self._flows, self._finishing = self._elapse(), self._flows, [], True
+        self._settle()
+        flows, self._flows, self._finishing = self._flows, [], True
         finished: list[Flow] = []
         for flow in flows:
-            flow.left -= elapsed * flow.speed
             (self._flows if flow.left > _SLACK else finished).append(flow)
         for flow in finished:
             flow.done()
         self._finishing = False
         self._share()
 
-    def _elapse(self) -> int:
-        """The cycles since the flows were last brought up to date."""
-        before, self.now = self.now, int(self.env.now)
-        return self.now - before
+    def _settle(self) -> None:
+        now = int(self.env.now)
+        elapsed, self.now = now - self.now, now
+        for flow in self._flows:
+            flow.left -= elapsed * flow.speed
 
     def _share(self) -> None:
         flows, hbm, l2 = self._flows, 0.0, 0.0

@@ -108,6 +108,7 @@ class _Launch:
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
                 _join(*own[first : first + 1 + self.code.vectors])
+        # A core that waits for no other is spared the cost of finding its turns.
         whole = [(core, range(len(stream))) for core, stream in streams.items()]
         for turn in Interleaving(self.code, streams) if self.code.syncs else whole:
             if turn is None:
@@ -115,7 +116,7 @@ class _Launch:
                 continue
             core, places = turn
             memories = own[core - cores.start]
-            prepared = memories.prepared.get
+            prepared = memories.prepared.get  # spares most instructions the call of `execute`
             for instruction in streams[core][places.start : places.stop]:
                 if effect := prepared(instruction):
                     effect()

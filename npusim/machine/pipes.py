@@ -13,7 +13,7 @@ from npusim.isa.code import Code
 from npusim.isa.instructions import PIPES, Cost
 
 from .bandwidth import Flow, SharedMemory
-from .prices import GATE, MOVE, RUN, SET, WAIT
+from .prices import CROSS_SET, GATE, RUN, SET, WAIT
 from .skipping import Lane, Pace, Visits
 from .work import CoreWork, Loop, Phase
 
@@ -245,7 +245,17 @@ class CoreRun:
                     if waiter := held[what]:
                         held[what] = None
                         ready.append(waiter)
-                elif kind <= MOVE:
+                elif kind == GATE:
+                    while len(self._gates) <= what:
+                        self._at_gates.append(me)
+                        yield
+                    opened, origin = self._gates[what]
+                    self.waiting[PIPES[lane.pipe]]["other cores"] += max(opened - now, 0)
+                    now = max(now, opened)
+                    continue
+                elif kind == CROSS_SET:
+                    self._shared.cross.set(self.core, what[0], now)
+                else:
                     if origin + issued > now:
                         start = origin + issued
                         spent[_UNISSUED] += start - now
@@ -256,16 +266,6 @@ class CoreRun:
                         yield
                         now = memory.now
                         spent[_MOVING] += now - start
-                elif kind == GATE:
-                    while len(self._gates) <= what:
-                        self._at_gates.append(me)
-                        yield
-                    opened, origin = self._gates[what]
-                    self.waiting[PIPES[lane.pipe]]["other cores"] += max(opened - now, 0)
-                    now = max(now, opened)
-                    continue
-                else:
-                    self._shared.cross.set(self.core, what[0], now)
                 if log is not None:
                     log.append((start, now))
             lane.now = now

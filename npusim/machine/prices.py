@@ -21,10 +21,9 @@ from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 
 # A cross-core wait holds the scalar unit: each other pipe has a gate there, which it opens.
-WAIT, SET, RUN, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
+RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
 Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
-_FREE = Cost(0, 0)
 _UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
 
 
@@ -67,8 +66,6 @@ class Prices:
         self._waiting: dict[int, Price] = {}
 
     def of(self, x: Instruction) -> Priced:
-        if isinstance(x, Flag):
-            return self._of_flag(x)
         shape = _shape_of(x.mnemonic)(x)
         price = self._by_shape.get(shape)
         if price is None:
@@ -77,16 +74,7 @@ class Prices:
         if price.pipe == _VECTOR and price.step[0] == RUN and self.chip.vector.dependent_cycles:
             read = [region.span for region in x.reads() if region.start.memory == "ub"]
             spans = Spans(x.writes()[0].span, tuple(read))
-        self.known[x] = priced = price, spans, None
-        return priced
-
-    def _of_flag(self, x: Flag) -> Priced:
-        """It is free, so it is not listed."""
-        step = (
-            SET if isinstance(x, SetFlag) else WAIT,
-            self.flags.setdefault(x.key, len(self.flags)),
-        )
-        self.known[x] = priced = Price(PIPES.index(x.pipe), step, 0, -1, _FREE), None, (step, 0)
+        self.known[x] = priced = price, spans, (price.step, 0) if isinstance(x, Flag) else None
         return priced
 
     def waiting(self, price: Price) -> Price:
@@ -106,7 +94,10 @@ class Prices:
         pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
         step: Step = (MOVE, cost) if cost.tensor else (RUN, ceil(cost.cycles))
         issue = round(cost.issues * self.chip.scalar.issue_cycles)
-        if isinstance(instruction, CrossFlag):
+        if isinstance(instruction, Flag):
+            flag = self.flags.setdefault(instruction.key, len(self.flags))
+            step, issue = (SET if isinstance(instruction, SetFlag) else WAIT, flag), 0
+        elif isinstance(instruction, CrossFlag):
             kind = CROSS_SET if isinstance(instruction, SetCrossFlag) else CROSS_WAIT
             step, issue = (kind, (instruction.key, ceil(cost.cycles))), 0
         return Price(pipe, step, issue, len(self.list), cost)

@@ -138,8 +138,7 @@ class CoreWork:
                 steps[pipe].append(((GATE, len(gates) - 1), 0))
             issued += issue
             steps[pipe].append((step, issued))
-            if not flag:
-                counts[place] += times
+            counts[place] += times
         self._written = low, high
         return Stretch(steps, issued, len(stream))
 

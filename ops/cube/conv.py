@@ -14,7 +14,7 @@ from npusim.isa.instructions import Instruction, Load2d, Load3d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
-from ..loops import chunk, chunks, middle, unravel
+from ..loops import chunk, chunks, middle, ravel, unravel
 from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
@@ -50,9 +50,7 @@ class _Phases:
         taps = [[len(slide.taps) for slide in axis] for axis in slides]
         self.kernel = [max(1, *axis) for axis in taps]  # the most taps of any
         self.evenness = prod(max(sum(axis), 1) / len(axis) for axis in taps) / prod(self.kernel)
-        self.fullest = 0
-        for axis in taps:
-            self.fullest = self.fullest * len(axis) + axis.index(max(axis))
+        self.fullest = ravel([axis.index(max(axis)) for axis in taps], self._counts)
 
     def __getitem__(self, number: int) -> list[SlidingWindow]:
         return list(map(getitem, self.slides, unravel(number, self._counts)))
@@ -175,8 +173,7 @@ class _Convolution(Gemm):
         self.src = src
         self.weights = weights
         self.gradient = gradient
-        self.phases, self.slides = phases, phases.slides
-        slides = phases.slides
+        self.phases, slides = phases, phases.slides
         self.tile, self.taps, self.m, self.n = (1, *pixels), (1, *taps), prod(pixels), n
         flip = -1 if gradient else 1
         self.length, self.made = (weights.channels, weights.filters)[
@@ -212,7 +209,7 @@ class _Convolution(Gemm):
             Likeness(last_differs(self.all_made, self.made)),
             Likeness(self.phases.signature),
             Likeness(steps={src.name: src.image, dst.name: dst.image}),
-            pixel_likeness(self.slides, self.tile, self.taps, src, dst),
+            pixel_likeness(self.phases.slides, self.tile, self.taps, src, dst),
             Likeness(partial(lengths, (self.made, self.all_made % self.made), n), across),
         ]
 
@@ -227,7 +224,7 @@ class _Convolution(Gemm):
         return tile
 
     def feed_cycles(self, chip: Chip, blocks: int) -> float:
-        (_, rows, width), stride = self.tile, self.slides[2][0].stride
+        (_, rows, width), stride = self.tile, self.phases.slides[2][0].stride
         cycles = super().feed_cycles(chip, blocks)
         cycles += _gathering(chip, self.src.dtype, rows, width, stride if width > 1 else 1)
         if self.gradient and self.n > N0:  # each tap of the weights is turned on its own

@@ -102,7 +102,7 @@ class _Matrix(View):
 
     def distance(self, side: int, k: int) -> int:
         rows, cols = (k, side) if self.turned else (side, k)
-        return self.address(rows * self.row, cols).offset
+        return rows * self.row + self.across(cols)
 
     def unit_bytes(self, side: int) -> int:
         return (round_up(side, self.c0) if self.turned else side) * BLOCK

@@ -71,7 +71,6 @@ def in_rounds(parts: Sequence[tuple[Rounds, Compiled]]) -> Compiled:
         first.code,
         cores=cores,
         items=items_of,
-        distance=None,
         groups=groups.copy,
         origins=origins,
         macs=sum(rounds.turns * (code.macs or 0) for rounds, code in codes),
