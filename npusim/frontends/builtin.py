@@ -11,7 +11,7 @@ from npusim.isa.spec import TensorSpec
 from npusim.ops.op import Op, Value
 from npusim.ops.operators.basic import cast_to
 
-from .model import Model, max_pool
+from .model import Mode, Model, max_pool
 
 CLASSES = 1000
 
@@ -19,10 +19,11 @@ CLASSES = 1000
 class Layers:
     """Each method adds a layer to the model, and gives its result."""
 
-    def __init__(self, model: Model, dtype: str, step: bool) -> None:
+    def __init__(self, model: Model, dtype: str, mode: Mode) -> None:
         self.model, self.draft, self.dtype = model, model.draft, dtype
-        # Without a step, attention is its matmuls. The fused kernel takes no 8-bit type.
-        self.fuses_attention = step and SIZES[dtype] > 1
+        self.training = mode != "inference"
+        # Among ops timed alone, attention is its matmuls. The fused kernel takes no 8-bit type.
+        self.fuses_attention = mode != "alone" and SIZES[dtype] > 1
 
     def light(self, name: str, kind: str, op: Op, *inputs: Any) -> Any:
         """An op that a network without a step only counts, as a `kind`."""
@@ -61,6 +62,8 @@ class Layers:
         draft, spec = self.draft, TensorSpec(x.shape[1:2], "float32")
         scales = [self.model.parameter(f"{name}.{kind}", spec.shape) for kind in ("weight", "bias")]
         running = [draft.input(f"{name}.running_{kind}", spec) for kind in ("mean", "var")]
+        if not self.training:
+            return self.light(name, "BatchNorm", ops.BatchNorm(False), x, *scales, *running)[0]
         count = draft.input(f"{name}.num_batches_tracked", TensorSpec((), "int64"))
         y, _, _, *new = self.light(name, "BatchNorm", ops.BatchNorm(), x, *scales, *running)
         changed = zip((*running, count), (*new, ops.Add()(count, 1)), strict=True)
@@ -78,6 +81,8 @@ class Layers:
         return self.light(name, "Add", ops.Add(), a, b)
 
     def dropout(self, name: str, x: Value, p: float) -> Any:
+        if not self.training:
+            return x
         return self.light(name, "Dropout", ops.Dropout(p, seed=len(self.draft.nodes)), x)[0]
 
     def pool(self, name: str, x: Value, pad: int) -> Any:
@@ -202,10 +207,10 @@ def built_in(
     batch: int | None,
     dtype: str | None,
     side: int = 224,
-    step: bool = True,
+    mode: Mode = "step",
 ) -> Model:
     model, batch, dtype = Model(), batch or 1, dtype or "float16"
     images = model.draft.input("input0", TensorSpec((batch, 3, side, side), "float32"))
-    model.results = [build(Layers(model, dtype, step), images)]
+    model.results = [build(Layers(model, dtype, mode), images)]
     model.about = f"batch {batch}, {dtype}"
     return model

@@ -1,8 +1,9 @@
 """`load_network`, and the same network at another batch or type."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from npusim import ops
 from npusim.base.errors import ArgumentError, shown, unknown, whole
@@ -19,7 +20,8 @@ from npusim.ops.graph.training import optimiser_named
 from npusim.ops.op import Op, input_names
 
 from .builtin import BUILT_IN, built_in
-from .model import Model, training_step
+from .model import Mode, Model, inference_pass, training_step
+from .onnx.axes import GivenSizes
 from .onnx.reading import read_onnx
 from .table import read_table
 
@@ -35,19 +37,33 @@ def load_network(
     step: bool = False,
     optimizer: str | None = "sgd",
     fuse: bool = False,
+    inference: bool = False,
+    sizes: GivenSizes | None = None,
 ) -> Network:
     """A built-in network, an ONNX file, a layer table or a saved network.
 
-    With `step`, it is a whole training step in mixed precision, and `fuse` joins its vector ops.
-    Without, it is the backward of its convolutions, max pools and matmuls, each timed alone. Then
-    `forward` puts their forward pass in front, and `input_grad=False` leaves out the first dx.
+    With `step`, it is a whole training step in mixed precision. With `inference`, it is the forward
+    pass alone, in evaluation mode. `fuse` joins the vector ops of either. With neither, it is the
+    backward of its convolutions, max pools and matmuls, each timed alone. Then `forward` puts
+    their forward pass in front, and `input_grad=False` leaves out the first dx.
 
-    `batch` and `dtype` replace the file's own; without either, they are 1 and float16. `fractal`
-    keeps tensors in fractal layouts between layers.
+    `batch` and `dtype` replace the file's own; without either, they are 1 and float16. `sizes` sets
+    an ONNX file's named axes, or the whole shape of an input. `fractal` keeps tensors in fractal
+    layouts between layers.
     """
-    batch = None if batch is None else whole("batch", batch, 1)
-    dtype = None if dtype is None else canonical(dtype, "dtype", FLOATS)
-    step, fuse, update = flag("step", step), flag("fuse", fuse), optimiser_named(optimizer)
+    optimiser_named(optimizer)
+    options = _Options(
+        forward=forward,
+        input_grad=input_grad,
+        fractal=fractal,
+        step=flag("step", step),
+        optimizer=optimizer,
+        fuse=flag("fuse", fuse),
+        inference=flag("inference", inference),
+        sizes=_checked_sizes(sizes),
+    )
+    if step and inference:
+        raise ArgumentError("step and inference are both set, but a network is one or the other")
     if hasattr(source, "state_dict"):
         raise ArgumentError("source is a PyTorch module; use npusim.pytorch.capture(model, inputs)")
     if isinstance(source, Program | Op):
@@ -57,41 +73,108 @@ def load_network(
         )
     path = as_path(source)
     if path.suffix.lower() == ".json":
-        fixed = {"batch": batch, "dtype": dtype, "forward": forward, "input_grad": not input_grad}
-        return _saved(path, fractal, fuse, fixed | {"step": step, "optimizer": optimizer != "sgd"})
-    if not step and (fuse or optimizer != "sgd"):
-        raise ArgumentError(f"{'fuse' if fuse else 'optimizer'} needs a step: step=True, or --step")
-    if step and (forward or not input_grad):
-        option = "forward" if forward else "input_grad"
-        raise ArgumentError(f"{option} is only for a network without a step; leave it out")
+        return _saved(path, options, batch, dtype)
+    _require_consistent(options)
+    if sizes and path.suffix.lower() != ".onnx":
+        raise ArgumentError("sizes sets the named axes of an ONNX file; leave it out")
     if isinstance(source, str) and source.lower() in BUILT_IN:
-        source = name = source.lower()
-        model = built_in(BUILT_IN[name], batch, dtype, step=step)
-    elif path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
-        read: Any = partial(read_onnx, step=step) if path.suffix.lower() == ".onnx" else read_table
-        model, name, source = read(path, batch, dtype), path.stem, path.absolute()
+        return _load(source.lower(), options, batch, dtype)
+    if path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
+        return _load(path, options, batch, dtype)
+    raise unknown("network", source, [*BUILT_IN, "or the path of a .csv, .onnx or .json file"])
+
+
+class _Options(NamedTuple):
+    """The keywords of `load_network`."""
+
+    forward: bool
+    input_grad: bool
+    fractal: bool
+    step: bool
+    optimizer: str | None
+    fuse: bool
+    inference: bool
+    sizes: GivenSizes
+
+    @property
+    def mode(self) -> Mode:
+        return "step" if self.step else "inference" if self.inference else "alone"
+
+
+def _checked_sizes(sizes: object) -> GivenSizes:
+    if sizes is None:
+        return {}
+    if not isinstance(sizes, Mapping) or not all(isinstance(key, str) for key in sizes):
+        raise ArgumentError(
+            f"sizes is {shown(sizes)}, but must be a dict such as {{'sequence_length': 128}}"
+        )
+    return {
+        key: tuple(whole(f"a size in sizes[{shown(key)}]", n) for n in size)
+        if isinstance(size, tuple | list)
+        else whole(f"sizes[{shown(key)}]", size)
+        for key, size in sizes.items()
+    }
+
+
+def _require_consistent(options: _Options) -> None:
+    if options.optimizer != "sgd" and not options.step:
+        raise ArgumentError("optimizer needs a step: step=True, or --step")
+    if options.fuse and options.mode == "alone":
+        raise ArgumentError("fuse needs a step or inference: step=True (--step), or inference=True")
+    if options.mode != "alone" and (options.forward or not options.input_grad):
+        option = "forward" if options.forward else "input_grad"
+        raise ArgumentError(
+            f"{option} is only for a network without a step or inference; leave it out"
+        )
+
+
+def _load(
+    source: str | Path, options: _Options, batch: Any, dtype: Any, reloading: bool = False
+) -> Network:
+    """`source` is a built-in's name or a path. On `reloading`, `batch` replaces that of `sizes`."""
+    batch = None if batch is None else whole("batch", batch, 1)
+    dtype = None if dtype is None else canonical(dtype, "dtype", FLOATS)
+    if isinstance(source, str):
+        model = built_in(BUILT_IN[source], batch, dtype, mode=options.mode)
+    elif source.suffix.lower() == ".onnx":
+        model = read_onnx(source, batch, dtype, options.mode, options.sizes, reloading)
     else:
-        raise unknown("network", source, [*BUILT_IN, "or the path of a .csv, .onnx or .json file"])
-    if step:
-        network = network_of(training_step(model, update), name, fractal, fuse)
+        model = read_table(source, batch, dtype)
+    name = source if isinstance(source, str) else source.stem
+    if options.step:
+        draft = training_step(model, optimiser_named(options.optimizer))
+    elif options.inference:
+        draft = inference_pass(model)
     else:
-        network = network_of(_alone(model, name, forward, input_grad), name, fractal)
+        draft = _alone(model, name, options.forward, options.input_grad)
+    network = network_of(draft, name, options.fractal, options.fuse)
+    if options.mode == "alone":
         vars(network)["_advice"] = "--step (step=True) simulates the whole training step"
-    options: dict[str, Any] = {"forward": forward, "input_grad": input_grad, "fractal": fractal}
-    options |= {"step": step, "optimizer": optimizer, "fuse": fuse}
-    vars(network)["_reload"] = partial(load_network, source, batch=batch, dtype=dtype, **options)
+    source = source if isinstance(source, str) else source.absolute()
+    reload = partial(_load, source, options, batch=batch, dtype=dtype, reloading=True)
+    vars(network)["_reload"] = reload
     return network
 
 
-def _saved(path: Path, fractal: bool, fuse: bool, fixed: dict[str, Any]) -> Network:
+def _saved(path: Path, options: _Options, batch: object, dtype: object) -> Network:
     draft, name, was_fractal, was_fused = load(path)
-    fixed["step"] = fixed["step"] and not any(node.phase == "backward" for node in draft.nodes)
-    for option in (option for option, given in fixed.items() if given):
+    trains = any(node.phase == "backward" for node in draft.nodes)
+    changes = {
+        "batch": batch is not None,
+        "dtype": dtype is not None,
+        "forward": options.forward,
+        "input_grad": not options.input_grad,
+        "step": options.step and not trains,
+        "optimizer": options.optimizer != "sgd",
+        "inference": options.inference and (trains or not draft.edges),
+        "sizes": options.sizes,
+    }
+    for option in (option for option, given in changes.items() if given):
         raise ArgumentError(
             f"{option} cannot change a saved network, which has its ops and shapes; leave it out, "
             "or save another"
         )
-    return network_of(draft, name, fractal or was_fractal, fuse or was_fused)
+    return network_of(draft, name, options.fractal or was_fractal, options.fuse or was_fused)
 
 
 def _alone(model: Model, name: str, forward: bool, input_grad: bool) -> Draft:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import count
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
-from npusim.ops import Add, CrossEntropy, Fill, Reshape
+from npusim.ops import Add, Cast, CrossEntropy, Fill, Reshape
 from npusim.ops.graph.backward import add_backward
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.training import finish_step
@@ -21,6 +21,9 @@ from npusim.ops.operators.optimisers import Optimiser
 from npusim.ops.operators.pooling import MaxPool
 from npusim.ops.strides import Sizes
 
+# What a model is read for. "alone" is its convolutions, max pools and matmuls, each timed alone.
+Mode = Literal["step", "inference", "alone"]
+
 
 @dataclass
 class Model:
@@ -29,7 +32,7 @@ class Model:
     draft: Draft = field(default_factory=Draft)
     parameters: list[str] = field(default_factory=list)
     buffers: list[str] = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)  # scores for a loss, or the loss
+    results: list[Value] = field(default_factory=list)  # its outputs: in a step, scores or the loss
     # Results that go on to layers that the model lacks. Each gets its gradient as an input.
     loose: list[Value] = field(default_factory=list)
     # The ops that only a step simulates, by the names that the model's author knows.
@@ -52,6 +55,37 @@ def poolable(x: Value) -> Any:
 
 def max_pool(op: MaxPool, x: Value) -> Any:
     return cast_to(op(poolable(x))[0], x.dtype)
+
+
+def inference_pass(model: Model) -> Draft:
+    draft = model.draft
+    results = enumerate((*model.loose, *model.results))
+    draft.outputs = {f"output{number}": result.name for number, result in results}
+    if model.loose:
+        warnings.warn(
+            f"{len(model.loose)} of the layers do not fit the one above them, so each gets an "
+            "input of its own, and the one above gives an output",
+            stacklevel=2,
+        )
+    draft.prune()
+    _drop_master_weights(draft, set(model.parameters))
+    draft.about = ", ".join(filter(None, (model.about, "inference")))
+    return draft
+
+
+def _drop_master_weights(draft: Draft, parameters: set[str]) -> None:
+    """Nothing updates them, so each is held in the type that it was cast to for the work."""
+    casts = {
+        node.writes[0]: node.reads[0]
+        for node in draft.nodes
+        if isinstance(node.op, Cast) and node.reads[0] in parameters
+    }
+    draft.specs |= {parameter: draft.specs.pop(cast) for cast, parameter in casts.items()}
+    draft.nodes = [
+        node._replace(inputs=tuple(casts.get(name, name) for name in node.inputs))  # type: ignore[arg-type]
+        for node in draft.nodes
+        if node.outputs[0] not in casts
+    ]
 
 
 def training_step(model: Model, optimiser: Optimiser | None) -> Draft:

@@ -9,6 +9,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import npusim
+from npusim.frontends.onnx.axes import Axes
 from npusim.frontends.onnx.tensors import Source
 from npusim.frontends.onnx.walking import RULES, Walk
 from npusim.ops.graph.network import network_of
@@ -56,7 +57,8 @@ def read(case):
     for name in filter(None, node.input[SETTINGS.get(node.op_type, 99) :]):
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(values[name]), name))
     source = Source(model, Path())
-    return Walk(source, source.batch or 1, None, False), values
+    axes = Axes(source.declared_inputs, {})
+    return Walk(source, axes, axes.own_batch or 1, None, "alone"), values
 
 
 def test_every_case_gives_its_shapes(cases):

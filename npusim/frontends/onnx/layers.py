@@ -203,7 +203,9 @@ def _scales(n: Site, *places: int) -> list[Any]:
 def _batch_norm(n: Site) -> Any:
     training = bool(n.get("training_mode") or any(n.outputs[1:]))
     buffers = [entry for entry in n.inputs[3:5] if type(entry) is Weight]
-    if n.context.step and not training and len(buffers) == 2:
+    if n.context.mode == "inference":  # in evaluation mode, unless its statistics are read
+        training = any(map(n.context.source.is_read, n.outputs[1:]))
+    if n.context.mode == "step" and not training and len(buffers) == 2:
         n.note("its batch norms are exported for inference, but the step trains them")
         training = True
     for buffer in buffers:

@@ -7,10 +7,19 @@ from npusim.base import limits
 from npusim.base.errors import ArgumentError, import_extra, shown
 from npusim.base.files import PathLike, as_path, read_bytes
 
-from ..model import Model
+from ..model import Mode, Model
+from .axes import Axes, GivenSizes
 
 
-def read_onnx(path: PathLike, batch: int | None, dtype: str | None, step: bool) -> Model:
+def read_onnx(
+    path: PathLike,
+    batch: int | None,
+    dtype: str | None,
+    mode: Mode,
+    sizes: GivenSizes,
+    reloading: bool,
+) -> Model:
+    """On `reloading`, `batch` replaces a batch that `sizes` sets."""
     onnx, data = import_extra("onnx", "onnx"), read_bytes(path, limits.ONNX_FILE_BYTES)
     from .tensors import Source
     from .walking import Walk
@@ -27,14 +36,18 @@ def read_onnx(path: PathLike, batch: int | None, dtype: str | None, step: bool) 
             f"{path} is not an ONNX model that can be read: {shown(str(error))}"
         ) from None
     try:
+        axes = Axes(source.declared_inputs, sizes)
+        if batch and axes.given_batch not in (None, batch) and not reloading:
+            raise ArgumentError(f"batch is {batch}, but sizes sets the batch to {axes.given_batch}")
+        batch = batch or axes.given_batch
         # An export with a fixed batch has that baked into its reshapes. To tell which of their
         # sizes it is in, the graph is read at its own batch first.
-        walk = Walk(source, source.batch or batch or 1, dtype, step)
+        walk = Walk(source, axes, axes.own_batch or batch or 1, dtype, mode)
         if batch and batch != walk.batch:
-            walk = Walk(source, batch, dtype, step, walk)
+            walk = Walk(source, axes, batch, dtype, mode, walk)
         model = walk.finished()
     except ArgumentError as error:
         raise ArgumentError(f"{path}, {error}") from None
-    for note in walk.notes:
+    for note in dict.fromkeys((*axes.notes, *walk.notes)):
         warnings.warn(f"{path}: {note}", stacklevel=2)
     return model

@@ -177,7 +177,8 @@ def _gather(n: Site) -> Any:
         return reshape(ops.Slice(axis, start, start + 1)(x), np.delete(x.shape, axis).tolist())
     if axis or len(n.raw(0).shape) != 2:
         return ops.IndexSelect(axis)(n.x(), n.x(1))
-    table = n.x(0, "float32")  # as autocast does: it is not cast
+    # As under autocast, a step does not cast the table.
+    table = n.x() if n.context.mode == "inference" else n.x(0, "float32")
     rows = ops.Embedding(from_end=True)(table, n.x(1))
     return cast_to(rows, n.x().dtype)
 
@@ -242,7 +243,7 @@ def _random(distribution: str) -> Rule:
 
 def _dropout(n: Site) -> Any:
     x, training = n.x(), n.numbers(2, default=[False])[0]
-    if training:
+    if training and n.context.mode != "inference":
         return ops.Dropout(n.numbers(1, "ratio", 0.5)[0], len(n.draft.nodes))(x)
     return x, expand(n.context.value(np.array(True)), x.shape)
 

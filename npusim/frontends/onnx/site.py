@@ -13,7 +13,7 @@ from npusim.isa.spec import TensorSpec
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 
-from ..model import Model
+from ..model import Mode, Model
 from .tensors import Absent, Source, Weight, type_name
 
 Rule = Callable[["Site"], Any]
@@ -22,8 +22,8 @@ Rule = Callable[["Site"], Any]
 class Context:
     """What the nodes of one reading share. `dtype` takes the place of the file's own float."""
 
-    def __init__(self, source: Source, dtype: str | None, step: bool) -> None:
-        self.source, self.dtype, self.step = source, dtype, step
+    def __init__(self, source: Source, dtype: str | None, mode: Mode) -> None:
+        self.source, self.dtype, self.mode = source, dtype, mode
         self.model, self.opset = Model(), source.opsets.get("", 1)
         self.draft = self.model.draft
         self.notes: dict[str, None] = {}
@@ -33,9 +33,12 @@ class Context:
         name = type_name(kind)
         return self.dtype if self.dtype and name == self.source.float else name
 
-    def master(self, weight: Weight, learnt: bool = True) -> Any:
+    def master(self, weight: Weight, learnt: bool = True, dtype: str = "float32") -> Any:
+        """The input that holds a weight: in float32 to train it, or else in `dtype`."""
         if weight.name not in self.draft.specs:
-            self.draft.input(weight.name, TensorSpec(weight.shape, "float32"))
+            held = dtype if self.mode == "inference" else "float32"
+            self.draft.input(weight.name, TensorSpec(weight.shape, held))
+            learnt = learnt and self.mode != "inference"
             (self.model.parameters if learnt else self.model.buffers).append(weight.name)
         return self.draft.value(weight.name)
 
@@ -58,7 +61,7 @@ class Context:
         if isinstance(entry, Absent):
             return self.draft.unknown_constant(TensorSpec(entry.shape, dtype))
         if isinstance(entry, Weight):
-            return cast_to(self.master(entry), dtype)
+            return cast_to(self.master(entry, dtype=dtype), dtype)
         return self.draft.constant(np.asarray(within(entry, dtype), numpy_dtype(dtype)))
 
 

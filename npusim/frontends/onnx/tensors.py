@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from npusim.base.errors import shown
 from npusim.isa.dtypes import SIZES
 from npusim.ops.strides import Sizes
+
+from .axes import UNNAMED, Dims
 
 MOST_FOLDED = 2**22  # elements of a constant that is read or worked out
 _MASKED = 1000  # a mask adds minus this or more
@@ -47,11 +48,13 @@ def type_name(kind: int) -> str:
     return name if name in SIZES else "float32" if "float" in name else "int32"
 
 
-def dims_of(value: Any) -> list[int | str] | None:
+def dims_of(value: Any) -> Dims | None:
     if not value.tensor_type.HasField("shape"):
         return None
     return [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or "?"
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param or UNNAMED
         for dim in value.tensor_type.shape.dim
     ]
 
@@ -64,8 +67,6 @@ def nodes_within(graph: Any) -> Iterator[Any]:
 
 
 class Source:
-    """`batch` is the file's own, or None if that is left open."""
-
     def __init__(self, model: Any, folder: Path) -> None:
         self.graph, self._folder = model.graph, folder
         self.opsets = {
@@ -85,13 +86,18 @@ class Source:
         self.weights = [value for value in inputs[1:] if self._is_weight_input(value)]
         names = {value.name for value in self.weights}
         self.data = [value for value in inputs if value.name not in names]
-        shapes = [dims for value in self.data if (dims := dims_of(value.type))]
-        first = next((dims for dims in shapes if len(dims) > 1), shapes[0] if shapes else ["?"])[0]
-        self.batch = first if isinstance(first, int) and first else None
-        self._batch_name = first
+        self.declared_inputs = {value.name: dims_of(value.type) for value in self.data}
+        for name, dims in list(self.declared_inputs.items()):
+            is_open = dims is None or any(isinstance(size, str) for size in dims[1:])
+            if is_open and not self.is_read(name):
+                del self.declared_inputs[name]  # nothing reads it, so it needs no size
         kinds = [value.type.tensor_type.elem_type for value in inputs]
         kinds += [tensor.data_type for tensor in self.graph.initializer]
         self.float = next((type_name(k) for k in kinds if k and "float" in type_name(k)), "float32")
+
+    def is_read(self, name: str) -> bool:
+        ends = (value.name for value in self.graph.output)
+        return bool(name) and (bool(self._users[name]) or name in ends)
 
     def _as_weight(self, name: str, depth: int = 0) -> list[bool]:
         """For each use, whether it is one in a weight's place."""
@@ -111,22 +117,6 @@ class Source:
         batched = len(dims) > 2 and any(n.op_type == "MatMul" for n, _ in self._users[value.name])
         uses = self._as_weight(value.name)
         return bool(_NAMED_WEIGHT.fullmatch(value.name) or uses and all(uses) and not batched)
-
-    def shape_at(self, value: Any, batch: int) -> Sizes | Unknown:
-        dims = dims_of(value.type)
-        shape = [
-            batch
-            if (size == self._batch_name != "?" and (isinstance(size, str) or not axis))
-            or (isinstance(size, str) and not axis)
-            else size
-            for axis, size in enumerate(dims or ())
-        ]
-        if dims is None or any(isinstance(size, str) for size in shape):
-            return Unknown(
-                f"the input {shown(value.name)} has shape {shown(dims or 'unknown')}; export with "
-                "fixed sizes but for the batch"
-            )
-        return tuple(map(int, shape))
 
     def stored(self, tensor: Any, learnt: bool = True) -> Any:
         """An initializer as a weight, or else as its values."""

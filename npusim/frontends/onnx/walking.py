@@ -17,8 +17,9 @@ from npusim.ops.graph.alone import HEAVY
 from npusim.ops.op import Value
 from npusim.ops.operators.special import Skipped
 
-from ..model import Model
+from ..model import Mode, Model
 from . import layers, rules
+from .axes import Axes
 from .rebatching import Rebatch
 from .site import Context, Site
 from .tensors import MOST_FOLDED, Source, Unknown, Weight, dims_of, nodes_within
@@ -33,20 +34,24 @@ class Walk(Context):
     """`before` is the walk at the file's own batch, if this is another."""
 
     def __init__(
-        self, source: Source, batch: int, dtype: str | None, step: bool, before: Any = None
+        self,
+        source: Source,
+        axes: Axes,
+        batch: int,
+        dtype: str | None,
+        mode: Mode,
+        before: Any = None,
     ) -> None:
-        super().__init__(source, dtype, step)
-        self.batch = batch
+        super().__init__(source, dtype, mode)
+        self.axes, self.batch = axes, batch
         self._rebatch = before and Rebatch(before.tensors, before.batch, batch)
         self.tensors: dict[str, Any] = {"": None}
         self._live = {value.name for value in source.data}  # what depends on the data
         self._left_out = ""  # why the first op that we lack is not read
-        for value in source.data:
-            shape = source.shape_at(value, batch)
-            if not isinstance(shape, Unknown):
-                kind = self.work_type(value.type.tensor_type.elem_type)
-                shape = self.draft.input(value.name, TensorSpec(shape, kind))  # type: ignore[assignment]
-            self.tensors[value.name] = shape
+        shapes = axes.shapes(batch)
+        for value in (value for value in source.data if value.name in shapes):
+            spec = TensorSpec(shapes[value.name], self.work_type(value.type.tensor_type.elem_type))
+            self.tensors[value.name] = self.draft.input(value.name, spec)
         for value in source.weights:
             dims: Any = tuple(dims_of(value.type) or ())
             self.tensors[value.name] = Weight(value.name, dims, value.type.tensor_type.elem_type)
@@ -55,15 +60,20 @@ class Walk(Context):
     def finished(self) -> Model:
         results = [self.tensors.get(value.name) for value in self.source.graph.output]
         heavy = any(isinstance(node.op, HEAVY) for node in self.draft.nodes)
-        for result in results:
-            if isinstance(result, Unknown) and (self.step or not heavy):
+        for value, result in zip(self.source.graph.output, results, strict=True):
+            if isinstance(result, Unknown) and (self.mode != "alone" or not heavy):
                 raise ArgumentError(result.cause)
-        if self._left_out and not heavy and not self.step:
+            if result is None and self.mode == "inference":
+                raise ArgumentError(f"no node gives the output {shown(value.name)}")
+        if self._left_out and not heavy and self.mode == "alone":
             raise ArgumentError(f"{self._left_out}, and nothing else is left to simulate")
         self.model.results = [r for r in results if isinstance(r, Value) and r.dtype in FLOATS]
-        if self.step and not self.model.results:
+        if self.mode == "inference":
+            listed = (result if type(result) is list else [result] for result in results)
+            self.model.results = [self.value(entry) for entries in listed for entry in entries]
+        if self.mode == "step" and not self.model.results:
             raise ArgumentError("no output is a float that depends on the data, to take a loss of")
-        if self.step and (frozen := list(self.source.frozen)):
+        if self.mode == "step" and (frozen := list(self.source.frozen)):
             self.notes[
                 f"{len(frozen)} initializers that the exporter folded, such as {shown(frozen[0])}, "
                 "are taken for constants and not trained; to keep the model's own parameters, "
@@ -142,13 +152,14 @@ class Walk(Context):
         for described in filter(None, (inferred, self.source.declared.get(name))):
             dims, kind = dims_of(described), described.tensor_type.elem_type
             if dims and described is not inferred:
-                own = self.source.batch
+                own = self.axes.own_batch
                 if isinstance(dims[0], str):
                     dims[0] = self.batch if inferred is None else dims[0]
                 elif own and dims[0] % own == 0:
                     dims[0] = dims[0] // own * self.batch
-            if kind and dims is not None and all(isinstance(size, int) for size in dims):
-                return TensorSpec(list(map(int, dims)), self.work_type(kind))
+            shape: Any = [self.axes.size_of(size, self.batch) for size in dims or ()]
+            if kind and dims is not None and None not in shape:
+                return TensorSpec(shape, self.work_type(kind))
         return None
 
     def _inferred(self, node: Any, inputs: Sequence[Any]) -> dict[str, Any]:
