@@ -8,7 +8,8 @@ from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES, promote
 
-MATH_TYPES = ("keep_dtype", "allow_fp32_down_precision", "use_fp16", "use_hf32")
+_VENDORS = ("keep_dtype", "allow_fp32_down_precision", "use_fp16", "use_hf32")  # by their number
+MATH_TYPES = (*_VENDORS, "torch_npu")
 # The bytes of the types for which the vendor warns that a math type does nothing.
 _NO_EFFECT = {
     "keep_dtype": (),
@@ -26,18 +27,19 @@ class Precision(NamedTuple):
 
 def math_type(value: object) -> str:
     """The name of a cube math type, given by name or by the vendor's number."""
-    name = (
-        MATH_TYPES[value]
-        if type(value) is int and 0 <= value < len(MATH_TYPES)
-        else str(value).lower()
-    )
+    numbered = type(value) is int and 0 <= value < len(_VENDORS)
+    name = _VENDORS[value] if numbered else str(value).lower()  # type: ignore[call-overload]
     if name not in MATH_TYPES:
         raise unknown("cube_math_type", value, MATH_TYPES)
-    return name
+    return str(name)
 
 
-def precision(chip: Chip, dtypes: Sequence[str], mode: str) -> Precision:
+def precision(chip: Chip, dtypes: Sequence[str], mode: str, convolution: bool = False) -> Precision:
     have, promoted = chip.cube.dtypes, promote(*dtypes)
+    if mode == "torch_npu":
+        # It lowers float32 convolutions, and float32 matmuls only on a cube that must.
+        lowers = promoted == "float32" and (convolution or "float32" not in have)
+        mode = "allow_fp32_down_precision" if lowers else "keep_dtype"
     for dtype in dtypes:
         if SIZES[dtype] == 1 and (dtype not in have or "plain_layouts" not in chip.features):
             raise ArgumentError(

@@ -79,7 +79,12 @@ class ConvOp(FloatOp):
     def _case(self, lowering: Lowering, shape: ConvShape, **tensors: Tensor) -> ConvCase:
         if "w" in tensors:
             tensors["w"] = lowering.regroup(tensors["w"], shape.groups)
-        return ConvCase(lowering, shape, str(self.cube_math_type), **tensors)
+        at_least = self._at_least(lowering, [tensor.dtype for tensor in tensors.values()])
+        return ConvCase(lowering, shape, str(self.cube_math_type), tensors, at_least)
+
+    def _at_least(self, lowering: Lowering, dtypes: list[str]) -> str:
+        """A type that the inputs are promoted with, before the math type applies."""
+        return ""
 
 
 def require_weight(w: Tensor, rank: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npusim.base.errors import ArgumentError, shown
+from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import (
     CHANNELS_LAST,
     TensorSpec,
@@ -19,7 +20,6 @@ from ..shapes import ConvShape
 from ..strides import Sizes
 from ..tensor import Tensor
 from .arguments import ConvOp, require_weight, smallest_input
-from .case import ConvCase
 from .routes import lower_gradients
 
 
@@ -100,8 +100,6 @@ class ConvolutionBackward(ConvOp):
     ) -> Sequence[Tensor | None]:
         case = self._case(lowering, shape, dy=dy, x=x, w=w)
         case.transposed, case.deterministic = self.transposed, self.deterministic
-        if self._widens_fp8(case):
-            case.types = case.types._replace(stored="float32", cube="float32")
         case.kernels = "Conv3D" if "2d_as_3d" in lowering.chip.routes else case.kernels
         case.make_2d()
         channel = len(dy.shape) - 1 if dy.spec.format in CHANNELS_LAST else 1
@@ -118,14 +116,15 @@ class ConvolutionBackward(ConvOp):
         found = {name: case.restore_rank(t) for name, t in lower_gradients(case, wanted).items()}
         return found.get("dx"), found.get("dw"), db
 
-    def _widens_fp8(self, case: ConvCase) -> bool:
-        """The vendor computes a transposed convolution's dx in float32, if it is all there is."""
-        return (
-            self.transposed
-            and self.output_mask == (True, False, False)
-            and case.types.promoted == "float8_e4m3fn"
-            and "float32" in case.lowering.chip.cube.dtypes
-        )
+    def _at_least(self, lowering: Lowering, dtypes: list[str]) -> str:
+        """The vendor computes a transposed convolution's dx in float32, if it is all there is.
+
+        That holds for float8_e4m3fn, and for an 8-bit type beside another type.
+        """
+        alone = self.transposed and self.output_mask == (True, False, False)
+        mixed = len(set(dtypes)) > 1 and any(SIZES[dtype] == 1 for dtype in dtypes)
+        widens = alone and (mixed or "float8_e4m3fn" in dtypes)
+        return "float32" if widens and "float32" in lowering.chip.cube.dtypes else ""
 
 
 @dataclass(frozen=True)

@@ -28,17 +28,22 @@ class ConvCase:
     """One convolution that is being lowered: its shape, tensors and types."""
 
     def __init__(
-        self, lowering: Lowering, shape: ConvShape, math_type: str, **tensors: Tensor
+        self,
+        lowering: Lowering,
+        shape: ConvShape,
+        math_type: str,
+        tensors: dict[str, Tensor],
+        at_least: str = "",
     ) -> None:
+        """`at_least` is a type that the inputs are promoted with."""
         if shape.rank == 3 and not lowering.has("conv3d"):
             raise ArgumentError(
                 f"{lowering.chip.name} has no 3-D convolution; use 2-D ones, or a chip with the "
                 "conv3d feature, such as ascend910b2"
             )
         self.lowering, self.rank = lowering, shape.rank
-        self.types = precision(
-            lowering.chip, [tensor.dtype for tensor in tensors.values()], math_type
-        )
+        dtypes = [tensor.dtype for tensor in tensors.values()]
+        self.types = precision(lowering.chip, [*dtypes, at_least or dtypes[0]], math_type, True)
         self.shape, self.given = shape, tensors
         self.transposed = self.deterministic = False
         self.kernels = "Conv3D" if shape.rank == 3 else "Conv2D"

@@ -37,7 +37,7 @@ class Route(NamedTuple):
 
 # The vendor's tuning for single shapes, as (dy, x).
 C04_SHAPES = (((1024, 1024, 14, 14), (1024, 3, 224, 224)),)
-NO_PRE_DILATION = (((8, 1280, 64, 64), (8, 3, 896, 896), (14, 14)),)  # and the stride
+NO_PRE_DILATION = (((8, 1280, 64, 64), (8, 3, 896, 896), (14, 14), (14, 14)),)  # kernel, stride
 ONE_IMAGE_BYTES = 128 * 2**20
 
 _NOT_TRANSPOSED: Rule = "not transposed", lambda c: not c.transposed
@@ -48,14 +48,10 @@ _CHANNELS_FIRST: Rule = "plain channels-first inputs", lambda c: c.channels_firs
 _TWO_D: Rule = "1-D or 2-D", lambda c: c.shape.rank == 2
 _NOT_BF16: Rule = "not bfloat16", lambda c: c.types.stored != "bfloat16"
 _WHOLE: Rule = "kernel size = input size", lambda c: c.shape.kernel == c.shape.input
-_MATMULABLE: tuple[Rule, ...] = (
-    _NOT_TRANSPOSED,
-    _ONE_GROUP,
-    _NO_PADDING,
-    _NO_DILATION,
-    _CHANNELS_FIRST,
-    ("no 8-bit input", lambda c: all(SIZES[t.dtype] > 1 for t in c.given.values())),
-)
+_NO_8_BITS: Rule = "no 8-bit input", lambda c: all(SIZES[t.dtype] > 1 for t in c.given.values())
+_16_BITS_GIVEN: Rule = "16 bits before any cast", lambda c: SIZES[c.types.promoted] == 2
+_WIDE_X: Rule = "x not 8-bit", lambda c: SIZES[_type_of_x(c)] > 1
+_MATMULABLE = (_NOT_TRANSPOSED, _ONE_GROUP, _NO_PADDING, _NO_DILATION, _CHANNELS_FIRST)
 _PATCHES: tuple[Rule, ...] = (
     ("stride = kernel", lambda c: c.shape.stride == c.shape.kernel),
     (
@@ -65,11 +61,14 @@ _PATCHES: tuple[Rule, ...] = (
 )
 
 
+def _type_of_x(case: ConvCase) -> str:
+    """Some of the vendor's rules look at x's own type, before any cast. dx alone has no x."""
+    return case.given["x"].dtype if "x" in case.given else case.types.promoted
+
+
 def _one_image_fits(case: ConvCase) -> bool:
     co, ci, pixels = case.shape.filters, case.shape.channels, prod(case.shape.output)
-    # The vendor counts in x's own type, whatever it is cast to. dx alone has no x.
-    dtype = case.given["x"].dtype if "x" in case.given else case.types.promoted
-    return (co * ci + ci * pixels + pixels * co) * SIZES[dtype] <= ONE_IMAGE_BYTES
+    return (co * ci + ci * pixels + pixels * co) * SIZES[_type_of_x(case)] <= ONE_IMAGE_BYTES
 
 
 def _spread_fits(case: ConvCase) -> bool:
@@ -93,7 +92,7 @@ ROUTES = (
     ),
     Route(
         "1d_as_matmul",
-        (("1-D", lambda c: c.rank == 1), *_MATMULABLE, _WHOLE),
+        (("1-D", lambda c: c.rank == 1), *_MATMULABLE, _NO_8_BITS, _WHOLE),
         _MATMUL_DX,
         _MATMUL_DW,
     ),
@@ -103,6 +102,7 @@ ROUTES = (
         "1x1_batch_1",
         (
             *_MATMULABLE,
+            _WIDE_X,
             ("kernel and stride 1", lambda c: max(c.shape.kernel + c.shape.stride) == 1),
             ("batch 1", lambda c: c.shape.batch == 1),
             ("more than one pixel", lambda c: prod(c.shape.output) > 1),
@@ -110,11 +110,12 @@ ROUTES = (
         ),
         Method(g.one_image_dx, cast=("dy", "w")),
     ),
-    Route("kernel_is_feature_map", (*_MATMULABLE, _WHOLE), _MATMUL_DX, _MATMUL_DW),
+    Route("kernel_is_feature_map", (*_MATMULABLE, _NO_8_BITS, _WHOLE), _MATMUL_DX, _MATMUL_DW),
     Route(
         "stride_is_kernel",
         (
             *_MATMULABLE,
+            _NO_8_BITS,
             *_PATCHES,
             (
                 "stride_h > 2 or unlike stride_w",
@@ -127,6 +128,7 @@ ROUTES = (
         "patches_as_1x1",
         (
             *_MATMULABLE,
+            _WIDE_X,
             *_PATCHES,
             ("stride_h and stride_w >= 8", lambda c: min(c.shape.stride[-2:]) >= 8),
         ),
@@ -146,7 +148,9 @@ ROUTES = (
             ("a chip with nd2nz", lambda c: c.lowering.has("nd2nz")),
         ),
         Method(g.c04_dx, ("dy",), ("w",)),
-        _PATCHES_DW._replace(when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST), first=True),
+        _PATCHES_DW._replace(
+            when=(*_PATCHES, _NO_PADDING, _CHANNELS_FIRST, _16_BITS_GIVEN), first=True
+        ),
     ),
     Route(
         "pre_dilation",
@@ -158,8 +162,10 @@ ROUTES = (
             ("a stride > 2", lambda c: max(c.shape.stride) > 2),
             ("the spread dy within half the HBM", _spread_fits),
             (
-                "not dy 8x1280x64x64 with x 8x3x896x896 and stride 14",
-                lambda c: (c.shape.y, c.shape.x, c.shape.stride) not in NO_PRE_DILATION,
+                "not dy 8x1280x64x64 with x 8x3x896x896, a 14x14 kernel and stride 14",
+                lambda c: (
+                    (c.shape.y, c.shape.x, c.shape.kernel, c.shape.stride) not in NO_PRE_DILATION
+                ),
             ),
         ),
         Method(g.pre_dilation_dx, ("dy", "w")),

@@ -111,3 +111,24 @@ def test_a_math_type_without_effect_gives_a_warning(mode, dtype, idle):
     with warnings.catch_warnings(record=True, action="always") as caught:
         npusim.lower(ops.MatMul(cube_math_type=mode), spec, spec, chip="ascend950")
     assert [f"no effect on {dtype}" in str(w.message) for w in caught] == [True] * (mode in idle)
+
+
+@pytest.mark.parametrize(
+    "chip, convolution, product",
+    [
+        ("ascend910a", "use_fp16", "use_fp16"),
+        ("ascend910b2", "use_hf32", "keep_dtype"),
+        ("ascend950", "use_hf32", "keep_dtype"),
+    ],
+)
+def test_torch_npu_lowers_float32_convolutions_but_not_matmuls(chip, convolution, product):
+    dy, x, w = inputs(ops.ConvolutionBackward())
+    for kind, arrays, like in (
+        (ops.ConvolutionBackward, (dy, x, w), convolution),
+        (ops.MatMul, (x[0], x[1]), product),
+    ):
+        found, expected = (
+            npusim.run(kind(cube_math_type=mode), *arrays, chip=chip).outputs[0]
+            for mode in ("torch_npu", like)
+        )
+        np.testing.assert_array_equal(found, expected)

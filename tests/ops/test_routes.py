@@ -88,6 +88,7 @@ LARGE = [
     (B, {"stride": 16}, (256, 3, 224, 224), (1024, 3, 16, 16), PRE),
     (B, {"stride": 16}, (1023, 3, 224, 224), (1024, 3, 16, 16), PLAIN),
     (B, {"stride": 14}, (8, 3, 896, 896), (1280, 3, 14, 14), PLAIN),
+    (B, {"stride": 14, "padding": 1}, (8, 3, 896, 896), (1280, 3, 16, 16), PRE),
     (B, {"stride": 14}, (7, 3, 896, 896), (1280, 3, 14, 14), PRE),
     (C, {}, (1, 4096, 96, 64), (4096, 4096, 1, 1), "MatMul F3 Cast"),
     (C, {}, (1, 4096, 96, 65), (4096, 4096, 1, 1), DIRECT),
@@ -237,3 +238,46 @@ def test_the_limit_on_the_stride_holds_on_every_route(chip, side):
         npusim.lower(Conv2DBackpropInput(8192, 4097), dy, w, chip=chip)
     op, specs = problem({"stride": 4097}, (1, 1, 8, 8), (1, 1, side, side))
     assert npusim.lower(op, *specs, chip=chip).outputs[0] == specs[1]
+
+
+@pytest.mark.filterwarnings("ignore:cube_math_type")
+@pytest.mark.parametrize(
+    "dtypes, math, computed_in",
+    [
+        (["float8_e4m3fn"] * 3, "use_fp16", "float16"),
+        (["float8_e4m3fn"] * 3, "use_hf32", "hf32"),
+        (["float16", "hifloat8", "hifloat8"], "keep_dtype", "float32"),
+        (["float16", "hifloat8", "hifloat8"], "use_fp16", "float16"),
+        (["hifloat8"] * 3, "use_fp16", "hifloat8"),
+    ],
+)
+def test_the_math_type_applies_after_a_transposed_dx_is_promoted(dtypes, math, computed_in):
+    op = Backward(2, transposed=True, output_mask=(True, False, False), cube_math_type=math)
+    shapes = (2, 4, 9, 9), (2, 3, 4, 4), (3, 4, 3, 3)
+    text = str(npusim.lower(op, *map(TensorSpec, shapes, dtypes), chip=C))
+    mmads = [line for line in text.splitlines() if line.split()[:1] == ["mmad"]]
+    assert mmads and all(f"dtype={computed_in} " in line for line in mmads)
+
+
+@pytest.mark.parametrize("narrow, taken", [(0, True), (1, False), (2, True)])
+@pytest.mark.parametrize(
+    "route, arguments, x, w",
+    [
+        ("1x1_batch_1", {}, (1, 3, 4, 4), (4, 3, 1, 1)),
+        ("patches_as_1x1", {"stride": 8}, (2, 3, 16, 24), (4, 3, 8, 8)),
+    ],
+)
+def test_two_routes_look_at_the_type_of_x_alone(route, arguments, x, w, narrow, taken):
+    op, specs = problem(arguments, x, w)
+    specs[narrow] = TensorSpec(specs[narrow].shape, "hifloat8")
+    arrays = [h.integers(np.random.default_rng(0), spec.shape, spec.dtype) for spec in specs]
+    names = h.names(h.assert_gradients(op, arrays, chip=C))
+    assert ("MatMul" in names or "Transpose" in names) == taken
+
+
+def test_c04_takes_dw_by_patches_only_if_it_was_given_16_bits():
+    arguments = {"stride": 16, "cube_math_type": "use_fp16", "dtype": "float32"}
+    op, specs = problem(arguments, (1024, 3, 224, 224), (1024, 3, 16, 16))
+    program = npusim.lower(op, *specs)
+    assert "Transpose" not in h.names(program)
+    assert "FRACTAL_Z_C04" in [spec.format for spec in program.tensors.values()]
