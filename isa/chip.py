@@ -6,11 +6,12 @@ from functools import cache, cached_property
 from math import prod
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
+from npusim.base.text import printable
 from npusim.base.units import bytes_in
 
 
@@ -29,7 +30,7 @@ def _not_bool(value: Any) -> Any:
 
 
 def _names(value: Any) -> Any:
-    items = re.findall(r"[\w-]+", value) if isinstance(value, str) else value
+    items = re.findall(r"""[^\s,;+|/&"'“”‘’()[\]{}]+""", value) if isinstance(value, str) else value
     return tuple(str(item).lower() for item in items) if isinstance(items, list | tuple) else value
 
 
@@ -81,7 +82,7 @@ class _Part(BaseModel):
 class Cube(_Part):
     cores: Cores
     dtypes: Annotated[tuple[CubeType, ...], BeforeValidator(_names)]
-    hf32_mantissa_bits: Annotated[int, Field(ge=1, le=22)]
+    hf32_mantissa_bits: Annotated[int, _Number, Field(ge=1, le=22)]
     startup: Delay
     macs_16bit: Rate
     macs_8bit: Rate
@@ -121,7 +122,7 @@ class Buffer(_Part):
 
 
 class UnifiedBuffer(Buffer):
-    bank_groups: Annotated[int, Field(ge=1, le=1024)]
+    bank_groups: Annotated[int, _Number, Field(ge=1, le=1024)]
 
 
 class L2(_Part):
@@ -134,10 +135,10 @@ class L2(_Part):
 class Hbm(_Part):
     size: Annotated[Size, Field(ge=1)]
     bandwidth: Bandwidth
-    mixed_efficiency: Annotated[float, Field(ge=0.01, le=1)]
-    cube_core_rate: Rate
+    mixed_efficiency: Annotated[float, _Number, Field(ge=0.01, le=1)]
+    cube_core_rate: Rate = Field(1000, description="assumed: no limit but that of the path")
     latency_ns: Delay = 0
-    efficiency: Annotated[float, Field(ge=0.01, le=1)] = 1
+    efficiency: Annotated[float, _Number, Field(ge=0.01, le=1)] = 1
 
 
 class Link(_Part):
@@ -145,18 +146,21 @@ class Link(_Part):
     rate: Rate
 
 
+_NOTHING_OVER = "vendor: its table of load3d's times leaves nothing over"
+
+
 class Mte(_Part):
     ragged_burst_cycles: Delay
-    atomic_factor: Annotated[float, Field(ge=1, le=1e3)]
-    load3d_stride_cycles: Delay
-    load3d_cycles: Delay
+    atomic_factor: Annotated[float, _Number, Field(ge=1, le=1e3)]
+    load3d_stride_cycles: Delay = Field(0, description=_NOTHING_OVER)
+    load3d_cycles: Delay = Field(0, description=_NOTHING_OVER)
     transpose_startup: Delay
     load3d_pixel_cycles: Delay = 0
 
 
 class Scalar(_Part):
     issue_cycles: Delay
-    flags: Annotated[int, Field(ge=4, le=64)]
+    flags: Annotated[int, _Number, Field(ge=4, le=64)]
     cross_flag_cycles: Delay = 150
     setup_cycles: Delay = 0
     tiling_cycles: Delay = 0
@@ -196,7 +200,7 @@ class Area(_Part):
 class Chip(_Part):
     """An accelerator. Get one from `load_chip`, and vary it with `replace`."""
 
-    name: str
+    name: Annotated[str, AfterValidator(printable)]  # many messages quote it
     base: str | None = None
     clock_mhz: Annotated[float, _Number, Field(ge=1, le=1e6)]
     features: Annotated[tuple[Feature, ...], BeforeValidator(_names)]
@@ -265,6 +269,8 @@ def _fields() -> Iterator[tuple[str, FieldInfo]]:
 
 _FIELDS = dict(_fields())
 KEYS = tuple(_FIELDS)
+# Where the default comes from, for each key that no preset sets.
+DEFAULT_SOURCES = {key: field.description for key, field in _FIELDS.items() if field.description}
 
 
 def chip_key(key: object) -> str:
@@ -289,7 +295,7 @@ def make_chip(name: str, base: str | None, values: Mapping[str, Any]) -> Chip:
         part, _, inner = key.partition(".")
         if key in values:
             (tree.setdefault(part, {}) if inner else tree)[inner or part] = values[key]
-        elif _FIELDS[key].is_required():  # the others have defaults, as older files lack them
+        elif _FIELDS[key].is_required():
             raise ArgumentError(f'{key} is missing; give it, or start from base = "ascend910b2"')
     try:
         chip = Chip.model_validate(tree)

@@ -4,6 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterator
 from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike, as_path, read_lines
 
-from .chip import KEYS, Chip, chip_key, make_chip, parameters
+from .chip import DEFAULT_SOURCES, KEYS, Chip, chip_key, make_chip, parameters
 
 VERSION = 1
 _FOLDER = Path(__file__).parent / "presets"
 PRESETS = tuple(sorted(path.stem for path in _FOLDER.glob("*.toml")))
 _ENTRY = re.compile(r"""["']?([\w.]+)["']?\s*[=:;,\t]\s*(.*)""")
+_KEY_WORDS = {word for key in ("base", "name", "version", *KEYS) for word in re.split("[._]", key)}
+_ARRAY_LINES = 100
 
 
 def load_chip(chip: PathLike | Chip) -> Chip:
@@ -37,12 +40,12 @@ def _is_file(name: str) -> bool:
 def sources(preset: str) -> dict[str, str]:
     """Where each value of a preset comes from: the comment that ends its line."""
     base = _preset(preset).base
-    lines = _lines(_FOLDER / f"{preset}.toml")
+    lines = read_lines(_FOLDER / f"{preset}.toml", limits.CHIP_FILE_BYTES)
     found = (re.match(r"([\w.]+) = [^#]*#? ?(.*)", line) for line in lines)
     own = {match[1]: match[2] for match in found if match and match[1] in KEYS}
     if base and _preset(base).features != _preset(preset).features:  # another generation
         return dict.fromkeys(KEYS, f"assumed: as on {base}") | own
-    return (sources(base) if base else {}) | own
+    return (sources(base) if base else DEFAULT_SOURCES) | own
 
 
 @cache
@@ -91,45 +94,51 @@ def _base(base: str, path: Path, parents: tuple[Path, ...]) -> Chip:
     return _read(path.parent / base, (*parents, path))
 
 
-def _lines(path: Path) -> list[str]:
-    # Every run reads a preset, and need not import the decoder for it.
-    if path.parent == _FOLDER and path.is_file():
-        return path.read_text("utf-8").splitlines()
-    return read_lines(path, limits.CHIP_FILE_BYTES)
-
-
 def _entries(path: Path) -> Iterator[tuple[str, Any, int]]:
     """(key, value, line number). Reading by line keeps the numbers that tomllib drops."""
     table, started = "", False
-    numbered = enumerate(_lines(path), 1)
+    numbered = enumerate(read_lines(path, limits.CHIP_FILE_BYTES), 1)
     for number, line in numbered:
         text = line.replace("\xa0", " ").strip().strip(";,\t ")
         if not text or text.startswith(("#", "```")):
             continue
-        if header := re.fullmatch(r"\[\s*([\w.]+)\s*\]\s*(#.*)?", text):
-            table = header[1].lower() + "."
-        elif (entry := _ENTRY.fullmatch(text)) and (started or not _is_title(text, entry[1])):
-            value = entry[2]
-            if value.startswith("["):  # an array may run over several lines
-                for _ in range(100):
-                    if "]" in re.sub("#.*", "", value):
-                        break
-                    value += "\n" + next(numbered, (0, ""))[1]
-            yield from _flatten(table + entry[1].lower(), _value(value), number)
-        elif started or not _is_title(text, text.split()[0]):
-            raise ArgumentError(f"{path}, line {number}: expected key = value, not {shown(text)}")
-        else:
-            continue
+        try:
+            if re.match(r"\s*;[^=;]*=", line):  # a comment in an INI file, or an empty cell
+                raise ArgumentError(f"{shown(line)} starts with ;. Remove it, or write # instead")
+            if header := re.fullmatch(r"\[\s*([\w.]+)\s*\]\s*(#.*)?", text):
+                table = header[1].lower() + "."
+            elif not started and _is_title(text):
+                continue
+            elif entry := _ENTRY.fullmatch(text):
+                value = _array(entry[2], numbered) if entry[2].startswith("[") else entry[2]
+                yield from _flatten(table + entry[1].lower(), _value(value), number)
+            else:
+                raise ArgumentError(f"expected key = value, not {shown(text)}")
+        except ArgumentError as error:
+            raise ArgumentError(f"{path}, line {number}: {error}") from None
         started = True
 
 
-def _is_title(text: str, word: str) -> bool:
-    """Not if it starts like a key, or is one word and then a quantity."""
-    keys = ("base", "name", "version", *KEYS, *(key.replace(".", "_") for key in KEYS))
-    setting = re.match(
-        r"""\S+\s*=|[\w"'-]+\s*[:;,\t]\s*["']?\d[\d._]* ?[\w/]*["']?\s*(#|$)""", text
-    )
-    return not ("." in word.strip(".") or word.lower() in keys or setting)
+def _is_title(text: str) -> bool:
+    """Not if it could be a setting, however badly written."""
+    first = re.split(r"[\s:;,]", text)[0].strip("\"'").lower()
+    if "=" in text or first in ("base", "name", "version") or re.search(r"\w\.[a-z]", first):
+        return False
+    if re.match(r"""[\w"'-]+\s*[:;,\t]\s*["']?\d[\d._]* ?[\w/]*["']?\s*(#|$)""", text):
+        return False  # one word, and then a quantity
+    subject, *value = re.split(r"\s*[:;,\t]|\s+(?=\d)", text.lower(), maxsplit=1)
+    words = re.findall(r"[a-z0-9]+", subject)
+    return not (first in KEYS or value and words and _KEY_WORDS.issuperset(words))
+
+
+def _array(first: str, rest: Iterator[tuple[int, str]]) -> str:
+    """On one line, though it may run over several."""
+    text = ""
+    for line in chain([first], (line for _, line in islice(rest, _ARRAY_LINES))):
+        text += line.partition("#")[0] + " "
+        if "]" in text:
+            return text
+    raise ArgumentError(f"the list {shown(first)} lacks its ]")
 
 
 def _value(text: str) -> Any:
@@ -137,7 +146,10 @@ def _value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         # People leave the quotes off 1MiB, or get curly ones from a word processor.
-        return text.partition("#")[0].strip(" \t;,“”‘’")
+        bare = text.partition("#")[0].strip(" \t;,“”‘’")
+    if "=" in bare:
+        raise ArgumentError(f"the value is {shown(bare)}, but a line has one key = value")
+    return bare
 
 
 def _flatten(key: str, value: Any, line: int) -> Iterator[tuple[str, Any, int]]:

@@ -16,4 +16,7 @@ def bytes_in(text: str, per: str = "") -> int:
     if not match or len(match[1]) > _MOST_DIGITS:
         example = "1.6TB/s" if per else "512KiB"
         raise ValueError(f"must be a number with a unit, such as {example}")
+    if unit := re.search(r"[KMGT]i?b", text):
+        advice = f"write {unit[0][:-1]}B, and divide a number of bits by 8"
+        raise ValueError(f"{unit[0]} can mean bits or bytes; {advice}")
     return round(float(match[1]) * _UNIT.validate_python(f"1{match[2] or 'b'}"))

@@ -43,3 +43,9 @@ def test_every_spelling_gives_the_nearest_whole_number(per, case):
 def test_anything_else_is_refused_with_an_example(key, text):
     with pytest.raises(npusim.Error, match=f"{key} is '.*, but must be a number with a unit, such"):
         npusim.load_chip("ascend910b2").replace({key: text})
+
+
+@pytest.mark.parametrize("key, text", [("hbm.bandwidth", "800Gb/s"), ("l2.size", "64 Mib")])
+def test_a_unit_of_bits_is_not_taken_for_bytes(key, text):
+    with pytest.raises(npusim.Error, match=f"{key} is '{text}', but .* can mean bits or bytes"):
+        npusim.load_chip("ascend910b2").replace({key: text})

@@ -97,6 +97,11 @@ def test_a_file_reads_however_it_was_saved(tmp_path, content):
         ("version = 2", "this npusim reads 1"),
         ('features = ["nd2nz"]', "no way out of L0C"),
         ('features = ["warp"]', "fixpipe"),
+        ("hbm.efficiency = true", "hbm.efficiency is True"),
+        ('routes = "!c04"', "routes is '!c04'"),
+        ('routes = ["c04",  # and\ncube.cores = 2', "lacks its ]"),
+        ('name = "big" cube.cores = 32', "a line has one key = value"),
+        ("; cube.cores = 32", "write # instead"),
         ("just some words", "expected key = value|unknown chip key"),
         ('base = "ascend950"', "also on line 1"),
     ],
@@ -104,6 +109,26 @@ def test_a_file_reads_however_it_was_saved(tmp_path, content):
 def test_a_bad_line_is_named(tmp_path, line, words):
     with pytest.raises(npusim.Error, match=f"mine.toml, line 3: .*({words})"):
         load(tmp_path, f'base = "ascend910b2"\n\n{line}\n')
+
+
+@pytest.mark.parametrize(
+    "line", ["cube cores = 32", "L1 size: 1MiB", "hbm bandwidth 800GB/s", "dtypes: float16"]
+)
+def test_a_badly_written_first_setting_is_not_taken_for_a_title(tmp_path, line):
+    with pytest.raises(npusim.Error, match="line 1"):
+        load(tmp_path, f'{line}\nbase = "ascend910b2"')
+
+
+def test_a_comment_within_a_list_hides_no_item(tmp_path):
+    chip = load(tmp_path, "base = ascend910b2\nroutes = [c04,  # first\n  post_dilation]")
+    assert chip.routes == ("c04", "post_dilation")
+
+
+def test_keys_that_no_preset_sets_can_be_left_out(tmp_path):
+    preset = Path(npusim.isa.__file__).parent / "presets" / "ascend910b2.toml"
+    chip = load(tmp_path, preset.read_text())
+    assert "cube_core_rate" not in preset.read_text() and chip["hbm.cube_core_rate"] == 1000
+    assert chip["mte.load3d_cycles"] == chip["mte.load3d_stride_cycles"] == 0
 
 
 def test_a_file_that_is_its_own_base_or_has_none_is_refused(tmp_path):
