@@ -17,7 +17,15 @@ from npusim.base.errors import ArgumentError, Error, import_extra, shown
 
 CONNECT_SECONDS = 5
 _PATIENCE_SECONDS = 3
+_MOST_ON_WINDOWS = 61  # the processes that a pool can wait for there
+_GUARD = (
+    'a script must call sweep under `if __name__ == "__main__":`, as each worker imports the script'
+)
 _AGAIN = "with `out`, the finished points are kept, and running it again does the rest"
+
+
+class _WorkerDied(Error):
+    pass
 
 
 @contextmanager
@@ -25,22 +33,27 @@ def local_processes(workers: int | None, points: int) -> Iterator[Executor]:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Forking needs no `if __name__ == "__main__"` in the user's script, but is safe only on Linux.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    stop = context.Semaphore(0)
+    started, stop = context.Semaphore(0), context.Semaphore(0)
     count = max(1, min(workers or cpus, points))
-    with ProcessPoolExecutor(count, context, _start_worker, (stop, os.getpid())) as pool:
+    if sys.platform == "win32":
+        count = min(count, _MOST_ON_WINDOWS)
+    with ProcessPoolExecutor(count, context, _start_worker, (started, stop, os.getpid())) as pool:
         try:
             yield pool
-        except BaseException:
+        except BaseException as error:
             stop.release()  # one worker leaving makes the pool end the others
+            if isinstance(error, _WorkerDied) and not started.acquire(False):
+                raise Error(f"the sweep's workers could not start; {_GUARD}") from None
             raise
 
 
-def _start_worker(stop: Any, parent: int) -> None:
+def _start_worker(started: Any, stop: Any, parent: int) -> None:
     def leave_with_parent() -> None:
         while os.getppid() == parent and not stop.acquire(timeout=0.2):
             pass
         os._exit(1)
 
+    started.release()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
@@ -94,9 +107,11 @@ def outcomes(
                 continue
             yield futures.pop(future), _outcome(future, watch)
     except BrokenExecutor:
-        raise Error(
-            f"a worker of the sweep died, perhaps for lack of memory; use fewer workers ({_AGAIN})"
-        ) from None
+        message = "a worker of the sweep died, perhaps for lack of memory; use fewer workers"
+        message += f" ({_AGAIN})"
+        if cancel:  # the caller's own pool does not tell whether its workers ever started
+            message += f". If they are spawned, {_GUARD}"
+        raise _WorkerDied(message) from None
     finally:
         for future in futures if cancel else ():
             future.cancel()

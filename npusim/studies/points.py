@@ -87,6 +87,13 @@ def _require_keys(keys: Iterable[str]) -> None:
         seen.add(key_name(key))
 
 
+def _without_values(network: Network) -> Network:
+    """Timing never sees a value, so no worker is sent those of the constants."""
+    light = with_options(network, network.fractal, network.fuse)
+    vars(light)["_constants"] = dict.fromkeys(network._constants, np.zeros(0, np.uint8))
+    return light
+
+
 class Variants:
     """Of one network and one chip."""
 
@@ -110,7 +117,7 @@ class Variants:
                 network.fractal if fractal is None else flag("fractal", fractal),
                 network.fuse if fuse is None else flag("fuse", fuse),
             )
-            self._networks[repr(variant)] = network, network_digest(network)
+            self._networks[repr(variant)] = _without_values(network), network_digest(network)
         return self._networks[repr(variant)]
 
     def completed(self, point: Point, examples: Point, chip: Chip | None) -> Point:
