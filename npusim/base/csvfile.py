@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from . import limits
 from .errors import ArgumentError
@@ -41,6 +42,13 @@ def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise ArgumentError(f"{path}, line {reader.line_num}: {error}; check the quotes") from None
+
+
+def has_last_columns(path: Path, names: Sequence[str]) -> bool:
+    """Whether its header ends in these, as one that we wrote does."""
+    with path.open("rb") as file:
+        header = file.readline(limits.LINE_CHARACTERS)
+    return header.rstrip().endswith(",".join(names).encode())
 
 
 def column_name(header: str) -> str:

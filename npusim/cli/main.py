@@ -3,14 +3,20 @@
 import json
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
 import npusim.running
+from npusim.base.csvfile import has_last_columns
 from npusim.base.errors import Error
-from npusim.base.files import write_text
+from npusim.base.files import files_read, reason, write_text
+from npusim.base.folder import Folder
+from npusim.frontends.replay.replaying import COLUMNS
 from npusim.frontends.replay.replaying import replay as replay_profile
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import areas, parameters
@@ -22,6 +28,9 @@ from . import options
 from .groups import with_groups
 from .run import run
 from .studies import advise, sweep
+from .terminal import drop_unwritten_output, say, tell
+
+_REPLAY_FILE = "replay.csv"
 
 app = typer.Typer(
     add_completion=False,
@@ -35,7 +44,7 @@ for command in (run, sweep, advise):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"npusim {VERSION}")
+        say(f"npusim {VERSION}")
         raise typer.Exit
 
 
@@ -64,10 +73,19 @@ def replay(
     """Simulate the kernels of a profile, beside their measured times."""
     changed = {key.lower() for key in target.settings}
     free = [unit for unit in ("cube", "vector") if all_cores or f"{unit}.cores" in changed]
-    result = replay_profile(profile, target.load(), free, exact)
-    if out:
-        write_text(out / "replay.csv", result.csv())
-    print(json.dumps(result.to_dict()) if as_json else result.text(kernels))
+    with files_read() as sources:
+        chip = target.load()
+    folder = Folder(out, [_REPLAY_FILE], [*sources, Path(profile)], _replays) if out else None
+    with folder.claimed() if folder else nullcontext():
+        result = replay_profile(profile, chip, free, exact)
+        if folder:
+            write_text(folder.stage / _REPLAY_FILE, result.csv())
+            folder.commit()
+    say(json.dumps(result.to_dict()) if as_json else result.text(kernels))
+
+
+def _replays(files: Sequence[Path]) -> list[Path]:
+    return [file for file in files if has_last_columns(file, COLUMNS)]
 
 
 @app.command()
@@ -80,7 +98,7 @@ def check(
     """Look for races, deadlock, overflow and other faults in a program."""
     loaded = load_program(program)
     findings = npusim.running.check(loaded, target.load(loaded.chip), strict)
-    print("\n".join(map(str, findings)) or f"{program}: no faults found")
+    say("\n".join(map(str, findings)) or f"{program}: no faults found")
     raise typer.Exit(1 if findings else 0)
 
 
@@ -108,29 +126,35 @@ def chips(
             + [f"{c.hbm.bandwidth / 1e9:.0f}", " ".join(c.cube.dtypes)]
             for c in map(load_chip, PRESETS)
         ]
-        print(text_table(header, rows, ("chip", "cube types")))
+        say(text_table(header, rows, ("chip", "cube types")))
         return
     chip = load_chip(name)
     preset = name.lower() if name.lower() in PRESETS else chip.base
     inherited, notes = (parameters(load_chip(preset)), sources(preset)) if preset else ({}, {})
     for key, value in parameters(chip).items():
         text = json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value)
-        print(f"{key} = {text}  # {notes[key] if inherited.get(key) == value else 'your file'}")
+        say(f"{key} = {text}  # {notes[key] if inherited.get(key) == value else 'your file'}")
     parts = ", ".join(f"{part} {area:.0f}" for part, area in areas(chip).items())
-    print(f"# area: {chip.area_mm2:.0f} mm2 ({parts})")
+    say(f"# area: {chip.area_mm2:.0f} mm2 ({parts})")
 
 
 def main() -> None:
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="npusim")
     except Error as error:
-        sys.exit(f"error: {error}")
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {reason(error)}" if error.filename else reason(error))
     except MemoryError:
-        sys.exit(
-            "error: this computer ran out of memory; use a smaller batch, or time without numbers"
-        )
+        _fail("this computer ran out of memory; use a smaller batch, or time without numbers")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    drop_unwritten_output()
+    tell(f"error: {message}")
+    sys.exit(1)

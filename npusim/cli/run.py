@@ -1,8 +1,9 @@
 """npusim run."""
 
 import json
-import sys
-from collections.abc import Collection, Sequence
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,8 @@ from typer import Argument, Option
 
 import npusim.running
 from npusim.base.errors import ArgumentError, unknown
-from npusim.base.files import write_text
+from npusim.base.files import files_read
+from npusim.base.folder import Folder
 from npusim.frontends.builtin import BUILT_IN
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
@@ -22,12 +24,10 @@ from npusim.ops.graph.network import Network
 from npusim.ops.op import Op
 from npusim.running import DEFAULT_CHIP, lower, of_op, timing_of
 from npusim.traces import Result
-from npusim.traces.tables import kernel_csv
 
-from . import options, workloads
-from .folder import tidy
-
-_VIEWS = ("trace.json", "timeline.png", "report.html", "result.json", "kernels.csv")
+from . import options, outputs, workloads
+from .external_data import external_data
+from .terminal import say, tell
 
 
 def run(
@@ -101,18 +101,25 @@ def run(
         )
     if is_op or is_program:
         _refuse(kind, network.given() | {"--layers": layers, "--save-network": save_network})
-        subject: Op | Program | Network = workloads.op_or_program(workload, arguments)
     else:
-        if (
-            workload.isidentifier()
-            and workload.lower() not in BUILT_IN
-            and not Path(workload[:255]).exists()
-        ):
-            raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
+        _require_known(workload)
         _refuse(kind, {"an input": inputs, "--numbers": numbers, "--strict": strict})
-        subject = network.load(workload)
-    chip = target.load(subject.chip if isinstance(subject, Program) else DEFAULT_CHIP)
+    with files_read() as sources:
+        subject: Op | Program | Network = (
+            workloads.op_or_program(workload, arguments)
+            if is_op or is_program
+            else network.load(workload)
+        )
+        chip = target.load(subject.chip if isinstance(subject, Program) else DEFAULT_CHIP)
+        second = load_chip(compare) if compare else None
     given = [workloads.read_input(word, network.dtype) for word in inputs or ()]
+    files = [
+        workloads.file_of(word)
+        for word, (_, array) in zip(inputs or (), given, strict=True)
+        if array is not None
+    ]
+    save = save_program or save_network
+    sources += files + (external_data(workload) if out or save else [])
 
     def prepared(chip: Chip) -> Program | Network:
         if isinstance(subject, Op):
@@ -123,23 +130,18 @@ def run(
 
     program = prepared(chip)
     arrays = []
-    files = {
-        Path(word[: word.lower().rindex(".npy") + 4]).resolve()
-        for word, (_, array) in zip(inputs or (), given, strict=True)
-        if array is not None
-    }
-    folder = out or (Path("out") if files else None)
+    names = [*outputs.VIEWS] if out else []
     if isinstance(program, Program):
         if given and [spec.shape for spec, _ in given] != [spec.shape for spec in program.inputs]:
             raise ArgumentError(
                 f"the inputs have shapes {[s.shape for s, _ in given]}, but the program takes "
                 f"{[s.shape for s in program.inputs]}"
             )
-        if folder:
-            _protect_inputs(program, files, folder)
         arrays = workloads.input_arrays(
             program, [array for _, array in given] or [None] * len(program.inputs), numbers
         )
+        names += outputs.array_files(program.output_names) if numbers or files else []
+    folder = Folder(out or Path("out"), names, sources) if out or files else None
 
     def simulate(program: Program | Network, chip: Chip, computes: bool) -> Result:
         check = False if no_check else None
@@ -155,31 +157,33 @@ def run(
             exact=exact,
         )
 
-    result = simulate(program, chip, computes=numbers or bool(files))
-    second = load_chip(compare) if compare else None
-    other = simulate(prepared(second), second, computes=False) if second else None
-    if isinstance(subject, Op):
-        result, other = of_op(result, subject), other and of_op(other, subject)
-    written = _save_views(result, other, out, full) if out else []
-    notes = ["", result.compare(other)] if other else []
-    if isinstance(program, Program):
-        notes += _outputs(program, result, folder)
-        for finding in npusim.running.check(program, chip, strict) if strict else ():
-            print(finding, file=sys.stderr)
-        if save_program:
-            program.save(save_program)
-    elif save_network:
-        program.save(save_network)
-    if folder:
-        saved = _array_files(program.output_names) if isinstance(program, Program) else []
-        possible = _array_files(subject.outputs) if isinstance(subject, Op) else []
-        new = [*(_VIEWS if out else ()), *(saved if result.outputs else ())]
-        tidy(folder, new, {*saved, *possible}, files)
+    with folder.claimed() if folder else nullcontext():
+        if save:
+            flag = "--save-program" if save_program else "--save-network"
+            outputs.require_savable(flag, save, sources, folder)
+        if out and full:
+            _require_layers(full, program)
+        result = simulate(program, chip, computes=numbers or bool(files))
+        other = simulate(prepared(second), second, computes=False) if second else None
+        if isinstance(subject, Op):
+            result, other = of_op(result, subject), other and of_op(other, subject)
+        notes = ["", result.compare(other)] if other else []
+        if isinstance(program, Program):
+            notes += _arrays(program, result, folder)
+            for finding in npusim.running.check(program, chip, strict) if strict else ():
+                tell(finding)
+        if folder and out:
+            outputs.save_views(result, other, folder.stage, full)
+            notes.append(f"wrote {', '.join(outputs.VIEWS[:-1])} and {outputs.VIEWS[-1]} in {out}")
+        if save:
+            program.save(save)
+        if folder:
+            outputs.deliver(folder, named=bool(out), possible=_possible_arrays(subject))
     if as_json:
-        print(json.dumps(result.to_dict()))
+        say(json.dumps(result.to_dict()))
         return
     tables = [result.table(by) for by, on in (("layer", layers), ("kernel", kernels)) if on]
-    print(*[result.explain(), ""] * explain, *(tables or [str(result)]), *notes, *written, sep="\n")
+    say(*([result.explain(), ""] if explain else []), *(tables or [str(result)]), *notes)
 
 
 def _refuse(kind: str, given: dict[str, object]) -> None:
@@ -187,19 +191,28 @@ def _refuse(kind: str, given: dict[str, object]) -> None:
         raise ArgumentError(f"{name} does not apply to {kind}; leave it out")
 
 
-def _array_files(names: Sequence[str | None]) -> list[str]:
-    return [f"{name}.npy" for name in names if name]
+def _require_known(workload: str) -> None:
+    is_name = workload.isidentifier() and not os.path.exists(workload)
+    if is_name and workload.lower() not in BUILT_IN:
+        raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
 
 
-def _protect_inputs(program: Program, sources: Collection[Path], out: Path) -> None:
-    for name in filter(None, program.output_names):
-        if (out / f"{name}.npy").resolve() in sources:
-            raise ArgumentError(
-                f"the output {out / name}.npy would replace an input; choose another --out"
-            )
+def _require_layers(names: Sequence[str], program: Program | Network) -> None:
+    parts = program.kernels if isinstance(program, Program) else program.nodes
+    layers = dict.fromkeys(part.layer for part in parts)
+    for name in names:
+        if name not in (*layers, "all"):
+            raise unknown("layer", name, layers)
 
 
-def _outputs(program: Program, result: Result, out: Path | None) -> list[str]:
+def _possible_arrays(subject: Op | Program | Network) -> list[str]:
+    if isinstance(subject, Network):
+        return []
+    return outputs.array_files(subject.outputs if isinstance(subject, Op) else subject.output_names)
+
+
+def _arrays(program: Program, result: Result, folder: Folder | None) -> list[str]:
+    """Save each output, and say what it is."""
     if result.outputs is None and not program.input_names:
         return ["timed only; add --numbers for the values"]
     notes = []
@@ -210,18 +223,7 @@ def _outputs(program: Program, result: Result, out: Path | None) -> list[str]:
             array = unpack(stored, spec) if spec.is_fractal else stored
             largest = np.abs(array.astype(np.float32)).max(initial=0)
             notes.append(f"{name}: {spec.dtype} {spec.shape}, largest magnitude {largest:.4g}")
-            if out:
-                workloads.save_array(out / f"{name}.npy", array)
-                notes[-1] += f", in {out / name}.npy"
+            if folder:
+                outputs.save_array(folder.stage / f"{name}.npy", array)
+                notes[-1] += f", in {folder.path / name}.npy"
     return notes
-
-
-def _save_views(
-    result: Result, other: Result | None, out: Path, full: Sequence[str] | None
-) -> list[str]:
-    result.save_trace(out / "trace.json", "all" in (full or ()) or full or ())
-    result.plot_timeline(out / "timeline.png")
-    result.save_report(out / "report.html", other)
-    write_text(out / "result.json", json.dumps(result.to_dict(), indent=1) + "\n")
-    write_text(out / "kernels.csv", kernel_csv(result))
-    return [f"wrote {', '.join(_VIEWS[:-1])} and {_VIEWS[-1]} in {out}"]

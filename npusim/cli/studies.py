@@ -1,19 +1,21 @@
 """The commands that time a network on many chips."""
 
 import json
-import os
 import re
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from npusim.base.errors import ArgumentError, Error
+from npusim.base.files import as_path, files_read
 from npusim.studies.advice import advice_table
 from npusim.studies.advice import advise as advise_on
-from npusim.studies.result import PLOTS
+from npusim.studies.folder import Out
 from npusim.studies.sweeping import sweep as sweep_network
 
 from . import options, workloads
+from .external_data import external_data
+from .terminal import say
 
 Workload = Annotated[str, Argument(help="A built-in network, or a .csv, .onnx or .json file.")]
 
@@ -53,16 +55,15 @@ def sweep(
     """
     values, fixed = _values(vary, point, target.settings)
     limits = {key: workloads.literal(n) for key, n in workloads.pairs("--limit", limit).items()}
-    subject = network.load(workload)
-    chip = target.unchanged().replace(fixed)
-    with study.sweep_arguments() as arguments:
-        result = sweep_network(subject, values, chip=chip, out=out, limits=limits, **arguments)
+    with files_read() as sources:
+        subject = network.load(workload)
+        chip = target.unchanged().replace(fixed)
+    folder = None
     if out:
-        times, front = (os.path.join(out, name) for name in PLOTS)
-        result.plot_pareto(front)
-        if result.keys and len(result._varying_keys()) <= 2:
-            result.plot(times)
-    print(json.dumps({"version": 1, "rows": result.rows}, default=_name) if as_json else result)
+        folder = Out(as_path(out), plots=True, inputs=sources + external_data(workload))
+    with study.sweep_arguments() as arguments:
+        result = sweep_network(subject, values, chip=chip, out=folder, limits=limits, **arguments)
+    say(json.dumps({"version": 1, "rows": result.rows}, default=_name) if as_json else result)
     if all(row["error"] for row in result.rows):
         raise Error(f"every point of the sweep failed; the first: {result.rows[0]['error']}")
 
@@ -124,4 +125,4 @@ def advise(
     chip = target.load()
     with study.sweep_arguments() as arguments:
         rows = advise_on(subject, chip, **arguments)
-    print(json.dumps({"version": 1, "rows": rows}) if as_json else advice_table(rows))
+    say(json.dumps({"version": 1, "rows": rows}) if as_json else advice_table(rows))

@@ -13,7 +13,6 @@ import numpy as np
 
 from npusim import ops
 from npusim.base.errors import ArgumentError, shown, unknown
-from npusim.base.files import replacing
 from npusim.isa.assembler import load_program
 from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical, numpy_dtype
 from npusim.isa.layouts import pack
@@ -103,6 +102,11 @@ def read_input(word: str, dtype: str | None) -> tuple[TensorSpec, Array | None]:
     return TensorSpec(array.shape, dtype or array.dtype.name, format), array
 
 
+def file_of(word: str) -> Path:
+    """Of an input that is a file: without its format and type."""
+    return Path(word[: word.lower().rindex(".npy") + 4])
+
+
 def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool) -> list[Array]:
     """The files' values, with seeded random ones for the rest; none for a timing-only run."""
     if not numbers and all(array is None for array in given):
@@ -124,15 +128,6 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
                 else np.asarray(values, numpy_dtype(canonical(spec.dtype)))
             )
     return arrays
-
-
-def save_array(path: Path, array: Array) -> None:
-    """.npy has no name for bfloat16 and the 8-bit types; float32 holds them exactly."""
-    with replacing(path) as temporary:
-        np.save(
-            temporary,
-            array if hasattr(np, array.dtype.name) else array.astype(np.float32),
-        )
 
 
 def tiling_from(words: Sequence[str] | None) -> object:

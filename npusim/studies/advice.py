@@ -9,6 +9,7 @@ from npusim.ops.graph.network import Network
 from npusim.traces.chips import value_text
 from npusim.traces.tables import text_table
 
+from .result import STAND_INS
 from .sweeping import sweep
 
 # Not the clock: the voltage that it needs is not modelled, so it would seem to be free.
@@ -26,7 +27,7 @@ _RESOURCES = (
     ("gm_to_ub.rate", "ub_to_gm.rate"),
     ("vector.unary_rate", "vector.binary_rate"),
 )
-_FIGURES = ("time_us", "area_mm2", "energy_j")
+_FIGURES = ("time_us", "area_mm2", "energy_j", "skipped_us")
 
 
 def advise(network: Network, chip: Chip, **options: Any) -> list[dict[str, Any]]:
@@ -58,4 +59,6 @@ def advice_table(rows: Sequence[dict[str, Any]]) -> str:
         cells.append([change, *figures, "" if area else "its area is not modelled"])
     header = ["change", "us gained", "share", "area mm2", "energy", "note"]
     now = f"{base['time_us']:,.1f} us, {base['area_mm2']:,.0f} mm2, {base['energy_j']:.4g} J"
+    if base["skipped_us"]:
+        now += f", skipped_us {base['skipped_us']:,.1f}\n{STAND_INS}"
     return f"{text_table(header, cells, ('change', 'note'))}\nas it is: {now}"

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,19 @@ from npusim.traces.tables import csv_text, size_text, text_table
 from .points import key_name
 from .store import TOTALS, Outcome
 
-COLUMNS = ("cycles", "time_us", "error", "energy_j", "area_mm2", "peak_hbm_bytes", "pareto")
+COLUMNS = (
+    "cycles",
+    "time_us",
+    "error",
+    "energy_j",
+    "area_mm2",
+    "peak_hbm_bytes",
+    "pareto",
+    "skipped_us",
+)
+TOTAL_COLUMNS = ("kernels", "time_us", "share", "energy_j")
 _AIMS = ("time_us", "energy_j", "area_mm2")
-PLOTS = ("sweep.png", "pareto.png")
+STAND_INS = "skipped_us is the part of the time that stand-in kernels take for ops that we lack"
 Row = dict[str, Any]
 
 
@@ -49,12 +58,16 @@ class Sweep:
         forms: dict[str, Any] = {
             "cycles": "{:,}".format,
             "time_us": "{:,.2f}".format,
+            "skipped_us": "{:,.2f}".format,
             "energy_j": "{:.4g}".format,
             "area_mm2": "{:,.0f}".format,
             "peak_hbm_bytes": size_text,
             "pareto": "*".__mul__,
             "error": str,
         }
+        skips = any(row["skipped_us"] for row in self.rows)
+        if not skips:
+            del forms["skipped_us"]
         cells = [
             [
                 *labels,
@@ -62,7 +75,8 @@ class Sweep:
             ]
             for labels, row in zip(self._labels(), self.rows, strict=True)
         ]
-        return text_table([*self.keys, *forms], cells, (*self.keys, "error"))
+        table = text_table([*self.keys, *forms], cells, (*self.keys, "error"))
+        return f"{table}\n{STAND_INS}" if skips else table
 
     def by(self, key: str) -> list[Row]:
         """Each point's totals by "layer", "kernel", "phase" or "bound", after its swept keys."""
@@ -88,13 +102,8 @@ class Sweep:
         )
         write_text(path, csv_text(header, cells))
 
-    def _save_tables(self, folder: Path) -> None:
-        for name in PLOTS:  # they would pass for this sweep's
-            (folder / name).unlink(missing_ok=True)
-        self.save_csv(folder / "sweep.csv")
-        for key in ("layer", "kernel"):
-            header = (*self.keys, key, "kernels", "time_us", "share", "energy_j")
-            self._save(folder / f"sweep_by_{key}.csv", header, self.by(key))
+    def _save_totals(self, path: PathLike, key: str) -> None:
+        self._save(path, (*self.keys, key, *TOTAL_COLUMNS), self.by(key))
 
     def plot(self, path: PathLike) -> None:
         """Draw time as a line for one swept key, or as a heat map for two."""

@@ -8,14 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from npusim.base.errors import ArgumentError
-from npusim.base.files import PathLike, as_path, read_bytes, write_text
+from npusim.base.files import read_bytes, require_writable, write_text
 from npusim.isa.chip import Chip, parameters
 from npusim.ops.graph.network import Network
 from npusim.version import VERSION
 
 FORMAT_VERSION = 1
-FIGURES = ("cycles", "time_us", "error", "energy_j", "peak_hbm_bytes")
+FIGURES = ("cycles", "time_us", "error", "energy_j", "peak_hbm_bytes", "skipped_us")
 TOTALS = ("layer", "kernel", "phase", "bound")
 Outcome = dict[str, Any]  # has those
 _MOST_BYTES = 2**27
@@ -31,14 +30,12 @@ def _is_whole(outcome: Outcome) -> bool:
 
 @cache
 def simulator_version() -> str:
-    """The release, and a hash of the code that decides cycles: a clone changes between releases."""
+    """The release, and a hash of its code: a clone changes between releases."""
     root, digest = Path(__file__).parent.parent, hashlib.sha256()
-    for path in sorted(
-        p for part in ("isa", "ops", "machine") for p in (root / part).rglob("*.py")
-    ):
+    # Folder by folder, as rglob would not follow a clone's links to isa, ops and traces.
+    within = (path for part in root.iterdir() if part.is_dir() for path in part.rglob("*.py"))
+    for path in sorted((*root.glob("*.py"), *within)):
         digest.update(path.read_text("utf-8").encode())
-    for name in ("running.py", "traces/record.py"):
-        digest.update((root / name).read_text("utf-8").encode())
     return f"{VERSION}+{digest.hexdigest()[:12]}"
 
 
@@ -65,24 +62,20 @@ def point_key(network: str, chip: Chip, options: object) -> str:
 
 
 class Store:
-    def __init__(self, out: PathLike | None) -> None:
-        self.folder = None if out is None else as_path(out) / "points"
-        try:
-            if self.folder:
-                self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ArgumentError(
-                f"out is {out}, which cannot be a folder: {error.strerror}"
-            ) from None
+    def __init__(self, out: Path | None) -> None:
+        self.folder = out and out / "points"
+        if self.folder:
+            require_writable(self.folder / "point.json")
 
     def get(self, key: str) -> Outcome | None:
-        """None if the point is not there or its file is damaged."""
+        """None if the point is not there, is damaged, or was timed by other code."""
         if not self.folder:
             return None
         try:
             kept: Outcome = json.loads(read_bytes(self.folder / f"{key}.json", _MOST_BYTES))
-            return kept if kept["version"] == FORMAT_VERSION and _is_whole(kept) else None
-        except (ValueError, KeyError, TypeError):
+            current = (kept["version"], kept["npusim"]) == (FORMAT_VERSION, simulator_version())
+            return kept if current and _is_whole(kept) else None
+        except (ValueError, KeyError, TypeError, RecursionError):
             return None
 
     def put(self, key: str, point: dict[str, Any], outcome: Outcome) -> None:

@@ -1,14 +1,14 @@
 """`sweep`: lower and time a network at each of many points."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import nullcontext
 from math import inf
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
-from npusim.base.files import PathLike
+from npusim.base.files import PathLike, as_path, files_read
 from npusim.base.units import bytes_in
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
@@ -19,8 +19,9 @@ from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
 
 from .executors import as_executor, local_processes, outcomes
-from .points import Variants, read_points
-from .result import COLUMNS, Sweep, mark_pareto
+from .folder import Out, deliver, folder_for
+from .points import Point, Variants, read_points
+from .result import COLUMNS, Row, Sweep, mark_pareto
 from .store import FIGURES, TOTALS, Outcome, Store, point_key, simulator_version
 
 LIMITS = ("area_mm2", "time_us", "energy_j", "power_w", "peak_hbm_bytes")
@@ -34,7 +35,7 @@ def sweep(
     l2: str = "cold",
     executor: Executor | None = None,
     workers: int | None = None,
-    out: PathLike | None = None,
+    out: PathLike | Out | None = None,
     tiling: str | None = None,
     limits: Mapping[str, float] | None = None,
     exact: bool = False,
@@ -54,33 +55,78 @@ def sweep(
     points, most = read_points(values), _limits({} if limits is None else limits)
     executor = None if executor is None else as_executor(executor)
     workers = None if workers is None else whole("workers", workers, 1, 1024)
-    variants = Variants(
-        network if isinstance(network, Network) else load_network(network), load_chip(chip)
-    )
+    with files_read() as inputs:
+        workload = network if isinstance(network, Network) else load_network(network)
+        variants = Variants(workload, load_chip(chip))
+        rows, jobs = _planned(points, variants, options, most)
+    keys = tuple({key: None for point in points for key in point})
+    folder = None
+    if out is not None:
+        wanted = out if isinstance(out, Out) else Out(as_path(out))
+        folder = folder_for(Sweep(keys, rows), wanted, inputs)
+    with folder.claimed() if folder else nullcontext():
+        store = Store(folder.path if folder else None)
+        found = _timed(jobs, options, store, executor, workers)
+        totals = {place: found[key] for key, job in jobs.items() for place in job.places}
+        for place, outcome in totals.items():
+            rows[place] |= {name: outcome[name] for name in FIGURES}
+            rows[place]["error"] = outcome["error"] or _excess(rows[place], most)
+        mark_pareto(rows)
+        result = Sweep(keys, rows, totals)
+        if folder:
+            deliver(result, folder)
+    return result
+
+
+class _Job(NamedTuple):
+    """A distinct point."""
+
+    point: Point
+    network: Network
+    chip: Chip
+    places: list[int]  # the rows that it gives
+
+
+def _planned(
+    points: Sequence[Point],
+    variants: Variants,
+    options: Mapping[str, Any],
+    most: Mapping[str, float],
+) -> tuple[list[Row], dict[str, _Job]]:
+    """The rows, with what is known without running, and the jobs that fill in the rest."""
     examples = {key: value for point in points for key, value in point.items()}
-    keys, store = tuple(examples), Store(out)
-    rows: list[dict[str, Any]] = []
-    places: dict[str, list[int]] = {}  # the rows that each distinct point gives
-    found: dict[str, Outcome] = {}
-    calls = {}
+    rows: list[Row] = []
+    jobs: dict[str, _Job] = {}
     for place, point in enumerate(points):
-        target, figures = None, dict.fromkeys(COLUMNS)
+        chip, figures = None, dict.fromkeys(COLUMNS)
         try:
-            target = variants.chip(point)
-            figures["area_mm2"] = target.area_mm2
-            if excess := _excess(figures, most):  # known without running
+            chip = variants.chip(point)
+            figures["area_mm2"] = chip.area_mm2
+            if excess := _excess(figures, most):
                 raise Error(excess)
-            workload, digest = variants.network(point)
+            network, digest = variants.network(point)
         except Error as error:
             figures["error"] = str(error)
         else:
-            key = point_key(digest, target, options)
-            places.setdefault(key, []).append(place)
-            if kept := found.get(key) or store.get(key):
-                found[key] = kept
-            else:
-                calls[key] = workload, target, options, simulator_version()
-        rows.append(variants.completed(point, examples, target) | figures)
+            key = point_key(digest, chip, options)
+            jobs.setdefault(key, _Job(point, network, chip, [])).places.append(place)
+        rows.append(variants.completed(point, examples, chip) | figures)
+    return rows, jobs
+
+
+def _timed(
+    jobs: Mapping[str, _Job],
+    options: Mapping[str, Any],
+    store: Store,
+    executor: Executor | None,
+    workers: int | None,
+) -> dict[str, Outcome]:
+    found = {key: kept for key in jobs if (kept := store.get(key))}
+    calls = {
+        key: (job.network, job.chip, options, simulator_version())
+        for key, job in jobs.items()
+        if key not in found
+    }
     with (
         progress("sweep", len(calls)) as advance,
         nullcontext(executor) if executor else local_processes(workers, len(calls)) as pool,
@@ -90,17 +136,9 @@ def sweep(
                 found[key] = _failure(outcome)
             else:
                 found[key] = outcome
-                store.put(key, points[places[key][0]], outcome)
+                store.put(key, jobs[key].point, outcome)
             advance()
-    totals = {place: found[key] for key, own in places.items() for place in own}
-    for place, outcome in totals.items():
-        rows[place] |= {name: outcome[name] for name in FIGURES}
-        rows[place]["error"] = outcome["error"] or _excess(rows[place], most)
-    mark_pareto(rows)
-    result = Sweep(keys, rows, totals)
-    if store.folder:
-        result._save_tables(store.folder.parent)
-    return result
+    return found
 
 
 def _limits(limits: object) -> Mapping[str, float]:

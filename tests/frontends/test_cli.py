@@ -207,10 +207,9 @@ def test_a_reused_folder_loses_our_stale_files_and_keeps_the_users(tmp_path):
 
 def test_a_run_that_reads_from_its_folder_keeps_the_arrays_there(tmp_path):
     cli(*CONVOLUTION[:-1], "out", "--numbers", cwd=tmp_path)
-    done = cli("run", "Relu", "out/dx.npy", cwd=tmp_path)
+    done = cli("run", "Relu", "out/dx.npy", "--out", "out", cwd=tmp_path)
     assert arrays_in(tmp_path / "out") == ["db", "dw", "dx", "y"]
     assert "dw.npy is not from this run" in done.stderr and "dx.npy" not in done.stderr
-    assert not (tmp_path / "out" / "result.json").exists()
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"version": 1, "files": {"../mine": STAMP}}'])

@@ -18,7 +18,7 @@ from .rebuilding import uses_cube
 from .simulating import Rebuilder, timed
 
 VERSION = 1
-_COLUMNS = ("line", "name", "type", "inputs", "l2", "measured_us", "simulated_us", "inferred")
+COLUMNS = ("line", "name", "type", "inputs", "l2", "measured_us", "simulated_us", "inferred")
 _SLOW = 1.5  # times what ours takes, for a kernel to be worth tuning
 _LISTED = 20  # of those, on the screen
 
@@ -82,7 +82,7 @@ class Replay:
         return sorted(slow, key=lambda row: row["simulated_us"] - row["measured_us"])
 
     def csv(self) -> str:
-        return csv_text(_COLUMNS, ([row[name] for name in _COLUMNS] for row in self.kernels))
+        return csv_text(COLUMNS, ([row[name] for name in COLUMNS] for row in self.kernels))
 
     def text(self, each_kernel: bool = False) -> str:
         data, times = self.to_dict(), ["measured us", "simulated us", "error"]
