@@ -13,6 +13,8 @@ from .instructions import Instruction
 from .spec import TensorSpec
 from .stream import Item, Steps, unrolled
 
+STAND_IN = " (stand-in)"  # ends the name of a kernel that takes the place of an op that we lack
+
 
 @dataclass(frozen=True, eq=False)
 class Code:

@@ -17,6 +17,7 @@ SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bo
 # HF32 is no storage type: it is float32 that the cube rounds on the way in.
 CUBE_SIZES = FLOATS | {"hf32": 4}
 _LEAST_EXPONENT = 127 - 14  # of a normal float16, as a float32 has it
+_LARGEST_WHOLE = 2.0**63 - 2.0**39  # the last float32 that int64 holds
 _MANY = 1024  # elements that repay the dozen calls of `_to_halves`
 # On a tile, NumPy's overhead counts: argmax is quicker than max, and these than Python's numbers.
 _INT16, _INT32, _FLOAT32 = map(np.dtype, ("int16", "int32", "float32"))
@@ -113,7 +114,7 @@ def narrow(values: Array, name: str, saturate: bool) -> Array:
         if name == "float16" and values.size >= _MANY and (bits := _to_halves(values)) is not None:
             return bits
     elif name != "bool" and values.dtype.kind == "f":
-        values = np.nan_to_num(values).clip(-(2.0**62), 2.0**62).astype(np.int64)
+        values = np.nan_to_num(values).clip(-(2.0**63), _LARGEST_WHOLE).astype(np.int64)
     return values.astype(numpy_dtype(name), copy=False).view(f"u{SIZES[name]}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,10 +24,12 @@ from npusim.machine.findings import Finding
 from npusim.machine.timing import cycles_alone, require_steps, time_program
 from npusim.ops.arguments import flag
 from npusim.ops.cube.plan import is_tuned
+from npusim.ops.graph.host import RANDOM_STEP, Step
 from npusim.ops.graph.layouts import fractal_specs
-from npusim.ops.graph.lower import lower_network, lower_op
-from npusim.ops.graph.network import Network, skipped_bytes
-from npusim.ops.op import Op, input_specs, spec_of
+from npusim.ops.graph.lower import Lowered, lower_network, lower_op
+from npusim.ops.graph.network import Network
+from npusim.ops.op import Check, Op, input_specs, spec_of
+from npusim.ops.operators.host import Choose
 from npusim.ops.tensor import Tensor
 from npusim.progress import progress
 from npusim.traces import KernelResult, Result
@@ -92,8 +95,7 @@ def run(
         require_network_tiling(tiling)
         if len(inputs) > 1 or inputs and not isinstance(inputs[0], Mapping):
             raise ArgumentError("a network takes its inputs as one dict, by network.inputs' names")
-        values = checked(workload, inputs[0]) if inputs else None
-        return _run_network(workload, values, target, options, tiling)
+        return _run_network(workload, inputs[0] if inputs else None, target, options, tiling)
     if not isinstance(workload, Op):
         raise ArgumentError(
             f"the workload is {shown(workload)}, but must be an op, a Program or a Network (see "
@@ -105,7 +107,14 @@ def run(
     given = [value for value in inputs if value is not None]
     timing_only = all(isinstance(value, TensorSpec) for value in given)
     arrays = _arrays(program, () if timing_only else given)
+    if not timing_only:
+        _verify_inputs(workload, input_specs(workload, inputs), inputs)
     return of_op(_run_program(program, arrays, target, options), workload)
+
+
+def _verify_inputs(op: Op, specs: Sequence[Any], arrays: Sequence[Any]) -> None:
+    for place, condition in op.requires(*specs).items():
+        condition.verify(fetched(np.asarray(arrays[place]), Tensor("", specs[place])))
 
 
 @fewer_collections()
@@ -180,11 +189,13 @@ def _run_program(
         kernels = time_program(program, chip, options.warm, advance, options.exact)
     inputs = _described(zip(program.input_names, program.inputs, strict=True))
     result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
-    if arrays is None:
-        return result
-    warn_if_slow(kernels)
+    return result if arrays is None else _with_numbers(result, program, arrays)
+
+
+def _with_numbers(result: Result, program: Program, arrays: Sequence[Array]) -> Result:
+    warn_if_slow(result.kernels)
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
-        outputs = execute(program, chip, arrays, advance)
+        outputs = execute(program, result.chip, arrays, advance)
     warn_of_overflow(program, arrays, outputs)
     return replace(result, outputs=outputs)
 
@@ -226,7 +237,6 @@ def _run_network(
         _network=title,
         _inputs=_described(network.inputs.items()) if network._edges else "",
         _advice=network._advice,
-        skipped_us=skipped_bytes(network) / chip.hbm.bandwidth * 1e6,
     )
 
 
@@ -238,24 +248,49 @@ def _choices(network: Network, tiling: object) -> list[str]:
 def _run_graph(
     network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
-    program, inputs, outputs, state = lower_network(network, chip, cycles_alone, is_tuned(tiling))
+    lower = partial(lower_network, network, chip, cycles_alone, is_tuned(tiling))
     if values is None:
-        return _run_program(program, None, chip, options)
-    require_host_memory(program)
-    arrays = [stored(values[name], tensor) for name, tensor in inputs.items()]
-    result = _run_program(program, arrays, chip, options)
-    buffers: dict[Any, Any] = dict(zip(program.output_names, result.outputs or (), strict=True))
-    return replace(
-        result,
-        outputs=tuple(fetched(buffers[tensor.name], tensor) for tensor in outputs.values()),
-        state={name: fetched(buffers[tensor.name], tensor) for name, tensor in state.items()},
+        return _run_program(lower().program, None, chip, options)
+    arrays = checked(network, values)
+    step = Step(
+        counters={name: float(arrays[name]) for name in network._counters},
+        given={*values, *network._defaults} & network._state.keys(),
+        number=int(arrays.get(RANDOM_STEP, 0)),
     )
+    lowered = lower(step)
+    require_host_memory(lowered.program)
+    inputs = [stored(arrays[name], tensor) for name, tensor in lowered.inputs.items()]
+    _verify(lowered, dict(zip(lowered.program.input_names, inputs, strict=True)))
+    if lowered.checks or any(isinstance(node.op, Choose) for node in network.nodes):
+        # Checks take no time, and an optimiser's first step is timed as those that follow.
+        timed = _run_program(lower().program, None, chip, options)
+        result = _with_numbers(timed, lowered.program, inputs)
+    else:
+        result = _run_program(lowered.program, inputs, chip, options)
+    names = lowered.program.output_names
+    buffers: dict[Any, Any] = dict(zip(names, result.outputs or (), strict=True))
+    _verify(lowered, buffers)
+    state = {name: fetched(buffers[t.name], t) for name, t in lowered.state.items()}
+    if RANDOM_STEP in arrays:
+        state[RANDOM_STEP] = np.array(step.number + 1, np.int64)
+    outputs = tuple(fetched(buffers[tensor.name], tensor) for tensor in lowered.outputs.values())
+    return replace(result, outputs=outputs, state=state)
+
+
+def _verify(lowered: Lowered, buffers: Mapping[str, Array]) -> None:
+    """The checks of the tensors that are among these."""
+    for node, tensor in lowered.checks:
+        if tensor.name in buffers:
+            assert isinstance(node.op, Check)
+            with in_layer(node.layer):
+                node.op.verify(fetched(buffers[tensor.name], tensor))
 
 
 def _run_each_alone(
     network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
     """Each op starts with the same L2: what runs between two of them is not simulated."""
+    values = None if values is None else checked(network, values)
     fractal = network.fractal and "plain_layouts" not in chip.features
     programs: dict[Any, Program] = {}
     for name, op, specs in network.layers:
@@ -273,6 +308,8 @@ def _run_each_alone(
             if values is not None:
                 given = zip(node.reads, program.inputs, strict=True)
                 arrays = [stored(values[name], Tensor("", spec)) for name, spec in given]
+                with in_layer(node.layer):
+                    _verify_inputs(op, specs, [name and values[str(name)] for name in node.inputs])
                 timed[op, specs] = _run_program(program, arrays, chip, options)
                 made = zip(timed[op, specs].outputs or (), program.outputs, strict=True)
                 outputs += [

@@ -1,12 +1,11 @@
 """Between a user's arrays and the tensors of a network's program."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError, shown
+from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.isa.dtypes import Array, numpy_dtype
 from npusim.isa.layouts import pack, unpack
 from npusim.isa.spec import TensorSpec
@@ -15,7 +14,7 @@ from npusim.ops.tensor import Tensor
 
 
 def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
-    """The inputs and the optimiser's state, which starts as zeros, in their specs' types."""
+    """The inputs and the state, in their specs' types. State that has no value starts as zeros."""
     require_computable(network)
     if missing := [name for name in network.inputs if name not in values]:
         more = f" and {len(missing) - 3} more" * (len(missing) > 3)
@@ -23,11 +22,16 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
             f"the values lack {', '.join(map(shown, missing[:3]))}{more}; give one for each of "
             "network.inputs, or none for the timing alone"
         )
+    specs = {name: network._specs[name] for name in network._inputs} | network.state
+    for name in values.keys() - specs.keys() - network._outputs.keys():
+        if str(name).startswith("optimizer."):
+            raise unknown("state", name, network.state)
+    given = {**network._defaults, **values}
     return {
-        name: _array(name, values[name], spec)
-        if name in values
+        name: _array(name, given[name], spec)
+        if name in given
         else np.zeros(spec.shape, numpy_dtype(spec.dtype))
-        for name, spec in (network.inputs | network.state).items()
+        for name, spec in specs.items()
     }
 
 
@@ -52,12 +56,6 @@ def _array(name: str, value: Any, spec: TensorSpec) -> Array:
                 f"{shown(name)} is {array.dtype.name}, with values that {spec.dtype} cannot hold "
                 f"exactly; convert it to {spec.dtype}"
             )
-    if spec.dtype == "int64" and (converted != converted.astype(np.int32)).any():
-        warnings.warn(
-            f"{shown(name)} has values past int32, in which the vector unit computes: "
-            "arithmetic on them wraps",
-            stacklevel=2,
-        )
     return converted
 
 
@@ -81,7 +79,8 @@ def fetched(buffer: Array, tensor: Tensor) -> Array:
 
 
 def _view(buffer: Array, tensor: Tensor) -> Array:
-    size = buffer.itemsize
+    dtype = numpy_dtype(tensor.dtype)  # an int64 tensor's buffer may be that of its two words
+    size = dtype.itemsize
     strides = [step * size for step in tensor.steps]
-    flat = buffer.reshape(-1).view(np.uint8)
-    return np.ndarray(tensor.spec.shape, buffer.dtype, flat, tensor.offset * size, strides)
+    flat = np.ascontiguousarray(buffer).reshape(-1).view(np.uint8)
+    return np.ndarray(tensor.spec.shape, dtype, flat, tensor.offset * size, strides)

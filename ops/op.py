@@ -1,13 +1,13 @@
 """Op: an operator's arguments, its shapes, its gradient, and its expansion or its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.chipfile import load_chip
-from npusim.isa.dtypes import FLOATS, SIZES, canonical
+from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical
 from npusim.isa.spec import TensorSpec
 
 from .lowering import Lowering
@@ -96,6 +96,10 @@ class Op:
         """The gradient of each input, as other ops. An op that expands need not have one."""
         raise NotImplementedError
 
+    def requires(self, *specs: Any) -> "Mapping[int, Check]":
+        """What a run with numbers checks of an input's values, by the input's place."""
+        return {}
+
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         raise ArgumentError(f"{type(self).__name__} has neither `expand` nor a kernel")
 
@@ -119,6 +123,19 @@ class FloatOp(Op):
     """An op of the cube or of the pooling kernels, which take no integers."""
 
     _types = tuple(FLOATS)
+
+
+class Check(Op):
+    """A condition on a tensor's values, which the host tests in a run with numbers, untimed."""
+
+    outputs = ()
+
+    def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
+        return ()
+
+    def verify(self, values: Array) -> None:
+        """Raise the error that says how the values break it."""
+        raise NotImplementedError
 
 
 def defines(op: Op, method: str) -> bool:

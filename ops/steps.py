@@ -10,6 +10,7 @@ from npusim.isa.code import Code
 from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
 
 from .compiler.access import access, has_strides
+from .compiler.expr import Expr
 from .compiler.partition import Target, can_pad, copy_takes_less, evaluate, read, write
 from .compiler.sections import join_in_turn
 from .loops import DoesNotFit
@@ -185,23 +186,28 @@ def result(lowering: Lowering, src: Tensor, model: TensorSpec) -> Tensor:
     return converted_like(lowering, src, model)
 
 
-def cast(lowering: Lowering, src: Tensor, dtype: str) -> Tensor:
+def cast(
+    lowering: Lowering, src: Tensor, dtype: str, convert: Callable[[Expr], Expr] | None = None
+) -> Tensor:
+    """By the hardware's own conversion, unless `convert` gives another."""
     old = src.spec
     if dtype == old.dtype:
         return src
+    convert = convert or partial(Expr.to, dtype=dtype)
     if src.strides is not None:
-        return evaluate(lowering, "Cast", [read(src).to(dtype)])[0]
+        return evaluate(lowering, "Cast", [convert(read(src))])[0]
     spec = TensorSpec(old.shape, dtype, old.format, groups=old.groups)
     if not old.is_fractal or old.c0 == spec.c0:  # the padding is zero in any type
         dst, flat = lowering.new(spec), (prod(spec.storage_shape),)
-        write(lowering, "Cast", read(src.view(flat)).to(dtype), Target(dst.view(flat)))
+        write(lowering, "Cast", convert(read(src.view(flat))), Target(dst.view(flat)))
         return dst
     if has_strides(old) and can_pad(access(src)):
         dst = lowering.new(spec)
         with suppress(DoesNotFit):
-            write(lowering, "Cast", read(src).to(dtype), Target(dst))
+            write(lowering, "Cast", convert(read(src)), Target(dst))
             return dst
-    return to_format(lowering, cast(lowering, plain(lowering, src), dtype), old.format, old.groups)
+    converted = cast(lowering, plain(lowering, src), dtype, convert)
+    return to_format(lowering, converted, old.format, old.groups)
 
 
 def dense(lowering: Lowering, src: Tensor) -> Tensor:

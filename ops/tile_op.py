@@ -19,7 +19,8 @@ from .compiler.partition import Target, read, write
 from .compiler.sections import join_in_turn
 from .loops import DoesNotFit
 from .lowering import Lowering
-from .op import Op, input_names, output_names
+from .op import Check, Op, input_names, output_names
+from .operators.checks import CheckInt32
 from .tensor import Tensor
 from .tiles.compiling import Compiled, Compiler
 from .tiles.estimate import Estimate
@@ -71,6 +72,10 @@ class TileOp(Op):
     def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
         """By default, each output is like the first input."""
         return [TensorSpec(specs[0].shape, specs[0].dtype)] * len(self.outputs)
+
+    def requires(self, *specs: Any) -> Mapping[int, Check]:
+        wide = (place for place, spec in enumerate(specs) if spec and spec.dtype == "int64")
+        return dict.fromkeys(wide, CheckInt32())
 
     def read_tiling(self, tiling: object) -> Sizes:
         keys = (*self.tunable, "cores")

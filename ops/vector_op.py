@@ -97,8 +97,11 @@ def as_expr(value: Any, dtype: str) -> Any:
     if value is None:
         return None
     if not isinstance(value, Expr):
-        return constant(value, "float32" if dtype in FLOATS else "int32")
-    return value.to("float32") if dtype in FLOATS and not value.is_float else value
+        whole = "int64" if dtype == "int64" or abs(value) >= 2**31 else "int32"
+        return constant(value, "float32" if dtype in FLOATS else whole)
+    if value.is_float or dtype not in (*FLOATS, "int64"):
+        return value
+    return value.to("int64" if dtype == "int64" else "float32")
 
 
 def result_type(*values: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from npusim.base.errors import unknown
 from npusim.isa.chip import Chip
+from npusim.isa.code import STAND_IN
 from npusim.isa.dtypes import Array
 
 from .kernel import KernelResult, as_dict
@@ -22,8 +23,7 @@ class Record:
     kernels: list[KernelResult]
     outputs: tuple[Array | None, ...] | None = None  # None for a timing-only run
     skipped: Mapping[str, int] = field(default_factory=dict)  # ops not simulated, with counts
-    state: Mapping[str, Array] = field(default_factory=dict)  # the optimiser's, after the step
-    skipped_us: float = 0.0  # their bytes at the HBM's bandwidth, if known; never in the total
+    state: Mapping[str, Array] = field(default_factory=dict)  # what the next step goes on from
     _memory: Sequence[int] = ()  # bytes of HBM in use before the first kernel, and during each
     _network: str = ""  # what ran, in words, if it was a network
     _op: str = ""  # or if it was an op
@@ -41,6 +41,11 @@ class Record:
     @property
     def time_us(self) -> float:
         return self.cycles / self.chip.clock_mhz
+
+    @property
+    def skipped_us(self) -> float:
+        """The part of `time_us` in kernels that stand in for ops that we lack."""
+        return sum((k.time_us for k in self.kernels if k.name.endswith(STAND_IN)), 0.0)
 
     @property
     def energy(self) -> dict[str, float]:

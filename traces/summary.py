@@ -25,7 +25,8 @@ def summary(result: Record) -> str:
     table = text_table(["costliest", "", "kernels", "time us", "share"], rows, ("costliest", ""))
     memory = f"peak memory: {size_text(result.peak_hbm_bytes)} of {size_text(result.chip.hbm.size)}"
     energy = energy_line(result.energy, result.time_us)
-    return "\n".join([printable(result._title), table, memory, energy, total_line(result)])
+    facts = [memory, energy] if result._memory else [energy]
+    return "\n".join([printable(result._title), table, *facts, total_line(result)])
 
 
 def _shortened(name: str) -> str:

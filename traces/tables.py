@@ -105,7 +105,7 @@ def total_line(result: Record, beside: Sequence[Chip] = ()) -> str:
     chip = chip_label(result.chip, beside)
     line = f"total on {chip}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
     if result.skipped_us:
-        line += f" (and, by their bytes, about {result.skipped_us:,.2f} us for ops not simulated)"
+        line += f", of which {result.skipped_us:,.2f} us stand in for ops not simulated"
     skipped = ", ".join(f"{name} x{count}" for name, count in result.skipped.items())
     advice = f"; {result._advice}" if result._advice else ""
     return printable(line) + (f"\nnot simulated: {printable(skipped)}{advice}" if skipped else "")

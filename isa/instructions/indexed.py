@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError
+from npusim.base.errors import ArgumentError, OutOfRangeError
 
 from ..chip import Chip
 from ..dtypes import SIZES, Array, narrow, widen
@@ -61,7 +61,7 @@ class _Indexed(Instruction):
         chosen = widen(memories.region(self._indices(), size), self.index_dtype)[:, 0]
         wrong = chosen[(chosen < least) | (chosen >= self.rows)]
         if wrong.size:
-            raise ArgumentError(
+            raise OutOfRangeError(
                 f"an index is {wrong[0]}, but must be from {least} to {self.rows - 1}"
             )
         start, nbytes, loops = self._side(name)

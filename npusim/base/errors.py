@@ -17,6 +17,10 @@ class ArgumentError(Error, ValueError):
     """A refusal of an argument, or of the content of a file."""
 
 
+class OutOfRangeError(ArgumentError, IndexError):
+    """An index among the values of a run lies outside its axis."""
+
+
 class MissingExtraError(Error, ImportError):
     """An optional dependency is not installed."""
 

@@ -50,6 +50,22 @@ class Access(NamedTuple):
         axes = (*self.axes[:axis], Axis(len(part), old.stride * part.step), *self.axes[axis + 1 :])
         return Access(self.name, self.dtype, axes, self.offset + part.start * old.stride)
 
+    def split(self) -> "Access | None":
+        """An int64 tensor as int32, with a last axis for the low and the high word."""
+        if any(axis.block for axis in self.axes):
+            return None
+        axes = (Axis(axis.size, axis.stride * 2) for axis in self.axes)
+        return Access(self.name, "int32", (*axes, Axis(2, 1)), self.offset * 2)
+
+    def joined(self) -> "Access | None":
+        """The inverse of `split`."""
+        *outer, last = self.axes
+        steps = [self.offset, *(axis.stride for axis in outer if axis.size > 1)]
+        if last != Axis(2, 1) or any(step % 2 for step in steps) or any(a.block for a in outer):
+            return None
+        axes = tuple(Axis(axis.size, axis.stride // 2) for axis in outer)
+        return Access(self.name, "int64", axes, self.offset // 2)
+
     def dense(self) -> "Access | None":
         strides = [axis.stride for axis in self.axes]
         plain = not any(axis.block for axis in self.axes)

@@ -1,6 +1,7 @@
 """Expressions over tensors: element-wise maths, broadcasts, reductions and views.
 
-Arithmetic is done in float32, or in int32 if no float takes part. `to` rounds to a stored type.
+Arithmetic is done in float32 if a float takes part, else in int64 if one does, else in int32. `to`
+rounds to a stored type.
 """
 
 import builtins
@@ -14,6 +15,7 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES, canonical
 
 from ..strides import Sizes
+from . import int64
 from .access import Access
 
 Like: TypeAlias = "Expr | float"
@@ -23,7 +25,9 @@ _WITH_SCALAR = ("add", "mul", "max", "min")
 _IDENTITIES: dict[str, dict[str, float]] = {
     "float32": {"sum": 0.0, "max": -inf, "min": inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
+    "int64": {"sum": 0, "max": -(2**63), "min": 2**63 - 1},
 }
+_NATIVE = ("float32", "int32")  # the types that the vector unit computes in
 
 
 class Expr:
@@ -60,14 +64,16 @@ class Expr:
 
     def wide(self) -> "Expr":
         """In the type that arithmetic on it is done in."""
-        return self.to("float32" if self.is_float else "int32")
+        return self if self.dtype == "int64" else self.to("float32" if self.is_float else "int32")
 
     def to(self, dtype: str) -> "Expr":
         if dtype == self.dtype:
             return self
         if not isinstance(dtype, str) or dtype not in SIZES:
             return self.to(canonical(dtype, "the type"))
-        if self.op == "const" and dtype in _IDENTITIES:
+        if self.dtype == "int64":
+            return int64.converted(self, dtype)
+        if self.op == "const" and dtype in _NATIVE:
             return constant(self.detail, dtype)
         if self.op == "compare":
             kind = "int32" if dtype in ("int32", "int64") else "float32"
@@ -75,10 +81,12 @@ class Expr:
         if dtype == "bool":
             return self.ne(0)
         source = self
-        if self.dtype not in _IDENTITIES and dtype not in _IDENTITIES:
+        if self.dtype not in _NATIVE and dtype not in _NATIVE:
             source = self.wide()
         if source.dtype == "int32" and dtype in FLOATS and dtype != "float32":
             source = source.to("float32")
+        if source.is_float and self.dtype != "float16" and dtype in ("int8", "uint8"):
+            source = source.to("int32")  # on its way through float16 it would be rounded
         if source.dtype == "int32" and dtype in ("int8", "uint8"):
             source = source & 0xFF  # on its way through float16 it could not wrap
         if source.is_float and dtype == "int32":
@@ -89,7 +97,8 @@ class Expr:
         return binary("add", self, other)
 
     def __sub__(self, other: Like) -> "Expr":
-        return binary("sub", self, other) if isinstance(other, Expr) else self + -other
+        negates = not isinstance(other, Expr) and other != -(2**63)
+        return self + -other if negates else binary("sub", self, other)
 
     def __rsub__(self, other: float) -> "Expr":
         return binary("sub", other, self)
@@ -114,9 +123,11 @@ class Expr:
     __rpow__, __floordiv__ = __pow__, __mod__
 
     def __neg__(self) -> "Expr":
-        return self * -1
+        return 0 - self if self.dtype == "int64" else self * -1
 
     def __abs__(self) -> "Expr":
+        if self.dtype == "int64":
+            return where(self < 0, -self, self)
         return unary("abs", self.wide())
 
     __radd__, __rmul__ = __add__, __mul__
@@ -137,12 +148,18 @@ class Expr:
         return (self | other) - (self & other)
 
     def __invert__(self) -> "Expr":
+        if self.dtype == "int64":
+            return -1 - self
         return self.eq(0) if self.dtype == "bool" else unary("not", self.wide())
 
     def __lshift__(self, bits: int) -> "Expr":
+        if self.dtype == "int64":
+            return int64.shifted(self, bits, left=True)
         return unary("shl", self.wide(), bits)
 
     def __rshift__(self, bits: int) -> "Expr":
+        if self.dtype == "int64":
+            return int64.shifted(self, bits, left=False)
         return unary("shr", self.wide(), bits)
 
     def eq(self, other: Like) -> "Expr":
@@ -203,6 +220,8 @@ class Expr:
             return source
         if not self.size:
             return constant(identity(op, source.dtype), source.dtype).expand(shape)
+        if source.dtype == "int64":
+            return int64.reduced(op, source, over)
         return Expr("reduce", (source,), shape, source.dtype, op)
 
     def expand(self, shape: Sequence[int]) -> "Expr":
@@ -267,8 +286,13 @@ class Expr:
         shape = broadcast((*self.shape[:place], 1, *self.shape[place + 1 :]), index.shape)
         if prod(shape) and not self.shape[place]:
             raise ArgumentError(f"axis {axis} of shape {self.shape} is empty, so no index fits it")
-        index = index if index.dtype == "int64" else index.to("int32")
-        return Expr("take", (self, index), shape, self.dtype, (place, from_end))
+        return Expr("take", (self, as_index(index)), shape, self.dtype, (place, from_end))
+
+
+def as_index(index: Expr) -> Expr:
+    """In a type that the scalar unit reads."""
+    narrow = None if index.is_float else int64.narrowed(index)
+    return narrow if narrow is not None else index.to("int32") if index.is_float else index
 
 
 def load(source: Access) -> Expr:
@@ -278,14 +302,23 @@ def load(source: Access) -> Expr:
 def constant(value: float, dtype: str | None = None) -> Expr:
     if not isinstance(value, Real):
         raise ArgumentError(f"an operand is {shown(value)}, but must be an expression or a number")
-    kind = dtype or ("int32" if isinstance(value, Integral) else "float32")
-    if kind == "int32":  # the nearest that it can hold, so that comparisons come out right
+    kind = dtype or _type_of(value)
+    if kind == "int64":
+        return int64.constant(int(min(max(value, -(2**63)), 2**63 - 1)))
+    if kind == "int32":
         value = int(min(max(value, -(2**31)), 2**31 - 1))
     return Expr("const", (), (), kind, float(value))
 
 
+def _type_of(value: Any) -> str:
+    if not isinstance(value, Integral):
+        return "float32"
+    return "int32" if -(2**31) <= int(value) < 2**31 else "int64"
+
+
 def full(shape: Sequence[int], value: float, dtype: str) -> Expr:
-    return constant(value, "float32" if dtype in FLOATS else "int32").to(dtype).expand(shape)
+    kind = "float32" if dtype in FLOATS or dtype == "bool" else "int64"
+    return constant(value, kind).to(dtype).expand(shape)
 
 
 def identity(op: str, dtype: str) -> float:
@@ -314,7 +347,8 @@ def broadcast(*shapes: Sizes) -> Sizes:
 def _alike(*values: Like) -> list[Expr]:
     """The values in the one type that arithmetic on them is done in."""
     exprs = [value if isinstance(value, Expr) else constant(value) for value in values]
-    kind = "float32" if any(expr.is_float for expr in exprs) else "int32"
+    kind = "int64" if any(expr.dtype == "int64" for expr in exprs) else "int32"
+    kind = "float32" if any(expr.is_float for expr in exprs) else kind
     return [
         value.to(kind) if isinstance(value, Expr) else constant(value, kind) for value in values
     ]
@@ -328,6 +362,8 @@ def binary(op: str, left: Like, right: Like) -> Expr:
     a, b = _alike(left, right)
     if op in ("and", "or") and a.is_float:
         raise ArgumentError("bitwise ops take integers and booleans, not floats")
+    if a.dtype == "int64":
+        return int64.binary(op, a, b)
     if op in _WITH_SCALAR and a.op == "const":
         a, b = b, a
     if op in _WITH_SCALAR and b.op == "const":
@@ -337,6 +373,8 @@ def binary(op: str, left: Like, right: Like) -> Expr:
 
 def compare(mode: str, left: Like, right: Like) -> Expr:
     a, b = _alike(left, right)
+    if a.dtype == "int64":
+        return int64.compare(mode, a, b)
     return Expr("compare", (a, b), broadcast(a.shape, b.shape), "bool", mode)
 
 
@@ -344,6 +382,8 @@ def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:
     condition = condition if isinstance(condition, Expr) else constant(condition)
     test = condition if condition.op == "compare" else condition.to("float32").ne(0)
     x, y = _alike(chosen, otherwise)
+    if x.dtype == "int64":
+        return int64.where(test, x, y)
     shape = broadcast(test.shape, x.shape, y.shape)
     return Expr("select", (*test.args, x, y), shape, x.dtype, test.detail)
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
 from npusim.isa.dtypes import SIZES, Array
 from npusim.isa.spec import ceil_div
 
+from . import int64
 from .expr import Expr, Like, binary, constant, rounded, unary, where
 
 _RAMP = 256  # whole numbers that a program carries as a constant; longer ranges are built of them
@@ -18,6 +20,10 @@ _ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 _PROBIT = (1.59553004, 0.0733163212, -4.7377921e-4, -1.96907025e-5)
 # π in parts of few bits, so that their products with a count of half turns are exact.
 _PI = (3.140625, 9.65118408203125e-4, 2.5331974029541016e-6, 1.984187036896401e-9)
+_FAR = 2.0**16  # up to here those products are exact; past it a float32 is a multiple of 2**-7
+_DIGIT = 28  # bits; five such digits span the floats past _FAR
+_TURN = 2 * Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781")
+_LOG10_2 = (0.30078125, math.log10(2) - 0.30078125)  # the first has few bits, as those of π
 
 
 def maximum(a: Like, b: Like) -> Expr:
@@ -38,6 +44,36 @@ def exp(x: Expr) -> Expr:
 
 def log(x: Expr) -> Expr:
     return unary("ln", x.to("float32"))
+
+
+def _scaled(x: Expr, exponent: Expr) -> Expr:
+    """Exactly x · 2 ** exponent, for a whole exponent within ±200."""
+    half = floor(exponent * 0.5)
+    near = exp(half * math.log(2))
+    split = near * 65537.0  # Veltkamp's: the first 8 bits, which are those of a power of two
+    factor = split - (split - near)
+    return x * factor * (factor * (exponent - half * 2.0 + 1.0))
+
+
+def exp2(x: Expr) -> Expr:
+    whole = rounded(clamp(x.to("float32"), -200.0, 200.0), "nearest")
+    return _scaled(exp((x - whole) * math.log(2)), whole)
+
+
+def _log_parts(x: Expr) -> tuple[Expr, Expr]:
+    """n and ln m, where x = m · 2 ** n and m is near 1."""
+    whole = rounded(clamp(log(x) / math.log(2), -200.0, 200.0), "nearest")
+    return whole, log(_scaled(x.to("float32"), -whole))
+
+
+def log2(x: Expr) -> Expr:
+    whole, rest = _log_parts(x)
+    return rest / math.log(2) + whole
+
+
+def log10(x: Expr) -> Expr:
+    whole, rest = _log_parts(x)
+    return rest / math.log(10) + whole * _LOG10_2[1] + whole * _LOG10_2[0]
 
 
 def sqrt(x: Expr) -> Expr:
@@ -122,17 +158,36 @@ def _sine(x: Expr, turns: Expr, whole: Expr) -> Expr:
     """sin(x - turns·π), with the sign turned for an odd `whole`."""
     for part in _PI:
         x = x - turns * part
-    x = clamp(x, -1.6, 1.6)  # it is only further out when x is too large to have a phase
     series = x * polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
     return series * ((whole - floor(whole * 0.5) * 2.0) * -2.0 + 1.0)
 
 
-def sin(x: Expr) -> Expr:
+def _nearer(x: Expr) -> Expr:
+    """Without its whole turns, if it is large: Payne and Hanek's way, in turns of 2 ** 32."""
+    if x.dtype == "float16":
+        return x
+    left, phase, fraction = x.to("float32"), constant(0), constant(0.0)
+    for power in range(4 * _DIGIT - 7, -8, -_DIGIT):
+        digit = rounded(left * 2.0**-power, "trunc")
+        left = left - digit * 2.0**power
+        whole, rest = divmod(Fraction(2) ** (power + 32) / _TURN, 1)
+        phase = phase + digit.to("int32") * ((whole + 2**31) % 2**32 - 2**31)
+        fraction = fraction + digit * float(rest)
+    return where(abs(x) < _FAR, x, (phase + fraction) * (2 * math.pi / 2**32))
+
+
+def near_sin(x: Expr) -> Expr:
+    """For an angle that is known to be within ±65,536."""
     turns = rounded(x * (1 / math.pi), "nearest")
     return _sine(x, turns, turns)
 
 
+def sin(x: Expr) -> Expr:
+    return near_sin(_nearer(x))
+
+
 def cos(x: Expr) -> Expr:
+    x = _nearer(x)
     whole = floor(x * (1 / math.pi)) + 1.0
     return _sine(x, whole - 0.5, whole)
 
@@ -151,32 +206,52 @@ def atan(x: Expr) -> Expr:
 
 def power(x: Expr, exponent: Like) -> Expr:
     y = exponent if isinstance(exponent, Expr) else constant(exponent)
+    y = y if y.dtype != "int64" or (narrow := int64.narrowed(y)) is None else narrow
     if y.op == "const" and y.detail in (0.5, -0.5):
         return sqrt(x) if y.detail > 0 else rsqrt(x)
     if y.op == "const" and y.detail.is_integer() and abs(y.detail) <= 32:
         return _whole_power(x.wide(), int(y.detail))
+    if not x.is_float and not y.is_float:
+        return _integer_power(x.wide(), y)
     base, y = x.to("float32"), y.to("float32")
-    size = where(abs(base).eq(1), 1.0, exp(y * log(abs(base))))
+    size = where(abs(base).eq(1), 1.0, exp2(y * log2(abs(base))))
     odd = (y - floor(y * 0.5) * 2.0).eq(1)
     complex_root = where(y.eq(floor(y)) | base.eq(-math.inf), size, math.nan)
     result = where(y.eq(0), 1.0, where(base < 0, where(odd, -size, complex_root), size))
-    result = where(y.ne(y) & base.ne(1), y, result)
-    if (
-        x.is_float
-        or isinstance(exponent, float)
-        or isinstance(exponent, Expr)
-        and exponent.is_float
-    ):
-        return result
-    return _integer_power(x.wide(), y.to("int32"), rounded(result, "nearest").to("int32"))
+    if y.op != "const":  # whole powers of whole numbers are exact, as far as float32 holds them
+        small = clamp(floor(y), 0.0, 31.0)
+        exact = _by_squaring(base, small.to("int32"), 5)
+        result = where(y.eq(small) & base.eq(floor(base)), exact, result)
+    return where(y.ne(y) & base.ne(1), y, result)
 
 
-def _integer_power(x: Expr, y: Expr, estimate: Expr) -> Expr:
-    """By squaring. Past exponents 0 to 31 only -1, 0 and 1 fit, and the estimate is right."""
-    product = constant(1)
-    for bit in range(5):
-        product, x = where((y & (1 << bit)).ne(0), product * x, product), x * x
-    return where((y & ~31).eq(0), product, estimate)
+def _by_squaring(x: Expr, y: Expr, bits: int) -> Expr:
+    product = where((y & 1).ne(0), x, 1)
+    for bit in range(1, bits):
+        x = x * x
+        product = where((y & (1 << bit)).ne(0), product * x, product)
+    return product
+
+
+def _integer_power(x: Expr, y: Expr) -> Expr:
+    """Past the type's bits, and below 0, only the powers of -1, 0 and 1 fit the type."""
+    bits = 6 if x.dtype == "int64" else 5
+    low = y.to("int32")
+    beyond = where(abs(x).eq(1), where((low & 1).ne(0), x, 1), 0)
+    return where((y >= 0) & (y < 1 << bits), _by_squaring(x, low, bits), beyond)
+
+
+def shift(x: Expr, count: Expr, left: bool) -> Expr:
+    """A count that is negative, or past the type's bits, shifts everything out."""
+    bits = 64 if x.dtype == "int64" else 32
+    gone = constant(0).expand(x.shape) if left else x >> bits - 1
+    own = int64.narrowed(count)
+    if own is not None and own.op == "const":
+        by = int(own.detail)
+        return gone if not 0 <= by < bits else x << by if left else x >> by
+    for by in (1 << bit for bit in range(bits.bit_length() - 1)):
+        x = where((count.to("int32") & by).ne(0), x << by if left else x >> by, x)
+    return where((count >= 0) & (count < bits), x, gone)
 
 
 def _whole_power(x: Expr, exponent: int) -> Expr:
@@ -211,22 +286,35 @@ def _fmod(a: Expr, b: Expr) -> Expr:
 def remainder(a: Expr, b: Expr, trunc: bool = False) -> Expr:
     """With the sign of b, or with `trunc` of a."""
     if not a.is_float and not b.is_float:
-        a, b = (a, abs(b) * where(a < 0, -1, 1)) if trunc else (a, b)
-        return a - floor_divide(a, b) * b
+        return a - integer_divide(a, b, trunc) * b
     left = _fmod(a, b)
     return left if trunc else where(left * sign(b) < 0, left + b, left)
 
 
 def floor_divide(a: Expr, b: Expr) -> Expr:
-    if a.is_float or b.is_float:
-        left = _fmod(a, b)
-        quotient = rounded((a - left) / b, "nearest") - (left * sign(b) < 0).to("float32")
-        return where(b.eq(0), a / b, quotient)
-    # The vector unit divides floats only: two estimates bring the remainder within one divisor.
-    quotient = (a / b).to("int32")
-    quotient = quotient + ((a - quotient * b) / b).to("int32")
-    left = (a - quotient * b) * sign(b)
-    return quotient + where(left < 0, -1, where(left >= abs(b), 1, 0))
+    if not a.is_float and not b.is_float:
+        return integer_divide(a, b, trunc=False)
+    left = _fmod(a, b)
+    quotient = rounded((a - left) / b, "nearest") - (left * sign(b) < 0).to("float32")
+    return where(b.eq(0), a / b, quotient)
+
+
+def integer_divide(a: Expr, b: Expr, trunc: bool) -> Expr:
+    """The vector unit divides floats only. Each estimate takes 22 bits off the remainder."""
+    dtype = "int64" if "int64" in (a.dtype, b.dtype) else "int32"
+    x, y = int64.narrowed(a), int64.narrowed(b)
+    if dtype == "int64" and x is not None and y is not None and int64.magnitude(x) < 2**31:
+        return integer_divide(x, y, trunc).to(dtype)
+    quotient = (a / b).to(dtype)
+    for _ in range(2 if dtype == "int64" else 1):
+        quotient = quotient + ((a - quotient * b) / b).to(dtype)
+    left, negative = a - quotient * b, b < 0
+    under = left.ne(0) & (left < 0).ne(negative)
+    over = where(negative, left <= b, left >= b).ne(0)
+    step = where(under, -1, over)
+    if trunc:  # what was rounded down goes back up
+        step = step + ((a < 0).ne(negative) & left.ne(0) & left.ne(b) & (left + b).ne(0))
+    return quotient + step
 
 
 def table(values: Array) -> Expr:

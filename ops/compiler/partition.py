@@ -13,6 +13,7 @@ from ..strides import Sizes, ordered_strides
 from ..tensor import Tensor
 from ..vector.boxes import between
 from ..vector.relayout import relayout
+from . import int64
 from .access import FIXED, Access, Axis, access
 from .body import operand_name
 from .expr import Expr, load, squeezed
@@ -37,12 +38,22 @@ def read(tensor: Tensor) -> Expr:
 def evaluate(lowering: Lowering, name: str, exprs: Sequence[Expr]) -> list[Tensor]:
     """New tensors, each laid out like the largest input of its shape."""
     compiler = _Compiler(lowering, name, {})
+    exprs = list(map(_storable, exprs))
     roots = list(map(_viewed, exprs))
     compiler.finish(roots)
     return [
         compiler.stored[root] if root is expr else compiler.view_of(expr)
         for root, expr in zip(roots, exprs, strict=True)
     ]
+
+
+def _storable(expr: Expr) -> Expr:
+    """Only 4-byte values can be broadcast in UB, so int64 that is not cast moves as two words."""
+    pairs = int64.pairs(expr) if expr.dtype == "int64" and expr.size else None
+    if pairs is None or _viewed(expr) is not expr and _viewed(expr).op == "cast":
+        return expr
+    copy = Expr("expand", (pairs,), pairs.shape, "int32") if _viewed(pairs) is pairs else pairs
+    return Expr("view", (copy,), expr.shape, "int64", Access.joined)
 
 
 def _viewed(expr: Expr) -> Expr:
@@ -56,8 +67,18 @@ def _viewed(expr: Expr) -> Expr:
 
 def write(lowering: Lowering, name: str, expr: Expr, target: Target) -> None:
     """Into a tensor that is already there, or a view of one."""
+    pairs = int64.pairs(expr) if expr.dtype == "int64" and not target.adds else None
+    if pairs is not None and not target.tensor.spec.is_fractal:
+        places = target.places
+        places = None if places is None else places.reshape((*places.shape, 1))
+        expr, target = pairs, target._replace(tensor=_as_words(target.tensor), places=places)
     root = Expr("squeeze", (expr,), expr.shape, expr.dtype)
     _Compiler(lowering, name, {root: target}).finish([root])
+
+
+def _as_words(tensor: Tensor) -> Tensor:
+    buffer, steps = Tensor(tensor.name, TensorSpec((), "int32")), [2 * n for n in tensor.steps]
+    return buffer.strided((*tensor.spec.shape, 2), (*steps, 1), 2 * tensor.offset)
 
 
 def copy_takes_less(lowering: Lowering, source: Tensor, target: Tensor, cycles: float) -> bool:
@@ -131,6 +152,9 @@ class _Compiler:
             pairs = zip(axes, expr.shape, strict=True)
             spread = tuple(axis if axis.size == n else Axis(n, 0) for axis, n in pairs)
             return source._replace(axes=spread, fractal=None)
+        if node.op != "load" and (words := _storable(node)) is not node:
+            self._open_views(words)
+            node = self.replaced[node] = self.resolve(words)
         if node.op != "load":
             self.store([node])
             node = self.resolve(node)

@@ -130,6 +130,9 @@ class Schedule:
             return self._load(step, term.detail)
         if term.op == "reduce":
             return self._reduce(step, term, self._totals.get(number) or self._summand(step, term))
+        source = self.terms[term.args[0]]
+        if source.op == "load" and source.dtype == "int64" and form.kind == "blocks":
+            return self._load(step, source.detail, term.dtype)  # int32 would lose the high word
         args = tuple(map(self._value, term.args))
         if term.op == "cast" and not term.detail:
             value = self._cast(step, args[0], term.dtype)
@@ -176,8 +179,9 @@ class Schedule:
             form = form._replace(dtype=_wide(form.dtype))
         return raw, form._replace(outer=rest + run, gap=gap), form
 
-    def _load(self, step: Step, operand: int) -> Value:
+    def _load(self, step: Step, operand: int, dtype: str = "") -> Value:
         raw, turned, form = self._forms(operand)
+        turned, form = (own._replace(dtype=dtype or own.dtype) for own in (turned, form))
         value = Value(raw, "in")
         self._made_in[value] = step
         step.loads.append((operand, value))

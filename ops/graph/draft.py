@@ -12,7 +12,7 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from ..op import Input, Op, Value, defines, input_names, spec_of
+from ..op import Check, Input, Op, Value, defines, input_names, spec_of
 from ..strides import Sizes
 from ..vector_op import VectorOp
 
@@ -46,6 +46,11 @@ class Draft:
         self.outputs: dict[str, str] = {}
         self.state: dict[str, str] = {}
         self.constants: dict[str, Array] = {}
+        # Values of inputs and state that a run need not give. They are the user's: never saved.
+        self.defaults: dict[str, Array] = {}
+        # The state that the host keeps, such as the number of the step, as it is when it is timed.
+        self.counters: dict[str, float] = {}
+        self.fused_optimizer = False  # whether its passes over a weight are one kernel
         self.orders: dict[str, Sizes] = {}
         self.skipped: Counter[str] = Counter()
         self.about = ""
@@ -140,10 +145,10 @@ class Draft:
             named.update({name: _renamed(tensor, same) for name, tensor in named.items()})
 
     def prune(self) -> None:
-        """Drop what no output depends on."""
+        """Drop what no output and no check depends on."""
         needed, kept = {*self.outputs.values(), *self.state.values()}, []
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs):
+            if needed.intersection(node.outputs) or isinstance(node.op, Check):
                 kept.append(
                     node._replace(outputs=tuple(n if n in needed else None for n in node.outputs))
                 )

@@ -50,14 +50,18 @@ class _Group:
     members: dict[int, Node] = field(default_factory=dict)  # by their place in the network
 
 
-def fuse(draft: Draft) -> None:
-    """A group stays open while ops join it, and takes its place when another op needs a result."""
+def fuse(draft: Draft, phase: str | None = None) -> None:
+    """The ops of one phase, or of all.
+
+    A group stays open while ops join it, and takes its place when another op needs a result.
+    """
     readers: dict[str, list[int]] = defaultdict(list)
     for place, node in enumerate(draft.nodes):
         for name in node.reads:
             readers[name].append(place)
     lasting = {*draft.outputs.values(), *draft.state.values()}
-    domains = _domains(draft)
+    pairs = zip(draft.nodes, _domains(draft), strict=True)
+    domains = [domain if phase in (None, node.phase) else None for node, domain in pairs]
     open_groups: dict[str, _Group] = {}  # by the tensors that they give
     nodes: list[Node] = []
 

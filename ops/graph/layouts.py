@@ -38,6 +38,10 @@ def fractal_weights(draft: Draft) -> dict[str, TensorSpec]:
                 stored[name] = TensorSpec(used.shape, draft.specs[name].dtype, format, c0=used.c0)
         elif isinstance(node.op, Optimiser) and node.reads[0] in stored:
             stored |= dict.fromkeys(node.reads[2:][: len(node.op.state)], stored[node.reads[0]])
+    for name in draft.state:  # that of an optimiser whose own step was traced
+        weight = stored.get(name.removeprefix("optimizer.").rpartition(".")[0])
+        if weight and TensorSpec(weight.shape, weight.dtype) == draft.specs[name]:
+            stored[name] = weight
     return stored
 
 

@@ -1,9 +1,11 @@
 """From a network to a program. A single op is a network of one node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.isa.chip import Chip
@@ -15,7 +17,7 @@ from ..compiler.access import has_strides
 from ..compiler.partition import Target, read, write
 from ..cube.plan import is_tuned, read_tiling
 from ..lowering import Lowering, Stopwatch
-from ..op import Op, defines, input_names, input_specs, output_names
+from ..op import Check, Op, defines, input_names, input_specs, output_names
 from ..strides import ordered_strides
 from ..tensor import Tensor
 from ..tile_op import TileOp
@@ -23,6 +25,7 @@ from ..vector_op import VectorOp
 from .draft import Draft, Node, logical
 from .epilogues import join_epilogues
 from .fusion import fuse
+from .host import Step, settle
 from .layouts import fractal_weights, handed
 from .network import Network, draft_of
 from .recipe import Recipe
@@ -35,6 +38,7 @@ class Lowered(NamedTuple):
     inputs: Mapping[str, Tensor]  # with the optimiser's state
     outputs: Mapping[str, Tensor]
     state: Mapping[str, Tensor]
+    checks: Sequence[tuple[Node, Tensor]]  # each with the tensor that it looks at
 
 
 def lower_op(
@@ -115,23 +119,29 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
 
 
 def lower_network(
-    network: Network, chip: Chip, stopwatch: Stopwatch, tuned: bool = False
+    network: Network,
+    chip: Chip,
+    stopwatch: Stopwatch,
+    tuned: bool = False,
+    step: Step | None = None,
 ) -> Lowered:
+    """For timing; or with `step` for that run's numbers, which also keeps what its checks need."""
     fractal = network.fractal and "plain_layouts" not in chip.features
     lowering = Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse)
     draft = draft_of(network)
     lowering.refuses_early, lowering.tuned = False, tuned
     draft.expand()
-    draft.prune()
+    settle(draft, step)
+    checks = _checks_apart(draft, step is not None)
     stored = fractal_weights(draft) if fractal else {}
     given = {}
-    for name in (*draft.inputs, *draft.state, *draft.constants):
+    for name in dict.fromkeys((*draft.inputs, *draft.state, *draft.constants)):
         given[name] = lowering.new(stored.get(name, draft.specs[name]))
         if name in draft.orders and name not in stored:
             shape = draft.specs[name].shape
             given[name] = given[name].strided(shape, ordered_strides(shape, draft.orders[name]))
-    if network.fuse:
-        fuse(draft)
+    if network.fuse or draft.fused_optimizer:
+        fuse(draft, None if network.fuse else "optimizer")
     found = _lower_nodes(lowering, draft, given)
     lowering.constants |= {given.pop(name).name: array for name, array in draft.constants.items()}
     outputs, state = (
@@ -144,7 +154,7 @@ def lower_network(
     new = outputs | state
     if network.fuse:
         join_epilogues(lowering, {tensor.name for tensor in new.values()})
-    recipe = Recipe(partial(_program_of, network, chip, stopwatch, tuned))
+    recipe = Recipe(partial(_program_of, network, chip, stopwatch, tuned, step))
     program = Program(
         chip,
         lowering.tensors,
@@ -155,7 +165,33 @@ def lower_network(
         constants=lowering.constants,
         updates={new[name].name: old.name for name, old in given.items() if name in new},
     )
-    return Lowered(program, given, outputs, state)
+    checked = [(node, outputs.pop(name)) for name, node in checks.items()]
+    return Lowered(program, given, outputs, state, checked)
+
+
+def _checks_apart(draft: Draft, keep: bool) -> dict[str, Node]:
+    """Take the checks out, and prune. With `keep`, what each looks at becomes a named output."""
+    checks: dict[str, Node] = {}
+    if keep:
+        draft.prune()
+        found = dict.fromkeys(check for node in draft.nodes for check in _checks_of(draft, node))
+        checks = {f"%check{number}": node for number, node in enumerate(found)}
+    draft.nodes = [node for node in draft.nodes if not isinstance(node.op, Check)]
+    draft.outputs |= {name: node.reads[0] for name, node in checks.items()}
+    draft.prune()
+    return checks
+
+
+def _checks_of(draft: Draft, node: Node) -> Iterator[Node]:
+    if isinstance(node.op, Check):
+        yield node
+    specs = [draft.specs[name] if isinstance(name, str) else name for name in node.inputs]
+    for place, check in node.op.requires(*specs).items():
+        if isinstance(name := node.inputs[place], str):
+            yield Node(check, (name,), (), node.layer, node.phase)
+        else:
+            with in_layer(node.layer):
+                check.verify(np.array(name))
 
 
 def _program_of(*arguments: Any) -> Program:

@@ -12,9 +12,10 @@ from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
 from ..op import Op, input_specs, output_names
-from ..operators.special import Skipped
+from ..operators.skipped import Skipped
 from ..strides import Sizes
 from .draft import Draft, Node, infer
+from .host import RANDOM_STEP, draws
 from .replacing import Replacements, replace_ops
 from .saving import save
 
@@ -45,6 +46,9 @@ class Network:
     _outputs: Mapping[str, str] = field(hash=False)  # the tensor that each one is
     _state: Mapping[str, str] = field(hash=False)  # for each of the optimiser's tensors, its next
     _constants: Mapping[str, Array] = field(compare=False)
+    _defaults: Mapping[str, Array] = field(compare=False)  # as Draft has these three
+    _counters: Mapping[str, float] = field(hash=False)
+    _fused_optimizer: bool
     _orders: Mapping[str, Sizes] = field(hash=False)  # of the axes in memory, if not their own
     _about: str = field(compare=False)  # what it is of its model, in words
     _advice: str = field(compare=False)  # how to get the skipped ops simulated
@@ -82,6 +86,9 @@ class Network:
             _outputs=draft.outputs,
             _state=draft.state,
             _constants=draft.constants,
+            _defaults=draft.defaults,
+            _counters=draft.counters,
+            _fused_optimizer=draft.fused_optimizer,
             _orders=draft.orders,
             _about=draft.about,
             _advice="",
@@ -90,7 +97,7 @@ class Network:
     @property
     def inputs(self) -> dict[str, TensorSpec]:
         """What `run` takes values for."""
-        return {name: self._specs[name] for name in self._inputs}
+        return {name: self._specs[name] for name in self._inputs if name not in self._defaults}
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
@@ -107,8 +114,16 @@ class Network:
 
     @property
     def state(self) -> dict[str, TensorSpec]:
-        """The optimiser's tensors, which `run` may be given values for."""
-        return {name: self._specs[name] for name in self._state}
+        """What goes on from step to step beside the outputs. `run` may be given values for it."""
+        random = {RANDOM_STEP: TensorSpec((), "int64")} if self._draws else {}
+        return {name: self._specs[name] for name in self._state} | random
+
+    @cached_property
+    def _draws(self) -> bool:
+        draft = draft_of(self)
+        if draft.edges:
+            draft.expand()
+        return draft.edges and any(draws(node.op) for node in draft.nodes)
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -155,12 +170,6 @@ def _lacking(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if isinstance(node.op, Skipped)]
 
 
-def skipped_bytes(network: Network) -> int:
-    """What the ops that we lack read and write."""
-    names = (name for node in _lacking(network.nodes) for name in (*node.reads, *node.writes))
-    return sum(network._specs[name].nbytes for name in names)
-
-
 def require_computable(network: Network) -> None:
     if lacking := _lacking(network.nodes):
         raise ArgumentError(
@@ -195,6 +204,8 @@ def draft_of(network: Network) -> Draft:
     draft.nodes, draft.specs = list(network.nodes), dict(network._specs)
     draft.inputs, draft.outputs = list(network._inputs), dict(network._outputs)
     draft.state, draft.constants = dict(network._state), dict(network._constants)
+    draft.defaults, draft.counters = dict(network._defaults), dict(network._counters)
+    draft.fused_optimizer = network._fused_optimizer
     draft.orders, draft.about = dict(network._orders), network._about
     draft.skipped = Counter(network.skipped) - Counter(n.op.label for n in _lacking(draft.nodes))
     return draft

@@ -21,7 +21,8 @@ from ..arguments import permutation
 from ..op import OPS, Op, input_specs, saved_name
 from .draft import Draft, Node
 
-VERSION = 1
+VERSION = 2
+_READS = (1, 2)  # the second only adds keys and ops
 _FORMAT = "npusim network"
 _DEEPEST = 8  # lists and ops within an op's arguments
 
@@ -37,9 +38,11 @@ def save(draft: Draft, name: str, fractal: bool, fuse: bool, path: PathLike) -> 
         "fractal": fractal,
         "fuse": fuse,
         "skipped": draft.skipped,
+        "fused_optimizer": draft.fused_optimizer,
         "inputs": draft.inputs,
         "outputs": draft.outputs,
         "state": draft.state,
+        "counters": draft.counters,
         "tensors": {name: _plain(draft.specs[name])["spec"] for name in given},
         "orders": draft.orders,
         "constants": {
@@ -96,10 +99,12 @@ class _Saved(_Strict):
     edges: bool = True
     fractal: bool = False
     fuse: bool = False
+    fused_optimizer: bool = False
     skipped: dict[str, NonNegativeInt] = {}
     inputs: list[str]
     outputs: dict[str, str]
     state: dict[str, str] = {}
+    counters: dict[str, float] = {}
     tensors: dict[str, dict[str, Any]]
     orders: dict[str, list[int]] = {}
     constants: dict[str, str] = {}
@@ -116,10 +121,10 @@ def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
             raise ArgumentError(f"line {error.lineno}: this is not JSON: {error.msg}") from None
         if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
             raise ArgumentError(f'this is no saved network, which has "format": "{_FORMAT}"')
-        if tree.get("version") != VERSION:
+        if tree.get("version") not in _READS:
             version = shown(tree.get("version"))
             hint = ", as a number without quotes" * isinstance(tree.get("version"), str)
-            raise ArgumentError(f"version is {version}, but this npusim reads {VERSION}" + hint)
+            raise ArgumentError(f"version is {version}, but this npusim reads 1 and 2" + hint)
         saved = _Saved.model_validate(tree)
         if len(saved.nodes) > limits.NODES:
             raise ArgumentError(f"it has {len(saved.nodes):,} nodes; the limit is {limits.NODES:,}")
@@ -154,7 +159,12 @@ def _draft(saved: _Saved) -> Draft:
     draft = Draft(saved.edges)
     draft.about = saved.about
     draft.skipped.update(saved.skipped)
-    for name in (*saved.inputs, *saved.state, *saved.constants):
+    draft.counters, draft.fused_optimizer = saved.counters, saved.fused_optimizer
+    if stray := saved.counters.keys() - saved.state.keys():
+        raise ArgumentError(f'the counter {shown(min(stray))} is missing from "state"')
+    # State that is also an input has no first step to start from: a run must give it.
+    state = (name for name in saved.state if name not in saved.inputs)
+    for name in (*saved.inputs, *state, *saved.constants):
         with _at(f"tensor {shown(name)}"):
             if name not in saved.tensors:
                 raise ArgumentError('it is missing from "tensors"')

@@ -1,6 +1,7 @@
 """Arithmetic, comparisons and logic, with PyTorch's broadcasting and type promotion."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,9 @@ from npusim.isa.instructions.compare import MODES
 from ..arguments import choice, number
 from ..compiler import maths
 from ..compiler.expr import Expr, compare, rounded, where
+from ..op import Check
 from ..vector_op import Elementwise, VectorOp, as_expr, result_type
+from .checks import CheckDivisor
 
 
 class Binary(Elementwise):
@@ -69,25 +72,28 @@ class Div(Binary):
         return dy / b, -dy * (a / b / b)
 
 
+class _Division(Binary):
+    def requires(self, a: Any, b: Any) -> Mapping[int, Check]:
+        return {} if result_type(a, b) in FLOATS else {1: CheckDivisor()}
+
+
 @dataclass(frozen=True)
-class FloorDiv(Binary):
+class FloorDiv(_Division):
     """a / b, rounded down, or with `trunc` towards zero."""
 
     trunc: bool = False
 
     def formula(self, a: Expr, b: Expr) -> Expr:
-        if not self.trunc:
-            return maths.floor_divide(a, b)
-        if a.is_float or b.is_float:
-            return rounded(a / b, "trunc")
-        return maths.floor_divide(abs(a), abs(b)) * maths.sign(a) * maths.sign(b)
+        if not a.is_float and not b.is_float:
+            return maths.integer_divide(a, b, self.trunc)
+        return rounded(a / b, "trunc") if self.trunc else maths.floor_divide(a, b)
 
     def derivative(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> Any:
         return (as_expr(0, dy.dtype).expand(dy.shape),) * 2
 
 
 @dataclass(frozen=True)
-class Remainder(Binary):
+class Remainder(_Division):
     """What FloorDiv leaves."""
 
     trunc: bool = False
@@ -140,6 +146,7 @@ class Clamp(Elementwise):
 
     def compute(self, x: Expr) -> Expr:
         dtype = result_type(x, self.min, self.max)
+        x = as_expr(x, dtype)
         x = x if self.min is None else maths.maximum(x, self.min)
         return (x if self.max is None else maths.minimum(x, self.max)).to(dtype)
 
@@ -322,6 +329,58 @@ class Bitwise(Binary):
 
     def formula(self, a: Expr, b: Expr) -> Expr:
         return a & b if self.mode == "and" else a | b if self.mode == "or" else a ^ b
+
+
+@dataclass(frozen=True)
+class Shift(Binary):
+    """a << b with `left`, else a >> b, which keeps the sign."""
+
+    left: bool
+
+    def formula(self, a: Expr, b: Expr) -> Expr:
+        return maths.shift(a.wide(), b, self.left)
+
+
+@dataclass(frozen=True)
+class Lerp(Elementwise):
+    """From start towards end, by the share `weight`."""
+
+    inputs = ("start", "end", "weight")
+
+    def formula(self, start: Expr, end: Expr, weight: Expr) -> Expr:
+        gap = end - start
+        if weight.op == "const":
+            near = abs(weight.detail) < 0.5
+            return start + gap * weight if near else end + gap * (weight.detail - 1)
+        return where(abs(weight) < 0.5, start + gap * weight, end + gap * (weight - 1.0))
+
+
+@dataclass(frozen=True)
+class Addcmul(Elementwise):
+    """x + value * a * b"""
+
+    inputs = ("x", "a", "b", "value")
+
+    def formula(self, x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
+        return x + a * value * b
+
+
+@dataclass(frozen=True)
+class Addcdiv(Addcmul):
+    """x + value * a / b"""
+
+    def formula(self, x: Expr, a: Expr, b: Expr, value: Expr) -> Expr:
+        return x + a * value / b
+
+
+@dataclass(frozen=True)
+class Axpy(Elementwise):
+    """a + alpha * b, for an alpha that changes from step to step."""
+
+    inputs = ("a", "b", "alpha")
+
+    def formula(self, a: Expr, b: Expr, alpha: Expr) -> Expr:
+        return a + b * alpha
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,16 @@ from ..arguments import (
     per_axis,
     permutation,
 )
+from ..compiler import maths
 from ..compiler.access import has_strides
-from ..compiler.expr import Expr
+from ..compiler.expr import Expr, full
+from ..compiler.partition import evaluate
 from ..lowering import Lowering
 from ..op import Call, FloatOp, Op, Value
 from ..tensor import Tensor
 from ..vector_op import VectorOp
+
+_LARGEST_FLOAT8 = 448.0
 
 
 def require_activation(name: str, tensor: Tensor, ranks: Sequence[int]) -> None:
@@ -86,6 +90,8 @@ class Cast(VectorOp):
         self._set(dtype=canonical(self.dtype))
 
     def compute(self, a: Expr) -> Expr:
+        if self.dtype == "float8_e4m3fn" != a.dtype:  # which has no infinity to overflow to
+            a = maths.clamp(a.to("float32"), -_LARGEST_FLOAT8, _LARGEST_FLOAT8)
         return a.to(self.dtype)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
@@ -94,7 +100,9 @@ class Cast(VectorOp):
     def _lower(self, lowering: Lowering, a: Tensor) -> Sequence[Tensor | None]:
         if a.strides is not None or lowering.fractal and has_strides(a.spec):
             return super()._lower(lowering, a)
-        return (steps.fresh(lowering, "Cast", steps.cast(lowering, a, self.dtype), a),)
+        return (
+            steps.fresh(lowering, "Cast", steps.cast(lowering, a, self.dtype, self.compute), a),
+        )
 
 
 def cast_to(value: Value, dtype: str) -> Any:
@@ -156,14 +164,23 @@ class Fill(Op):
     def __post_init__(self) -> None:
         self._set(
             shape=as_tuple(ints("shape", self.shape, 0)),
-            value=float(number("value", self.value)),
+            value=number("value", self.value),
             dtype=canonical(self.dtype),
         )
+        if not self._is_long:
+            self._set(value=float(self.value))
+
+    @property
+    def _is_long(self) -> bool:
+        """Whether it is an integer past those that an instruction's scalar holds."""
+        return self.dtype == "int64" and isinstance(self.value, int) and abs(self.value) > 2**53
 
     def infer(self) -> Sequence[TensorSpec]:
         return [TensorSpec(self.shape, self.dtype)]
 
     def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
+        if self._is_long:
+            return evaluate(lowering, self.label, [full(as_tuple(self.shape), self.value, "int64")])
         return (steps.fill(lowering, TensorSpec(self.shape, self.dtype), self.value),)
 
 

@@ -11,7 +11,7 @@ from npusim.isa.spec import TensorSpec, logical_shape
 
 from ..arguments import axes_of, flag, number
 from ..compiler import maths
-from ..compiler.expr import Expr, full, where
+from ..compiler.expr import Expr, as_index, full, where
 from ..compiler.partition import Target, evaluate, read, write
 from ..lowering import Lowering
 from ..op import Call, Op, Value
@@ -179,12 +179,14 @@ class Scatter(Op):
 def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, values: Expr) -> Tensor:
     """A new tensor that begins as `start`, and takes the values in the way that `target` says."""
     assert target.places is not None
-    dtype = start.wide().dtype if target.adds and start.dtype != "int64" else start.dtype
+    dtype = start.wide().dtype if target.adds else start.dtype
     result = part = lowering.new(TensorSpec(start.shape, dtype))
     write(lowering, "TensorMove", start.to(dtype), Target(result))
     for axis, size in enumerate(values.shape):
         part = part if axis == target.axis else part.sliced(axis, range(size))
-    index = target.places if target.places.dtype == "int64" else target.places.to("int32")
+    index = as_index(target.places)
+    if dtype == "int64" and target.adds:  # a view that repeats its values would be spread in UB
+        values = values.to(dtype).dense()
     if values.size and not start.size:
         raise ArgumentError(f"axis {target.axis} of {start.shape} is empty, so no index fits it")
     write(lowering, name, values.to(dtype), target._replace(tensor=part, places=index))
@@ -203,11 +205,16 @@ class Arange(VectorOp):
 
     def __post_init__(self) -> None:
         for name in ("start", "stop", "step"):
-            self._set(**{name: number(name, getattr(self, name), -(2**62), 2**62)})
+            self._set(**{name: number(name, getattr(self, name), -(2**63), 2**63)})
         if not self.step:
             raise ArgumentError("step is 0, but must be any other number")
         self._set(dtype=canonical(self.dtype))
 
     def compute(self) -> Expr:
-        count = whole("the length", max(ceil((self.stop - self.start) / self.step), 0), 0, 2**31)
-        return (maths.iota(count) * self.step + self.start).to(self.dtype)
+        exact = isinstance(self.start + self.stop + self.step, int)
+        span = self.stop - self.start
+        count = -(-span // self.step) if exact else ceil(span / self.step)
+        places = maths.iota(whole("the length", max(count, 0), 0, 2**31))
+        if exact and max(abs(self.start), abs(self.stop), abs(span)) >= 2**31:
+            places = places.to("int64")
+        return (places * self.step + self.start).to(self.dtype)

@@ -129,7 +129,7 @@ class NllLossGrad(_Classes, VectorOp):
         smoothing, classes = self.label_smoothing, max(self.shape[axis], 1)
         rest = scale * (smoothing / classes) if smoothing else constant(0.0)
         chosen = scale * (1 - smoothing + smoothing / classes)
-        dx = where(maths.positions(self.shape, axis).eq(labels), chosen, rest)
+        dx = where(maths.positions(self.shape, axis).eq(labels.to("int32")), chosen, rest)
         return (dx if weight is None else dx * weight).to(dy.dtype)
 
 

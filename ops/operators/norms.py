@@ -13,6 +13,7 @@ from ..op import Call, Value
 from ..strides import Sizes
 from ..vector_op import VectorOp
 from .basic import cast_like
+from .reductions import moments
 
 
 def affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:
@@ -27,9 +28,8 @@ def require_shape(shape: Sizes, because: str, **given: Any) -> None:
 
 
 def _standardised(x: Expr, axes: Sizes, eps: float) -> tuple[Expr, Expr, Expr]:
-    mean = x.mean(axes)
-    centred = x - mean
-    rstd = maths.rsqrt((centred * centred).mean(axes) + eps)
+    mean, centred, squares = moments(x, axes)
+    rstd = maths.rsqrt(squares / x.count(axes) + eps)
     return centred * rstd, mean, rstd
 
 

@@ -9,8 +9,8 @@ from npusim.base.errors import whole
 from npusim.isa.dtypes import canonical
 
 from ..arguments import Ints, as_tuple, axes_of, choice, ints, number
-from ..compiler import maths
-from ..compiler.expr import Expr
+from ..compiler import int64, maths
+from ..compiler.expr import Expr, constant, where
 from ..op import Call, Op, Value
 from ..vector_op import Elementwise, VectorOp
 
@@ -25,12 +25,42 @@ def mixed(x: Expr) -> Expr:
     return x  # its high bits depend on every bit that came in
 
 
-def _uniform(count: int, seed: int) -> Expr:
-    """A grid of at least `count` numbers in [0, 1)."""
+def _hashed(count: int, seed: int) -> Expr:
+    """A grid of at least `count` int32."""
     rows, row = maths.ramps(count)
     keys = mixed(mixed(rows + 1) + seed % 2**31)
-    bits = mixed(keys + row * _GOLDEN) >> 32 - _BITS
-    return bits.to("float32") * 2.0**-_BITS + 0.5
+    return mixed(keys + row * _GOLDEN)
+
+
+def _uniform(count: int, seed: int) -> Expr:
+    """Such a grid of numbers in [0, 1)."""
+    return (_hashed(count, seed) >> 32 - _BITS).to("float32") * 2.0**-_BITS + 0.5
+
+
+@dataclass(frozen=True)
+class RandomIntegers(VectorOp):
+    """From `low` to `high` - 1."""
+
+    inputs = ()
+    shape: Sequence[int]
+    low: int
+    high: int
+    seed: int
+    dtype: str
+
+    def compute(self) -> Expr:
+        count, span = math.prod(self.shape), self.high - self.low
+        low, high = (_hashed(count, self.seed + offset) for offset in (0, 2**30))
+        low = low ^ (low >> 16 & 0xFFFF)  # so that its low bits are as good as its high ones
+        if span <= 2**16:  # 31 bits then favour no number by more than 2**-15 of its chance
+            bits = maths.remainder(low & 2**31 - 1, constant(span))
+        elif span < 2**63:
+            bits = maths.remainder(int64.joined(low, high & 2**31 - 1), constant(span))
+        else:  # unsigned, with what lies past the span folded back
+            bits, past = int64.joined(low, high), span - 2**64
+            bits = where((bits < 0) & (bits >= past), bits - past, bits)
+        values = bits + self.low if abs(self.low) < 2**30 else bits.to("int64") + self.low
+        return maths.first(values.to(self.dtype), self.shape)
 
 
 @dataclass(frozen=True)
@@ -56,7 +86,7 @@ class Random(VectorOp):
         values = _uniform(math.prod(shape), self.seed)
         if self.distribution == "normal":  # Box and Muller's
             angle = _uniform(math.prod(shape), self.seed + 2**30) * (2 * math.pi)
-            values = maths.sqrt(maths.log(1.0 - values) * -2.0) * maths.sin(angle)
+            values = maths.sqrt(maths.log(1.0 - values) * -2.0) * maths.near_sin(angle)
         elif self.dtype != "float32":  # rounding must not reach 1
             values = maths.minimum(values, 1 - 2.0 ** (-11 if self.dtype == "float16" else -8))
         return maths.first(values.to(self.dtype), shape)

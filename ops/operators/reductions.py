@@ -3,20 +3,38 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import canonical
 from npusim.isa.spec import ceil_div
 
 from ..arguments import Ints, axes_of, flag, ints, number
-from ..compiler import maths
+from ..compiler import int64, maths
 from ..compiler.expr import Expr, where
 from ..op import Call, Value
 from ..strides import Sizes
 from ..vector_op import VectorOp
 
 _SCAN_BLOCK = 32  # a running sum is one masked reduction up to this length, and in blocks beyond
+
+
+class Moments(NamedTuple):
+    mean: Expr
+    centred: Expr
+    squares: Expr  # the sum of those of `centred`
+
+
+def moments(x: Expr, axes: Sizes) -> Moments:
+    """In two passes. A float32 mean is no more exact than x, so the second also takes its error."""
+    mean = x.mean(axes)
+    centred = x - mean
+    squares = (centred * centred).sum(axes)
+    if x.dtype != "float32":
+        return Moments(mean, centred, squares)
+    error = centred.mean(axes)
+    squares = maths.maximum(squares - error * error * x.count(axes), 0.0)
+    return Moments(mean + error, centred - error, squares)
 
 
 @dataclass(frozen=True)
@@ -67,7 +85,9 @@ class ReduceSum(Reduction):
 
     def reduce(self, x: Expr, axes: Sizes) -> Expr:
         dtype = self.dtype or (x.dtype if x.is_float else "int64")
-        return (x.to("float32") if "float" in dtype else x).sum(axes).to(dtype)
+        if "float" in dtype:
+            return x.to("float32").sum(axes).to(dtype)
+        return x.to(dtype).sum(axes).to(dtype)
 
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
         return self.beside(dy, x)
@@ -93,14 +113,13 @@ class ReduceVariance(Reduction):
         self._set(correction=number("correction", self.correction))
 
     def reduce(self, x: Expr, axes: Sizes) -> Expr:
-        centred = x - x.mean(axes)
-        variance = (centred * centred).sum(axes) / max(x.count(axes) - self.correction, 0)
+        variance = moments(x, axes).squares / max(x.count(axes) - self.correction, 0)
         return variance.to(x.dtype if x.is_float else "float32")
 
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
         axes = self.over(x)
         scale = self.beside(dy, x) * 2.0 / max(x.count(axes) - self.correction, 0)
-        return (x - x.mean(axes)) * scale
+        return moments(x, axes).centred * scale
 
 
 @dataclass(frozen=True)
@@ -172,7 +191,9 @@ class CumSum(VectorOp):
         if not x.size:
             return x.to(dtype)
         rows = x.reshape((prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-        return self._scan(rows, True, dtype).reshape(x.shape)
+        if x.is_float or int64.magnitude(x) * shape[axis] < 2**31:
+            return self._scan(rows, True, dtype).reshape(x.shape)
+        return self._scan(rows.to(dtype), True, dtype).reshape(x.shape)
 
     def _scan(self, x: Expr, inclusive: bool, dtype: str) -> Expr:
         """Along the middle of three axes."""

@@ -1,19 +1,12 @@
-"""Rarer element-wise functions, and the stand-in for an op that is not simulated."""
+"""Rarer element-wise functions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import numpy as np
-
-from npusim.isa.spec import TensorSpec
 
 from ..arguments import choice, number
 from ..compiler import maths
 from ..compiler.expr import Expr, where
-from ..lowering import Lowering
-from ..op import Call, Op, Value
-from ..tensor import Tensor
 from .arithmetic import Binary, Function
 
 
@@ -51,12 +44,9 @@ FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
         lambda x: maths.rsqrt(x * x - 1.0),
     ),
     "atanh": (lambda x: (maths.log1p(x) - maths.log1p(-x)) * 0.5, lambda x: 1.0 / (1.0 - x * x)),
-    "log2": (lambda x: maths.log(x) / math.log(2), lambda x: 1 / math.log(2) / x),
-    "log10": (lambda x: maths.log(x) / math.log(10), lambda x: 1 / math.log(10) / x),
-    "exp2": (
-        lambda x: maths.exp(x * math.log(2)),
-        lambda x: maths.exp(x * math.log(2)) * math.log(2),
-    ),
+    "log2": (maths.log2, lambda x: 1 / math.log(2) / x),
+    "log10": (maths.log10, lambda x: 1 / math.log(10) / x),
+    "exp2": (maths.exp2, lambda x: maths.exp2(x) * math.log(2)),
     "erfc": (
         lambda x: 1.0 - maths.erf(x),
         lambda x: maths.exp(-(x * x)) * (-2 / math.sqrt(math.pi)),
@@ -107,36 +97,3 @@ class Elu(Function):
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
         slope = maths.exp(x * self.input_scale) * (self.alpha * self.input_scale)
         return dy * where(x > 0, 1.0, slope) * self.scale
-
-
-@dataclass(frozen=True)
-class Skipped(Op):
-    """An op of the model that we lack. It launches nothing, and its results have no values."""
-
-    inputs = ("x",)
-    outputs = ("first", "result")
-    variadic = True
-    _takes = "views"
-    name: str
-    results: Sequence[TensorSpec]
-
-    @property
-    def label(self) -> str:
-        return self.name
-
-    def may_omit(self, name: str) -> bool:
-        return True
-
-    def infer(self, *specs: TensorSpec) -> Sequence[TensorSpec]:
-        return self.results
-
-    def gradient(self, call: Call) -> Sequence[Value | None]:
-        specs = tuple(x.spec for x, needed in zip(call.x, call.needed, strict=True) if needed)
-        found = iter(Skipped(f"{self.name}Grad", specs)(*call.dy, *call.x))
-        return [next(found) if needed else None for needed in call.needed]
-
-    def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
-        results = [lowering.new(spec) for spec in self.results]
-        # No kernel writes them, so they are there from the start, as constants without values.
-        lowering.constants |= {tensor.name: np.zeros(0, np.uint8) for tensor in results}
-        return results

@@ -109,7 +109,8 @@ class TileCore:
             raise ArgumentError(f"load takes a slice of an input, in GM, not {shown(source)}")
         if source.is_output:
             raise ArgumentError(f"{source} is an output, which cannot be loaded; keep its tile")
-        return self._load(source.window())
+        tile = self._load(source.window())
+        return tile.to("int32") if tile.dtype == "int64" else tile  # TileOp checks that it fits
 
     def _load(self, window: Window) -> Expr:
         shape = window.rows, window.cols

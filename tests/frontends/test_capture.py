@@ -154,13 +154,14 @@ def test_a_branch_on_the_data_names_its_line():
         capture(model, torch.ones(3, requires_grad=True))
 
 
-def test_an_op_that_we_lack_is_listed_beside_the_total():
+def test_an_op_that_we_lack_has_a_stand_in():
     x = torch.ones(64, 256, 256)
     network = capture(lambda x: torch.lgamma(x.exp()), x, backward=False)
     result = npusim.run(network)
     assert result.skipped == {"aten.lgamma": 1}
-    assert result.skipped_us == pytest.approx(2 * x.nbytes / result.chip.hbm.bandwidth * 1e6)
-    assert [kernel.name for kernel in result.kernels] == ["Exp"] and "by their bytes" in str(result)
+    assert [kernel.name for kernel in result.kernels] == ["Exp", "aten.lgamma (stand-in)"]
+    assert result.skipped_us == result.kernels[1].time_us
+    assert result.time_us == pytest.approx(sum(kernel.time_us for kernel in result.kernels))
     with pytest.raises(npusim.Error, match="lgamma"):
         npusim.run(network, {"input0": x})
 

@@ -15,7 +15,7 @@ from npusim.isa.dtypes import FLOATS, numpy_dtype
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.alone import HEAVY
 from npusim.ops.op import Value
-from npusim.ops.operators.special import Skipped
+from npusim.ops.operators.skipped import Skipped
 
 from ..model import Mode, Model
 from . import layers, rules

@@ -15,7 +15,7 @@ from npusim.base.errors import in_layer
 from npusim.ops.graph.draft import Draft
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
-from npusim.ops.operators.special import Skipped
+from npusim.ops.operators.skipped import Skipped
 
 from . import aten, aten_layers
 from .binding import BOUND

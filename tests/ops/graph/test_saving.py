@@ -48,7 +48,7 @@ def broken(tmp_path, change):
 @pytest.mark.parametrize(
     "change, words",
     [
-        (lambda t: t.update(version=2), "version is 2, but this npusim reads 1"),
+        (lambda t: t.update(version=3), "version is 3, but this npusim reads 1 and 2"),
         (lambda t: t.update(version="1"), "as a number without quotes"),
         (lambda t: t.pop("format"), "no saved network"),
         (lambda t: t.pop("inputs"), "'inputs': field required"),
