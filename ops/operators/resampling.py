@@ -77,7 +77,14 @@ def _runs(starts: Array, stops: Array, divisors: Array) -> Taps:
     return Taps(np.where(inside, places, 0), inside / divisors[:, None])
 
 
-def _require_short(outputs: int, taps: int = 1) -> None:
+def cubic_weights(distances: Array, a: float) -> Array:
+    """Keys's cubic convolution kernel."""
+    near = ((a + 2) * distances - (a + 3)) * distances**2 + 1
+    far = (((distances - 5) * distances + 8) * distances - 4) * a
+    return np.where(distances <= 1, near, np.where(distances < 2, far, 0))
+
+
+def require_short(outputs: int, taps: int = 1) -> None:
     if outputs * taps > _LONGEST_TABLE:
         raise ArgumentError(
             f"{outputs:,} outputs of {taps} taps along one axis are past the limit of "
@@ -200,7 +207,7 @@ class AvgPool(Resampling):
             zip(sizes, kernel, stride, *pads, strict=True)
         ):
             count = windows(n, k, s, before, after, self.ceil_mode)
-            _require_short(count, min(k, n))
+            require_short(count, min(k, n))
             starts = np.arange(count) * s - before
             stops = np.minimum(starts + k, n + after)
             inside = starts.clip(0, n), stops.clip(0, n)
@@ -208,6 +215,32 @@ class AvgPool(Resampling):
             if self.divisor:
                 divisors = np.full(count, 1 if axis else self.divisor)
             tables[axis + 2] = _runs(*inside, divisors)
+        return tables
+
+
+@dataclass(frozen=True)
+class WindowSum(Resampling):
+    """Sums of dilated windows along the last axes, which are padded with zeros.
+
+    `size` is the number of windows along each, and `before` the padding in front.
+    """
+
+    size: Sizes
+    kernel_size: Sizes
+    stride: Sizes
+    before: Sizes
+    dilation: Sizes
+
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        tables = {}
+        axes = zip(
+            self.size, self.kernel_size, self.stride, self.before, self.dilation, strict=True
+        )
+        for axis, (count, k, s, before, d) in enumerate(axes, len(shape) - len(self.size)):
+            require_short(count, k)
+            places = np.arange(count)[:, None] * s - before + np.arange(k) * d
+            inside = (places >= 0) & (places < shape[axis])
+            tables[axis] = Taps(np.where(inside, places, 0), inside.astype(float))
         return tables
 
 
@@ -237,7 +270,7 @@ class AdaptiveAvgPool(Resampling):
         for axis, (n, out) in enumerate(
             zip(sizes, per_axis("size", self.size, len(sizes)), strict=True)
         ):
-            _require_short(out + n)
+            require_short(out + n)
             starts, stops = np.arange(out) * n // out, -(-np.arange(1, out + 1) * n // out)
             tables[axis + 2] = _runs(starts, stops, stops - starts)
         return tables
@@ -276,7 +309,7 @@ class Resize(Resampling):
         return dict(enumerate(map(self._taps, sizes, outputs, scales), 2))
 
     def _taps(self, size: int, out: int, scale: float | None) -> Taps:
-        _require_short(out)
+        require_short(out)
         ratio, at = np.float32(1 / scale if scale else size / out), np.arange(out, dtype=np.float32)
         if self.mode.startswith("nearest"):
             source = (at + np.float32(0.5) * (self.mode != "nearest")) * ratio
@@ -290,8 +323,7 @@ class Resize(Resampling):
         far = np.abs(places - source[:, None].astype(float))
         weights = 1 - far
         if self.mode == "cubic":
-            near = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far**2 + 1
-            weights = np.where(far <= 1, near, (((far - 5) * far + 8) * far - 4) * _CUBIC)
+            weights = cubic_weights(far, _CUBIC)
         return Taps(places.clip(0, size - 1), weights)
 
 

@@ -1,12 +1,13 @@
 """ATen's layers, which the chip runs as whole kernels: products, norms, pools and losses."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from npusim import ops
-from npusim.ops.arguments import per_axis
+from npusim.ops.arguments import as_tuple, per_axis
 from npusim.ops.graph.backward import gradients_through
 from npusim.ops.op import Value
 from npusim.ops.operators import batch_norm, norms
@@ -139,12 +140,13 @@ def _resampling(name: str, rank: int, make: Callable[..., Resampling]) -> dict[s
         if site.overload == "vec":
             return NotImplemented
         image = _batched(x, rank)
-        return reshape(make(image, *given)(image), site.shape)
+        op = _placed(make(image, *given), image.shape, site.tensors[0])
+        return reshape(op(image), site.shape)
 
     def backward(site: Site, dy: Value, *given: Any) -> Any:
         arguments = given[1:] if isinstance(given[0], Value) else (given[0], *given[2:])
         image, shape = _batched(dy, rank), (1, *site.shape)[-rank - 2 :]
-        op = make(image, *(arguments or [dy.shape[-rank:]]))
+        op = _placed(make(image, *(arguments or [dy.shape[-rank:]])), shape, None)
         return reshape(ResamplingGrad(op, shape)(image), site.shape)
 
     return {name: forward, f"{name}_backward": backward}
@@ -156,6 +158,25 @@ def _resize(mode: str) -> Callable[..., Resampling]:
         return ops.Resize(size, mode, corners, scales if all(scales) else None)
 
     return make
+
+
+def _placed(op: Resampling, shape: Sizes, x: Any) -> Resampling:
+    """Some of PyTorch's kernels ignore a scale that keeps or doubles the size.
+
+    `x` is PyTorch's input, whose layout picks the forward kernel, or None for the backward one.
+    """
+    if not isinstance(op, ops.Resize) or not op.scales:
+        return op
+    old, new = shape[2:], as_tuple(op.size)
+    ratios: Sizes = ()
+    if op.mode == "linear" or (op.mode == "cubic" and x is None and old == new):
+        ratios = (1,)
+    elif op.mode == "nearest":
+        small = len(new) == 2 and sum(new) <= 128
+        channels_last = x is not None and len(new) > 1 and x.movedim(1, -1).is_contiguous()
+        ratios = (1, 2) if x is None or small or (channels_last and shape[1] > 3) else ()
+    axes = zip(old, new, op.scales, strict=True)
+    return replace(op, scales=[b / a if b / a in ratios else scale for a, b, scale in axes])
 
 
 def _resampling_rules(rank: int) -> dict[str, Rule]:
