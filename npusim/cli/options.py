@@ -15,7 +15,7 @@ from npusim.ops.graph.network import Network
 from npusim.running import DEFAULT_CHIP
 from npusim.studies.executors import dask_cluster
 
-from .workloads import pairs
+from .workloads import pairs, sizes_from
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into this folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
@@ -70,11 +70,21 @@ class NetworkOptions:
         bool,
         Option("--step", help="Time a whole training step: forward, loss, backward, optimiser."),
     ] = False
+    inference: Annotated[
+        bool, Option("--inference", help="Time the forward pass alone, in evaluation mode.")
+    ] = False
+    size: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=N",
+            help="Set an ONNX file's named axis, or an input's shape, such as image=1x3x224x224.",
+        ),
+    ] = None
     optimizer: Annotated[
         str, Option(help="A step's optimiser: sgd (with momentum), adamw or none.")
     ] = "sgd"
     fuse: Annotated[
-        bool, Option("--fuse", help="Join a step's vector ops, as a graph compiler does.")
+        bool, Option("--fuse", help="Join the vector ops of a step or of inference.")
     ] = False
 
     def given(self) -> dict[str, object]:
@@ -96,6 +106,8 @@ class NetworkOptions:
             step=self.step,
             optimizer=self.optimizer,
             fuse=self.fuse,
+            inference=self.inference,
+            sizes=sizes_from(self.size),
         )
 
 

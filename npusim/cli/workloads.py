@@ -25,6 +25,7 @@ from npusim.ops.op import Op
 OPS: dict[str, Any] = {
     name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))
 }
+_SHAPE = r"\d{1,18}([x,]\d{1,18})*"
 
 
 def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
@@ -35,6 +36,21 @@ def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
             raise ArgumentError(f"{option} is {shown(word)}, but must be KEY=VALUE")
         found[key.strip()] = value.strip()
     return found
+
+
+def sizes_from(words: Sequence[str] | None) -> dict[str, int | tuple[int, ...]]:
+    """A number for an axis, or a shape for an input."""
+    sizes: dict[str, int | tuple[int, ...]] = {}
+    for word in words or ():
+        name, _, text = (part.strip() for part in word.rpartition("="))  # names may hold a =
+        if not name or not re.fullmatch(_SHAPE, text.lower()):
+            raise ArgumentError(
+                f"--size is {shown(word)}, but must be like sequence=128 or image=1x3x224x224"
+            )
+        size = int(text) if text.isdecimal() else tuple(map(int, re.findall(r"\d+", text)))
+        if sizes.setdefault(name, size) != size:
+            raise ArgumentError(f"--size gives {shown(name)} two sizes; give one")
+    return sizes
 
 
 def literal(text: str) -> Any:
@@ -73,7 +89,7 @@ def read_input(word: str, dtype: str | None) -> tuple[TensorSpec, Array | None]:
     source, format = (
         (match[1], match[2]) if (match := re.fullmatch(r"(.+):(\w+)", word)) else (word, None)
     )
-    if re.fullmatch(r"\d{1,18}([x,]\d{1,18})*", source.lower()):
+    if re.fullmatch(_SHAPE, source.lower()):
         return TensorSpec(
             [int(n) for n in re.split("[x,]", source.lower())], dtype or "float16", format
         ), None

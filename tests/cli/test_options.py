@@ -1,0 +1,38 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import npusim
+from tests.cli.test_files import command
+from tests.frontends.onnx_files import normal, written
+
+MODEL = "g (float[batch, sequence, 2] x) => (float[] y) { y = MatMul(x, w) }"
+
+
+@pytest.mark.parametrize("sizes", ["--size sequence=500 --batch 3", "--size x=3x500x2"])
+def test_each_command_loads_for_inference_at_the_given_sizes(tmp_path, monkeypatch, capsys, sizes):
+    monkeypatch.setattr("npusim.studies.sweeping.local_processes", lambda *_: ThreadPoolExecutor(1))
+    path = written(tmp_path, MODEL, w=normal(2, 4))
+    network = npusim.load_network(path, 3, inference=True, sizes={"sequence": 500})
+    for words in ("run", "sweep --vary fuse=false", "advise"):
+        command(f"{words} {path} --inference {sizes} --json")
+        printed = json.loads(capsys.readouterr().out)
+        assert printed.get("rows", [printed])[0]["time_us"] == npusim.run(network).time_us
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("run m.onnx --size 128", "--size is '128', but must be like sequence=128"),
+        ("run m.onnx --size sequence=-1", "--size is 'sequence=-1'"),
+        ("run m.onnx --size sequence=1 --size sequence=2", "gives 'sequence' two sizes"),
+        ("run alexnet --size sequence=1", "named axes of an ONNX file"),
+        ("run alexnet --step --inference", "one or the other"),
+        ("run Relu 4 --inference", "--inference does not apply"),
+        ("run Relu 4 --size n=4", "--size does not apply"),
+    ],
+)
+def test_a_bad_size_or_mode_is_refused(words, message):
+    with pytest.raises(npusim.Error, match=message):
+        command(words)
