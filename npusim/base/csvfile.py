@@ -2,20 +2,35 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from . import limits
-from .errors import ArgumentError
+from .errors import ArgumentError, shown
 from .files import PathLike, read_lines
 
 _SEPARATORS = ",;\t|"
+_SAMPLE = 50  # the lines that decide the separator
+# A blank line, a code fence, Excel's hint of the separator, or the rule below a Markdown header.
+_NO_CONTENT = re.compile(r'\s*($|"?(```|sep=.\W*$)|(?=.*---)[-|:+ ]*$)')
+_COMMENT = re.compile(r"\s*#+ *")
+# A name such as "#1 qkv", or a spreadsheet's #N/A or #REF!, which it saves without quotes.
+_PERHAPS_NO_COMMENT = re.compile(r"\s*#(\d|N/A|[A-Z/0]+[!?])")
 
 SUMS = ("total", "totals", "grand_total", "subtotal")  # what spreadsheets call a row of sums
 
 
-def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
-    """Each row but blanks, comments and code fences, with its line number and trimmed cells."""
+class Row(NamedTuple):
+    line: int  # where it starts
+    cells: list[str]  # trimmed, without the empty ones at the end
+    is_comment: bool = False  # its cells are what follows the #, where NumPy puts a header
+
+
+def read_rows(path: PathLike, limit: int) -> Iterator[Row]:
+    """Each row that has a cell."""
     lines = read_lines(path, limit)
     for number, line in enumerate(lines, 1):
         if len(line) > limits.LINE_CHARACTERS:
@@ -23,25 +38,69 @@ def read_rows(path: PathLike, limit: int) -> Iterator[tuple[int, list[str]]]:
                 f"{path}, line {number}: the line has more than {limits.LINE_CHARACTERS:,} "
                 "characters"
             )
-    lines = ["" if re.match(r'\s*"?(#|```|sep=.\W*$)', line) else line for line in lines]
+    separator = _separator(lines)
+    if separator == " ":
+        lines = [line if _COMMENT.match(line) else " ".join(line.split()) for line in lines]
+    numbered = enumerate(lines, 1)
+    for number, line in numbered:
+        if _NO_CONTENT.match(line):
+            continue
+        is_comment = bool(_COMMENT.match(line))
+        try:
+            rest = (following for _, following in numbered)
+            cells = _comment(line, separator) if is_comment else _record(line, rest, separator)
+        except ArgumentError as error:
+            raise ArgumentError(f"{path}, line {number}: {error}") from None
+        cells = [cell.replace("\u200b", "").strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield Row(number, cells, is_comment)
+
+
+def _separator(lines: Iterable[str]) -> str:
+    rows = (line for line in lines if not (_NO_CONTENT.match(line) or _COMMENT.match(line)))
     # Quoted cells may hold any separator, and a short row says little.
-    sample = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()][:50]
+    sample = [re.sub(r'"[^"]*"', "x", line) for line in islice(rows, _SAMPLE)]
     scores = {
         s: sum(len(re.findall(rf"[^{s}\s]\s*?[{s}]", line)) for line in sample) for s in _SEPARATORS
     }
-    separator = max(_SEPARATORS, key=scores.__getitem__)
-    if scores[separator] < len(sample):
-        separator, lines = " ", [" ".join(line.split()) for line in lines]
-    reader = csv.reader((line + "\n" for line in lines), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.replace("\u200b", "").strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield reader.line_num, cells
-    except csv.Error as error:
-        raise ArgumentError(f"{path}, line {reader.line_num}: {error}; check the quotes") from None
+    best = max(_SEPARATORS, key=scores.__getitem__)
+    return best if scores[best] >= len(sample) else " "
+
+
+def _comment(line: str, separator: str) -> list[str]:
+    """A header that was given as text need not have the rows' separator."""
+    text = _COMMENT.sub("", line, count=1).replace('"', "")
+    found = (own for own in separator.strip(" ") + _SEPARATORS if own in text)
+    cells = text.split(next(found, None))
+    numbers = sum(whole_number(cell.strip()) is not None for cell in cells[1:])
+    if numbers >= 3 and _PERHAPS_NO_COMMENT.match(line):
+        raise ArgumentError(
+            f"{shown(line)} could be a row or a comment; put its first cell in quotes, or a space "
+            "after the #"
+        )
+    return cells
+
+
+def _record(line: str, rest: Iterable[str], separator: str) -> list[str]:
+    """A cell in quotes may go on into the `rest`, but must not swallow rows."""
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for own in chain([line], rest):
+            taken.append(own + "\n")
+            yield taken[-1]
+
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
+    with suppress(csv.Error):
+        cells = next(csv.reader(lines(), **dialect))
+        wrapped = [cell for cell in cells if "\n" in cell]
+        if wrapped:
+            next(csv.reader(taken, strict=True, **dialect))
+        if not any(re.search(rf"([{separator}] *\d+ *){{3}}", cell) for cell in wrapped):
+            return cells
+    raise ArgumentError(f"a quote in {shown(line)} is not closed; close it, or remove it")
 
 
 def has_last_columns(path: Path, names: Sequence[str]) -> bool:
@@ -56,10 +115,13 @@ def column_name(header: str) -> str:
 
 
 def whole_number(cell: str) -> int | None:
-    """The whole number in a cell, such as 1024, 1024.0, 1,024 or 1.024E+03, or None."""
-    if re.fullmatch(r"\d(\.\d{1,15})?[eE]\+?\d\d?", cell) and float(cell).is_integer():
+    """The whole number in a cell, such as 1024, 1024.0, 1,024 or 1.024E+03, or None.
+
+    1.000 is none: it is one or a thousand, by the locale.
+    """
+    if re.fullmatch(r"\d(\.\d{1,20})?[eE]\+?\d\d?", cell) and float(cell).is_integer():
         return int(float(cell))
     match = re.fullmatch(
-        r"'?([+-]?(?:\d{1,15}|\d{1,3}(?:[, \xa0\u202f']\d{3}){1,4}))(?:[.,]0{1,2})?", cell
+        r"'?([+-]?(?:\d{1,15}|\d{1,3}(?:[, \xa0\u202f']\d{3}){1,4}))(?:[.,](?!000$)0+)?", cell
     )
     return int(re.sub(r"[^\d-]", "", match[1])) if match else None

@@ -2,11 +2,10 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from npusim import ops
-from npusim.base import limits
-from npusim.base.csvfile import SUMS, column_name, read_rows, whole_number
+from npusim.base.csvfile import SUMS, column_name, whole_number
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.base.files import PathLike
 from npusim.isa.dtypes import FLOATS, canonical
@@ -15,11 +14,22 @@ from npusim.ops.op import Op
 from npusim.ops.strides import Sizes
 
 from .model import Model
-from .table_columns import CONV, GEMM, Columns, columns_of, is_header
+from .table_columns import CONV
 from .table_model import TableLayer, table_model
+from .table_rows import OPS, PLACEHOLDER, layer_rows, on_line
 
 VERSION = 1
-_OPS = ("conv", "conv_transpose", "maxpool", "linear")
+# Where a column does not apply to an op, these numbers say no more than an empty cell.
+_ONE_IS_NEUTRAL = (
+    "height",
+    "width",
+    "kernel",
+    "kernel_h",
+    "kernel_w",
+    "stride",
+    "dilation",
+    "groups",
+)
 _WORDS = {
     "yes": True,
     "true": True,
@@ -34,68 +44,18 @@ _WORDS = {
 
 def read_table(path: PathLike, batch: int | None, dtype: str | None) -> Model:
     layers: list[TableLayer] = []
-    columns: Columns | None = None
-    header: list[str] = []
-    header_line = line = 1
-    for line, cells in _counted_rows(path):
-        try:
-            numbers = sum(bool(re.fullmatch(r"[-+\d.,x ]*\d", cell)) for cell in cells[1:])
-            if _is_section(cells) and (columns or is_header(header, 0)):
-                continue
-            if not columns and numbers < 3 and not is_header(header, numbers):
-                header, header_line = cells, line  # a title, or the header
-                continue
-            if not columns:
-                line, data_line = header_line, line
-                columns = columns_of(header, cells, numbers)
-                line = data_line
-            if columns.ours and len(cells) > len(columns.names):
-                raise ArgumentError(
-                    f"the row has {len(cells)} cells, but the header has {len(columns.names)}"
-                )
-            _warn_of_sparsity(path, cells[1:])
-            named = dict(zip(columns.names, cells, strict=False))
-            row = _Row(named, f"layer{len(layers)}", batch, dtype)
-            read = (
-                row.named if columns.ours else row.product if "m" in columns.names else row.scalesim
-            )
-            layers.append(read())
-        except ArgumentError as error:
-            raise ArgumentError(f"{path}, line {line}: {error}") from None
-    if not layers:
-        raise ArgumentError(
-            f"{path}, line {line}: there is no layer; a row is {', '.join(CONV)}, or "
-            f"{', '.join(GEMM)}"
-        )
+    for line, cells, columns in layer_rows(path):
+        with on_line(path, line):
+            row = _Row(cells, f"layer{len(layers)}", batch, dtype)
+            if columns.ours:
+                layers.append(row.named())
+            else:
+                layers.append(row.product() if "m" in columns.names else row.scalesim())
     return table_model(layers)
 
 
-def _counted_rows(path: PathLike) -> list[tuple[int, list[str]]]:
-    """Layers are counted first, as making one takes many times as long as reading its row."""
-    rows = []
-    layers = 0
-    for line, cells in read_rows(path, limits.TABLE_FILE_BYTES):
-        rows.append((line, cells))
-        layers += any(whole_number(cell) is not None for cell in cells)
-        if layers > limits.LAYERS:
-            raise ArgumentError(
-                f"{path}, line {line}: a table has at most {limits.LAYERS:,} layers; split it"
-            )
-    return rows
-
-
-def _is_section(cells: Sequence[str]) -> bool:
-    """A name alone. One with many numbers is a layer whose separators were not understood."""
-    return not any(cells[1:]) and len(re.findall(r"[|:;\s]\d+(?=[|:;\s]|$)", cells[0])) < 3
-
-
-def _warn_of_sparsity(path: PathLike, cells: Sequence[str]) -> None:
-    for ratio in filter(None, (re.fullmatch(r"(\d+) ?: ?(\d+)", cell) for cell in cells)):
-        if ratio[1] != ratio[2]:
-            warnings.warn(
-                f"{path} has a sparsity of {shown(ratio[0])}, but layers are timed as dense",
-                stacklevel=2,
-            )
+def _missing(column: str) -> ArgumentError:
+    return ArgumentError(f"{column} is missing, but must be a whole number of at least 1")
 
 
 class _Row:
@@ -103,6 +63,7 @@ class _Row:
         self, cells: Mapping[str, str], name: str, batch: int | None, dtype: str | None
     ) -> None:
         self.cells = {column: cell for column, cell in cells.items() if cell}
+        self.read = {"name", "op", "batch", "type"}  # an argument may replace the last two
         self.name = self.cells.get("name", name)
         if column_name(self.name) in SUMS:
             raise ArgumentError(
@@ -112,23 +73,37 @@ class _Row:
         self.dtype = dtype or canonical(self.cells.get("type", "float16"), "type", FLOATS)
 
     def number(self, column: str, default: int | None = None) -> int:
+        self.read.add(column)
         if column not in self.cells:
             if default is None:
-                raise ArgumentError(
-                    f"{column} is missing, but must be a whole number of at least 1"
-                )
+                raise _missing(column)
             return default
         value = whole_number(self.cells[column])
         return whole(column, self.cells[column] if value is None else value, 1)
 
     def numbers(self, column: str, default: int, least: int = 1) -> tuple[int, ...]:
-        """One number for both axes, or several joined by x."""
-        words = re.split(r"\s*[x×]\s*", self.cells.get(column, str(default)).lower())
+        """One number for both axes, or several: 3x5, or (3, 5) as Python prints them."""
+        self.read.add(column)
+        cell = self.cells.get(column, str(default)).lower()
+        if not least and re.fullmatch(r"[1-9]\d*,0", cell) and not self._has_decimal_commas():
+            raise ArgumentError(
+                f"{column} is {shown(cell)}, which is one number or two; write {cell[:-2]} or "
+                f"{cell[:-2]}x0"
+            )
+        inner = re.fullmatch(r"\((.+?),?\)|\[(.+)\]", cell)
+        words = re.split(r"\s*[x×*,]\s*|\s+", (inner[1] or inner[2]).strip() if inner else cell)
+        if whole_number(cell) is not None:
+            words = [cell]
         return tuple(
             whole(column, word if (n := whole_number(word)) is None else n, least) for word in words
         )
 
+    def _has_decimal_commas(self) -> bool:
+        others = (cell for column, cell in self.cells.items() if "padding" not in column)
+        return any(re.fullmatch(r"\d+,0", cell) for cell in others)
+
     def switch(self, column: str, default: bool) -> bool:
+        self.read.add(column)
         word = self.cells.get(column, str(default)).lower().removesuffix(".0")
         if word not in _WORDS:
             raise ArgumentError(f"{column} is {shown(word)}, but must be yes or no")
@@ -145,12 +120,19 @@ class _Row:
         return self._layer(ops.MatMul(transpose_b=True), (m * self.batch, k), (n, k), bias)
 
     def scalesim(self) -> TableLayer:
-        height, width, kernel_h, kernel_w, channels, filters, stride = map(self.number, CONV[1:])
+        height, width, kernel_h, kernel_w, channels, filters = map(self.number, CONV[1:-1])
+        strides = self._pair("stride")
         if kernel_h > height or kernel_w > width:
             raise ArgumentError(
                 f"the filter is {kernel_h}x{kernel_w}, but must fit the {height}x{width} input"
             )
-        if (kernel_h, kernel_w, channels, stride) == (1, width, 1, 1):  # its way to write a matmul
+        if (kernel_h, kernel_w, channels, *strides) == (
+            1,
+            width,
+            1,
+            1,
+            1,
+        ):  # how it writes a matmul
             x = (height * self.batch, width)
             return self._layer(ops.MatMul(transpose_b=True), x, (filters, width))
         groups = channels if "DP" in self.name else 1
@@ -167,7 +149,8 @@ class _Row:
             )
         filters = filters if filters == channels else filters * groups
         # SCALE-Sim rounds the output size up, which is padding at the far ends.
-        padding = (0, (kernel_h - height) % stride, 0, (kernel_w - width) % stride)
+        padding = (0, (kernel_h - height) % strides[0], 0, (kernel_w - width) % strides[1])
+        stride = strides[0] if strides[0] == strides[1] else strides
         return self._layer(
             ops.Convolution(stride, padding, groups=groups),
             (self.batch, channels, height, width),
@@ -180,24 +163,51 @@ class _Row:
                 f"version is {shown(self.cells['version'])}, but this npusim reads {VERSION}"
             )
         kind = column_name(self.cells.get("op", "linear" if "m" in self.cells else "conv"))
-        if kind not in _OPS:
-            raise unknown("op", self.cells["op"], _OPS)
-        if kind == "linear":
-            return self.product()
+        if kind not in OPS:
+            raise unknown("op", self.cells["op"], OPS)
+        layer = self.product() if kind == "linear" else self._windowed(kind)
+        self._require_all_read(kind, layer)
+        return layer
+
+    def _require_all_read(self, kind: str, layer: TableLayer) -> None:
+        """A cell that does not apply to the op may only say what is so anyway."""
+        implied = dict.fromkeys(_ONE_IS_NEUTRAL, 1)
+        implied |= {"channels": layer.x[1], "filters": layer.result[1]}
+        for column, cell in self.cells.items():
+            if column in self.read or PLACEHOLDER.fullmatch(cell):
+                continue
+            if column == "bias" and not self.switch(column, False):
+                continue
+            if column == "bias" or set(self.numbers(column, 0, 0)) - {0, implied.get(column)}:
+                raise ArgumentError(
+                    f"{column} is {shown(cell)}, but does not apply to a {kind}; leave it empty"
+                )
+
+    def _pair(self, column: str) -> Sizes:
+        if column not in self.cells:
+            raise _missing(column)
+        return per_axis(column, self.numbers(column, 1), 2)
+
+    def _kernel(self) -> Sizes:
+        if "kernel" not in self.cells:
+            return self.number("kernel_h"), self.number("kernel_w")
+        kernel = self._pair("kernel")
+        for column, side in zip(("kernel_h", "kernel_w"), kernel, strict=True):
+            if self.number(column, side) != side:
+                raise ArgumentError(
+                    f"kernel is {shown(self.cells['kernel'])}, but {column} is "
+                    f"{shown(self.cells[column])}; give only one of them"
+                )
+        return kernel
+
+    def _windowed(self, kind: str) -> TableLayer:
         x = (self.batch, self.number("channels"), self.number("height"), self.number("width"))
-        kernel = (
-            per_axis("kernel", self.numbers("kernel", 1), 2)
-            if "kernel" in self.cells
-            else (self.number("kernel_h"), self.number("kernel_w"))
-        )
         if kind == "maxpool":
-            return self._pool(x, kernel)
-        return self._conv(x, kernel, kind == "conv_transpose")
+            return self._pool(x, self._kernel())
+        return self._conv(x, self._kernel(), kind == "conv_transpose")
 
     def _pool(self, x: Sizes, kernel: Sizes) -> TableLayer:
-        stride = (
-            per_axis("stride", self.numbers("stride", 1), 2) if "stride" in self.cells else kernel
-        )
+        stride = self._pair("stride") if "stride" in self.cells else kernel
         (top, left), (bottom, right) = pad_pairs("padding", self.numbers("padding", 0, 0), 2)
         return self._layer(ops.MaxPool(kernel, stride, (top, bottom, left, right)), x)
 

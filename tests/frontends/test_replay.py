@@ -145,6 +145,17 @@ def test_a_profile_pasted_with_its_code_fence_reads_alike(tmp_path):
     assert replay(path, chip).text(True) == clean
 
 
+def test_a_header_behind_a_hash_is_read_and_an_open_quote_is_named(tmp_path):
+    clean = replay(profile(tmp_path), CHIP).to_dict()
+    numbered = [[number or "#", *row] for number, row in enumerate([HEADER, *ROWS])]
+    assert replay(profile(tmp_path, numbered), CHIP).to_dict() == clean
+    path = profile(tmp_path, prefix="# ")
+    assert replay(path, CHIP).to_dict() == clean
+    path.write_text(path.read_text() + 'a,Cast,5,1,NO,"8\nb,Cast,5,1,NO,8\n')
+    with pytest.raises(npusim.Error, match="line 9: a quote"):
+        replay(path, CHIP)
+
+
 def test_a_row_of_sums_is_no_kernel(tmp_path):
     clean = replay(profile(tmp_path), CHIP)
     with pytest.warns(match="row of sums"):

@@ -27,6 +27,7 @@ _DTYPES = {name.upper(): name for name in SIZES} | {
     "UINT64": "int64",
 }
 _REQUIRED = {"type": "Type", "duration_us": "Duration(us)", "input_shapes": "Input Shapes"}
+_MOST_TITLES = 11  # rows above the header
 
 
 class Stored(NamedTuple):
@@ -80,8 +81,10 @@ class Launch(NamedTuple):
 
 def read_profile(path: PathLike) -> Iterator[Launch]:
     columns: list[str] = []
-    line = 1
-    for count, (line, cells) in enumerate(read_rows(path, limits.PROFILE_FILE_BYTES)):
+    line, titles = 1, 0
+    for line, cells, is_comment in read_rows(path, limits.PROFILE_FILE_BYTES):
+        if columns and is_comment:
+            continue
         if columns:
             row = dict(zip(columns, cells, strict=False))
             if _is_sum(row):
@@ -96,9 +99,10 @@ def read_profile(path: PathLike) -> Iterator[Launch]:
             continue
         names = [_ALIASES.get(name, name) for name in map(column_name, cells)]
         missing = [title for name, title in _REQUIRED.items() if name not in names]
+        titles += not is_comment
         if not missing:
             columns = names
-        elif len(missing) < len(_REQUIRED) or count > 10:
+        elif not is_comment and (len(missing) < len(_REQUIRED) or titles > _MOST_TITLES):
             raise ArgumentError(
                 f"{path}, line {line}: the header lacks {', '.join(missing)}; profile with shapes "
                 "recorded"
