@@ -50,6 +50,8 @@ _INDEX = ("", "no", "nr", "id", "idx", "index", "unnamed_0")
 # A column of such a name would change the layers, so they are wrong without it.
 _CHANGES_A_LAYER = re.compile(r"(^|_)(stride|pad|dilat|group|batch|repeat|ceil|transpos|depthwise)")
 _UNREAD = "-"
+_SPARSITY = "sparsity"
+_DENSE = re.compile(r"(?i)(\d+) ?: ?\1|0(\.0*)?%?|-*|dense|none|no|false")
 
 
 @dataclass
@@ -65,8 +67,8 @@ class Columns:
             name = self.names[index] if index < len(self.names) else ""
             if name in _KNOWN:
                 found[name] = cell
-            elif ratio := re.fullmatch(r"(\d+) ?: ?(\d+)", cell):
-                if ratio[1] != ratio[2]:
+            elif name == _SPARSITY or re.fullmatch(r"\d+ ?: ?\d+", cell):
+                if not _DENSE.fullmatch(cell):
                     self._warn(cell, f"{where}: a sparsity of {shown(cell)} is timed as dense")
             elif not name and cell.startswith("#"):  # a comment, to the end of the row
                 break
@@ -197,9 +199,15 @@ def _read(header: Sequence[str], names: Sequence[str]) -> list[str]:
         if name and name in names[:place]:
             raise ArgumentError(f"the column {name} is there twice")
     unread = {place: title for place, title in enumerate(header) if title and not names[place]}
-    for title in unread.values():
-        if _CHANGES_A_LAYER.search(column_name(title)):
+    for title, name in zip(unread.values(), _names(list(unread.values())), strict=True):
+        if name == "stride":
+            raise ArgumentError(
+                f"the column {shown(title)} is not where a stride is read; remove it, or add a "
+                "column op, so that all are read by name"
+            )
+        if _CHANGES_A_LAYER.search(name):
             raise unknown("column", title, _KNOWN)
-    if titles := [title for title in unread.values() if column_name(title) != "sparsity"]:
+    marks = {p: _SPARSITY if column_name(t) == _SPARSITY else _UNREAD for p, t in unread.items()}
+    if titles := [title for place, title in unread.items() if marks[place] == _UNREAD]:
         warnings.warn(f"these columns are not read: {shown(', '.join(titles))}", stacklevel=2)
-    return [_UNREAD if place in unread else name for place, name in enumerate(names)]
+    return [marks.get(place, name) for place, name in enumerate(names)]

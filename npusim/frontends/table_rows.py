@@ -16,7 +16,7 @@ from .table_columns import CONV, GEMM, Columns, columns_of, known_names, starts_
 OPS = ("conv", "conv_transpose", "maxpool", "linear")
 # What people and programs write in a cell that has no value.
 PLACEHOLDER = re.compile(r"(?i)[-–—?]+|#?n/?a|nan|none|null|tbd")
-_NUMBER = re.compile(r"[-+(\[]?\d[-+\d.,xe ]*[)\]]?", re.IGNORECASE)
+_NUMBER = re.compile(r"['(\[]?[-+]?\d[-+\d.,'xe\s]*[)\]]?", re.IGNORECASE)
 
 
 class LayerRow(NamedTuple):
@@ -49,7 +49,8 @@ def layer_rows(path: PathLike) -> Iterator[LayerRow]:
             above.append(row)
             is_headed = is_headed or _is_header(row)
             continue
-        header = _later_header(above, row) if columns else _first_header(path, above, row)
+        width = len(row.cells)
+        header = _later_header(above, width) if columns else _first_header(path, above, width)
         if header or not columns:
             with on_line(path, (header or row).line):
                 columns = columns_of(header.cells if header else [], row.cells, _numbers(row))
@@ -58,6 +59,7 @@ def layer_rows(path: PathLike) -> Iterator[LayerRow]:
         yield LayerRow(row.line, cells, columns)
         above, is_headed = [], is_headed or bool(header)
     if not columns:
+        _first_header(path, above, 0)  # names a layer that passed for a title
         raise ArgumentError(
             f"{path}, line {rows[-1].line if rows else 1}: there is no layer; a row is "
             f"{', '.join(CONV)}, or {', '.join(GEMM)}"
@@ -107,13 +109,13 @@ def _is_layer(row: Row, expected: bool) -> bool:
     return expected or _numbers(row) >= 3
 
 
-def _first_header(path: PathLike, above: Sequence[Row], first: Row) -> Row | None:
-    """Among the rows `above` the `first` layer. No other of them may be a bad layer."""
+def _first_header(path: PathLike, above: Sequence[Row], width: int) -> Row | None:
+    """Among the rows `above` the first layer, of `width` cells. No other may be a bad layer."""
     plain = [row for row in above if not row.is_comment]
     comments = [row for row in above if row.is_comment]
     named = [row for row in (*comments, *plain) if _is_header(row)]
     # A header in other words is known by its shape.
-    shaped = [row for row in comments if len(row.cells) == len(first.cells) and _has_titles(row)]
+    shaped = [row for row in comments if len(row.cells) == width and _has_titles(row)]
     shaped += [row for row in plain if len(row.cells) >= 4 and not _has_value(row)]
     header = next(reversed(named or shaped), None)
     for row in plain:
@@ -137,7 +139,7 @@ def _has_value(row: Row) -> bool:
     return any(whole_number(c) is not None or PLACEHOLDER.fullmatch(c) for c in row.cells[1:])
 
 
-def _later_header(above: Sequence[Row], layer: Row) -> Row | None:
+def _later_header(above: Sequence[Row], width: int) -> Row | None:
     """A comment may be a legend of only some columns."""
     headers = (row for row in reversed(above) if _is_header(row))
-    return next((r for r in headers if not r.is_comment or len(r.cells) >= len(layer.cells)), None)
+    return next((r for r in headers if not r.is_comment or len(r.cells) >= width), None)
