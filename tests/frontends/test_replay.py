@@ -156,6 +156,20 @@ def test_a_header_behind_a_hash_is_read_and_an_open_quote_is_named(tmp_path):
         replay(path, CHIP)
 
 
+@pytest.mark.parametrize(
+    "row, words",
+    [
+        ("a,Relu,5,1,NO,8,16,FLOAT,ND,8,16,FLOAT,ND", "line 9: the row has 13 cells, but .* 11"),
+        ("a,Relu,5,4 cores,NO,8,FLOAT,ND,8,FLOAT,ND", "line 9: the Block Dim is '4 cores'"),
+    ],
+)
+def test_a_cell_that_would_be_lost_is_an_error(tmp_path, row, words):
+    path = profile(tmp_path)
+    path.write_text(path.read_text() + row)
+    with pytest.raises(npusim.Error, match=words):
+        replay(path, CHIP)
+
+
 def test_a_row_of_sums_is_no_kernel(tmp_path):
     clean = replay(profile(tmp_path), CHIP)
     with pytest.warns(match="row of sums"):

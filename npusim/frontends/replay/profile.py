@@ -86,6 +86,11 @@ def read_profile(path: PathLike) -> Iterator[Launch]:
         if columns and is_comment:
             continue
         if columns:
+            if len(cells) > len(columns):  # they may have slipped into each other's columns
+                raise ArgumentError(
+                    f"{path}, line {line}: the row has {len(cells)} cells, but the header has "
+                    f"{len(columns)}; put shapes in quotes, and give each column a name"
+                )
             row = dict(zip(columns, cells, strict=False))
             if _is_sum(row):
                 warnings.warn(
@@ -133,17 +138,24 @@ def _launch(line: int, row: Mapping[str, str]) -> Launch:
             f"the duration is {shown(duration)}, but must be a number of microseconds"
         )
     hf32 = row.get("hf32_eligible", "").lower() in ("yes", "true", "1")
-    time, cores = float(digits.replace(",", ".")), whole_number(row.get("block_dim", "")) or 0
     return Launch(
         line,
         name=row.get("name", ""),
         type=row.get("type", ""),
-        time_us=time,
-        cores=cores,
+        time_us=float(digits.replace(",", ".")),
+        cores=_cores(row.get("block_dim", "")),
         hf32=hf32,
         inputs=_tensors(row, "input"),
         outputs=_tensors(row, "output"),
     )
+
+
+def _cores(cell: str) -> int:
+    """0 where the profiler does not tell."""
+    cores = 0 if cell.upper() in ("", "N/A") else whole_number(cell)
+    if cores is None or cores < 0:
+        raise ArgumentError(f"the Block Dim is {shown(cell)}, but must be a whole number or N/A")
+    return cores
 
 
 def _tensors(row: Mapping[str, str], side: str) -> tuple[Stored, ...]:
