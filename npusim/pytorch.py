@@ -26,7 +26,7 @@ def capture(
     backward: bool = True,
     optimizer: Any = None,
     autocast: Any = None,
-    cube_math_type: str | int = "keep_dtype",
+    cube_math_type: str | int = "torch_npu",
     fuse: bool = False,
     fractal: bool = False,
 ) -> Network:
@@ -46,7 +46,9 @@ def capture(
         raise ArgumentError("an optimizer needs gradients; leave it out, or backward=False")
     dtype = None if autocast is None else canonical(autocast, "autocast", ("float16", "bfloat16"))
     math = math_type(cube_math_type)
-    draft = capturing.capture(model, inputs, loss, backward, optimizer, dtype, math)
+    draft = capturing.capture(
+        capturing.Request(model, inputs, loss, backward, optimizer, dtype, math)
+    )
     name = getattr(model, "__name__", type(model).__name__)
     return network_of(draft, name, flag("fractal", fractal), flag("fuse", fuse))
 
@@ -55,7 +57,7 @@ def offload(
     chip: PathLike | Chip = "ascend910b2",
     *,
     numbers: bool = True,
-    cube_math_type: str | int = "keep_dtype",
+    cube_math_type: str | int = "torch_npu",
     model: Any = None,
     step: bool = False,
 ) -> "Offload":

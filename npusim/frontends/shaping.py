@@ -9,6 +9,7 @@ from npusim import ops
 from npusim.ops.arguments import inverse
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.indexing import index_update
 from npusim.ops.operators.selection import Rank
 from npusim.ops.strides import Sizes
@@ -42,16 +43,16 @@ def source(draft: Any, op: ops.Op) -> Any:
     return draft.apply(op)[0]
 
 
-def positions(draft: Any, shape: Sizes, axis: int) -> Any:
+def positions(draft: Any, shape: Sizes, axis: int, dtype: str = "int64") -> Any:
     """Each element's place along an axis, as a view."""
-    line = source(draft, ops.Arange(0, shape[axis]))
+    line = source(draft, ops.Arange(0, shape[axis], dtype=dtype))
     return expand(
         reshape(line, [n if a == axis % len(shape) else 1 for a, n in enumerate(shape)]), shape
     )
 
 
 def triangle(x: Value, offset: int, upper: bool) -> Any:
-    rows, cols = (positions(x.draft, x.shape[-2:], axis) for axis in (0, 1))
+    rows, cols = (positions(x.draft, x.shape[-2:], axis, "int32") for axis in (0, 1))
     keep = ops.Compare("ge" if upper else "le")(ops.Sub()(cols, rows), offset)
     return ops.Where()(keep, x, False)
 
@@ -100,6 +101,7 @@ class Indexing:
         self.index: Any = None
         for index, size in zip(filter(None, indices), sizes, strict=True):
             if len(axes) > 1:  # joined into one, an index can no longer count from its own end
+                x.draft.apply(CheckIndex(size, -size), index)
                 index = ops.Where()(ops.Compare("lt")(index, 0), ops.Add()(index, size), index)
             self.index = index if self.index is None else ops.Add(size)(index, self.index)
         self.shape = (*rest[: self.axis], *self.index.shape, *rest[self.axis :])

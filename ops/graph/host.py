@@ -105,7 +105,7 @@ def worked_out(
             continue
         inputs = tuple(chosen.get(n, n) if isinstance(n, str) else n for n in node.inputs)
         node, op = node._replace(inputs=inputs), node.op
-        numbers = [_number(draft, known, name) for name in inputs]
+        numbers = [number_of(draft, known, name) for name in inputs]
         if isinstance(op, HasState):
             known[node.writes[0]] = given is None or _has_all(op.names, given)
         elif isinstance(op, Choose):
@@ -127,7 +127,7 @@ def _is_on_a_number(draft: Draft, node: Node) -> bool:
     return type(node.op) in _ARITHMETIC and not draft.specs[node.writes[0]].shape
 
 
-def _number(draft: Draft, known: Mapping[str, float], name: Any) -> float | None:
+def number_of(draft: Draft, known: Mapping[str, float], name: Any) -> float | None:
     if not isinstance(name, str) or name in known:
         found: float | None = known[name] if isinstance(name, str) else name
         return found

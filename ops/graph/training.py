@@ -36,7 +36,8 @@ def finish_step(
             clock = optimiser.clock
             if clock and clock not in clocks:
                 clocks[clock] = _tick(draft, clock, len(clocks))
-            _update(draft, optimiser, name, gradient, clocks[clock] if clock else [])
+            weight = draft.value(changed.pop(name, name))  # the forward pass may have changed it
+            _update(draft, optimiser, name, weight, gradient, clocks[clock] if clock else [])
     draft.outputs |= changed
     draft.prune()
 
@@ -50,9 +51,13 @@ def _tick(draft: Draft, clock: CountStep, number: int) -> list[Any]:
 
 
 def _update(
-    draft: Draft, optimiser: Optimiser, name: str, gradient: Value, ticked: Sequence[Value]
+    draft: Draft,
+    optimiser: Optimiser,
+    name: str,
+    weight: Value,
+    gradient: Value,
+    ticked: Sequence[Value],
 ) -> None:
-    weight = draft.value(name)
     state = [draft.tensor(weight.spec, f"optimizer.{name}.{kind}") for kind in optimiser.state]
     if name in draft.orders:
         draft.orders |= {old.name: draft.orders[name] for old in state}

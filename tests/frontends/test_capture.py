@@ -82,7 +82,8 @@ def test_a_whole_model_is_captured_with_nothing_skipped(name):
 )
 def test_a_small_model_gives_pytorchs_step(name, fuse):
     model, inputs = zoo.build(name)
-    network = capture(model, inputs, optimizer=sgd(model.parameters()), fuse=fuse, fractal=fuse)
+    options = {"fuse": fuse, "fractal": fuse, "cube_math_type": "keep_dtype"}
+    network = capture(model, inputs, optimizer=sgd(model.parameters()), **options)
     found = outputs(network, {**model.state_dict(), **inputs})
     assert_step(found, expected_step(model, inputs, sgd), 0.05 if name == "mobilenet_v2" else 2e-3)
 
@@ -126,7 +127,7 @@ class Awkward(nn.Module):
 def test_views_sharing_freezing_and_checkpoints(reentrant, layout):
     model = Awkward(reentrant).to(memory_format=layout)
     inputs = {"x": torch.randn(2, 4, 6, 6).contiguous(memory_format=layout)}
-    network = capture(model, inputs, optimizer=sgd(model.parameters()))
+    network = capture(model, inputs, optimizer=sgd(model.parameters()), cube_math_type="keep_dtype")
     assert_step(outputs(network, model.state_dict() | inputs), expected_step(model, inputs, sgd))
     products = [(k.layer, k.phase) for k in npusim.run(network).kernels if k.name == "MatMul"]
     assert products.count(("first", "backward")) == 5  # two uses, and the second forward
@@ -145,9 +146,11 @@ def test_the_model_and_its_optimiser_are_left_as_they_were():
     assert not optimiser.state and torch.equal(random, torch.get_rng_state())
 
 
-def test_a_branch_on_the_data_names_its_line():
+def test_a_branch_on_a_parameter_names_its_line():
+    layer = nn.Linear(3, 3)
+
     def model(x):
-        return x * 2 if x.sum() > 0 else x
+        return x * 2 if layer(x).sum() > 0 else x
 
     line = model.__code__.co_firstlineno + 1
     with pytest.raises(npusim.Error, match=rf"test_capture.py, line {line}: `return x \* 2 if"):
@@ -218,7 +221,7 @@ FUNCTIONS = {
 def test_atens_ops_and_their_gradients(name):
     torch.manual_seed(1)
     x = torch.randn(2, 4, 6, 6, requires_grad=True)
-    network = capture(FUNCTIONS[name], x, loss=lambda y: y.sin().sum())
+    network = capture(FUNCTIONS[name], x, loss=lambda y: y.sin().sum(), cube_math_type="keep_dtype")
     assert not network.skipped
     loss = FUNCTIONS[name](x).sin().sum()
     expected = {

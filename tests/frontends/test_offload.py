@@ -34,7 +34,7 @@ def test_an_unchanged_loop_trains_as_on_pytorch(name, optimiser):
                 own.step()
         return model.state_dict()
 
-    (model, inputs), offloaded = zoo.build(name), offload(step=True)
+    (model, inputs), offloaded = zoo.build(name), offload(step=True, cube_math_type="keep_dtype")
     expected = train(copy.deepcopy(model), nullcontext())
     torch.testing.assert_close(train(model, offloaded), expected, rtol=1e-3, atol=1e-5)
     assert not offloaded.result.skipped
@@ -56,12 +56,21 @@ def test_what_the_chip_cannot_do_runs_on_the_host_and_is_listed():
         "aten._to_copy",
         "aten.add",
     }
+    assert sum("stand-in" in kernel.name for kernel in offloaded.result.kernels) == 4
+    assert 0 < offloaded.result.skipped_us < offloaded.result.time_us
 
 
-def test_integers_past_int32_are_left_to_pytorch():
+def test_integers_past_int32_are_exact():
     with offload(step=True) as offloaded:
-        found = torch.tensor([2**40]) + 1
-    assert found == 2**40 + 1 and offloaded.result.skipped == {"aten.add": 1}
+        found = torch.tensor([2**40]) + 1, torch.tensor([65536]) * torch.tensor([65536])
+    assert found == (2**40 + 1, 2**32) and not offloaded.result.skipped
+
+
+def test_a_step_has_channel_dropout_and_claims_no_peak_memory():
+    with offload(step=True) as offloaded:
+        planes = nn.Dropout2d(0.5)(torch.ones(4, 16, 2, 2)).flatten(2)
+    assert set(map(tuple, planes.flatten(0, 1).tolist())) == {(0,) * 4, (2,) * 4}
+    assert not offloaded.result.skipped and "peak memory" not in str(offloaded.result)
 
 
 def test_dropout_follows_the_seed():
@@ -75,7 +84,7 @@ def test_dropout_follows_the_seed():
 
 
 def backward(loss, **options):
-    with offload(**options) as offloaded:
+    with offload(cube_math_type="keep_dtype", **options) as offloaded:
         loss.backward()
     return offloaded.result
 
@@ -103,10 +112,17 @@ def test_channels_last_takes_the_time_of_nhwc():
     assert backward(conv(x).sum(), numbers=False).cycles == expected.cycles
 
 
-def test_autocast_on_the_meta_device_names_the_way_out():
-    layer = nn.Linear(8, 8, device="meta")
-    with pytest.warns(match="capture"), offload(numbers=False), torch.autocast("cpu"):
-        layer(torch.empty(2, 8, device="meta")).sum().backward()
+@pytest.mark.parametrize("step", [False, True])
+def test_autocast_reaches_the_meta_device(step):
+    def cycles(device, enabled=True):
+        layer, x = nn.Linear(64, 64, device=device), torch.ones(64, 64, device=device)
+        with offload(numbers=False, step=step) as offloaded:
+            with torch.autocast("cpu", enabled=enabled):
+                y = layer(x)
+            y.sum().backward()
+        return offloaded.result.cycles
+
+    assert cycles("meta") == cycles("cpu") != cycles("meta", False)
 
 
 def test_attention_takes_one_time_on_any_host_device():

@@ -19,7 +19,7 @@ def gradients(model, x, context, autocast=False):
 
 
 def assert_same_gradients(model, x, tolerance, autocast=False, **options):
-    offloaded = offload(**options)
+    offloaded = offload(**{"cube_math_type": "keep_dtype"} | options)
     ours, theirs = (
         gradients(model, x, context, autocast) for context in (offloaded, nullcontext())
     )
@@ -113,5 +113,5 @@ def test_meta_tensors_are_timed_like_the_built_in_network():
 def test_a_refusal_names_the_layer_and_leaves_pytorch_as_it_was():
     model, x = models.small(), torch.randn(1, 3, 32, 32)
     with pytest.raises(npusim.Error, match="layer 'fc'.*allow_fp32_down_precision"):
-        gradients(model, x, offload("ascend910a"))
+        gradients(model, x, offload("ascend910a", cube_math_type="keep_dtype"))
     assert gradients(model, x, nullcontext()) and not nn.modules.module._global_forward_hooks

@@ -60,7 +60,7 @@ class ResNet3d(nn.Module):
         }
 
 
-_BLOCK = {
+BLOCK = {
     "hidden_size": 32,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
@@ -68,7 +68,7 @@ _BLOCK = {
 }
 _QUIET = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
 _WORDS = {"vocab_size": 50, "bos_token_id": 1, "eos_token_id": 2}
-_SEQ2SEQ = {
+SEQ2SEQ = {
     "d_model": 32,
     "pad_token_id": 0,
     "decoder_start_token_id": 1,
@@ -89,13 +89,13 @@ LIBRARY = {
         {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320, "dropout_rate": 0, "drop_connect_rate": 0, "kernel_sizes": [3, 5], "in_channels": [32, 16], "out_channels": [16, 24], "strides": [1, 2], "num_block_repeats": [1, 2], "expand_ratios": [1, 6], "initializer_range": 0.5},
     ),
     "convnext": (t.ConvNextForImageClassification, t.ConvNextConfig, {"num_stages": 2, "hidden_sizes": [8, 24], "depths": [1, 1], "layer_scale_init_value": 0.5}),
-    "vit": (t.ViTForImageClassification, t.ViTConfig, _BLOCK | {"image_size": 32, "patch_size": 8}),
+    "vit": (t.ViTForImageClassification, t.ViTConfig, BLOCK | {"image_size": 32, "patch_size": 8}),
     "swin": (t.SwinForImageClassification, t.SwinConfig, {"image_size": 32, "embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4, "drop_path_rate": 0}),
-    "bert": (t.BertForMaskedLM, t.BertConfig, _BLOCK | _QUIET | _WORDS),
+    "bert": (t.BertForMaskedLM, t.BertConfig, BLOCK | _QUIET | _WORDS),
     "gpt2": (t.GPT2LMHeadModel, t.GPT2Config, {"n_embd": 32, "n_layer": 2, "n_head": 4, "resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0} | _WORDS),
-    "llama": (t.LlamaForCausalLM, t.LlamaConfig, _BLOCK | _WORDS | {"num_key_value_heads": 2}),
+    "llama": (t.LlamaForCausalLM, t.LlamaConfig, BLOCK | _WORDS | {"num_key_value_heads": 2}),
     "t5": (t.T5ForConditionalGeneration, t.T5Config, {"vocab_size": 50, "d_model": 32, "d_kv": 8, "d_ff": 40, "num_layers": 1, "num_heads": 2, "dropout_rate": 0, "decoder_start_token_id": 0}),
-    "whisper": (t.WhisperForConditionalGeneration, t.WhisperConfig, _SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None}),
+    "whisper": (t.WhisperForConditionalGeneration, t.WhisperConfig, SEQ2SEQ | {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": None}),
     "segformer": (
         t.SegformerForSemanticSegmentation,
         t.SegformerConfig,

@@ -5,15 +5,18 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import torch
+
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
 from npusim.ops.arguments import inverse
 from npusim.ops.op import Value
-from npusim.ops.operators import special
+from npusim.ops.operators import arithmetic, special
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.copies import Strided
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
-from npusim.ops.operators.random import DropoutDoMask
+from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
 from npusim.ops.strides import Sizes, dense_strides
 
 from .. import shaping
@@ -23,6 +26,8 @@ from .site import Rule, Site, backward_of, by_name, on
 
 def memory_order(tensor: Any) -> Sizes | None:
     """Its axes from the outermost, or None if that is their own order."""
+    if tensor.layout != torch.strided:
+        return None
     axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
     by_stride = sorted(axes, key=lambda axis: -tensor.stride(axis))
     if by_stride == axes or 0 in (tensor.stride(axis) for axis in axes):
@@ -218,12 +223,20 @@ def _scatter(
         part = expand(source(site.draft, ops.Fill((), part, x.dtype)), index.shape)
     for other, size in enumerate(index.shape):
         part = part if part.shape[other] == size else ops.Slice(other, 0, size)(part)
+    site.draft.apply(CheckIndex(x.shape[axis]), index)
     return ops.Scatter(axis, mode is not None)(x, index, part)
 
 
 def _gather(site: Site, x: Value, axis: int, index: Value, *_: Any) -> Any:
-    found = ops.Gather(axis)(reshape(x, x.shape or (1,)), reshape(index, index.shape or (1,)))
-    return reshape(found, site.shape)
+    x = reshape(x, x.shape or (1,))
+    site.draft.apply(CheckIndex(x.shape[axis]), index)
+    return reshape(ops.Gather(axis)(x, reshape(index, index.shape or (1,))), site.shape)
+
+
+def _index_select(site: Site, x: Value, axis: int, index: Value) -> Any:
+    x = reshape(x, x.shape or (1,))
+    site.draft.apply(CheckIndex(x.shape[axis]), index)
+    return reshape(ops.IndexSelect(axis)(x, index), site.shape)
 
 
 def _embedding_backward(site: Site, dy: Value, index: Value, rows: int, *options: Any) -> Any:
@@ -251,8 +264,10 @@ def _normal(site: Site, *given: Any) -> Any:
 
 def _random_integers(site: Site, *given: Any) -> Any:
     bounds = [bound for bound in given if type(bound) is int]
+    if not bounds:  # the bound is a tensor
+        return NotImplemented
     low, high = [0, *bounds][-2:]
-    return ops.Round("floor")(_random(site, "uniform", low, high - low, "float32"))
+    return source(site.draft, RandomIntegers(site.shape, low, high, site.seed(), site.dtype))
 
 
 def _dropout(site: Site, x: Value, p: float, train: bool | None) -> Any:
@@ -321,12 +336,11 @@ _RULES: dict[str, Rule] = {
     "logical_not": lambda s, x: ops.Compare("eq")(x, 0),
     **{f"logical_{mode}": _logic(mode) for mode in ("and", "or", "xor")},
     "masked_fill": lambda s, x, mask, value: ops.Where()(mask, value, x),
-    "bitwise_left_shift __lshift__": lambda s, x, n: ops.Mul()(
-        x, ops.Pow()(2, n) if isinstance(n, Value) else 2**n
-    ),
-    "bitwise_right_shift __rshift__": lambda s, x, n: ops.FloorDiv()(
-        x, ops.Pow()(2, n) if isinstance(n, Value) else 2**n
-    ),
+    "bitwise_left_shift __lshift__": on(arithmetic.Shift(left=True)),
+    "bitwise_right_shift __rshift__": on(arithmetic.Shift(left=False)),
+    "lerp": on(arithmetic.Lerp()),
+    "addcmul": on(arithmetic.Addcmul()),
+    "addcdiv": on(arithmetic.Addcdiv()),
     # Activations
     "gelu": lambda s, x, approximate: ops.Gelu(approximate)(x),
     "hardtanh": lambda s, x, low, high: ops.HardTanh(low, high)(x),
@@ -405,9 +419,7 @@ _RULES: dict[str, Rule] = {
     "embedding": lambda s, weight, index, *_: ops.Embedding()(weight, index),
     "embedding_dense_backward": _embedding_backward,
     "gather": _gather,
-    "index_select": lambda s, x, axis, index: reshape(
-        ops.IndexSelect(axis)(reshape(x, x.shape or (1,)), index), s.shape
-    ),
+    "index_select": _index_select,
     "index _unsafe_index": lambda s, x, indices: shaping.Indexing(x, indices).get(),
     "index_put _unsafe_index_put": _index_put,
     "_index_put_impl": lambda s, x, indices, values, adds, _: _index_put(

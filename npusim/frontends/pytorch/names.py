@@ -16,7 +16,8 @@ class ModuleNames:
     def __init__(self, model: Any) -> None:
         self._modules: dict[Any, str] = {}
         self._parameters: dict[int, str] = {}
-        self._stack: list[str] = []
+        self._aliases: dict[Any, list[str]] = {}
+        self._stack: list[tuple[Any, str]] = []
         # Autograd numbers its nodes as it makes them: from each number on, whose they are.
         self._numbers: list[int] = []
         self._names: list[str] = []
@@ -31,16 +32,27 @@ class ModuleNames:
         ]
 
     def _learn(self, root: Any) -> None:
-        for name, module in root.named_modules():
+        for name, module in root.named_modules(remove_duplicate=False):
             self._modules.setdefault(module, name or type(module).__name__)
+            self._aliases.setdefault(module, []).append(name)
             for parameter in module.parameters(recurse=False):
                 self._parameters.setdefault(id(parameter), self._modules[module])
 
     def _enter(self, module: Any, _: Any) -> None:
-        if module not in self._modules:
+        if module not in self._modules and not self._stack:
             self._learn(module)
-        self._stack.append(self._modules[module])
+        self._stack.append((module, self._name(module)))
         self._mark()
+
+    def _name(self, module: Any) -> str:
+        """One that blocks share, or that is no part of the model, is named within its caller."""
+        inside = f"{self.current}."
+        if module in self._modules:
+            own = (name for name in self._aliases[module] if name.startswith(inside))
+            return next(own, self._modules[module])
+        children = self._stack[-1][0].named_children()
+        name = next((n for n, m in children if m is module), type(module).__name__)
+        return self.current if inside.endswith(f".{name}.") else inside + name
 
     def _leave(self, *_: Any) -> None:
         del self._stack[-1:]
@@ -53,7 +65,7 @@ class ModuleNames:
     @property
     def current(self) -> str:
         """The module whose forward is running, if any is."""
-        return self._stack[-1] if self._stack else ""
+        return self._stack[-1][1] if self._stack else ""
 
     def made(self, node: Any) -> str:
         """The module in whose forward an autograd node was made, if that was seen."""

@@ -1,6 +1,5 @@
 """The dispatch mode behind `offload`."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,17 +16,22 @@ from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.ops.precision import math_type
-from npusim.running import lower, run
+from npusim.running import run
 from npusim.traces import KernelResult, Result
 
-from . import calls
+from . import autocast
 from .names import ModuleNames
-from .one_op import OneOp
+from .one_op import OneOp, stand_in_for
+from .overrides import overridden
 from .paths import attention_backward_by_parts, same_paths
 
 aten = torch.ops.aten
-# What else the cube does in a backward pass: a checkpoint's second forward, and rarer gradients.
-_PRODUCTS = {"addmm", "addmv", "baddbmm", "bmm", "conv_tbc", "convolution", "dot", "mm", "mv"}
+# What is simulated of a backward pass without `step`. A checkpoint runs forward ops in it too.
+_PRODUCTS_AND_POOLS = {
+    *("addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"),
+    *("conv_tbc", "convolution", "convolution_backward"),
+    *("max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
+}
 _NO_WORK = (
     "empty",
     "new_empty",
@@ -41,8 +45,8 @@ _NO_WORK = (
     "is_",
 )
 _AUTOCAST = (
-    "autocast does not reach meta tensors, so they are timed in their own type; use "
-    "npusim.pytorch.capture(autocast=...), or convert the model with .to(dtype)"
+    "autocast reaches meta tensors only inside offload, so a forward pass before it is timed in "
+    "the model's own type"
 )
 
 
@@ -63,8 +67,8 @@ class Offload:
         self._names, self._step = ModuleNames(model), step
         self._kernels: list[KernelResult] = []
         self._skipped: Counter[str] = Counter()
-        self._turned: tuple[Any, ...] = ()
         self._last: tuple[Any, int] = (None, 0)
+        self._turned: tuple[Any, ...] = ()  # the last transposed view
         self._updating = False
         self._attention = ""  # the layer whose backward is being taken apart
         self._advice = ""
@@ -87,7 +91,9 @@ class Offload:
                 optimizer.register_optimizer_step_pre_hook(lambda *_: self._update(True)),
                 optimizer.register_optimizer_step_post_hook(lambda *_: self._update(False)),
             ]
-            self._exits.enter_context(same_paths())
+        self._exits.enter_context(same_paths() if self._step else overridden(False))
+        # A meta tensor lacks autocast's key.
+        self._exits.enter_context(torch._C._IncludeDispatchKeyGuard(autocast.KEY))
         for hook in hooks:
             self._exits.callback(hook.remove)
         self._exits.enter_context(_Mode(self._dispatch))
@@ -104,11 +110,10 @@ class Offload:
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         node, name = torch._C._current_autograd_node(), func.overloadpacket.__name__
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        self._mind_autocast(tensors)
         if node is None and not self._step or _is_no_work(func, tensors):
             value = func(*args, **kwargs)
             if node and func in (aten.t.default, aten.transpose.int):
-                self._turned = (node, value.shape, value.stride())
+                self._turned = node, value.shape, value.stride()
             return value
         if func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
             self._attention = self._names.of(node)
@@ -116,43 +121,59 @@ class Offload:
                 return attention_backward_by_parts(_Mode(self._dispatch), *args, **kwargs)
             finally:
                 self._attention = ""
-        call = self._translate(func, args)
-        if call or self._step or name.removesuffix("_") in _PRODUCTS:
-            layer = self._layer(node, tensors)
-            with in_layer(layer):
-                work = call or OneOp(func, args, kwargs, self._math)
-                result = self._run(work, tensors)
-            if result:
-                self._record(node, layer, result.kernels)
-                numbers = self._numbers and result.outputs is not None
-                return work.returned(*result.outputs or ()) if numbers else func(*args, **kwargs)
-        self._skipped[str(func.overloadpacket)] += 1
-        return func(*args, **kwargs)
-
-    def _mind_autocast(self, tensors: Sequence[Any]) -> None:
-        if any(tensor.is_meta and tensor.dtype == torch.float32 for tensor in tensors):
-            self._advice = _AUTOCAST  # the forward pass may have been outside the context
-            torch.autocast_increment_nesting()  # beneath autocast, only its depth still shows
-            if torch.autocast_decrement_nesting():
-                warnings.warn(_AUTOCAST, stacklevel=2)
+        if not self._step and name.removesuffix("_") not in _PRODUCTS_AND_POOLS:
+            self._skipped[str(func.overloadpacket)] += 1
+            return func(*args, **kwargs)
+        if not self._step and any(t.is_meta and t.dtype == torch.float32 for t in tensors):
+            self._advice = _AUTOCAST
+        layer = self._layer(node, tensors)
+        with in_layer(layer):
+            returned, kernels = self._run(func, args, kwargs, tensors)
+        self._record(node, layer, kernels)
+        return returned
 
     def _layer(self, node: Any, tensors: Sequence[Any]) -> str:
         if node:
             return self._attention or self._names.of(node, tensors)
         return self._names.current or ("optimizer" if self._updating else "")
 
-    def _run(self, work: calls.Call | OneOp, tensors: Sequence[Any]) -> Result | None:
-        if isinstance(work, OneOp) and (work.network is None or work.network.skipped):
-            return None
-        if self._numbers and any(tensor.is_meta for tensor in tensors):
+    def _run(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: Sequence[Any]
+    ) -> tuple[Any, Sequence[KernelResult]]:
+        op = OneOp(func, args if self._step else self._as_stored(func, args), kwargs, self._math)
+        if op.network is None:
+            self._skipped[str(func.overloadpacket)] += 1
+            returned = func(*args, **kwargs)
+            if not self._step:
+                return returned, []
+            return returned, run(
+                stand_in_for(func, args, kwargs, returned), chip=self._chip
+            ).kernels
+        if not self._numbers:
+            kernels = run(op.timed, chip=self._chip).kernels
+            return func(*args, **kwargs), kernels
+        if any(tensor.is_meta for tensor in tensors):
             raise ArgumentError(
                 "meta tensors have no values; use offload(numbers=False) to time them"
             )
-        if isinstance(work, OneOp):
-            assert work.network is not None
-            return run(work.network, *[work.values] * self._numbers, chip=self._chip)
-        program = lower(work.op, *work.specs, chip=self._chip)
-        return run(program, *(work.arrays() if self._numbers else work.specs))
+        result = run(op.network, op.values, chip=self._chip)
+        timed = result if op.timed is op.network else run(op.timed, chip=self._chip)
+        return op.returned(*result.outputs or ()), timed.kernels
+
+    def _as_stored(self, func: Any, args: Sequence[Any]) -> list[Any]:
+        """Without `step`, the gradient of a sum counts as written out by an op that is not timed."""
+        node, found = torch._C._current_autograd_node(), list(args)
+        for place, x in enumerate(args):
+            if not torch.is_tensor(x) or x.layout != torch.strided or all(x.stride()):
+                continue
+            if func is aten.convolution_backward.default:
+                layout = torch._prims_common.suggest_memory_format(args[1])
+                found[place] = x.contiguous(memory_format=layout)
+            elif self._turned == (node, x.shape, x.stride()) and x.ndim > 1:
+                found[place] = x.mT.contiguous().mT
+            elif not func._schema.is_mutable:
+                found[place] = x.contiguous()
+        return found
 
     def _record(self, node: Any, layer: str, kernels: Sequence[KernelResult]) -> None:
         """Without a bias, autograd takes a product's dw first. List dx first, as networks do."""
@@ -164,28 +185,6 @@ class Offload:
         phase = "backward" if node else "optimizer" if updating else "forward"
         self._kernels[start:start] = [replace(k, layer=layer, phase=phase) for k in kernels]
         self._last = node, start
-
-    def _translate(self, func: Any, args: Sequence[Any]) -> calls.Call | None:
-        operands = [arg for arg in args[:2] if isinstance(arg, torch.Tensor)]
-        if any(t.dtype not in calls.TYPES or t.layout != torch.strided for t in operands):
-            return None
-        if func is aten.max_pool2d_with_indices_backward.default:
-            return calls.pool_backward(*args)
-        if func is aten.max_pool2d_with_indices.default:
-            return calls.pool(*args)
-        if func is aten.convolution_backward.default and not self._step:
-            return calls.convolution_backward(self._math, *args)
-        if func in (aten.mm.default, aten.bmm.default) and not self._step:
-            a, b = args
-            return calls.product(self._math, a, b, (self._is_turned(a), self._is_turned(b)))
-        return None
-
-    def _is_turned(self, matrix: Any) -> bool:
-        """Whether it is a transposed view. Strides cannot tell if it is expanded or one wide."""
-        rows, cols = matrix.stride()[-2:]
-        if (rows == 1) != (cols == 1):
-            return bool(rows == 1)
-        return self._turned == (torch._C._current_autograd_node(), matrix.shape, matrix.stride())
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[misc]

@@ -4,51 +4,73 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from npusim.ops.graph.network import network_of
+from npusim.ops.graph.draft import Draft, Node
+from npusim.ops.graph.network import Network, draft_of, network_of
+from npusim.ops.operators.selection import WindowMax
 
-from .recording import Recorder
-from .tensors import is_foreign, tensor_of
+from .lacking import skipped_op
+from .recording import NEEDS_VALUES, Recorder
+from .tensors import is_foreign, spec_of, tensor_of
 
-NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+aten = torch.ops.aten
+_POOL_OF = {
+    aten.max_pool2d_with_indices_backward.default: aten.max_pool2d_with_indices.default,
+    aten.max_pool3d_with_indices_backward.default: aten.max_pool3d_with_indices.default,
+}
 
 
 class OneOp:
-    """`network` is None if the chip cannot do the op. `values` are its inputs."""
+    """`network` is None if the chip cannot do the op. `values` are its inputs.
+
+    A pool's kernels hand on a mask where PyTorch has indices. Its `network` makes each from x,
+    and `timed` is without that.
+    """
 
     def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], math: str) -> None:
-        self.network, self.values = None, dict[str, Any]()
-        self._recorder = recorder = Recorder(math, _seed, lambda: ("", ""))
+        self.network: Network | None = None
+        self.values: dict[str, Any] = {}
+        self._recorder = recorder = Recorder(math, lambda: ("", ""))
         self._given: dict[int, tuple[Any, Any, str]] = {}  # a tensor, its fake and its value's name
-        types = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        if any(is_foreign(t) or _is_too_wide(t) for t in types):
+        given = tree_leaves((args, kwargs))
+        types = [leaf.dtype if torch.is_tensor(leaf) else leaf for leaf in given]
+        if any(is_foreign(leaf) for leaf in given if torch.is_tensor(leaf)):
             return
-        if torch.float64 in (kwargs.get("dtype"), *(a for a in args if isinstance(a, torch.dtype))):
+        if any(dtype is torch.float64 for dtype in types):
             return
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
+        untimed: list[Node] = []
         try:
             with recorder:
+                if func in _POOL_OF:
+                    first = len(recorder.draft.nodes)
+                    args = (*args[:-1], _POOL_OF[func](*args[1:-1])[1])
+                    untimed = recorder.draft.nodes[first:]
                 self._result = func(*args, **kwargs)
-        except (*NEEDS_VALUES, fake_tensor.UnsupportedOperatorException):
+        except (*NEEDS_VALUES, UnsupportedOperatorException):
             return
+        self._finish(str(func.overloadpacket), untimed)
+
+    def _finish(self, name: str, untimed: list[Node]) -> None:
+        recorder, draft = self._recorder, self._recorder.draft
         given = {id(fake) for _, fake, _ in self._given.values()}
         new = [t for t in tree_leaves(self._result) if torch.is_tensor(t) and id(t) not in given]
-        written = [f for _, f, name in self._given.values() if recorder.value(f).name != name]
+        written = [f for _, f, own in self._given.values() if recorder.value(f).name != own]
         self._outputs = [fake for fake in (*new, *written) if fake.numel()]
-        recorder.draft.outputs = {
-            f"output{number}": recorder.value(fake).name
-            for number, fake in enumerate(self._outputs)
-        }
-        recorder.draft.prune()
-        self.network = network_of(recorder.draft, str(func.overloadpacket), False, False)
+        draft.outputs = {f"output{n}": recorder.value(f).name for n, f in enumerate(self._outputs)}
+        if recorder.has_pools:
+            untimed += [node for node in draft.nodes if isinstance(node.op, WindowMax)]
+        draft.prune()
+        network = network_of(draft, name)
+        if not network.skipped:
+            self.network = network
+            self.timed = _without(network, untimed) if untimed else network
 
     def _fake(self, tensor: Any) -> Any:
         if id(tensor) not in self._given:
-            name = f"input{len(self._given)}"
-            # What an expanded tensor repeats is read once.
-            part = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+            name, part = f"input{len(self._given)}", _stored(tensor)
             self.values[name] = part.clone()  # NumPy's view of a tensor would stop it resizing
             fake = self._recorder.input(name, self.values[name])
             if fake.shape != tensor.shape:
@@ -77,14 +99,28 @@ class OneOp:
         return tree_map_only(torch.Tensor, tensor_for, self._result)
 
 
-def _is_too_wide(tensor: Any) -> bool:
-    """The vector unit computes in 32 bits."""
-    if tensor.dtype == torch.int64 and not tensor.is_meta:
-        return bool((tensor != tensor.int()).any())
-    return bool(tensor.dtype == torch.float64)
+def stand_in_for(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Network:
+    """For a call that PyTorch has made. One that returns nothing has written its first argument."""
+    draft = Draft()
+    given = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
+    inputs = [draft.input(f"input{n}", spec_of(_stored(t))) for n, t in enumerate(given)]
+    made = args[:1] if result is None and func._schema.is_mutable else result
+    results = [leaf for leaf in tree_leaves(made) if torch.is_tensor(leaf)] or [torch.empty(())]
+    found = draft.apply(skipped_op(func, args, kwargs, results), *inputs, None)
+    draft.outputs = {f"output{n}": value.name for n, value in enumerate(found) if value}
+    return network_of(draft, str(func.overloadpacket))
 
 
-def _seed() -> int:
-    """From PyTorch's generator, so that `manual_seed` repeats a run and checkpoints a mask."""
-    with fake_tensor.unset_fake_temporarily():
-        return int(torch.randint(2**31, ()))
+def _stored(tensor: Any) -> Any:
+    """What an expanded tensor repeats is read once."""
+    if tensor.layout != torch.strided:
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+
+
+def _without(network: Network, nodes: Sequence[Node]) -> Network:
+    """What these nodes give becomes its inputs."""
+    draft, made = draft_of(network), {name for node in nodes for name in node.writes}
+    draft.nodes = [node for node in draft.nodes if made.isdisjoint(node.writes)]
+    draft.inputs += sorted(made)
+    return network_of(draft, network.name)

@@ -1,47 +1,55 @@
 """Ops that PyTorch takes apart on the host, but that an accelerator runs as one kernel."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 
+from .autocast import Autocast
+
 LIBRARY = torch.library.Library("npusim", "DEF")
 # For an ATen op, what to call instead. That may give NotImplemented, for PyTorch's own way.
-Whole = Mapping[Any, Callable[..., Any]]
+WHOLE: dict[Any, Callable[..., Any]] = {}
 _state = threading.local()
 _lock = threading.Lock()
-_overrides: list[Any] = []  # the one library that overrides PyTorch's, once for each user of it
+_users: list[ExitStack] = []  # what undoes the overrides, once for each user of them
 
 
 @contextmanager
-def kept_whole(whole: Whole) -> Iterator[None]:
-    """In the dispatcher: a function mode would not see inside nn.MultiheadAttention."""
+def overridden(whole: bool) -> Iterator[None]:
+    """Autocast, and with `whole` those ops too. Other threads are left as they are.
+
+    It is done in the dispatcher: a function mode would not see inside nn.MultiheadAttention.
+    """
     with _lock:
-        _overrides.append(_overrides[0] if _overrides else _overriding(whole))
-    before, _state.active = getattr(_state, "active", False), True
+        _users.append(_users[0] if _users else _overriding())
+    before = getattr(_state, "whole", None)
+    _state.whole = whole
     try:
         yield
     finally:
-        _state.active = before
+        _state.whole = before
         with _lock:
-            library = _overrides.pop()
-            if not _overrides:
-                library._destroy()
+            undo = _users.pop()
+            if not _users:
+                undo.close()
 
 
-def _overriding(whole: Whole) -> Any:
-    library = torch.library.Library("aten", "IMPL")
-    for op, ours in whole.items():
+def _overriding() -> ExitStack:
+    library, undo = torch.library.Library("aten", "IMPL"), ExitStack()
+    undo.callback(library._destroy)
+    for op in WHOLE:
         for key in ("AutogradCPU", "AutogradMeta"):
-            library.impl(op, partial(_call, op, ours), key)
-    return library
+            library.impl(op, partial(_call, op), key)
+    Autocast(lambda: getattr(_state, "whole", None) is not None).install(library, undo)
+    return undo
 
 
-def _call(op: Any, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    found = ours(*args, **kwargs) if getattr(_state, "active", False) else NotImplemented
+def _call(op: Any, *args: Any, **kwargs: Any) -> Any:
+    found = WHOLE[op](*args, **kwargs) if getattr(_state, "whole", None) else NotImplemented
     return op.decompose(*args, **kwargs) if found is NotImplemented else found
 
 

@@ -9,25 +9,39 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from . import attention, rms_norm
-from .overrides import kept_whole, with_autograd
+from .overrides import WHOLE, overridden, with_autograd
 
-_WHOLE: dict[Any, Any] = {
-    torch.ops.aten.scaled_dot_product_attention.default: attention.attend,
-    torch.ops.aten.rms_norm.default: rms_norm.normalise,
-}
+aten = torch.ops.aten
 
 
-class _AsOnAnAccelerator(TorchFunctionMode):  # type: ignore[misc]
-    """On the CPU dropout is four ops and a mask of floats; an accelerator has the fused one."""
+def _dropout(x: Any, p: float, train: bool) -> Any:
+    """On the CPU it is four ops and a mask of floats; an accelerator has the fused one."""
+    return torch.native_dropout(x, p, True)[0] if train and 0 < p < 1 else NotImplemented
+
+
+def _one_hot(x: Any, classes: int = -1) -> Any:
+    """For traced tensors PyTorch compares instead, and so never sees a class out of range."""
+    if classes < 1 or x.dtype != torch.int64 or not x.numel():
+        return NotImplemented
+    return x.new_zeros(*x.shape, classes).scatter(-1, x.unsqueeze(-1), 1)
+
+
+WHOLE[aten.scaled_dot_product_attention.default] = attention.attend
+WHOLE[aten.rms_norm.default] = rms_norm.normalise
+WHOLE[aten.dropout.default] = _dropout
+WHOLE[aten.one_hot.default] = _one_hot
+
+
+class _WithoutMemory(TorchFunctionMode):  # type: ignore[misc]
+    """Calls in which PyTorch would touch a tensor's memory without an op."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        drops = func is torch.nn.functional.dropout and kwargs["training"] and 0 < kwargs["p"] < 1
-        if drops and not kwargs.get("inplace"):
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]
-        if func is torch.nn.functional.ctc_loss:  # with lists, it writes to a tensor's memory
+        if func is torch.nn.functional.ctc_loss:
             args = (*args[:2], *map(torch.as_tensor, args[2:4]), *args[4:])
-        return func(*args, **kwargs)
+        if func in (torch.tensor_split, torch.Tensor.tensor_split) and len(args) > 1:
+            places = args[1].tolist() if torch.is_tensor(args[1]) else args[1]
+            args = (args[0], places, *args[2:])
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -39,7 +53,7 @@ def same_paths() -> Iterator[None]:
     mha.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), kept_whole(_WHOLE), _AsOnAnAccelerator():
+        with sdpa_kernel(SDPBackend.MATH), overridden(True), _WithoutMemory():
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
+from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -19,48 +19,39 @@ from npusim.ops.operators.skipped import Skipped
 
 from . import aten, aten_layers
 from .binding import BOUND
+from .branches import Branches, NeedsValues
 from .decompositions import decomposition, functional_twin
+from .known import Known, Source, uniform, without_nans
+from .lacking import results_of, skipped_op
 from .site import Rule, Site
 from .tensors import array_of, is_foreign, spec_of
 
 RULES = aten.RULES | aten_layers.RULES
+NEEDS_VALUES = (
+    NeedsValues,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
 _A = torch.ops.aten
-_MASKED = (_A.index.Tensor, _A.index_put.default, _A.index_put_.default)
-_NEED_VALUES = (_A._local_scalar_dense.default, _A.equal.default, _A.is_nonzero.default)
-_MOST_KNOWN = 2**22  # elements of a tensor that is worked out on the host, to settle a branch
-
-
-def _ctc_results(log_chances: Any, targets: Any, *_: Any) -> Any:
-    """The losses, and the table of sums at the most that any lengths could need."""
-    time, batch = log_chances.shape[:2]
-    return log_chances.new_empty(batch), log_chances.new_empty(
-        batch, time, 2 * targets.shape[-1] + 1
-    )
-
-
-# The results of ops that fake tensors would need values for.
-_SHAPES: dict[Any, Callable[..., Any]] = {
-    _A._ctc_loss: _ctc_results,
-    _A._ctc_loss_backward: lambda dy, log_chances, *_: torch.empty_like(log_chances),
-}
 
 
 class Recorder(FakeTensorMode):  # type: ignore[misc]
     """`where` gives the layer and the phase of the op that is being dispatched."""
 
-    def __init__(self, math: str, seed: Callable[[], int], where: Callable[[], tuple[str, str]]):
+    def __init__(self, math: str, where: Callable[[], tuple[str, str]]):
         super().__init__(allow_non_fake_inputs=True, static_shapes=True)
         self.draft, self._where = Draft(), where
-        self._site = Site(self.draft, math, seed)
+        self.adopt: Callable[[Any], Any] = self.constant  # gives the fake for a real tensor
+        self._site = Site(self.draft, math, _seed)
+        self._branches = Branches(self)
         self._values: dict[int, tuple[Any, Value | None]] = {}  # the tensor keeps its id its own
-        self._fakes: dict[int, tuple[Any, Any]] = {}
-        # For a tensor that no input went into: how to work it out, should a branch depend on it.
-        self._recipes: dict[int, Callable[[], Any]] = {}
+        self._constants: dict[int, tuple[Any, Any]] = {}
+        self._known: dict[int, Known] = {}
         self._quiet = False
         self._decomposing: list[Any] = []
 
     @contextmanager
-    def _unrecorded(self) -> Iterator[None]:
+    def unrecorded(self) -> Iterator[None]:
         before, self._quiet = self._quiet, True
         try:
             with self:
@@ -68,37 +59,40 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         finally:
             self._quiet = before
 
-    def _like(self, tensor: Any) -> Any:
-        """On the CPU wherever the tensor is, so that PyTorch takes the same paths."""
-        with self._unrecorded():
-            if aten.memory_order(tensor) is None:
-                return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-            order = aten.memory_order(tensor)
-            return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device="cpu")
+    def fake(self, like: Any, value: Value | None, known: Known | None = None) -> Any:
+        """On the CPU wherever `like` is, so that PyTorch takes the same paths."""
+        with self.unrecorded():
+            if like.layout != torch.strided:
+                fake = self.from_tensor(like.detach())
+            else:
+                order = aten.memory_order(like) or tuple(range(like.ndim))
+                fake = torch.empty_permuted(like.shape, order, dtype=like.dtype, device="cpu")
+        self._bind(fake, value, known)
+        return fake
 
-    def input(self, name: str, tensor: Any) -> Any:
-        fake = self._like(tensor)
-        self._bind(fake, self.draft.input(name, spec_of(tensor)))
+    def input(self, name: str, tensor: Any, known: Known | None = None) -> Any:
+        fake = self.fake(tensor, self.draft.input(name, spec_of(tensor)), known)
         if order := aten.memory_order(fake):
             self.draft.orders[name] = order
         return fake
 
     def constant(self, tensor: Any) -> Any:
-        """The fake for a tensor from outside. One on the meta device has no values to carry."""
-        if id(tensor) not in self._fakes:
-            fake = self._like(tensor)
-            self._fakes[id(tensor)] = tensor, fake
-            if not tensor.is_meta:
-                self._recipes[id(fake)] = tensor.detach
+        """The fake for a tensor that the code spells out. On the meta device it has no values."""
+        if id(tensor) not in self._constants:
             if tensor.is_meta or is_foreign(tensor):
-                self._bind(fake, self.draft.unknown_constant(spec_of(tensor)))
+                value = self.draft.unknown_constant(spec_of(tensor))
             else:
                 with unset_fake_temporarily():
-                    self._bind(fake, self.draft.constant(array_of(tensor)))
-        return self._fakes[id(tensor)][1]
+                    value = self.draft.constant(array_of(tensor))
+            known = None if tensor.is_meta else Known(tensor.detach)
+            self._constants[id(tensor)] = tensor, self.fake(tensor, value, known)
+        return self._constants[id(tensor)][1]
 
-    def _bind(self, fake: Any, value: Value | None) -> None:
+    def _bind(self, fake: Any, value: Value | None, known: Known | None = None) -> None:
         self._values[id(fake)] = fake, value
+        self._known.pop(id(fake), None)
+        if known:
+            self._known[id(fake)] = known
         if fake.dtype == torch.float64:
             warnings.warn("the chips have no float64, so float32 takes its place", stacklevel=2)
 
@@ -109,118 +103,104 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
             return cast_to(value, spec_of(fake).dtype)
         return value
 
+    def known(self, fake: Any) -> Known | None:
+        return self._known.get(id(fake))
+
+    @property
+    def has_pools(self) -> bool:
+        """Whether a max pool has run on the kernel that keeps a mask."""
+        return bool(self._site.pools)
+
+    @property
+    def is_decomposing(self) -> bool:
+        return bool(self._decomposing)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self._quiet or func.namespace in ("prim", "profiler"):
             return super().__torch_dispatch__(func, types, args, kwargs)
-        args, kwargs = tree_map_only(torch.Tensor, self.own, (args, kwargs))
-        if "device" in kwargs:
-            kwargs = kwargs | {"device": torch.device("cpu")}
-        self.draft.layer, self.draft.phase = self._where()
-        with in_layer("" if self._decomposing else self.draft.layer):
-            return self._call(func, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            if func in (_A.lift_fresh.default, _A.lift_fresh_copy.default):
+                return args[0] if id(args[0]) in self._values else self.constant(args[0])
+            args, kwargs = tree_map_only(torch.Tensor, self.own, (args, kwargs))
+            if "device" in kwargs:
+                kwargs = kwargs | {"device": torch.device("cpu")}
+            self.draft.layer, self.draft.phase = self._where()
+            with in_layer("" if self._decomposing else self.draft.layer):
+                return self._call(func, args, kwargs)
 
     def own(self, tensor: Any) -> Any:
-        return tensor if id(tensor) in self._values else self.constant(tensor)
+        if id(tensor) in self._values:
+            return tensor
+        return self.constant(tensor) if self._decomposing else self.adopt(tensor)
 
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
-        known = all(id(tensor) in self._recipes for tensor in tensors)
-        if func in _MASKED:
-            args = (args[0], self._unmasked(args[1]), *args[2:])
-        elif known and (func in _NEED_VALUES or torch.Tag.dynamic_output_shape in func.tags):
-            found = self._recipe(func, args, kwargs)()
-            return tree_map_only(torch.Tensor, self.constant, found)
-        if func is _A.lift_fresh.default:
-            return args[0]
+        if (found := self._branches.follow(func, args, kwargs)) is not NotImplemented:
+            return found
         if func._schema.is_mutable and (twin := functional_twin(func)):
             return self._mutate(func, twin, args, kwargs)
-        with self._unrecorded():
-            result = _SHAPES.get(func.overloadpacket, func)(*args, **kwargs)
+        with self.unrecorded():
+            result = results_of(func, args, kwargs)
         results = [
             leaf for leaf in tree_leaves(result) if leaf is None or isinstance(leaf, FakeTensor)
         ]
         if not any(fake is not None for fake in results):
             return result
-        values = self._translate(func, args, kwargs, tensors, results)
-        recipe = self._recipe(func, args, kwargs) if known else None
+        call = self.call_of(func, args, kwargs, results)
+        values = self._translate(func, args, kwargs, results)
         for place, (fake, value) in enumerate(zip(results, values, strict=True)):
             if fake is not None:
-                self._bind(fake, value)
-                if recipe and fake.numel() <= _MOST_KNOWN:
-                    self._recipes[id(fake)] = lambda at=place: tree_leaves(recipe())[at]  # type: ignore[misc]
+                self._bind(fake, value, call if fake is result else _part(call, place))
         return result
 
-    def _recipe(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        given = tree_map_only(
-            FakeTensor, lambda fake: _Later(self._recipes[id(fake)]), (args, kwargs)
-        )
+    def call_of(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any] = ()
+    ) -> Known | None:
+        """The same call on real values, if they are known."""
+        name = func.overloadpacket.__name__
+        if name.endswith("_like") or name.startswith("new_") or name in ("fill", "zero", "copy"):
+            args = (uniform(args[0], 0), *args[1:])  # only its shape and type count
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
+        if all(id(tensor) in self._known for tensor in tensors):
+            args, kwargs = tree_map_only(FakeTensor, self.known, (args, kwargs))
+            made = sum(fake.numel() for fake in results if fake is not None)
+            return Known(func, args, kwargs, elements=0 if func.is_view else made)
+        answer = without_nans(func, args)
+        return None if answer is None else uniform(results[0], answer, Source.GIVEN)
 
-        @cache
-        def work_out() -> Any:
-            with unset_fake_temporarily(), torch.random.fork_rng([]):
-                args, kwargs = tree_map_only(_Later, lambda later: later.get(), given)
-                torch.manual_seed(0)
-                found = func(*args, **kwargs)
-                if torch.Tag.nondeterministic_seeded not in func.tags:
-                    return found
-                warnings.warn(
-                    "a branch of the model depends on a random number; the step is that of a "
-                    "middling draw",
-                    stacklevel=2,
-                )
-                return (
-                    found.fill_(0.5)
-                    if func.overloadpacket is _A.rand and found.numel() == 1
-                    else found
-                )
-
-        return work_out
-
-    def _unmasked(self, indices: Sequence[Any]) -> list[Any]:
-        """A mask that no input went into selects known places."""
-        found: list[Any] = []
-        for index in indices:
-            if index is not None and index.dtype == torch.bool and id(index) in self._recipes:
-                with unset_fake_temporarily():
-                    places = self._recipes[id(index)]().nonzero(as_tuple=True)
-                found += map(self.constant, places)
-            else:
-                found.append(index)
-        return found
+    def stand_in(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], real: Any) -> Any:
+        """For an op that we lack, with the shapes of these real results."""
+        result = tree_map_only(torch.Tensor, lambda tensor: self.fake(tensor, None), real)
+        results, call = tree_leaves(result), self.call_of(func, args, kwargs)
+        for place, value in enumerate(self._skip(func, args, kwargs, results)):
+            self._bind(results[place], value, _part(call, place))
+        return result
 
     def _mutate(self, func: Any, twin: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functionalisation leaves only whole tensors to write: in decompositions, and op by op."""
         names = [argument.name for argument in func._schema.arguments if argument.is_out]
         targets = [kwargs[name] for name in names] or tree_leaves(args[0])
-        found = self._call(twin, args, {k: v for k, v in kwargs.items() if k not in names})
+        given = {key: value for key, value in kwargs.items() if key not in names}
+        found = self._call(twin, *_with_defaults(func, twin, args, given))
         for target, result in zip(targets, tree_leaves(found), strict=False):
             if target.shape != result.shape:
-                with self._unrecorded():
+                with self.unrecorded():
                     target.resize_(result.shape)
-            self._bind(target, self.value(result))
-            self._recipes.pop(id(target), None)
-        return (
-            None
-            if not func._schema.returns
-            else targets[0]
-            if len(targets) == 1
-            else tuple(targets)
-        )
+            same_type = target.dtype == result.dtype
+            self._bind(target, self.value(result), self.known(result) if same_type else None)
+        if not func._schema.returns:
+            return None
+        return targets[0] if len(targets) == 1 else tuple(targets)
 
     def _translate(
-        self,
-        func: Any,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        tensors: Sequence[Any],
-        results: Sequence[Any],
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
     ) -> Sequence[Value | None]:
         present = [fake for fake in results if fake is not None]
         name = func.overloadpacket.__name__
         copies_a_view = torch.Tag.view_copy in func.tags
         rule = RULES.get(name.removesuffix("_copy") if copies_a_view else name)
         rule = BOUND.get(func.overloadpacket, rule if func.namespace == "aten" else None)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
         if not any(map(is_foreign, (*tensors, *present))) and func is not _A.view.dtype:
             if rule:
                 found = self._apply(rule, func, args, kwargs, present)
@@ -232,7 +212,13 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
                 found = self._decompose(func, way, args, kwargs)
                 if found is not NotImplemented:
                     return list(found)
-        op = Skipped(str(func.overloadpacket), tuple(map(spec_of, present)))
+        return self._skip(func, args, kwargs, results)
+
+    def _skip(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
+    ) -> list[Value | None]:
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, FakeTensor)]
+        op = skipped_op(func, args, kwargs, [fake for fake in results if fake is not None])
         made = iter(self.draft.apply(op, *map(self.value, tensors), None))
         return [None if fake is None else next(made) for fake in results]
 
@@ -264,25 +250,39 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
 
     def _decompose(self, func: Any, way: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """If it leads to an op that we lack, it is this one that is listed."""
-        first = len(self.draft.nodes)
+        nodes, first = self.draft.nodes, len(self.draft.nodes)
         self._decomposing.append(func)
         try:
             with self:
                 found = way(*args, **kwargs)
-        except (RuntimeError, AssertionError):  # it needs values, or does not take this case
+            made = [x for x in tree_leaves(found) if x is None or isinstance(x, torch.Tensor)]
+            values = [None if fake is None else self.value(self.own(fake)) for fake in made]
+        except (RuntimeError, AssertionError, NeedsValues):  # it does not take this case
             found = NotImplemented
         finally:
             self._decomposing.pop()
-        if found is NotImplemented or any(
-            isinstance(n.op, Skipped) for n in self.draft.nodes[first:]
-        ):
+        if found is NotImplemented or any(isinstance(node.op, Skipped) for node in nodes[first:]):
+            nodes[first:] = [node for node in nodes[first:] if node.outputs]  # but for its checks
             return NotImplemented
-        leaves = [
-            leaf for leaf in tree_leaves(found) if leaf is None or isinstance(leaf, torch.Tensor)
-        ]
-        return [None if fake is None else self.value(self.own(fake)) for fake in leaves]
+        return values
 
 
-class _Later:
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self.get = get
+def _part(call: Known | None, place: int) -> Known | None:
+    return call and Known(lambda found: tree_leaves(found)[place], [call])
+
+
+def _with_defaults(
+    func: Any, twin: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]]:
+    """An op that writes in place may have a default that its twin lacks."""
+    later = zip(
+        func._schema.arguments[len(args) :], twin._schema.arguments[len(args) :], strict=False
+    )
+    lacking = [a for a, b in later if not b.has_default_value() and not b.kwarg_only]
+    return [*args, *(argument.default_value for argument in lacking)], kwargs
+
+
+def _seed() -> int:
+    """From PyTorch's generator, so that `manual_seed` repeats a run and checkpoints a mask."""
+    with unset_fake_temporarily():
+        return int(torch.randint(2**31, (), device="cpu"))

@@ -14,7 +14,13 @@ def spec_of(tensor: Any) -> TensorSpec:
     name = str(tensor.dtype).removeprefix("torch.")
     stand_in = {1: "uint8", 2: "int16", 4: "int32"}.get(tensor.itemsize, "int64")
     dtype = name if name in SIZES else "float32" if name == "float64" else stand_in
+    if tensor.layout != torch.strided:  # its values, and a word of index for each
+        return TensorSpec((_values_in(tensor) * (1 + max(4 // SIZES[dtype], 1)),), dtype)
     return TensorSpec(tuple(tensor.shape), dtype)
+
+
+def _values_in(sparse: Any) -> int:
+    return int(sparse._nnz()) if not sparse.is_mkldnn else int(sparse.numel())
 
 
 def is_foreign(tensor: Any) -> bool:

@@ -1,0 +1,248 @@
+"""A traced tensor in the place of each real one that a captured call uses."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    disable_functional_mode,
+)
+from torch.overrides import TorchFunctionMode
+
+from npusim import ops
+from npusim.base.errors import ArgumentError, shown
+from npusim.ops.op import Value
+from npusim.ops.operators.checks import CheckValue
+
+from .known import Known, Source, uniform
+from .recording import Recorder
+from .surroundings import Place, Surroundings
+from .tensors import array_of, is_foreign
+
+# What a run must give; what the call closes over; and what the model holds beside its state_dict.
+Kind = Literal["input", "closure", "attribute"]
+_SET_DATA = torch.Tensor.data.__set__
+
+
+@dataclass
+class Proxy:
+    name: str
+    kind: Kind
+    real: Any
+    fake: Any  # its first value
+    traced: Any
+    place: Place | None
+
+
+class WrittenTwin(Exception):
+    """The call writes to a tensor that it was given twice, so both must have one proxy."""
+
+
+class _Functional(FunctionalTensorMode):  # type: ignore[misc]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten._linalg_check_errors.default:  # of an op that gives no numbers
+            return None
+        with torch._C.DisableTorchFunction():
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+class Proxies(TorchFunctionMode):  # type: ignore[misc]
+    """As a mode, it swaps them into every call. `twins` are the ids of inputs that share one."""
+
+    def __init__(
+        self, recorder: Recorder, around: Surroundings, exits: ExitStack, twins: Collection[int]
+    ) -> None:
+        super().__init__()
+        self.all: list[Proxy] = []
+        self.functionalising = _Functional()
+        self._recorder, self._around, self._exits, self._twins = recorder, around, exits, twins
+        self._by_id: dict[int, Proxy] = {}
+        recorder.adopt = lambda real: self.of(real).fake
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = self._swapped(args)
+        if func == _SET_DATA:
+            with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(args[0]):
+                args[0].set_(args[1].detach())
+            return None
+        return func(*args, **{key: self._swapped(x) for key, x in (kwargs or {}).items()})
+
+    def _swapped(self, thing: Any) -> Any:
+        if type(thing) in (list, tuple):
+            return type(thing)(map(self._swapped, thing))
+        return self.traced(thing) if isinstance(thing, torch.Tensor) else thing
+
+    def traced(self, tensor: Any) -> Any:
+        return self.of(tensor).traced if is_real(tensor) else tensor
+
+    def value(self, tensor: Any) -> Any:
+        """What a tensor holds now."""
+        return self._recorder.value(self.fake(tensor))
+
+    def fake(self, tensor: Any) -> Any:
+        tensor = self.traced(tensor)
+        return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+    def find(self, real: Any) -> Proxy | None:
+        return self._by_id.get(id(real))
+
+    def can_reach(self, real: Any) -> bool:
+        """Whether it is a parameter of a module that the call could have run."""
+        place = self._around.places.get(id(real))
+        return bool(place and any(place.holder is m._parameters for m in self._around.modules))
+
+    def of(self, real: Any) -> Proxy:
+        if proxy := self.find(real):
+            return proxy
+        place = self._around.places.get(id(real))
+        with outside():
+            is_trained = isinstance(real, torch.nn.Parameter) or real.requires_grad
+        kind: Kind = "attribute" if place and place.of_model and not is_trained else "closure"
+        name = place.name if place else ""
+        names = itertools.chain([name], (f"{name or 'tensor'}{n}" for n in itertools.count()))
+        free = next(name for name in names if name and name not in self._recorder.draft.specs)
+        return self._add(free, kind, real, place)
+
+    def argument(self, name: str, real: Any) -> Any:
+        """An input that is given twice has two names, for which a run may give different values."""
+        first = self.find(real)
+        proxy = self._add(name, "input", real, None)
+        if first and id(real) in self._twins:
+            draft, proxy.traced = self._recorder.draft, first.traced
+            same = ops.Compare("eq")(draft.value(name), draft.value(first.name))
+            where = f"the test that {name} equals {first.name}, as they are one tensor,"
+            draft.apply(CheckValue(True, where), ops.ReduceAll()(same))
+        return proxy.traced
+
+    def _add(self, name: str, kind: Kind, real: Any, place: Place | None) -> Proxy:
+        with outside():
+            if isinstance(real, torch.nn.parameter.UninitializedTensorMixin):
+                raise ArgumentError(f"{name} is lazy and has no shape; call the model once")
+            fake = self._recorder.input(name, real, _known(name, kind, real))
+            # What a call closes over is trained only if it is a leaf, as in PyTorch.
+            wants_gradient = real.requires_grad and (real.is_leaf or kind == "input")
+            hooks = real._backward_hooks or {}, real._post_accumulate_grad_hooks or {}
+            if real.requires_grad and real.is_leaf:  # an autograd Function may be given it as it is
+                self._exits.callback(setattr, real, "grad", real.grad)
+                real.grad = None
+        with self.functionalising:  # which is off within a dispatch
+            traced = functional(fake).requires_grad_(wants_gradient)
+        for hook in hooks[0].values() if wants_gradient else ():
+            traced.register_hook(hook)
+        for hook in hooks[1].values() if wants_gradient else ():
+            traced.register_post_accumulate_grad_hook(hook)
+        self.all.append(Proxy(name, kind, real, fake, traced, place))
+        self._by_id.setdefault(id(real), self.all[-1])
+        return self.all[-1]
+
+    def enter_model(self, model: Any) -> None:
+        """Put them in the model's state_dict, under its names."""
+        state: dict[int, Any] = {}
+        for prefix, module in model.named_modules():
+            for own in (module._parameters, module._buffers):
+                for key, real in own.items():
+                    if real is None or key in module._non_persistent_buffers_set:
+                        continue
+                    if id(real) not in state:
+                        name = f"{prefix}.{key}" if prefix else key
+                        state[id(real)] = self.argument(name, real)
+                        self.all[-1].place = Place(name, own, key)
+                    own[key] = state[id(real)]
+
+    def changed(self) -> dict[str, Value]:
+        """The new values of those that the call wrote to, or assigned anew."""
+        found = {}
+        for proxy in list(self.all):
+            now = proxy.traced
+            if proxy.place and isinstance(proxy.place.holder, dict):
+                held = proxy.place.holder.get(proxy.place.key)
+                if isinstance(held, FunctionalTensor):
+                    fits = (held.shape, held.dtype) == (now.shape, now.dtype)
+                    now = held if fits or proxy.kind == "input" else now
+            if (value := self.value(now)).name != proxy.name:
+                found[proxy.name] = value
+        return found
+
+    def require_apart(self) -> None:
+        """A write to one tensor must not be one to another."""
+        written = [p for p in self.all if self.value(p.traced).name != p.name]
+        with outside():
+            spans = {id(p): _span(p.real) for p in self.all} if written else {}
+        for proxy, other in itertools.product(written, self.all):
+            (start, end), (first, last) = spans[id(proxy)], spans[id(other)]
+            if proxy.traced is other.traced or max(start, first) >= min(end, last):
+                continue
+            if proxy.real is other.real:
+                raise WrittenTwin(id(proxy.real))
+            with outside():
+                overlap = _overlap(proxy.real, other.real)
+            if overlap:
+                raise ArgumentError(
+                    f"the call writes to {shown(proxy.name)}, which shares memory with "
+                    f"{shown(other.name)}; give one tensor, and take the view inside the call"
+                )
+
+    def settle(self) -> None:
+        """Give the network the values of those that are no inputs of the user's."""
+        draft = self._recorder.draft
+        used = {name for node in draft.nodes for name in node.reads}
+        used.update(draft.outputs.values(), draft.outputs, draft.state.values())
+        for proxy in (proxy for proxy in self.all if proxy.kind != "input"):
+            is_constant = proxy.kind == "attribute" and proxy.name not in draft.outputs
+            has_values = not proxy.real.is_meta and not is_foreign(proxy.real)
+            if is_constant or proxy.name not in used:
+                draft.inputs.remove(proxy.name)
+            if proxy.name in used and is_constant:
+                unknown = np.zeros(0, np.uint8)
+                draft.constants[proxy.name] = array_of(proxy.real) if has_values else unknown
+                draft.orders.pop(proxy.name, None)
+            elif proxy.name in used and has_values:
+                draft.defaults[proxy.name] = array_of(proxy.real)
+
+
+def is_real(tensor: Any) -> bool:
+    is_traced = isinstance(tensor, FunctionalTensor | FakeTensor)
+    return not is_traced and not torch._is_functional_tensor(tensor)
+
+
+def functional(fake: Any) -> Any:
+    return FunctionalTensor.to_functional(fake)
+
+
+@contextmanager
+def outside() -> Iterator[None]:
+    """Where real tensors can be looked at."""
+    with torch._C.DisableTorchFunction(), disable_functional_mode(), unset_fake_temporarily():
+        yield
+
+
+def _known(name: str, kind: Kind, real: Any) -> Known | None:
+    if real.is_meta and name.endswith("num_batches_tracked"):
+        return uniform(real, 0, Source.GIVEN)  # a batch norm without a momentum divides by it
+    if real.is_meta or isinstance(real, torch.nn.Parameter):
+        return None
+    values: Callable[[], Any] = lambda: real.detach().to("cpu", copy=True)  # noqa: E731
+    return Known(values, source=Source.ATTRIBUTE if kind == "attribute" else Source.GIVEN)
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    """From its first byte to its last. A meta tensor has no address, but can be given twice."""
+    if tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
+        return -id(tensor), 1 - id(tensor)
+    reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.itemsize
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    """Columns of one matrix lie between each other, and share nothing."""
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return np.shares_memory(
+        *(t.detach().view(bits.get(t.itemsize, t.dtype)).numpy() for t in (a, b))
+    )
