@@ -161,7 +161,7 @@ class Offload:
         return op.returned(*result.outputs or ()), timed.kernels
 
     def _as_stored(self, func: Any, args: Sequence[Any]) -> list[Any]:
-        """Without `step`, the gradient of a sum counts as written out by an op that is not timed."""
+        """Without `step`, a sum's gradient counts as written out by an op that is not timed."""
         node, found = torch._C._current_autograd_node(), list(args)
         for place, x in enumerate(args):
             if not torch.is_tensor(x) or x.layout != torch.strided or all(x.stride()):
