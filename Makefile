@@ -10,7 +10,7 @@ demo: .venv/.core
 	$(BIN)/npusim run resnet50 --batch 32 --step
 
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
-@pytest.mark.parametrize("name", [*ASKED, *zoo.OWN])
+@pytest.mark.parametrize("name", [zoo.case(name) for name in (*ASKED, *zoo.OWN)])
 def test_a_whole_model_is_captured_with_nothing_skipped(name):
     with torch.device("meta"):
         model, inputs = zoo.build(name, small=False)
@@ -77,8 +77,8 @@ def test_a_whole_model_is_captured_with_nothing_skipped(name):
 
 @pytest.mark.parametrize(
     "name, fuse",
-    [(name, False) for name in (*ASKED, *zoo.OWN)]
-    + [(name, True) for name in (*zoo.LIBRARY, *zoo.OWN)],
+    [zoo.case(name, False) for name in (*ASKED, *zoo.OWN)]
+    + [zoo.case(name, True) for name in (*zoo.LIBRARY, *zoo.OWN)],
 )
 def test_a_small_model_gives_pytorchs_step(name, fuse):
     model, inputs = zoo.build(name)
@@ -88,7 +88,7 @@ def test_a_small_model_gives_pytorchs_step(name, fuse):
     assert_step(found, expected_step(model, inputs, sgd), 0.05 if name == "mobilenet_v2" else 2e-3)
 
 
-@pytest.mark.parametrize("name", ["resnet", "llama"])
+@pytest.mark.parametrize("name", [zoo.case("resnet"), zoo.case("llama")])
 def test_the_meta_device_gives_the_cpus_kernels(name):
     model, inputs = zoo.build(name)
     with torch.device("meta"):

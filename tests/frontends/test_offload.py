@@ -18,9 +18,9 @@ from tests.frontends import zoo
 @pytest.mark.parametrize(
     "name, optimiser",
     [
-        ("resnet", lambda p: torch.optim.SGD(p, 0.01, 0.9, foreach=True)),
-        ("llama", lambda p: torch.optim.AdamW(p, eps=1e-3)),
-        ("unet", lambda p: torch.optim.Adagrad(p, eps=1e-3)),
+        zoo.case("resnet", lambda p: torch.optim.SGD(p, 0.01, 0.9, foreach=True)),
+        zoo.case("llama", lambda p: torch.optim.AdamW(p, eps=1e-3)),
+        zoo.case("unet", lambda p: torch.optim.Adagrad(p, eps=1e-3)),
     ],
 )
 def test_an_unchanged_loop_trains_as_on_pytorch(name, optimiser):

@@ -2,6 +2,7 @@
 
 # ruff: noqa: E501
 
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers as t
@@ -102,8 +103,21 @@ LIBRARY = {
         {"depths": [1] * 4, "hidden_sizes": [8, 8, 16, 16], "num_attention_heads": [1, 1, 2, 2], "decoder_hidden_size": 8, "drop_path_rate": 0, "classifier_dropout_prob": 0, "num_labels": 5},
     ),
 }  # fmt: skip
+# Of a full-size model, whose other blocks would only repeat these.
+_TWO_BLOCKS = {
+    "resnet": {"depths": [2] * 4},
+    "efficientnet": {"depth_coefficient": 0.5},
+    "convnext": {"depths": [2] * 4},
+    "swin": {"depths": [2] * 4},
+    **{name: {"num_hidden_layers": 2} for name in ("vit", "bert", "gpt2", "llama")},
+}
 OWN = {"unet": UNet, "resnet3d": ResNet3d}
 TEXT = ("bert", "gpt2", "llama", "t5")
+
+
+def case(name, *more):
+    """One model's tests run on one worker, which then lowers its kernels once."""
+    return pytest.param(name, *more, marks=pytest.mark.xdist_group(name))
 
 
 def build(name, small=True):
@@ -113,7 +127,7 @@ def build(name, small=True):
         model = OWN[name](4 if small else 32)
     else:
         kind, config, shrunk = LIBRARY[name]
-        model = kind(config(**shrunk) if small else config())
+        model = kind(config(**shrunk) if small else config(**_TWO_BLOCKS.get(name, {})))
     side, words = 32 if small else 224, torch.randint(3, 50, (2, 9 if small else 128))
     if name in TEXT:
         mask = torch.ones_like(words)
