@@ -212,5 +212,5 @@ def built_in(
     model, batch, dtype = Model(), batch or 1, dtype or "float16"
     images = model.draft.input("input0", TensorSpec((batch, 3, side, side), "float32"))
     model.results = [build(Layers(model, dtype, mode), images)]
-    model.about = f"batch {batch}, {dtype}"
+    model.batch, model.about = batch, f"batch {batch}, {dtype}"
     return model

@@ -18,9 +18,11 @@ from npusim.ops.graph.network import Layer, Network, network_of
 from npusim.ops.graph.saving import load
 from npusim.ops.graph.training import optimiser_named
 from npusim.ops.op import Op, input_names
+from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
+from npusim.ops.precision import math_type
 
 from .builtin import BUILT_IN, built_in
-from .model import Mode, Model, inference_pass, training_step
+from .model import Mode, Model, inference_pass, set_math_type, training_step
 from .onnx.axes import GivenSizes
 from .onnx.reading import read_onnx
 from .table import read_table
@@ -39,6 +41,7 @@ def load_network(
     fuse: bool = False,
     inference: bool = False,
     sizes: GivenSizes | None = None,
+    cube_math_type: str | int = "torch_npu",
 ) -> Network:
     """A built-in network, an ONNX file, a layer table or a saved network.
 
@@ -49,7 +52,8 @@ def load_network(
 
     `batch` and `dtype` replace the file's own; without either, they are 1 and float16. `sizes` sets
     an ONNX file's named axes, or the whole shape of an input. `fractal` keeps tensors in fractal
-    layouts between layers.
+    layouts between layers. `cube_math_type` is that of every op on the cube; a saved network
+    keeps its own.
     """
     optimiser_named(optimizer)
     options = _Options(
@@ -61,6 +65,7 @@ def load_network(
         fuse=flag("fuse", fuse),
         inference=flag("inference", inference),
         sizes=_checked_sizes(sizes),
+        cube_math_type=math_type(cube_math_type),
     )
     if step and inference:
         raise ArgumentError("step and inference are both set, but a network is one or the other")
@@ -95,6 +100,7 @@ class _Options(NamedTuple):
     fuse: bool
     inference: bool
     sizes: GivenSizes
+    cube_math_type: str
 
     @property
     def mode(self) -> Mode:
@@ -141,6 +147,7 @@ def _load(
     else:
         model = read_table(source, batch, dtype)
     name = source if isinstance(source, str) else source.stem
+    set_math_type(model.draft, options.cube_math_type)
     if options.step:
         draft = training_step(model, optimiser_named(options.optimizer))
     elif options.inference:
@@ -168,6 +175,7 @@ def _saved(path: Path, options: _Options, batch: object, dtype: object) -> Netwo
         "optimizer": options.optimizer != "sgd",
         "inference": options.inference and (trains or not draft.edges),
         "sizes": options.sizes,
+        "cube_math_type": options.cube_math_type != "torch_npu",
     }
     for option in (option for option, given in changes.items() if given):
         raise ArgumentError(

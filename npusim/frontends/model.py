@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from itertools import count
 from math import prod
@@ -11,12 +11,13 @@ from typing import Any, Literal
 
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
-from npusim.ops import Add, Cast, CrossEntropy, Fill, Reshape
+from npusim.ops import Add, BinaryCrossEntropy, Cast, CrossEntropy, Fill, Reshape
 from npusim.ops.graph.backward import add_backward
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.training import finish_step
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.optimisers import Optimiser
 from npusim.ops.operators.pooling import MaxPool
 from npusim.ops.strides import Sizes
@@ -41,6 +42,7 @@ class Model:
     fixed: set[int] = field(default_factory=set)
     # Inputs that stand for other layers' results, and so get a gradient too.
     sources: list[str] = field(default_factory=list)
+    batch: int = 1
     about: str = ""
 
     def parameter(self, name: str, shape: Sizes, dtype: str = "float32") -> Any:
@@ -55,6 +57,14 @@ def poolable(x: Value) -> Any:
 
 def max_pool(op: MaxPool, x: Value) -> Any:
     return cast_to(op(poolable(x))[0], x.dtype)
+
+
+def set_math_type(draft: Draft, math: str) -> None:
+    """Of the ops on the cube. Their gradients take it from them."""
+    for place, node in enumerate(draft.nodes):
+        op: Any = node.op
+        if hasattr(op, "cube_math_type"):
+            draft.nodes[place] = node._replace(op=replace(op, cube_math_type=math))
 
 
 def inference_pass(model: Model) -> Draft:
@@ -84,7 +94,7 @@ def _drop_master_weights(draft: Draft, parameters: set[str]) -> None:
     draft.nodes = [
         node._replace(inputs=tuple(casts.get(name, name) for name in node.inputs))  # type: ignore[arg-type]
         for node in draft.nodes
-        if node.outputs[0] not in casts
+        if casts.keys().isdisjoint(node.outputs)
     ]
 
 
@@ -92,7 +102,7 @@ def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
     draft = model.draft
     buffers, seeds = list(draft.outputs), {}
     data = set(draft.inputs) - {*model.parameters, *model.buffers, *buffers}
-    draft.outputs["loss"] = _loss(draft, model.results, len(data)).name
+    draft.outputs["loss"] = _loss(draft, model.results, len(data), model.batch).name
     with draft.within("loss", "backward"):
         seeds["loss"] = draft.apply(Fill((), 1, "float32"))[0]
     for number, result in enumerate(model.loose):
@@ -111,17 +121,28 @@ def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
     return draft
 
 
-def _loss(draft: Draft, results: Sequence[Value], taken: int) -> Value:
+def _loss(draft: Draft, results: Sequence[Value], taken: int, batch: int) -> Value:
     """The model's own, or each result's cross-entropy against labels after the inputs `taken`."""
     losses = [cast_to(result, "float32") for result in results if not result.shape]
     names = (f"input{number}" for number in count(taken) if f"input{number}" not in draft.specs)
     with draft.within("loss"):
-        for scores in () if losses else results:
-            # Classes follow the batch in an image, and come last in a sequence.
-            if len(scores.shape) < 4:
-                scores = Reshape((prod(scores.shape[:-1]), *(scores.shape[-1:] or (1,))))(scores)
-            shape = scores.shape[:1] + scores.shape[2:]
-            labels = draft.input(next(names), TensorSpec(shape, "int64"))
-            losses.append(CrossEntropy()(cast_to(scores, "float32"), labels))
+        if not losses:
+            losses = [_cross_entropy(draft, scores, next(names), batch) for scores in results]
         total: Value = reduce(Add(), losses)
     return total
+
+
+def _cross_entropy(draft: Draft, scores: Value, name: str, batch: int) -> Any:
+    """Classes follow the batch in an image, and come last in a sequence."""
+    if scores.shape == (batch,):
+        scores = Reshape((batch, 1))(scores)
+    elif len(scores.shape) < 4:
+        scores = Reshape((prod(scores.shape[:-1]), scores.shape[-1]))(scores)
+    labels = draft.input(name, TensorSpec(scores.shape[:1] + scores.shape[2:], "int64"))
+    scores = cast_to(scores, "float32")
+    if scores.shape[1] != 1:
+        return CrossEntropy()(scores, labels)
+    # A softmax over one class is constant, so a lone score is the logit of the label 1.
+    CheckIndex(2)(labels)
+    targets = Reshape(scores.shape)(cast_to(labels, "float32"))
+    return BinaryCrossEntropy(logits=True)(scores, targets)

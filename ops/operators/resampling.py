@@ -231,16 +231,18 @@ class WindowSum(Resampling):
     before: Sizes
     dilation: Sizes
 
+    def places(self, axis: int) -> Array:
+        """[window][tap], along the pooled axis of this number. Some lie in the padding."""
+        require_short(self.size[axis], self.kernel_size[axis])
+        starts = np.arange(self.size[axis]) * self.stride[axis] - self.before[axis]
+        return starts[:, None] + np.arange(self.kernel_size[axis]) * self.dilation[axis]
+
     def tables(self, shape: Sizes) -> dict[int, Taps]:
         tables = {}
-        axes = zip(
-            self.size, self.kernel_size, self.stride, self.before, self.dilation, strict=True
-        )
-        for axis, (count, k, s, before, d) in enumerate(axes, len(shape) - len(self.size)):
-            require_short(count, k)
-            places = np.arange(count)[:, None] * s - before + np.arange(k) * d
+        for axis in range(-len(self.size), 0):
+            places = self.places(axis)
             inside = (places >= 0) & (places < shape[axis])
-            tables[axis] = Taps(np.where(inside, places, 0), inside.astype(float))
+            tables[axis + len(shape)] = Taps(np.where(inside, places, 0), inside.astype(float))
         return tables
 
 

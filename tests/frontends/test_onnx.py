@@ -68,7 +68,7 @@ class Logits(nn.Module):
 def test_an_export_gives_pytorchs_loss_and_gradients(tmp_path, dynamo, opset, dynamic):
     model, x, labels = Reshaping().eval(), torch.randn(3, 3, 8, 8), torch.tensor([0, 4, 2])
     path = exported(tmp_path, model, x[:2], opset, dynamo, dynamic)
-    network = npusim.load_network(path, batch=3, step=True)
+    network = npusim.load_network(path, batch=3, step=True, cube_math_type="keep_dtype")
     result = npusim.run(network, {"x": x, "input1": labels} | model.state_dict())
     found, loss = (
         dict(zip(network.outputs, result.outputs, strict=True)),
@@ -183,10 +183,11 @@ def test_a_refusal_names_the_node_and_the_cause(tmp_path, body, words):
         parsed(tmp_path, f"g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[] y) {{ {body} }}")
 
 
-def test_an_op_that_we_lack_is_skipped_both_ways(tmp_path):
-    text = "g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[] y) { p = Conv(x, w)\n y = LRN<size=3>(p) }"
+def test_an_op_that_we_lack_has_a_stand_in_both_ways(tmp_path):
+    text = "g (float[1,2,8,8] x, float[2,2,3,3] w) => (float[1,2,6,6] y) { p = Conv(x, w)\n y = other.Warp(p) }"
     result = npusim.run(parsed(tmp_path, text, step=True))
-    assert result.skipped == {"LRN": 1, "LRNGrad": 1} and result.skipped_us > 0
+    assert result.skipped == {"Warp": 1, "WarpGrad": 1}
+    assert 0 < result.skipped_us < result.time_us
 
 
 class Tied(nn.Module):
@@ -205,14 +206,16 @@ def test_tied_and_folded_weights_are_trained_once(tmp_path, dynamo):
     network = npusim.load_network(path, batch=3, step=True)
     sizes = [np.prod(s.shape) for name, s in network.outputs.items() if name.startswith("grad.")]
     assert sum(sizes) == sum(parameter.numel() for parameter in model.parameters())
-    assert network.skipped == {"LSTM": 1, "LSTMGrad": 1}
+    assert not network.skipped
 
 
 @pytest.mark.parametrize("index", [3, -4])
-def test_a_constant_index_out_of_range_is_named_and_not_simulated(tmp_path, index):
+def test_a_constant_index_out_of_range_is_refused(tmp_path, index):
     text = f"""g (float[3, 4, 4] x) => (float[4, 4] y) <int64 i = {{{index}}}> {{
         row = Gather(x, i)
         y = MatMul(row, row)
     }}"""
-    with pytest.warns(match=f"the index is {index}, but must be .* from -3 to 2"):
-        assert "Gather" in parsed(tmp_path, text, step=True).skipped
+    with pytest.raises(
+        npusim.Error, match=f"Gather.*the index is {index}, but must be from -3 to 2"
+    ):
+        parsed(tmp_path, text, step=True)

@@ -25,10 +25,14 @@ _ARITHMETIC: dict[type, Any] = {
 class Axes:
     """`declared` has each input's shape as the file gives it, or None for an unknown rank.
 
+    `batch_axes` has the axis where each would have a batch.
     `own_batch` is the batch that the file fixes, and `given_batch` the one that `sizes` sets.
     """
 
-    def __init__(self, declared: Mapping[str, Dims | None], sizes: GivenSizes) -> None:
+    def __init__(
+        self, declared: Mapping[str, Dims | None], sizes: GivenSizes, batch_axes: Mapping[str, int]
+    ) -> None:
+        self._batch_axes = batch_axes
         self.notes: list[str] = []
         self._names = list(dict.fromkeys(_names_in(declared)))
         self._named: dict[str, int] = {}
@@ -57,19 +61,20 @@ class Axes:
             whole("the batch in sizes", self.given_batch, 1)
 
     def _batch_size(self) -> int | str:
-        """The axis that is called the batch, or else the first axis of the first input of two."""
-        shapes: list[Dims] = [dims for dims in self._declared.values() if dims]
+        """The axis that is called the batch, or else that of the first input with two axes."""
+        shapes = {name: dims for name, dims in self._declared.items() if dims}
         called = next((name for name in self._names if _BATCH.fullmatch(name)), None)
-        first = next((dims for dims in shapes if len(dims) > 1), shapes[0] if shapes else [UNNAMED])
-        return called or first[0]
+        sizes = [dims[self._batch_axes[name]] for name, dims in shapes.items() if len(dims) > 1]
+        return called or [*sizes, *(dims[0] for dims in shapes.values()), UNNAMED][0]
 
-    def _is_batch(self, size: int | str, axis: int) -> bool:
+    def _is_batch(self, name: str, axis: int) -> bool:
+        size, in_place = self._declared[name][axis], axis == self._batch_axes[name]
         if isinstance(size, int):
-            return axis == 0 and size == self.own_batch
+            return in_place and size == self.own_batch
         if size == self._batch != UNNAMED:
             return True
         # Exporters make up a name for each input's batch.
-        return axis == 0 and size not in self._named and bool(_MADE_UP.fullmatch(size))
+        return in_place and size not in self._named and bool(_MADE_UP.fullmatch(size))
 
     def _take_shape(self, name: str, shape: Sizes) -> None:
         """An input's whole shape sets the named axes that it shares with other inputs."""
@@ -78,11 +83,11 @@ class Axes:
         if len(dims) != len(shape):
             raise ArgumentError(f"{given}, but the file has {_listed(dims)}")
         for axis, (size, wanted) in enumerate(zip(dims, shape, strict=True)):
-            if size == self._batch and self._is_batch(size, axis) and self.given_batch is None:
+            if size == self._batch and self._is_batch(name, axis) and self.given_batch is None:
                 self.given_batch = wanted
             if isinstance(size, int):
                 if size != wanted and not (
-                    self._is_batch(size, axis) and wanted == self.given_batch
+                    self._is_batch(name, axis) and wanted == self.given_batch
                 ):
                     raise ArgumentError(f"{given}, but the file fixes it at {_listed(dims)}")
             elif size != UNNAMED and self._named.setdefault(size, wanted) != wanted:
@@ -107,13 +112,13 @@ class Axes:
         shape: list[int | None] = []
         given = self._shapes.get(name)
         for axis, size in enumerate(self._declared[name]):
-            if self._is_batch(size, axis) and (not given or given[axis] == self.given_batch):
+            if self._is_batch(name, axis) and (not given or given[axis] == self.given_batch):
                 shape.append(batch)
             elif given:
                 shape.append(given[axis])
             elif (found := self.size_of(size, batch)) is not None:
                 shape.append(whole(f"the axis {shown(size)}", found))
-            elif self._only_leads(size):
+            elif not self._batch_axes[name] and self._only_leads(size):
                 self.notes.append(
                     f"the axis {shown(size)} of the input {shown(name)} is taken for the batch; "
                     "sizes (--size) sets it"

@@ -21,22 +21,26 @@ def read_onnx(
 ) -> Model:
     """On `reloading`, `batch` replaces a batch that `sizes` sets."""
     onnx, data = import_extra("onnx", "onnx"), read_bytes(path, limits.ONNX_FILE_BYTES)
-    from .tensors import Source
+    from .functions import inline_functions, separate_scopes
+    from .source import Source
     from .walking import Walk
 
     try:
         proto: Any = onnx.load_model_from_string(data)
         if proto.functions:
-            proto = import_extra("onnx.inliner", "onnx").inline_local_functions(proto)
+            inline_functions(proto)
         if not proto.graph.node:
             raise ValueError("its graph has no nodes")
+        separate_scopes(proto.graph)
         source = Source(proto, as_path(path).parent)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}, {error}") from None
     except Exception as error:  # protobuf and onnx raise many kinds
         raise ArgumentError(
             f"{path} is not an ONNX model that can be read: {shown(str(error))}"
         ) from None
     try:
-        axes = Axes(source.declared_inputs, sizes)
+        axes = Axes(source.declared_inputs, sizes, source.batch_axes)
         if batch and axes.given_batch not in (None, batch) and not reloading:
             raise ArgumentError(f"batch is {batch}, but sizes sets the batch to {axes.given_batch}")
         batch = batch or axes.given_batch

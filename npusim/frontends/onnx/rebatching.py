@@ -11,6 +11,7 @@ from npusim.ops.op import Value
 from npusim.ops.strides import Sizes
 
 from ..shaping import expand
+from .flow import RECURRENT
 from .site import Site
 
 _SIDE_BY_SIDE = ("Add", "Sub", "Mul", "Div", "Where", "And", "Or", "Concat", "Equal")
@@ -40,6 +41,14 @@ class Rebatch(NamedTuple):
             and old[3] is not None
         ):
             self._beside(site, 3, -4, (self.own, 1, 1, 1), (self.batch, 1, 1, 1))
+        elif site.kind in RECURRENT and grown[0] is not None:
+            axis = -3 if site.get("layout") else -2
+            was, now = (self.own,) * 3, (self.batch,) * 3
+            for place in (p for p in range(4, min(len(old), 7)) if grown[p] is None):
+                if old[place] is not None:
+                    self._beside(site, place, -1 if place == 4 else axis, was, now)
+        elif site.kind in ("Resize", "Upsample") and grown[0] == 0:
+            self._resize(site, old)
         elif site.kind == "Expand" and not baked and not growing and isinstance(old[1], np.ndarray):
             was, now = tuple(old[1].tolist()), tuple(site.numbers(1))
             for axis in (axis for axis in range(-len(was), 0) if was[axis] != now[axis]):
@@ -72,6 +81,15 @@ class Rebatch(NamedTuple):
         at = same[0] if same else min(inner[0], len(shape) - 1 - last_kept)
         shape[at] = shape[at] * self.batch // self.own
         site.inputs[1] = np.array(shape)
+
+    def _resize(self, site: Site, old: Sequence[Any]) -> None:
+        """`sizes` has the batch too."""
+        axes = site.get("axes", [0])
+        if site.is_constant(3) and site.raw(3).size and 0 in axes:
+            sizes, place = site.numbers(3), axes.index(0)
+            if sizes[place] == old[3][place] == old[0].shape[0]:
+                sizes[place] = site.raw(0).shape[0]
+                site.inputs[3] = np.array(sizes)
 
     def _beside(self, site: Site, place: int, axis: int, was: Sizes, now: Sizes) -> None:
         """A constant or a weight with an entry for each sample, as a mask or a class token has."""

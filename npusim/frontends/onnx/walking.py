@@ -8,23 +8,24 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 
 from npusim.base.errors import ArgumentError, shown
-from npusim.isa.dtypes import FLOATS, numpy_dtype
+from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.alone import HEAVY
 from npusim.ops.op import Value
 from npusim.ops.operators.skipped import Skipped
 
 from ..model import Mode, Model
-from . import layers, rules
+from . import folding, stand_ins
 from .axes import Axes
+from .functions import definition
 from .rebatching import Rebatch
-from .site import Context, Site
-from .tensors import MOST_FOLDED, Source, Unknown, Weight, dims_of, nodes_within
+from .rules import RULES, casts, control
+from .site import Context, Invalid, Site
+from .source import Source
+from .tensors import Unknown, Weight, constant_of, dims_of, initializers, is_native
 
-RULES = rules.RULES | layers.RULES
 _FREE = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _TIMED = ("Conv", "ConvTranspose", "MaxPool", "Gemm", "MatMul")
 _MALFORMED = (ValueError, LookupError, TypeError, ArithmeticError, AttributeError)
@@ -46,19 +47,21 @@ class Walk(Context):
         self.axes, self.batch = axes, batch
         self._rebatch = before and Rebatch(before.tensors, before.batch, batch)
         self.tensors: dict[str, Any] = {"": None}
-        self._live = {value.name for value in source.data}  # what depends on the data
         self._left_out = ""  # why the first op that we lack is not read
+        self._defining = 0  # how many ops' definitions the walk is in
         shapes = axes.shapes(batch)
-        for value in (value for value in source.data if value.name in shapes):
-            spec = TensorSpec(shapes[value.name], self.work_type(value.type.tensor_type.elem_type))
+        for value in source.data:
+            kind = value.type.tensor_type.elem_type
+            spec = TensorSpec(shapes[value.name], self.work_type(kind))
             self.tensors[value.name] = self.draft.input(value.name, spec)
-        for value in source.weights:
+            self.emulated |= {} if is_native(kind) else {value.name: kind}
+        for value in source.weights.inputs:
             dims: Any = tuple(dims_of(value.type) or ())
             self.tensors[value.name] = Weight(value.name, dims, value.type.tensor_type.elem_type)
-        self._walk(source.graph)
+        self._results = self.walk(source.graph)
 
     def finished(self) -> Model:
-        results = [self.tensors.get(value.name) for value in self.source.graph.output]
+        results = self._results
         heavy = any(isinstance(node.op, HEAVY) for node in self.draft.nodes)
         for value, result in zip(self.source.graph.output, results, strict=True):
             if isinstance(result, Unknown) and (self.mode != "alone" or not heavy):
@@ -67,169 +70,177 @@ class Walk(Context):
                 raise ArgumentError(f"no node gives the output {shown(value.name)}")
         if self._left_out and not heavy and self.mode == "alone":
             raise ArgumentError(f"{self._left_out}, and nothing else is left to simulate")
-        self.model.results = [r for r in results if isinstance(r, Value) and r.dtype in FLOATS]
+        tensors = [x for result in results for x in (result if type(result) is list else [result])]
         if self.mode == "inference":
-            listed = (result if type(result) is list else [result] for result in results)
-            self.model.results = [self.value(entry) for entries in listed for entry in entries]
+            self.model.results = list(map(self.value, tensors))
+        else:
+            self.model.results = [x for x in tensors if isinstance(x, Value) and x.dtype in FLOATS]
         if self.mode == "step" and not self.model.results:
             raise ArgumentError("no output is a float that depends on the data, to take a loss of")
-        if self.mode == "step" and (frozen := list(self.source.frozen)):
-            self.notes[
-                f"{len(frozen)} initializers that the exporter folded, such as {shown(frozen[0])}, "
-                "are taken for constants and not trained; to keep the model's own parameters, "
-                "export without constant folding (optimize=False, or do_constant_folding=False)"
-            ] = None
-        self.model.about = f"batch {self.batch}"
+        if self.mode == "step":
+            self.notes |= dict.fromkeys(self.source.weights.untrained())
+        self.model.batch, self.model.about = self.batch, f"batch {self.batch}"
         return self.model
 
-    def _walk(self, graph: Any) -> None:
-        self.tensors |= {tensor.name: self.source.stored(tensor) for tensor in graph.initializer}
+    def walk(self, graph: Any, inputs: Sequence[Any] = ()) -> Sequence[Any]:
+        self.tensors |= {value.name: x for value, x in zip(graph.input, inputs, strict=False)}
+        self.tensors |= {t.name: self.source.weights.entry(t) for t in initializers(graph)}
+        outer = self.draft.layer
         for index, node in enumerate(graph.node):
             self.draft.layer = name = _layer_name(node, index)
             where = f"node {shown(str(node.name) or name)} ({node.op_type})"
-            if missing := [tensor for tensor in node.input if tensor not in self.tensors]:
-                raise ArgumentError(f"{where}: no earlier node gives {shown(missing[0])}")
             try:
-                found = self._node(node, where)
+                self._read(node, where)
             except _MALFORMED as error:
-                raise ArgumentError(f"{where}: {_reason(error)}") from None
-            self.tensors |= {k: v for k, v in zip(node.output, found, strict=False) if k}
+                kind = Invalid if isinstance(error, Invalid) else ArgumentError
+                raise kind(f"{where}: {_reason(error)}") from None
+        self.draft.layer = outer
+        return [self.tensors.get(value.name) for value in graph.output]
 
-    def _node(self, node: Any, where: str) -> Sequence[Any]:
-        kind, inputs = str(node.op_type), [self.tensors[name] for name in node.input]
-        standard = node.domain in ("", "ai.onnx")
-        if self._live.intersection(node.input) or kind == "If":
-            self._live.update(node.output)
-        unknown = next((entry for entry in inputs if isinstance(entry, Unknown)), None)
+    def _read(self, node: Any, where: str) -> None:
+        if missing := [name for name in node.input if name not in self.tensors]:
+            raise Invalid(f"no earlier node gives {shown(missing[0])}")
+        site = Site(self, node, [self.tensors[name] for name in node.input], where)
+        found = dict(zip(node.output, self._results_of(node, site), strict=False))
+        self.tensors |= {name: entry for name, entry in found.items() if name}
+
+    def _results_of(self, node: Any, site: Site) -> Sequence[Any]:
+        kind, standard = site.kind, node.domain in ("", "ai.onnx")
+        unknown = next((entry for entry in site.inputs if isinstance(entry, Unknown)), None)
         if standard and kind == "If":
-            return self._branch(Site(self, node, inputs), where)
+            return control.branch(site)
         if unknown and standard and kind in _TIMED:
             raise ArgumentError(f"its input has no known shape, because {unknown.cause}")
-        if standard and not unknown and (known := self._known(node, inputs)):
+        if standard and not unknown and (known := self._known(node, site)):
             return known
         first = len(self.draft.nodes)
-        found = [unknown] * len(node.output) if unknown else self._apply(node, inputs, where)
+        found = [unknown] * len(node.output) if unknown else self._applied(node, site)
         timed = any(isinstance(made.op, HEAVY) for made in self.draft.nodes[first:])
-        if not timed and kind not in _FREE and self._live.intersection(node.output):
+        if not timed and kind not in _FREE and self.source.flow.live.intersection(node.output):
             self.model.light[kind] += 1
         return found
 
-    def _apply(self, node: Any, inputs: list[Any], where: str) -> Sequence[Any]:
-        kind, site = str(node.op_type), Site(self, node, inputs)
+    def _known(self, node: Any, site: Site) -> Sequence[Any]:
+        """The results of a node that is no work for the chip."""
+        x, weights = site.raw(0), self.source.weights
+        if site.kind in ("Shape", "Size"):
+            shape = x.shape[site.get("start", 0) : site.get("end")]
+            return [np.array(shape if site.kind == "Shape" else prod(shape), np.int64)]
+        if stored := constant_of(node):
+            return [stored.values(self.source.folder) if self._defining else weights.entry(stored)]
+        if site.kind == "Identity":
+            if node.input[0] in self.emulated:
+                self.emulated[node.output[0]] = self.emulated[node.input[0]]
+            return [weights.copy(x, node.output[0]) if type(x) is Weight else x]
+        inputs = site.inputs
+        if site.kind == "CastLike" and site.is_constant(0):  # it needs only the other's type
+            inputs = [x, np.zeros(0, onnx.helper.tensor_dtype_to_np_dtype(site.file_type(1)))]
+        if not folding.is_foldable(node, inputs):
+            return ()
+        return folding.folded(node, Site(self, node, inputs, site.where), self._inferred(node))
+
+    def _applied(self, node: Any, site: Site) -> Sequence[Any]:
+        kind = site.kind
         if node.domain not in ("", "ai.onnx"):
             why = f"it is of the domain {shown(node.domain)}; export with ONNX's own ops"
-        elif kind not in RULES:
-            quantised = kind.startswith("QLinear") or kind.endswith("Integer")
-            why = "the cube takes floats; export before quantising" if quantised else "we lack it"
-        else:
+        elif kind in RULES or (body := self._definition(node)):
             try:
-                if self._rebatch:
-                    self._rebatch.adjust(site, node.input)
-                found = RULES[kind](site)
-                found = [found] if isinstance(found, Value) else list(found)
-                if not any(node.output[len(found) :]):
-                    return found
-                why = "it has outputs that we lack"
+                with self.undone_on_error():
+                    return self._by_rule(node, site) if kind in RULES else self._by(body, node)
             except _MALFORMED as error:
-                if kind in _TIMED:
+                if kind in _TIMED or self._defining or isinstance(error, Invalid):
                     raise
                 why = _reason(error)
-                self.notes[f"{where} is not simulated: {why}"] = None
-        return self._skip(node, inputs, f"{where} is not read: {why}")
+                if self._is_invalid(node):
+                    return self._unknown(node, f"{site.where}: {why}")
+                site.note(f"{site.where} has a stand-in kernel, and no values: {why}")
+        elif kind.startswith("QLinear") or kind.endswith("Integer"):
+            why = "the cube takes floats; export before quantising"
+        else:
+            why = "we lack it"
+        if self._defining:
+            raise ArgumentError(f"it is made of {kind}, which we lack")
+        return self._stand_in(node, site, f"{site.where} is not read: {why}")
 
-    def _skip(self, node: Any, inputs: Sequence[Any], cause: str) -> Sequence[Any]:
+    def _by_rule(self, node: Any, site: Site) -> Sequence[Any]:
+        if self._rebatch:
+            self._rebatch.adjust(site, node.input)
+        found = RULES[site.kind](site)
+        found = [found] if isinstance(found, Value) else list(found)
+        if any(node.output[len(found) :]):
+            raise ArgumentError("it has outputs that we lack")
+        if site.kind not in casts.RULES and all(map(self._is_native, node.input)):
+            return found
+        for name, described in self._inferred(node).items():
+            kind, place = described.tensor_type.elem_type, site.outputs.index(name)
+            if kind and not is_native(kind) and isinstance(found[place], Value):
+                self.emulated[name] = kind
+                if site.kind in casts.OVERFLOWING:
+                    found[place] = casts.wrapped(found[place], kind)
+        return found
+
+    def _is_native(self, name: str) -> bool:
+        """Whether the chips have the type that a tensor has in the file."""
+        entry = self.tensors[name]
+        if isinstance(entry, Weight | np.ndarray):
+            return is_native(self.file_type(name, entry))
+        return name not in self.emulated
+
+    def _definition(self, node: Any) -> list[Any]:
+        return definition(node, self.opset, [self._type(name) for name in node.input])
+
+    def _by(self, body: Sequence[Any], node: Any) -> Sequence[Any]:
+        """By the simpler ops that ONNX defines the node with, which count as the one op."""
+        light = self.model.light.copy()
+        self._defining += 1
+        try:
+            for inner in body:
+                self._read(inner, node.op_type)
+        finally:
+            self._defining -= 1
+        self.model.light = light
+        return [self.tensors.get(name) for name in node.output]
+
+    def _is_invalid(self, node: Any) -> bool:
+        """Whether ONNX refuses it too: then the fault is the file's, or that of its sizes."""
+        try:
+            self._infer(node)
+        except Exception as error:
+            return isinstance(error, onnx.shape_inference.InferenceError)
+        return False
+
+    def _unknown(self, node: Any, cause: str) -> Sequence[Any]:
         self._left_out = self._left_out or cause
-        inferred = self._inferred(node, inputs)
-        specs = [self._spec(name, inferred.get(name)) for name in filter(None, node.output)]
+        return [Unknown(cause)] * len(node.output)
+
+    def _stand_in(self, node: Any, site: Site, cause: str) -> Sequence[Any]:
+        self._left_out = self._left_out or cause
+        inferred = self._inferred(node)
+        specs = [
+            stand_ins.result_spec(self, self.axes, self.batch, name, inferred.get(name))
+            for name in filter(None, node.output)
+        ]
         if not all(specs):
-            return [Unknown(f"{cause}; the shape of its result is not known")] * len(node.output)
-        given = [self.value(e) for e in inputs if isinstance(e, Value | Weight)]
-        made = iter(self.draft.apply(Skipped(str(node.op_type), tuple(specs)), *given, None))
+            return self._unknown(node, f"{cause}; the shape of its result is not known")
+        given = [self.value(e) for e in site.inputs if isinstance(e, Value | Weight)]
+        op = Skipped(site.kind, tuple(specs), stand_ins.macs(site, specs))
+        made = iter(self.draft.apply(op, *given, None))
         return [next(made) if name else None for name in node.output]
 
-    def _spec(self, name: str, inferred: Any) -> Any:
-        """By ONNX's inference, or else as the file declares it."""
-        for described in filter(None, (inferred, self.source.declared.get(name))):
-            dims, kind = dims_of(described), described.tensor_type.elem_type
-            if dims and described is not inferred:
-                own = self.axes.own_batch
-                if isinstance(dims[0], str):
-                    dims[0] = self.batch if inferred is None else dims[0]
-                elif own and dims[0] % own == 0:
-                    dims[0] = dims[0] // own * self.batch
-            shape: Any = [self.axes.size_of(size, self.batch) for size in dims or ()]
-            if kind and dims is not None and None not in shape:
-                return TensorSpec(shape, self.work_type(kind))
-        return None
+    def _infer(self, node: Any) -> dict[str, Any]:
+        inputs = [self.tensors[name] for name in node.input]
+        return folding.inferred(node, inputs, list(map(self._type, node.input)), self.source.opsets)
 
-    def _inferred(self, node: Any, inputs: Sequence[Any]) -> dict[str, Any]:
-        given = {name: entry for name, entry in zip(node.input, inputs, strict=True) if name}
-        with suppress(Exception):  # an op without a schema, or one that it does not take
-            types = {name: self._type(entry) for name, entry in given.items()}
-            data = {
-                name: onnx.numpy_helper.from_array(entry, name)
-                for name, entry in given.items()
-                if isinstance(entry, np.ndarray) and entry.size < 64
-            }
-            schema = onnx.defs.get_schema(
-                node.op_type, self.source.opsets[node.domain], node.domain
-            )
-            return dict(onnx.shape_inference.infer_node_outputs(schema, node, types, data))
+    def _inferred(self, node: Any) -> dict[str, Any]:
+        with suppress(Exception):  # an op without a schema, or inputs that it does not take
+            return self._infer(node)
         return {}
 
-    def _type(self, entry: Any) -> Any:
-        if isinstance(entry, Weight):
-            return onnx.helper.make_tensor_type_proto(entry.kind, entry.shape)
-        dtype = entry.dtype
-        if isinstance(entry, Value):
-            dtype = numpy_dtype(self.source.float if dtype == self.dtype else dtype)
-        kind = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        return onnx.helper.make_tensor_type_proto(kind, entry.shape)
-
-    def _known(self, node: Any, inputs: Sequence[Any]) -> Sequence[Any]:
-        """The results of a node that is no work for the chip."""
-        kind, site = node.op_type, Site(self, node, inputs)
-        if kind in ("Shape", "Size"):
-            self._live.difference_update(node.output)
-            shape = inputs[0].shape[site.get("start", 0) : site.get("end")]
-            return [np.array(shape if kind == "Shape" else prod(shape), np.int64)]
-        if kind == "Constant" and site.get("value"):
-            return [self.source.stored(site.get("value"), learnt=False)]
-        if kind == "Identity" and type(inputs[0]) is Weight:
-            return [inputs[0]._replace(name=node.output[0])]  # exporters store equal weights once
-        if kind == "Identity":
-            return inputs
-        constant = all(isinstance(entry, np.ndarray | None) for entry in inputs)
-        if not constant or kind.startswith(("Random", "Bernoulli", "Dropout", "Loop", "Scan")):
-            return ()
-        shapes = [dims_of(found) for found in self._inferred(node, inputs).values()]
-        sizes = [prod(size for size in dims or () if isinstance(size, int)) for dims in shapes]
-        if max(sizes, default=0) > MOST_FOLDED:
-            return ()
-        with suppress(Exception), np.errstate(all="ignore"):  # then the rules have their turn
-            feeds = {name: self.tensors[name] for name in node.input if name}
-            ends = [[onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, node.output)]
-            graph = onnx.helper.make_graph(
-                [node], "fold", ends[0], ends[1]
-            )  # a bare node has no opset
-            results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)
-            return [r if isinstance(r, list) else np.asarray(r) for r in results]
-        return ()
-
-    def _branch(self, site: Site, where: str) -> Sequence[Any]:
-        """A condition that depends on the data takes the branch with more to time."""
-        branches = {name: site.get(f"{name}_branch") for name in ("then", "else")}
-        if isinstance(site.raw(0), np.ndarray):
-            taken = "then" if site.raw(0).all() else "else"
-        else:
-            taken, other = sorted(
-                branches,
-                key=lambda name: -sum(n.op_type in _TIMED for n in nodes_within(branches[name])),
-            )
-            site.note(f"{where} depends on the data; its {taken} branch is taken")
-            self.draft.skipped[f"If ({other} branch)"] += 1
-        self._walk(branches[taken])
-        return [self.tensors[value.name] for value in branches[taken].output]
+    def _type(self, name: str) -> Any:
+        entry = self.tensors[name]
+        if not isinstance(entry, Value | Weight | np.ndarray):
+            return onnx.TypeProto()
+        return onnx.helper.make_tensor_type_proto(self.file_type(name, entry), entry.shape)
 
 
 def _reason(error: Exception) -> str:
