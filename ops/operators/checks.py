@@ -35,6 +35,15 @@ class CheckValue(Check):
 
 
 @dataclass(frozen=True)
+class CheckTrue(Check):
+    message: str
+
+    def verify(self, values: Array) -> None:
+        if not values.all():
+            raise ArgumentError(self.message)
+
+
+@dataclass(frozen=True)
 class CheckIndex(Check):
     """Each index is from `least` to `size` - 1."""
 

@@ -176,6 +176,19 @@ class ArgMin(ArgMax):
 
 
 @dataclass(frozen=True)
+class IntegerMatMul(VectorOp):
+    """As sums of products on the vector unit, since the cube takes no integers."""
+
+    inputs = ("a", "b")
+    outputs = ("c",)
+
+    def compute(self, a: Expr, b: Expr) -> Expr:
+        rows, columns = a.reshape((*a.shape, 1)), b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
+        sums = (rows * columns).sum(-2)
+        return sums.to(a.dtype).reshape((*sums.shape[:-2], b.shape[-1]))
+
+
+@dataclass(frozen=True)
 class CumSum(VectorOp):
     """Running sums along an axis; from its end if `reverse`. Integers give int64."""
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..arguments import choice, number
 from ..compiler import maths
@@ -80,6 +81,23 @@ class Atan2(Binary):
         angle = maths.atan(where(abs(a).eq(abs(b)), abs(maths.sign(a)), abs(a / b)))
         angle = where(b < 0, math.pi - angle, angle)
         return where(a < 0, -angle, angle)
+
+
+@dataclass(frozen=True)
+class Hypot(Binary):
+    """By the ratio of the sides, as their squares may be out of range."""
+
+    floats = True
+
+    def formula(self, a: Expr, b: Expr) -> Expr:
+        a, b = abs(a), abs(b)
+        long = maths.maximum(a, b)
+        ratio = where(long.eq(0), 0.0, maths.minimum(a, b) / long)
+        length = long * maths.sqrt(ratio * ratio + 1.0)
+        return where(a.eq(math.inf) | b.eq(math.inf), math.inf, length)
+
+    def derivative(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> Any:
+        return dy * (a / y), dy * (b / y)
 
 
 @dataclass(frozen=True)

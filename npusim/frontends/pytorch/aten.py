@@ -297,6 +297,7 @@ _AS_THEY_ARE: dict[str, ops.Op] = {
     "fmod": ops.Remainder(trunc=True),
     "hardsigmoid": ops.HardSigmoid(),
     "hardswish": ops.HardSwish(),
+    "hypot": special.Hypot(),
     "log": ops.Log(),
     "log1p": ops.Log1p(),
     "maximum": ops.Maximum(),

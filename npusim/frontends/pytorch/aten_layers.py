@@ -7,18 +7,20 @@ from typing import Any
 import torch
 
 from npusim import ops
+from npusim.isa.dtypes import FLOATS
 from npusim.ops.arguments import as_tuple, per_axis
 from npusim.ops.graph.backward import gradients_through
 from npusim.ops.op import Value
 from npusim.ops.operators import batch_norm, norms
 from npusim.ops.operators.losses import NllLossGrad
 from npusim.ops.operators.pooling import ceil_padding
+from npusim.ops.operators.reductions import IntegerMatMul
 from npusim.ops.operators.resampling import Resampling, ResamplingGrad
 from npusim.ops.operators.selection import WindowMax, pool_by_planes, unpool
 from npusim.ops.strides import Sizes
 from npusim.ops.vector_op import gradient_of
 
-from ..shaping import reshape
+from ..shaping import reshape, source
 from .aten import pad_pairs
 from .site import Rule, Site, backward_of, by_name
 
@@ -26,10 +28,11 @@ _REDUCTIONS = ("none", "mean", "sum")  # by ATen's number
 
 
 def _matmul(site: Site, a: Value, b: Value, bias: Value | None = None) -> Any:
-    if "float" not in a.dtype:  # the cube takes no integers
-        return NotImplemented
     a = a if len(a.shape) > 1 else reshape(a, (1, *a.shape))
     b = b if len(b.shape) > 1 else reshape(b, (*b.shape, 1))
+    if a.dtype not in FLOATS:
+        product = reshape(IntegerMatMul()(a, b), site.shape)
+        return product if bias is None else ops.Add()(product, bias)
     return reshape(ops.MatMul(cube_math_type=site.math)(a, b, bias), site.shape)
 
 
@@ -37,8 +40,10 @@ def _add_matmul(site: Site, start: Value, a: Value, b: Value, beta: float, alpha
     if (beta, alpha) == (1, 1) and len(b.shape) > 1 and start.shape == b.shape[-1:]:
         return _matmul(site, a, b, start)
     product = _matmul(site, a, b)
-    if product is NotImplemented or not beta:
-        return product if alpha == 1 or product is NotImplemented else ops.Mul()(product, alpha)
+    if a.dtype not in FLOATS:
+        beta, alpha = int(beta), int(alpha)
+    if not beta:
+        return product if alpha == 1 else ops.Mul()(product, alpha)
     return ops.Add(alpha)(start if beta == 1 else ops.Mul()(start, beta), product)
 
 
@@ -69,6 +74,8 @@ def _batch_norm(site: Site, x: Value, weight: Any, bias: Any, *given: Any) -> An
     running = given[:2] if len(given) > 3 else (None, None)
     training = len(given) != 4 and given[-3]
     y, mean, rstd, *new = ops.BatchNorm(training, *given[-2:])(x, weight, bias, *running)
+    if not training:  # PyTorch then gives statistics without elements
+        mean, rstd = (source(site.draft, ops.Fill(s.shape, 0, s.dtype)) for s in site.specs[1:3])
     if len(site.specs) == 5:
         return y, mean, rstd, *(new if training else running)
     site.changed |= {place: value for place, value in enumerate(new, 3) if value}
@@ -127,8 +134,8 @@ def _max_pool_backward(rank: int) -> Rule:
         places = given[-1]
         if places.name not in site.pools:
             return unpool(dy, places, x.shape, rank)
-        nodes, source, result = site.pools[places.name]
-        return gradients_through(site.draft, nodes, {result: dy}, [source])[source]
+        nodes, pooled, result = site.pools[places.name]
+        return gradients_through(site.draft, nodes, {result: dy}, [pooled])[pooled]
 
     return rule
 
@@ -198,7 +205,7 @@ def _resampling_rules(rank: int) -> dict[str, Rule]:
 
 
 _RULES: dict[str, Rule] = {
-    "mm bmm mv dot": lambda s, a, b, *_: _matmul(s, a, b),
+    "mm bmm mv dot vdot": lambda s, a, b, *_: _matmul(s, a, b),
     "addmm baddbmm addmv": _add_matmul,
     "convolution _convolution": _convolution,
     "convolution_backward": lambda s, dy, x, w, _, *given: backward_op(s.math, *given)(dy, x, w),

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from npusim.base.errors import ArgumentError
 from npusim.ops.operators.checks import CheckValue
 
-from .known import Known, Source, TooLarge
+from .known import Known, Source
 
 if TYPE_CHECKING:
     from .recording import Recorder
@@ -70,6 +70,9 @@ class Branches:
         if packet is _A.equal:
             with self._recorder:
                 return args[0].shape == args[1].shape and bool((args[0] == args[1]).all())
+        if packet is _A.allclose:
+            with self._recorder:
+                return bool(torch.isclose(*args, **kwargs).all())
         if torch.Tag.dynamic_output_shape not in func.tags or packet is _A._ctc_loss:
             return NotImplemented
         call = self._recorder.call_of(func, args, kwargs)
@@ -89,9 +92,9 @@ class Branches:
 
     def _get(self, known: Known | None) -> Any:
         # A decomposition's own look at the inputs would tie the step to values for no reason.
-        if known and not (self._recorder.is_decomposing and Source.GIVEN in known.source):
-            with contextlib.suppress(TooLarge):
-                return known.get()
+        may_look = known and not (self._recorder.is_decomposing and Source.GIVEN in known.source)
+        if known and may_look and (found := known.get_if_small()) is not None:
+            return found
         raise needs_values(traceback.extract_stack())
 
     def _number(self, tensor: Any) -> Any:

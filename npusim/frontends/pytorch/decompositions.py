@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 
+from . import bags, ordering
 from .overrides import with_autograd
 
 aten = torch.ops.aten
-_MAX = 2  # the mode of an embedding bag, after the sum and the mean
 
 
 def _weight_norm_backward(dy: Any, v: Any, g: Any, norm: Any, dim: int) -> Any:
@@ -76,55 +76,33 @@ def _unpool(rank: int, dy: Any, x: Any, places: Any) -> Any:
     return zeros.scatter_add(-1, places.flatten(-rank), dy.flatten(-rank)).reshape(x.shape)
 
 
-def _bags(index: Any, offsets: Any) -> Any:
-    return (torch.arange(len(index))[:, None] >= offsets[1:]).sum(1)
-
-
-def _shares(rows: Any, bags: Any, mean: int, weights: Any) -> Any:
-    """The rows, each as much as it counts in its bag."""
-    rows = rows if weights is None else rows * weights[:, None]
-    return rows / (bags[:, None] == bags).sum(1, keepdim=True) if mean else rows
-
-
-def _embedding_bag(table: Any, index: Any, offsets: Any, *given: Any) -> Any:
-    defaults: list[Any] = [False, 0, False, None, False, -1]
-    _, mode, _, weights, has_end, padding = list(given) + defaults[len(given) :]
-    if mode == _MAX or padding >= 0:
-        return NotImplemented
-    bags, empty = _bags(index, offsets), table.new_zeros(len(offsets) - has_end, table.shape[1])
-    y = empty.index_add(0, bags, _shares(table[index], bags, mode, weights))
-    return y, bags, bags, bags  # the backward below reads none of these
-
-
-def _embedding_bag_backward(dy: Any, index: Any, offsets: Any, *given: Any) -> Any:
-    count, by_frequency, mode, _, weights, *padding = given[3:]
-    if mode == _MAX or by_frequency or max(padding, default=-1) >= 0:
-        return NotImplemented
-    bags = _bags(index, offsets)
-    return dy.new_zeros(count, dy.shape[1]).index_add(
-        0, index, _shares(dy[bags], bags, mode, weights)
-    )
+def _bounds(dtype: Any) -> tuple[float, float]:
+    if dtype.is_floating_point:
+        return -math.inf, math.inf
+    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
 def _scatter_reduce(
     x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
 ) -> Any:
     """The chip scatters sums. For the rest, each element is held against every place."""
-    if not x.ndim:
-        return NotImplemented
+    if not index.numel():
+        return x.clone()
+    shape, (x, index, source) = x.shape, torch.atleast_1d(x, index, source)
     source = source[tuple(map(slice, index.shape))]
-    counts = torch.zeros_like(x).scatter_add(dim, index, torch.ones_like(source))
+    counts = torch.zeros_like(x, dtype=torch.int32)
+    counts = counts.scatter_add(dim, index, torch.ones_like(source, dtype=torch.int32))
     if reduce in ("sum", "mean"):
         total = (x if include_self else x.masked_fill(counts > 0, 0)).scatter_add(
             dim, index, source
         )
         counts = (counts + int(include_self)).clamp_min(1)
         rounding = None if x.is_floating_point() else "floor"
-        return total if reduce == "sum" else total.div(counts, rounding_mode=rounding)
-    if not index.numel():
-        return x.clone()
+        total = total if reduce == "sum" else total.div(counts, rounding_mode=rounding)
+        return total.reshape(shape)
     hit = index.unsqueeze(-1) == torch.arange(x.shape[dim])
-    neutral = {"amax": source.amin(), "amin": source.amax(), "prod": source.new_ones(())}[reduce]
+    least, most = _bounds(x.dtype)
+    neutral = source.new_full((), {"amax": least, "amin": most, "prod": 1}[reduce])
     found = getattr(torch, reduce)(torch.where(hit, source.unsqueeze(-1), neutral), dim % x.ndim)
     found = found.movedim(-1, dim)
     found = aten.constant_pad_nd(
@@ -132,16 +110,7 @@ def _scatter_reduce(
         [p for a, b in zip(x.shape[::-1], found.shape[::-1], strict=True) for p in (0, a - b)],
     )
     join = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}[reduce]
-    return torch.where(counts > 0, join(x, found) if include_self else found, x)
-
-
-def _places_among(
-    edges: Any, x: Any, *, right: bool = False, side: Any = None, **options: Any
-) -> Any:
-    if options.get("sorter") is not None:
-        return NotImplemented
-    edges, x = edges if edges.ndim == 1 else edges.unsqueeze(-2), x.unsqueeze(-1)
-    return (edges > x if right or side == "right" else edges >= x).logical_not().sum(-1)
+    return torch.where(counts > 0, join(x, found) if include_self else found, x).reshape(shape)
 
 
 def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
@@ -167,25 +136,18 @@ def _grid_sampler_backward(dy: Any, x: Any, grid: Any, *given: Any) -> Any:
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
+    **bags.DECOMPOSITIONS,
+    **ordering.DECOMPOSITIONS,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.adaptive_max_pool3d.default: _adaptive_max_pool,
     aten.adaptive_max_pool2d_backward.default: partial(_unpool, 2),
     aten.adaptive_max_pool3d_backward.default: partial(_unpool, 3),
-    aten._embedding_bag.default: _embedding_bag,
-    aten._embedding_bag_forward_only.default: _embedding_bag,
-    aten._embedding_bag_backward.default: _embedding_bag_backward,
-    aten._embedding_bag_per_sample_weights_backward.default: (
-        lambda dy, table, index, offsets, *_: (dy[_bags(index, offsets)] * table[index]).sum(1)
-    ),
     aten.scatter_reduce.two: _scatter_reduce,
-    aten.searchsorted.Tensor: _places_among,
-    aten.bucketize.Tensor: lambda x, edges, **options: _places_among(edges, x, **options),
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     aten.fmax.default: lambda a, b: torch.where((a > b) | b.isnan(), a, b),
     aten.fmin.default: lambda a, b: torch.where((a < b) | b.isnan(), a, b),
-    aten.hypot.default: lambda a, b: (a * a + b * b).sqrt(),
     aten.signbit.default: lambda x: (x < 0) | (1 / x < 0),
     aten.isin.Tensor_Tensor: lambda x, among, invert=False, **_: (
         (x.unsqueeze(-1) == among.reshape(-1)).any(-1) ^ invert

@@ -55,6 +55,13 @@ class Known:
                     ready._result.append(ready._work_out())
         return self._result[0]
 
+    def get_if_small(self) -> Any:
+        """None if it would take too much memory."""
+        try:
+            return self.get()
+        except TooLarge:
+            return None
+
     def _work_out(self) -> Any:
         func: Any = self._func
         args, kwargs = tree_map_only(Known, lambda known: known._result[0], self._arguments)

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from npusim.ops.operators.skipped import Skipped
 
-from .tensors import spec_of
+from .tensors import spec_of, values_in
 
 _A = torch.ops.aten
 
@@ -29,7 +29,8 @@ _SHAPES: dict[Any, Callable[..., Any]] = {
 _LEFT = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"), 0),
     **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu"), 0),
-    **dict.fromkeys(("addmm", "baddbmm", "addmv", "_sparse_addmm"), 1),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv", "_sparse_addmm", "sparse_addmm"), 1),
+    **dict.fromkeys(("matmul", "linear", "sparse_mm", "spmm", "smm", "hspmm"), 0),
 }
 
 
@@ -42,16 +43,18 @@ def skipped_op(
     func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any]
 ) -> Skipped:
     with unset_fake_temporarily():
-        macs = _macs(func.overloadpacket.__name__.removesuffix("_"), args, results)
+        macs = macs_of(func.overloadpacket.__name__.removesuffix("_"), args, results)
     return Skipped(str(func.overloadpacket), tuple(map(spec_of, results)), macs)
 
 
-def _macs(name: str, args: Sequence[Any], results: Sequence[Any]) -> int:
-    if name in _LEFT and args[_LEFT[name]].layout == torch.strided:
-        left = args[_LEFT[name]]
+def macs_of(name: str, args: Sequence[Any], results: Sequence[Any]) -> int:
+    if name in _LEFT and len(args) > _LEFT[name] + 1:
+        left, right = args[_LEFT[name] : _LEFT[name] + 2]
         # Groups that split the inner axis share it between them.
         groups = len(results[0]) if name == "_grouped_mm" and results[0].ndim > left.ndim else 1
         macs = results[0].numel() * left.shape[-1] // groups
+        for operand in (left, right):  # a sparse one skips its zeros
+            macs = macs * values_in(operand) // max(operand.numel(), 1)
     elif name == "convolution":
         x, w, transposed = args[0], args[1], args[6]
         macs = (x if transposed else results[0]).numel() * w.shape[1:].numel()

@@ -23,7 +23,8 @@ from . import autocast
 from .names import ModuleNames
 from .one_op import OneOp, stand_in_for
 from .overrides import overridden
-from .paths import attention_backward_by_parts, same_paths
+from .paths import attention_backward_by_parts, causal_biases, same_paths
+from .tensors import is_sparse
 
 aten = torch.ops.aten
 # What is simulated of a backward pass without `step`. A checkpoint runs forward ops in it too.
@@ -92,6 +93,7 @@ class Offload:
                 optimizer.register_optimizer_step_post_hook(lambda *_: self._update(False)),
             ]
         self._exits.enter_context(same_paths() if self._step else overridden(False))
+        self._exits.enter_context(causal_biases())
         # A meta tensor lacks autocast's key.
         self._exits.enter_context(torch._C._IncludeDispatchKeyGuard(autocast.KEY))
         for hook in hooks:
@@ -112,7 +114,7 @@ class Offload:
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if node is None and not self._step or _is_no_work(func, tensors):
             value = func(*args, **kwargs)
-            if node and func in (aten.t.default, aten.transpose.int):
+            if node and func in (aten.t.default, aten.transpose.int) and not is_sparse(value):
                 self._turned = node, value.shape, value.stride()
             return value
         if func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:

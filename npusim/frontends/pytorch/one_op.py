@@ -13,6 +13,7 @@ from npusim.ops.operators.selection import WindowMax
 
 from .lacking import skipped_op
 from .recording import NEEDS_VALUES, Recorder
+from .sparse import makes_sparse
 from .tensors import is_foreign, spec_of, tensor_of
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ class OneOp:
         types = [leaf.dtype if torch.is_tensor(leaf) else leaf for leaf in given]
         if any(is_foreign(leaf) for leaf in given if torch.is_tensor(leaf)):
             return
-        if any(dtype is torch.float64 for dtype in types):
+        if any(dtype is torch.float64 for dtype in types) or makes_sparse(func.__name__, kwargs):
             return
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         untimed: list[Node] = []

@@ -26,10 +26,10 @@ from ..shaping import source
 from . import aten
 from .host_numbers import HostNumbers, taking_tensors
 from .optimiser_state import Slot, all_of, slots_of
-from .proxies import Proxies, functional, is_real, outside
+from .proxies import Proxies, functional, is_real
 from .recording import Recorder
 from .surroundings import Surroundings
-from .tensors import array_of, spec_of
+from .tensors import array_of, outside, spec_of
 
 _STEPS_AHEAD = 16  # that are followed on the host, to find the other ways that a step can go
 

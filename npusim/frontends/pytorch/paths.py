@@ -1,15 +1,18 @@
 """Keeps PyTorch off the shortcuts that it takes on one host device and not on another."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
+from torch.utils._mode_utils import no_dispatch
 
 from . import attention, rms_norm
 from .overrides import WHOLE, overridden, with_autograd
+from .patching import patched
 
 aten = torch.ops.aten
 
@@ -44,6 +47,16 @@ class _WithoutMemory(TorchFunctionMode):  # type: ignore[misc]
         return func(*args, **(kwargs or {}))
 
 
+def causal_biases() -> AbstractContextManager[None]:
+    """Their constructor fails under any dispatch mode. They have no use for their elements."""
+
+    def new(kind: Any, *_: Any, **__: Any) -> Any:
+        with no_dispatch(), torch._C.DisableTorchFunction():
+            return torch.Tensor.__new__(kind)
+
+    return patched(CausalBias, "__new__", staticmethod(new))
+
+
 @contextmanager
 def same_paths() -> Iterator[None]:
     cuda, mha = torch.backends.cuda, torch.backends.mha
@@ -53,7 +66,7 @@ def same_paths() -> Iterator[None]:
     mha.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), overridden(True), _WithoutMemory():
+        with sdpa_kernel(SDPBackend.MATH), overridden(True), _WithoutMemory(), causal_biases():
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])

@@ -1,19 +1,19 @@
 """A traced tensor in the place of each real one that a captured call uses."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import (
     FunctionalTensor,
     FunctionalTensorMode,
-    disable_functional_mode,
 )
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 from npusim import ops
@@ -23,8 +23,9 @@ from npusim.ops.operators.checks import CheckValue
 
 from .known import Known, Source, uniform
 from .recording import Recorder
+from .sparse import SparseCalls, makes_sparse
 from .surroundings import Place, Surroundings
-from .tensors import array_of, is_foreign
+from .tensors import array_of, is_foreign, is_sparse, outside, stored_like
 
 # What a run must give; what the call closes over; and what the model holds beside its state_dict.
 Kind = Literal["input", "closure", "attribute"]
@@ -64,15 +65,20 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         self.functionalising = _Functional()
         self._recorder, self._around, self._exits, self._twins = recorder, around, exits, twins
         self._by_id: dict[int, Proxy] = {}
+        self._sparse = SparseCalls(self, recorder)
         recorder.adopt = lambda real: self.of(real).fake
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if _has_sparse((*args, *kwargs.values())) or makes_sparse(name, kwargs):
+            return self._sparse.call(func, args, kwargs)
         args = self._swapped(args)
         if func == _SET_DATA:
             with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(args[0]):
                 args[0].set_(args[1].detach())
             return None
-        return func(*args, **{key: self._swapped(x) for key, x in (kwargs or {}).items()})
+        return func(*args, **{key: self._swapped(x) for key, x in kwargs.items()})
 
     def _swapped(self, thing: Any) -> Any:
         if type(thing) in (list, tuple):
@@ -80,6 +86,8 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         return self.traced(thing) if isinstance(thing, torch.Tensor) else thing
 
     def traced(self, tensor: Any) -> Any:
+        if id(tensor) in self._sparse.made:
+            return self._sparse.made[id(tensor)][1]
         return self.of(tensor).traced if is_real(tensor) else tensor
 
     def value(self, tensor: Any) -> Any:
@@ -112,6 +120,8 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
 
     def argument(self, name: str, real: Any) -> Any:
         """An input that is given twice has two names, for which a run may give different values."""
+        if isinstance(real, CausalBias):
+            return real
         first = self.find(real)
         proxy = self._add(name, "input", real, None)
         if first and id(real) in self._twins:
@@ -119,13 +129,13 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
             same = ops.Compare("eq")(draft.value(name), draft.value(first.name))
             where = f"the test that {name} equals {first.name}, as they are one tensor,"
             draft.apply(CheckValue(True, where), ops.ReduceAll()(same))
-        return proxy.traced
+        return real if is_sparse(real) else proxy.traced
 
     def _add(self, name: str, kind: Kind, real: Any, place: Place | None) -> Proxy:
         with outside():
             if isinstance(real, torch.nn.parameter.UninitializedTensorMixin):
                 raise ArgumentError(f"{name} is lazy and has no shape; call the model once")
-            fake = self._recorder.input(name, real, _known(name, kind, real))
+            fake = self._recorder.input(name, stored_like(real), _known(name, kind, real))
             # What a call closes over is trained only if it is a leaf, as in PyTorch.
             wants_gradient = real.requires_grad and (real.is_leaf or kind == "input")
             hooks = real._backward_hooks or {}, real._post_accumulate_grad_hooks or {}
@@ -208,25 +218,25 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
 
 
 def is_real(tensor: Any) -> bool:
-    is_traced = isinstance(tensor, FunctionalTensor | FakeTensor)
+    """A CausalBias is a tensor only in name: attention makes its mask from its sizes."""
+    is_traced = isinstance(tensor, FunctionalTensor | FakeTensor | CausalBias)
     return not is_traced and not torch._is_functional_tensor(tensor)
+
+
+def _has_sparse(thing: Any) -> bool:
+    if type(thing) in (list, tuple):
+        return any(map(_has_sparse, thing))
+    return isinstance(thing, torch.Tensor) and is_real(thing) and is_sparse(thing)
 
 
 def functional(fake: Any) -> Any:
     return FunctionalTensor.to_functional(fake)
 
 
-@contextmanager
-def outside() -> Iterator[None]:
-    """Where real tensors can be looked at."""
-    with torch._C.DisableTorchFunction(), disable_functional_mode(), unset_fake_temporarily():
-        yield
-
-
 def _known(name: str, kind: Kind, real: Any) -> Known | None:
     if real.is_meta and name.endswith("num_batches_tracked"):
         return uniform(real, 0, Source.GIVEN)  # a batch norm without a momentum divides by it
-    if real.is_meta or isinstance(real, torch.nn.Parameter):
+    if real.is_meta or isinstance(real, torch.nn.Parameter) or is_sparse(real):
         return None
     values: Callable[[], Any] = lambda: real.detach().to("cpu", copy=True)  # noqa: E731
     return Known(values, source=Source.ATTRIBUTE if kind == "attribute" else Source.GIVEN)

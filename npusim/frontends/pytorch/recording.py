@@ -15,6 +15,7 @@ from npusim.base.errors import in_layer
 from npusim.ops.graph.draft import Draft
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.checks import CheckTrue
 from npusim.ops.operators.skipped import Skipped
 
 from . import aten, aten_layers
@@ -62,11 +63,8 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def fake(self, like: Any, value: Value | None, known: Known | None = None) -> Any:
         """On the CPU wherever `like` is, so that PyTorch takes the same paths."""
         with self.unrecorded():
-            if like.layout != torch.strided:
-                fake = self.from_tensor(like.detach())
-            else:
-                order = aten.memory_order(like) or tuple(range(like.ndim))
-                fake = torch.empty_permuted(like.shape, order, dtype=like.dtype, device="cpu")
+            order = aten.memory_order(like) or tuple(range(like.ndim))
+            fake = torch.empty_permuted(like.shape, order, dtype=like.dtype, device="cpu")
         self._bind(fake, value, known)
         return fake
 
@@ -137,6 +135,10 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def _call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if (found := self._branches.follow(func, args, kwargs)) is not NotImplemented:
             return found
+        if func.overloadpacket is _A._assert_async:
+            message = args[1] if len(args) > 1 else "an assertion of the model fails"
+            self.draft.apply(CheckTrue(message), self.value(args[0]))
+            return None
         if func._schema.is_mutable and (twin := functional_twin(func)):
             return self._mutate(func, twin, args, kwargs)
         with self.unrecorded():
@@ -175,6 +177,12 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         for place, value in enumerate(self._skip(func, args, kwargs, results)):
             self._bind(results[place], value, _part(call, place))
         return result
+
+    def give(self, op: Skipped, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+        """Make these fakes the results of a stand-in."""
+        values = self.draft.apply(op, *map(self.value, inputs), None)
+        for fake, value in zip(results, values, strict=True):
+            self._bind(fake, value)
 
     def _mutate(self, func: Any, twin: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Functionalisation leaves only whole tensors to write: in decompositions, and op by op."""

@@ -1,9 +1,13 @@
 """Between torch's tensors and our specs and arrays."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.functional_tensor import disable_functional_mode
 
 from npusim.isa.dtypes import SIZES, Array, numpy_dtype
 from npusim.isa.spec import TensorSpec
@@ -15,12 +19,27 @@ def spec_of(tensor: Any) -> TensorSpec:
     stand_in = {1: "uint8", 2: "int16", 4: "int32"}.get(tensor.itemsize, "int64")
     dtype = name if name in SIZES else "float32" if name == "float64" else stand_in
     if tensor.layout != torch.strided:  # its values, and a word of index for each
-        return TensorSpec((_values_in(tensor) * (1 + max(4 // SIZES[dtype], 1)),), dtype)
+        return TensorSpec((values_in(tensor) * (1 + max(4 // SIZES[dtype], 1)),), dtype)
     return TensorSpec(tuple(tensor.shape), dtype)
 
 
-def _values_in(sparse: Any) -> int:
-    return int(sparse._nnz()) if not sparse.is_mkldnn else int(sparse.numel())
+def values_in(tensor: Any) -> int:
+    """How many it stores."""
+    if not is_sparse(tensor) or tensor.is_mkldnn:
+        return int(tensor.numel())
+    return int((tensor._values() if tensor.is_sparse else tensor.detach().values()).numel())
+
+
+def is_sparse(tensor: Any) -> bool:
+    with torch._C.DisableTorchFunction():
+        return bool(tensor.layout != torch.strided)
+
+
+def stored_like(tensor: Any) -> Any:
+    """For a sparse tensor, a dense one without values that has its bytes."""
+    if not is_sparse(tensor):
+        return tensor
+    return torch.empty(spec_of(tensor).shape, dtype=tensor.dtype, device="meta")
 
 
 def is_foreign(tensor: Any) -> bool:
@@ -37,3 +56,10 @@ def array_of(tensor: Any) -> Array:
 def tensor_of(array: Array) -> Any:
     bits = np.array(array, order="C").view(f"i{array.itemsize}")  # NumPy lacks some of the floats
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))
+
+
+@contextmanager
+def outside() -> Iterator[None]:
+    """Where real tensors can be looked at."""
+    with torch._C.DisableTorchFunction(), disable_functional_mode(), unset_fake_temporarily():
+        yield

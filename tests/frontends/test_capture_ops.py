@@ -1,0 +1,179 @@
+"""The rarer ATen ops: each has time and numbers, or a stand-in."""
+
+from math import inf, nan
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+import npusim
+from npusim.pytorch import capture, offload
+from tests import helpers as h
+from tests.frontends.against_eager import assert_as_eager, simulated
+
+T = torch.tensor
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse .* (is in beta|checks are implicitly)")
+
+
+def floats(*shape, grad=True):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator).requires_grad_(grad)
+
+
+def integers(*shape, dtype=torch.int64, most=4):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randint(-most, most, shape, generator=generator).to(dtype)
+
+
+def timed(way, function, *inputs):
+    """The result of a forward and a backward pass."""
+    if way == "capture":
+        return npusim.run(capture(function, inputs))
+    with offload(step=True) as offloaded:
+        function(*inputs).sum().backward()
+    return offloaded.result
+
+
+WAYS = pytest.mark.parametrize("way", ["capture", "offload"])
+ODD = T([[1, nan, 1, 3, nan, -inf], [2, 2, inf, 0, 2, 5], [nan] * 6])
+
+# Ordering and counting
+
+
+@pytest.mark.parametrize("function", [torch.cummax, torch.cummin, torch.median, torch.nanmedian])
+def test_running_extremes_and_medians(function):
+    assert_as_eager(lambda x: function(x, 0), floats(11, 3))
+    assert_as_eager(lambda x: function(x, -1), integers(2, 9))
+    assert_as_eager(lambda x: function(x, 1), ODD[:2])
+
+
+def test_other_order_statistics():
+    assert_as_eager(lambda x: (x.median(), x.nanmedian(), x.nanmedian(1)[0]), ODD)
+    assert_as_eager(lambda x: (x.kthvalue(2, 0, True), x.logcumsumexp(1)), floats(5, 6))
+    assert_as_eager(lambda x: x.mode()[0], integers(6, 9, dtype=torch.int8))
+
+
+def test_histc():
+    assert_as_eager(lambda x: (x.histc(7), x.histc(3, -1, 0.5)), floats(300, grad=False))
+    assert_as_eager(lambda x: (x.histc(4, 0, 3), x[0, :1].histc(3)), ODD)
+    with pytest.raises(npusim.Error, match="range of histc is not finite"):
+        simulated(torch.histc, T([0, inf]))
+
+
+def test_searchsorted():
+    def search(edges, x):
+        order = edges.argsort()
+        sides = (torch.searchsorted(edges, x, sorter=order, side=s) for s in ("left", "right"))
+        return *sides, torch.searchsorted(edges[0], 1, sorter=order[0], out_int32=True)
+
+    assert_as_eager(search, integers(2, 7), integers(2, 5))
+
+
+@pytest.mark.parametrize("count, replacement", [(1, False), (3, False), (4, True)])
+def test_multinomial_draws_by_the_weights(count, replacement):
+    weights = T([1.0, 0, 6, 3, 0]).repeat(2000, 1)
+    drawn = simulated(lambda w: w.multinomial(count, replacement), weights)["output0"]
+    assert drawn.shape == (2000, count) and set(drawn.flatten().tolist()) == {0, 2, 3}
+    shares = drawn[:, -replacement].bincount(minlength=5) / 2000
+    assert (shares - weights[0] / 10).abs().max() < 0.04
+    assert replacement or (drawn.sort().values.diff() > 0).all()
+
+
+def test_multinomial_refuses_weights_that_are_no_distribution():
+    with pytest.raises(npusim.Error, match="weights of multinomial"):
+        simulated(lambda w: w.multinomial(1), T([1.0, -0.5]))
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_embedding_bag(mode, padding):
+    def bags(table, index, offsets, weights=None):
+        options = {"per_sample_weights": weights, "include_last_offset": padding is None}
+        return F.embedding_bag(index, table, offsets, mode=mode, padding_idx=padding, **options)
+
+    index, offsets = T([2, 0, 4, 2, 1, 1, 3, 2, 0]), T([0, 3, 3, 4, 9])
+    assert_as_eager(bags, floats(5, 3), index, offsets, *[floats(9)] * (mode == "sum"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8])
+def test_integer_products_are_exact(dtype):
+    def products(a, b):
+        return a @ b, a[0] @ b[:, 0], torch.addmm(b[0], a[0], b, beta=2, alpha=3)
+
+    a, b = (integers(*shape, dtype=dtype, most=2**40) for shape in [(2, 5, 33), (33, 7)])
+    assert_as_eager(products, a, b, exact=True)
+
+
+# Calls that PyTorch cannot trace as they are
+
+
+def test_batch_norm_in_evaluation_gives_all_three_results():
+    def norm(x, mean, variance):
+        return torch.native_batch_norm(x, None, None, mean, variance, False, 0.1, 1e-5)
+
+    assert_as_eager(norm, floats(3, 4), floats(4, grad=False), torch.ones(4))
+
+
+def test_tensor_split_at_a_tensor():
+    assert_as_eager(lambda x: torch.tensor_split(x, T([1])), floats(3, 2))
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_a_causal_bias_is_its_mask(make):
+    q, k, outer = floats(1, 2, 2, 8), floats(1, 2, 4, 8), make(2, 4)
+    for bias in (lambda: make(2, 4), lambda: outer):
+        assert_as_eager(lambda q, k, b=bias: F.scaled_dot_product_attention(q, k, k, b()), q, k)
+    with offload(step=True):
+        found = F.scaled_dot_product_attention(q, k, k, make(2, 4))
+    torch.testing.assert_close(found, F.scaled_dot_product_attention(q, k, k, outer))
+
+
+# Stand-ins
+
+
+@WAYS
+@pytest.mark.parametrize("name", ["inv", "cholesky", "solve"])
+def test_linear_algebra_is_listed_as_skipped(name, way):
+    matrices = [(torch.eye(4) + 1).requires_grad_()] * (1 + (name == "solve"))
+    result = timed(way, getattr(torch.linalg, name), *matrices)
+    assert any(name in op for op in result.skipped) and 0 < result.skipped_us < result.time_us
+
+
+@WAYS
+@pytest.mark.parametrize("layout", [torch.sparse_csr, torch.sparse_coo])
+@pytest.mark.parametrize("origin", ["input", "trained", "closure", "made"])
+def test_a_sparse_product_is_a_stand_in_with_the_macs_of_its_values(origin, layout, way):
+    dense, x = torch.eye(64), floats(64, 32)
+    sparse = dense.to_sparse(layout=layout).requires_grad_(origin == "trained")
+    function, *inputs = {
+        "closure": (lambda x: sparse @ x, x),
+        "made": (lambda a, x: a.to_sparse(layout=layout) @ x, dense, x),
+    }.get(origin, (torch.sparse.mm, sparse, x))
+    result = timed(way, function, *inputs)
+    products = [kernel for kernel in result.kernels if kernel.macs]
+    assert result.skipped and {kernel.phase for kernel in products} == {"forward", "backward"}
+    assert products[0].macs == 64 * 32
+
+
+def test_a_gradient_passes_through_a_sparse_tensor_that_the_call_makes():
+    def gather(weights, edges, x):
+        adjacency = torch.sparse_coo_tensor(edges, weights.exp(), (4, 4)).coalesce()
+        assert adjacency.is_sparse and adjacency.shape == (4, 4)
+        return torch.sparse.mm(adjacency, x)
+
+    network = capture(gather, (floats(3), T([[0, 1, 3], [1, 2, 0]]), floats(4, 2, grad=False)))
+    assert network.outputs["grad.input0"].shape == (3,) and npusim.run(network).skipped_us
+
+
+@pytest.mark.parametrize("chip", h.GENERATIONS)
+def test_a_stand_in_does_its_macs(chip):
+    def result(depth):
+        a = torch.empty(4096, depth, dtype=torch.int8, device="meta")
+        return npusim.run(capture(torch._int_mm, (a, a.T), backward=False), chip=chip)
+
+    shallow, deep = result(256), result(4096)
+    assert deep.skipped == {"aten._int_mm": 1} and deep.skipped_us == deep.time_us
+    assert [kernel.macs for kernel in deep.kernels] == [4096**3]
+    # Its bytes grow by half, so it is the MACs that take the time.
+    assert deep.time_us > 3 * shallow.time_us
