@@ -214,27 +214,36 @@ def _index_put(site: Site, x: Value, indices: Sequence[Any], values: Value, adds
     return ops.Where()(mask, ops.Add()(x, values) if adds else cast_to(values, x.dtype), x)
 
 
+def _with_an_axis(x: Value) -> Any:
+    return reshape(x, x.shape or (1,))
+
+
 def _scatter(
     site: Site, x: Value, axis: int, index: Value, part: Any, mode: Any = None, own: bool = True
 ) -> Any:
-    if mode not in (None, "add", "sum") or not own or not x.shape:
+    if mode not in (None, "add", "sum") or not own:
         return NotImplemented
+    if not prod(index.shape):  # PyTorch then takes an index of any shape
+        return _clone(site, x)
     if not isinstance(part, Value):
         part = expand(source(site.draft, ops.Fill((), part, x.dtype)), index.shape)
+    x, index, part = map(_with_an_axis, (x, index, part))
     for other, size in enumerate(index.shape):
         part = part if part.shape[other] == size else ops.Slice(other, 0, size)(part)
     site.draft.apply(CheckIndex(x.shape[axis]), index)
-    return ops.Scatter(axis, mode is not None)(x, index, part)
+    return reshape(ops.Scatter(axis, mode is not None)(x, index, part), site.shape)
 
 
 def _gather(site: Site, x: Value, axis: int, index: Value, *_: Any) -> Any:
-    x = reshape(x, x.shape or (1,))
+    if not prod(index.shape):
+        return _empty(site)
+    x = _with_an_axis(x)
     site.draft.apply(CheckIndex(x.shape[axis]), index)
-    return reshape(ops.Gather(axis)(x, reshape(index, index.shape or (1,))), site.shape)
+    return reshape(ops.Gather(axis)(x, _with_an_axis(index)), site.shape)
 
 
 def _index_select(site: Site, x: Value, axis: int, index: Value) -> Any:
-    x = reshape(x, x.shape or (1,))
+    x = _with_an_axis(x)
     site.draft.apply(CheckIndex(x.shape[axis]), index)
     return reshape(ops.IndexSelect(axis)(x, index), site.shape)
 
@@ -274,9 +283,9 @@ def _dropout(site: Site, x: Value, p: float, train: bool | None) -> Any:
     return ops.Dropout(0.0 if train is False else p, site.seed())(x)
 
 
-def _sort(site: Site, x: Value, *given: Any) -> Any:
-    axis, descending = given[-2:]
-    return shaping.sort(x, axis, descending) if x.shape else NotImplemented
+def _sort(site: Site, x: Value, axis: int, descending: bool, count: int | None = None) -> Any:
+    found = shaping.sort(_with_an_axis(x), axis, descending, count if x.shape else None)
+    return [reshape(value, site.shape) for value in found]
 
 
 _AS_THEY_ARE: dict[str, ops.Op] = {
@@ -375,10 +384,8 @@ _RULES: dict[str, Rule] = {
     "cumsum": lambda s, x, axis, _: ops.CumSum(axis)(
         cast_to(x, s.dtype) if s.dtype in FLOATS else x
     ),
-    "sort": _sort,
-    "topk": lambda s, x, count, axis, largest, _: (
-        shaping.sort(x, axis, largest, count) if x.shape else NotImplemented
-    ),
+    "sort": lambda s, x, *given: _sort(s, x, *given[-2:]),
+    "topk": lambda s, x, count, axis, largest, _: _sort(s, x, axis, largest, count),
     # Views
     "alias detach lift_fresh lift_fresh_copy": lambda s, x: x,
     "view _unsafe_view _reshape_alias squeeze unsqueeze": lambda s, x, *_: reshape(x, s.shape),

@@ -48,6 +48,8 @@ def _add_matmul(site: Site, start: Value, a: Value, b: Value, beta: float, alpha
 
 
 def _convolution(site: Site, x: Value, w: Value, bias: Any, *given: Any) -> Any:
+    if x.dtype not in FLOATS:  # the cube takes no integers
+        return NotImplemented
     stride, padding, dilation, transposed, extra, groups = given[:6]
     arguments = stride, padding, dilation, groups, site.math
     op = ops.ConvolutionTranspose(*arguments, extra) if transposed else ops.Convolution(*arguments)
@@ -186,6 +188,17 @@ def _placed(op: Resampling, shape: Sizes, x: Any) -> Resampling:
     return replace(op, scales=[b / a if b / a in ratios else scale for a, b, scale in axes])
 
 
+def _signed(rule: Rule) -> Rule:
+    """For an average pool, whose last argument is a divisor of either sign."""
+
+    def signed(site: Site, *given: Any) -> Any:
+        if given[-1] is None or given[-1] > 0:
+            return rule(site, *given)
+        return ops.Neg()(rule(site, *given[:-1], -given[-1]))
+
+    return signed
+
+
 def _resampling_rules(rank: int) -> dict[str, Rule]:
     linear = ("linear", "bilinear", "trilinear")[rank - 1]
     makers: dict[str, Callable[..., Resampling]] = {
@@ -201,7 +214,7 @@ def _resampling_rules(rank: int) -> dict[str, Rule]:
     rules: dict[str, Rule] = {}
     for name, make in makers.items():
         rules |= _resampling(f"{name}{rank}d", rank, make)
-    return rules
+    return {name: _signed(rule) if name.startswith("avg") else rule for name, rule in rules.items()}
 
 
 _RULES: dict[str, Rule] = {

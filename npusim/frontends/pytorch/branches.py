@@ -118,7 +118,7 @@ class Branches:
         flat = torch.zeros(count + 1, dtype=torch.int32)
         flat = flat.index_put([slots], torch.arange(len(chosen), dtype=torch.int32))[:count]
         places = []
-        for size in mask.shape[:0:-1]:
+        for size in (max(size, 1) for size in mask.shape[:0:-1]):
             places.append(flat % size)
             flat = flat // size
         return [along.long() for along in (flat, *reversed(places))]

@@ -25,7 +25,9 @@ def _distances(a: Any, b: Any, p: float, _: Any = None) -> Any:
 
 def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
-    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, max(source.numel() - 1, 0))
+    if not source.numel():
+        return x.clone()
+    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, source.numel() - 1)
     return torch.where(mask, source.reshape(-1)[places].reshape(x.shape), x)
 
 
@@ -40,7 +42,7 @@ def _col2im(columns: Any, size: Any, kernel: Any, dilation: Any, padding: Any, s
     places = aten.im2col(grid, kernel, dilation, padding, stride).reshape(-1).long()
     planes = columns.reshape(-1, places.numel()).t()
     total = planes.new_zeros(grid.numel() + 1, planes.shape[1]).index_put([places], planes, True)
-    return total[1:].t().reshape(*columns.shape[:-2], -1, *size)
+    return total[1:].t().reshape(*columns.shape[:-2], columns.shape[-2] // math.prod(kernel), *size)
 
 
 def _conv_tbc(x: Any, w: Any, bias: Any, pad: int = 0) -> Any:
@@ -113,6 +115,53 @@ def _scatter_reduce(
     return torch.where(counts > 0, join(x, found) if include_self else found, x).reshape(shape)
 
 
+def _scatter_product(x: Any, dim: int, index: Any, source: Any, *, reduce: str) -> Any:
+    factors = source if torch.is_tensor(source) else x.new_full(index.shape, source)
+    return _scatter_reduce(x, dim, index, factors, "prod")
+
+
+def _index_reduce(x: Any, dim: int, index: Any, source: Any, *way: Any, **own: Any) -> Any:
+    if source.ndim:
+        index = index.reshape(-1, *[1] * (x.ndim - 1 - dim % max(x.ndim, 1))).expand(source.shape)
+    return _scatter_reduce(x, dim, index, source, *way, **own)
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    flat = x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate)
+    return flat.reshape(x.shape)
+
+
+def _trilinear(a: Any, b: Any, c: Any, *given: Any) -> Any:
+    """A product of three, each with the axes that it lacks listed, summed over some axes."""
+    axes = range(a.ndim + len(given[0]))
+    *own, kept = ([n for n in axes if n not in lacks] for lacks in given[:4])
+    return torch.einsum(a, own[0], b, own[1], c, own[2], kept)
+
+
+def _linspace(func: Any, start: Any, end: Any, steps: int, **options: Any) -> Any:
+    """Integers are worked out as integers: PyTorch's float64 would be float32 here."""
+    dtype = options.get("dtype")
+    if dtype is None or dtype.is_floating_point:
+        return decomposition_table[func](start, end, steps, **options)
+    first, last = (x.to(dtype).long() if torch.is_tensor(x) else int(x) for x in (start, end))
+    gaps, at = max(steps - 1, 1), torch.arange(steps)
+    part = (last - first) % gaps * at
+    below = (last - first) // gaps * at + first + part // gaps
+    return below + ((below < 0) & (part % gaps != 0))  # towards zero
+
+
+def _logspace(func: Any, *given: Any, **options: Any) -> Any:
+    """Powers in float32 are not exact enough to be cut to integers."""
+    dtype = options.get("dtype")
+    is_float = dtype is None or dtype.is_floating_point
+    return decomposition_table[func](*given, **options) if is_float else NotImplemented
+
+
+def _overloads(packet: Any, way: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
+    funcs = [getattr(packet, name) for name in packet.overloads()]
+    return {func: partial(way, func) for func in funcs}
+
+
 def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
     chosen, size = mask.expand(dy.shape).reshape(-1), math.prod(shape)
     places = torch.where(chosen, chosen.cumsum(0) - 1, size)
@@ -143,6 +192,15 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.adaptive_max_pool2d_backward.default: partial(_unpool, 2),
     aten.adaptive_max_pool3d_backward.default: partial(_unpool, 3),
     aten.scatter_reduce.two: _scatter_reduce,
+    aten.scatter.reduce: _scatter_product,
+    aten.scatter.value_reduce: _scatter_product,
+    aten.index_reduce.default: _index_reduce,
+    aten.take.default: lambda x, index: x.reshape(-1)[index.reshape(-1)].reshape(index.shape),
+    aten.put.default: _put,
+    aten._trilinear.default: _trilinear,
+    aten.angle.default: lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
+    **_overloads(aten.linspace, _linspace),
+    **_overloads(aten.logspace, _logspace),
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,

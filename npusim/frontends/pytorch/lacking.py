@@ -20,8 +20,13 @@ def _ctc_results(log_chances: Any, targets: Any, *_: Any) -> Any:
     return log_chances.new_empty(batch), sums
 
 
-# The results of ops that fake tensors would need values for.
+def _margin_results(x: Any, target: Any, reduction: int) -> Any:
+    return x.new_empty(() if reduction else x.shape[:-1]), x.new_empty(target.shape)
+
+
+# The results of ops that fake tensors would need values for, or give in another shape.
 _SHAPES: dict[Any, Callable[..., Any]] = {
+    _A.multilabel_margin_loss_forward: _margin_results,
     _A._ctc_loss: _ctc_results,
     _A._ctc_loss_backward: lambda dy, log_chances, *_: torch.empty_like(log_chances),
 }

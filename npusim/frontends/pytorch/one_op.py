@@ -14,7 +14,7 @@ from npusim.ops.operators.selection import WindowMax
 from .lacking import skipped_op
 from .recording import NEEDS_VALUES, Recorder
 from .sparse import makes_sparse
-from .tensors import is_foreign, spec_of, tensor_of
+from .tensors import fills_storage, is_foreign, spec_of, tensor_of
 
 aten = torch.ops.aten
 _POOL_OF = {
@@ -40,6 +40,8 @@ class OneOp:
         if any(is_foreign(leaf) for leaf in given if torch.is_tensor(leaf)):
             return
         if any(dtype is torch.float64 for dtype in types) or makes_sparse(func.__name__, kwargs):
+            return
+        if func.__name__.startswith("as_strided") and not fills_storage(args[0]):
             return
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         untimed: list[Node] = []

@@ -25,7 +25,7 @@ from .known import Known, Source, uniform
 from .recording import Recorder
 from .sparse import SparseCalls, makes_sparse
 from .surroundings import Place, Surroundings
-from .tensors import array_of, is_foreign, is_sparse, outside, stored_like
+from .tensors import array_of, fills_storage, is_foreign, is_sparse, outside, stored_like
 
 # What a run must give; what the call closes over; and what the model holds beside its state_dict.
 Kind = Literal["input", "closure", "attribute"]
@@ -65,6 +65,7 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         self.functionalising = _Functional()
         self._recorder, self._around, self._exits, self._twins = recorder, around, exits, twins
         self._by_id: dict[int, Proxy] = {}
+        self._reads_layouts = False
         self._sparse = SparseCalls(self, recorder)
         recorder.adopt = lambda real: self.of(real).fake
 
@@ -74,11 +75,27 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         if _has_sparse((*args, *kwargs.values())) or makes_sparse(name, kwargs):
             return self._sparse.call(func, args, kwargs)
         args = self._swapped(args)
+        if name in ("stride", "storage_offset") and isinstance(args[0], FunctionalTensor):
+            self._reads_layouts = True
+        if name.startswith("as_strided") and not self._reads_layouts:
+            self._require_own_layout(args[0] if args else kwargs["input"], name)
         if func == _SET_DATA:
             with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(args[0]):
                 args[0].set_(args[1].detach())
             return None
         return func(*args, **{key: self._swapped(x) for key, x in kwargs.items()})
+
+    def _require_own_layout(self, tensor: Any, name: str) -> None:
+        """A network's inputs are dense. Strides that the call reads from them allow for that."""
+        fake = self.fake(tensor)
+        with outside():
+            for proxy in self.all:
+                if torch._C._is_alias_of(fake, proxy.fake) and not fills_storage(proxy.real):
+                    raise ArgumentError(
+                        f"{name} reads the storage of {shown(proxy.name)}, which is a view with "
+                        f"strides {proxy.real.stride()} and offset {proxy.real.storage_offset()}; "
+                        "give the whole tensor, and take the view inside the call"
+                    )
 
     def _swapped(self, thing: Any) -> Any:
         if type(thing) in (list, tuple):

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckTrue
 from npusim.ops.operators.skipped import Skipped
 
+from ..shaping import reshape
 from . import aten, aten_layers
 from .binding import BOUND
 from .branches import Branches, NeedsValues
@@ -219,7 +221,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
             if (way := decomposition(func)) and func not in self._decomposing:
                 found = self._decompose(func, way, args, kwargs)
                 if found is not NotImplemented:
-                    return list(found)
+                    return list(map(_shaped, found, results))
         return self._skip(func, args, kwargs, results)
 
     def _skip(
@@ -273,6 +275,12 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
             nodes[first:] = [node for node in nodes[first:] if node.outputs]  # but for its checks
             return NotImplemented
         return values
+
+
+def _shaped(value: Value | None, fake: Any) -> Any:
+    """A decomposition may give an axis of one more or less than the op."""
+    fits = value and fake is not None and prod(value.shape) == fake.numel()
+    return reshape(value, fake.shape) if value and fits else value
 
 
 def _part(call: Known | None, place: int) -> Known | None:

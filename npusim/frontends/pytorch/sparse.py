@@ -37,10 +37,10 @@ class SparseCalls:
         name = name.strip("_") if name.endswith("__") else name
         in_place = name.endswith("_")
         on_host = tree_map_only(torch.Tensor, lambda t: self._on_host(t, in_place), (args, kwargs))
-        with outside():
+        with outside(), torch.no_grad():
             result = func(*on_host[0], **on_host[1])
             results = _tensors(result)
-            if not results:
+            if not results or args and result is args[0]:
                 return result
             macs = macs_of(name.strip("_"), on_host[0], results)
             likes = list(map(stored_like, results))
@@ -48,14 +48,16 @@ class SparseCalls:
         found = iter(_StandIn.apply(self._record, f"aten.{name}", macs, likes, *inputs))
         if in_place and not is_sparse(args[0]):
             return self._proxies.traced(args[0]).copy_(next(found))
-        result = args[0] if in_place else result
+        if in_place:
+            self.made[id(args[0])] = args[0], next(found)
+            return args[0]
         return tree_map_only(torch.Tensor, lambda real: self._handed(real, next(found)), result)
 
     def _on_host(self, tensor: Any, copy: bool) -> Any:
         """Values that are not known are those that give the most elements and valid indices."""
         if is_sparse(tensor):
             with outside():
-                return tensor.detach().clone() if copy else tensor.detach()
+                return tensor.detach().clone() if copy else tensor
         fake = self._proxies.fake(tensor)
         shape, dtype, known = fake.shape, fake.dtype, self._recorder.known(fake)
         with outside():
@@ -66,6 +68,9 @@ class SparseCalls:
     def _handed(self, real: Any, traced: Any) -> Any:
         if not is_sparse(real):
             return traced
+        trained = traced.requires_grad
+        with outside():
+            real = real.detach().requires_grad_(trained)
         self.made[id(real)] = real, traced
         return real
 
