@@ -1,12 +1,14 @@
-"""Rounding to number formats that the chips cannot store."""
+"""Number formats that the chips cannot store."""
 
 from dataclasses import dataclass
 
-from npusim.base.errors import whole
+from npusim.base.errors import ArgumentError, whole
+from npusim.isa.dtypes import Array
 
 from ..arguments import number
 from ..compiler import maths
 from ..compiler.expr import Expr, where
+from ..op import Check
 from .arithmetic import Function
 
 
@@ -44,3 +46,15 @@ class RoundToFormat(Function):
 
     def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
         return dy
+
+
+@dataclass(frozen=True)
+class CheckUnsigned(Check):
+    """A uint64 is held as an int64, which would order and divide its upper half wrongly."""
+
+    def verify(self, values: Array) -> None:
+        if (upper := values[values < 0]).size:
+            raise ArgumentError(
+                f"a uint64 is {int(upper[0]) + 2**64}, but the chips hold it as int64, so it must "
+                "be below 2**63"
+            )

@@ -19,7 +19,8 @@ SETTINGS = {
     "MaxUnpool": 2,
 }
 # Cases with other random draws; a float outside an integer type, which ONNX leaves undefined; a
-# number that only float64 holds; and a window's overhang counted as padding, as no runtime does.
+# number that only float64 or uint64 holds; and a window's overhang counted as padding, unlike in
+# ONNX Runtime and in the undilated cases.
 DEPARTURES = re.compile(
     "bernoulli|training_dropout|FLOAT(16)?_to_U?INT[24]|near_negative_one_float64"
     "|dilations_large_count_include_pad_is_1_ceil_mode_is_True"
@@ -39,7 +40,7 @@ def all_cases():
     """Those whose inputs and outputs are tensors of real numbers."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        found = collect_testcases()
+        found = collect_testcases(None)
     return [c for c in found if all(is_numbers(v) for values in c.data_sets[0] for v in values)]
 
 

@@ -212,3 +212,11 @@ def test_bfloat16_is_read_as_it_is(tmp_path):
         inference=True,
     )
     assert network.outputs["output0"].dtype == "bfloat16"
+
+
+def test_a_uint64_is_exact_or_an_error(tmp_path):
+    feeds = {"x": np.array([2**62, 3], np.uint64)}
+    path = graph(tmp_path, "y = ReduceMax(x)", feeds)
+    assert inferred(path, feeds)[0] == 2**62
+    with pytest.raises(npusim.Error, match=f"a uint64 is {2**63}"):
+        inferred(path, {"x": feeds["x"] * 2})

@@ -9,7 +9,14 @@ import torch
 import torch.nn.functional as F
 
 import npusim
-from tests.frontends.onnx_files import inferred, normal, outputs, stored, written
+from tests.frontends.onnx_files import (
+    assert_as_reference,
+    inferred,
+    normal,
+    outputs,
+    stored,
+    written,
+)
 
 CONVS = "g (float[2,2,6,6] x) => (float[] y) { p = Conv(x, first)\n y = Conv(p, second) }"
 WEIGHTS = {"first": normal(3, 2, 3, 3), "second": normal(4, 3, 3, 3)}
@@ -106,6 +113,14 @@ def test_a_tied_embedding_is_never_untied_in_silence(tmp_path, fault):
         (tmp_path / "data").symlink_to(tmp_path / "moved")
     with pytest.raises(npusim.Error, match="whether 'head' is tied to the embedding 'table'"):
         gradients()
+    with pytest.warns(match="taken for two weights"):
+        npusim.load_network(path, inference=True)
+
+
+def test_a_head_that_may_be_tied_is_named_in_an_export_without_parameters(tmp_path):
+    path = written(tmp_path, TIED.replace("x) =>", "x, float[7,4] table, float[4,7] head) =>"))
+    with pytest.warns(match="whether 'head' is tied to the embedding 'table'"):
+        npusim.load_network(path, step=True)
 
 
 def test_float32_convolutions_run_as_torch_npu_runs_them(tmp_path):
@@ -120,3 +135,19 @@ def test_float32_convolutions_run_as_torch_npu_runs_them(tmp_path):
     npusim.load_network(path, inference=True, cube_math_type="keep_dtype").save(tmp_path / "n.json")
     saved = npusim.run(npusim.load_network(tmp_path / "n.json"), stored(path) | feeds)
     np.testing.assert_array_equal(saved.outputs[0], kept)
+
+
+def test_weights_that_are_worked_out_or_stripped_are_trained(tmp_path):
+    text = """g (float[2,2,6,6] x) => (float[] y) {
+        n = ReduceL2(v)\n first = Div(v, n)\n p = Conv(x, first)
+        second = ConstantOfShape<value = float[1] {0.5}>(shape)\n y = Conv(p, second) }"""
+    path = rewritten(written(tmp_path, text, v=WEIGHTS["first"], shape=[4, 3, 3, 3]), "nodes")
+    assert {"grad.v", "grad.second"} <= npusim.load_network(path, step=True).outputs.keys()
+    assert_as_reference(path, {"x": normal(2, 2, 6, 6)}, 1e-4, cube_math_type="keep_dtype")
+
+
+def test_a_step_without_weights_says_so(tmp_path):
+    with pytest.warns(match="no backward pass"):
+        npusim.load_network(
+            written(tmp_path, "g (float[2,2] x) => (float[] y) { y = MatMul(x, x) }"), step=True
+        )

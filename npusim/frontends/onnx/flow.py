@@ -59,6 +59,18 @@ class Flow:
     def is_read(self, name: str) -> bool:
         return bool(name) and (name in self._uses or name in self._ends)
 
+    def uses_of_derived(self, name: str) -> list[Use]:
+        """Where it meets the data, itself or through what is worked out from it."""
+        found, waiting, seen = [], [name], {name}
+        while waiting:
+            for node, place in self._uses.get(waiting.pop(), ()):
+                if self.live.intersection(node.output):
+                    found.append((node, place))
+                elif node.input[place] in _values_read(node):
+                    waiting += set(filter(None, node.output)) - seen
+                    seen.update(node.output)
+        return found
+
     def uses(
         self, name: str, through: Mapping[str, Collection[int]] | None = None, depth: int = 0
     ) -> list[Use]:

@@ -71,7 +71,9 @@ def _set_nodes(graph: Any, nodes: Sequence[Any]) -> None:
 
 def definition(node: Any, opset: int, types: Sequence[Any]) -> list[Any]:
     """The simpler ops by which ONNX defines a node whose inputs have these types, if it does."""
-    with suppress(onnx.defs.SchemaError, ValueError, RuntimeError):
+    with suppress(
+        onnx.defs.SchemaError, onnx.shape_inference.InferenceError, ValueError, RuntimeError
+    ):
         schema, text = onnx.defs.get_schema(node.op_type, opset), b""
         if versions := [v for v in schema.function_opset_versions if v <= opset]:
             text = schema.get_function_with_opset_version(max(versions))

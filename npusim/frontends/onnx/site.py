@@ -13,6 +13,7 @@ from npusim.isa.dtypes import FLOATS, SIZES, numpy_dtype
 from npusim.isa.spec import TensorSpec
 from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.formats import CheckUnsigned
 
 from ..model import Mode, Model
 from .source import Source
@@ -66,6 +67,12 @@ class Context:
         dtype = numpy_dtype(self.source.float if entry.dtype == self.dtype else entry.dtype)
         return self.emulated.get(name) or int(onnx.helper.np_dtype_to_tensor_dtype(dtype))
 
+    def emulate(self, name: str, value: Value, kind: int) -> None:
+        """Note that a value stands for a tensor of a type that the chips lack."""
+        self.emulated[name] = kind
+        if kind == onnx.TensorProto.UINT64:
+            CheckUnsigned()(value)
+
     def type_of(self, entry: Any) -> str:
         """The type that it has in the network."""
         return (
@@ -79,7 +86,7 @@ class Context:
             self.draft.input(weight.name, TensorSpec(weight.shape, held))
             if (values := self.source.weights.default(weight)) is not None:
                 values = within(values, held) if type(weight) is Frozen else values
-                self.draft.defaults[weight.name] = values.astype(numpy_dtype(held))
+                self.draft.defaults[weight.name] = values.astype(numpy_dtype(held), copy=False)
             learnt = learnt and self.mode != "inference" and type(weight) is not Frozen
             (self.model.parameters if learnt else self.model.buffers).append(weight.name)
         return self.draft.value(weight.name)
@@ -100,6 +107,12 @@ class Context:
             return self.draft.unknown_constant(TensorSpec(entry.shape, dtype))
         if isinstance(entry, Weight):
             return cast_to(self.master(entry, dtype=dtype), dtype)
+        if entry.dtype.kind in "OUSc":
+            raise ArgumentError(
+                f"a constant is {entry.dtype}, but the chips hold only real numbers"
+            )
+        if entry.dtype == np.uint64:
+            CheckUnsigned().verify(entry.astype(np.int64))
         return self.draft.constant(np.asarray(within(entry, dtype)).astype(numpy_dtype(dtype)))
 
 

@@ -1,5 +1,6 @@
 """ONNX's types and stored tensors, and what stands for a tensor that is no network's value."""
 
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -77,6 +78,7 @@ class Stored(NamedTuple):
     name: str
     proto: Any
     is_node: bool = False
+    fill: Array | None = None  # the one value of a ConstantOfShape
 
     @property
     def shape(self) -> Sizes:
@@ -92,6 +94,8 @@ class Stored(NamedTuple):
 
     def values(self, folder: Path) -> Array | None:
         """None if they are external data that cannot be read."""
+        if self.fill is not None:
+            return np.broadcast_to(self.fill, self.shape)
         sparse = self.is_sparse
         parts = (self.proto.values, self.proto.indices) if sparse else (self.proto,)
         try:
@@ -135,3 +139,11 @@ def constant_of(node: Any) -> Stored | None:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
             return Stored(node.output[0], value, is_node=True)
     return None
+
+
+def filled(node: Any, shape: Sequence[int]) -> Stored:
+    """What a ConstantOfShape node gives."""
+    given = (onnx.numpy_helper.to_array(a.t) for a in node.attribute if a.name == "value")
+    fill = next(given, np.zeros(1, np.float32)).reshape(())
+    proto = onnx.TensorProto(dims=shape, data_type=onnx.helper.np_dtype_to_tensor_dtype(fill.dtype))
+    return Stored(node.output[0], proto, is_node=True, fill=fill)

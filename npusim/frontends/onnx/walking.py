@@ -24,7 +24,7 @@ from .rebatching import Rebatch
 from .rules import RULES, casts, control
 from .site import Context, Invalid, Site
 from .source import Source
-from .tensors import Unknown, Weight, constant_of, dims_of, initializers, is_native
+from .tensors import Unknown, Weight, constant_of, initializers, is_native
 
 _FREE = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 _TIMED = ("Conv", "ConvTranspose", "MaxPool", "Gemm", "MatMul")
@@ -54,10 +54,9 @@ class Walk(Context):
             kind = value.type.tensor_type.elem_type
             spec = TensorSpec(shapes[value.name], self.work_type(kind))
             self.tensors[value.name] = self.draft.input(value.name, spec)
-            self.emulated |= {} if is_native(kind) else {value.name: kind}
-        for value in source.weights.inputs:
-            dims: Any = tuple(dims_of(value.type) or ())
-            self.tensors[value.name] = Weight(value.name, dims, value.type.tensor_type.elem_type)
+            if not is_native(kind):
+                self.emulate(value.name, self.tensors[value.name], kind)
+        self.tensors |= {weight.name: weight for weight in source.weights.inputs}
         self._results = self.walk(source.graph)
 
     def finished(self) -> Model:
@@ -78,7 +77,7 @@ class Walk(Context):
         if self.mode == "step" and not self.model.results:
             raise ArgumentError("no output is a float that depends on the data, to take a loss of")
         if self.mode == "step":
-            self.notes |= dict.fromkeys(self.source.weights.untrained())
+            self.notes |= dict.fromkeys(self.source.weights.untrained(bool(self.model.parameters)))
         self.model.batch, self.model.about = self.batch, f"batch {self.batch}"
         return self.model
 
@@ -128,6 +127,8 @@ class Walk(Context):
             return [np.array(shape if site.kind == "Shape" else prod(shape), np.int64)]
         if stored := constant_of(node):
             return [stored.values(self.source.folder) if self._defining else weights.entry(stored)]
+        if site.kind == "ConstantOfShape" and node.output[0] in weights.stored:
+            return [weights.entry(weights.stored[node.output[0]])]
         if site.kind == "Identity":
             if node.input[0] in self.emulated:
                 self.emulated[node.output[0]] = self.emulated[node.input[0]]
@@ -174,7 +175,7 @@ class Walk(Context):
         for name, described in self._inferred(node).items():
             kind, place = described.tensor_type.elem_type, site.outputs.index(name)
             if kind and not is_native(kind) and isinstance(found[place], Value):
-                self.emulated[name] = kind
+                self.emulate(name, found[place], kind)
                 if site.kind in casts.OVERFLOWING:
                     found[place] = casts.wrapped(found[place], kind)
         return found

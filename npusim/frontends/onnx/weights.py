@@ -2,24 +2,25 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError, shown
+from npusim.base.errors import shown
 
 from .flow import RECURRENT, Flow
 from .tensors import (
     MOST_FOLDED,
-    UNREADABLE,
     Absent,
     Frozen,
     Stored,
     Weight,
     constant_of,
     dims_of,
+    filled,
     initializers,
     is_float,
 )
@@ -56,9 +57,11 @@ class Weights:
         listed = [tensor for graph in flow.graphs for tensor in initializers(graph)]
         names = {tensor.name for tensor in listed}
         inputs = [value for value in model.graph.input if value.name not in names]
-        self.inputs = [value for value in inputs[1:] if self._is_weight_input(value)]
+        self.inputs = [_as_weight(value) for value in inputs[1:] if self._is_weight_input(value)]
         constants = list(filter(None, map(constant_of, flow.nodes)))
         self.stored = {tensor.name: tensor for tensor in (*listed, *constants)}
+        if not self._from_pytorch:
+            self.stored |= {tensor.name: tensor for tensor in self._placeholders()}
         self._has_own = bool(self.inputs) or any(map(self._in_a_layer, listed))
         # Some converters write no initializers, and keep every weight in a Constant node.
         self._in_nodes = not self._has_own and any(map(self._is_node_weight, constants))
@@ -72,6 +75,16 @@ class Weights:
         self._traced = self._from_pytorch and not model.graph.metadata_props
         self._folded: dict[str, None] = {}
         self._quantised: dict[str, None] = {}
+
+    def _placeholders(self) -> Iterator[Stored]:
+        """Tools strip a model of its weights by putting a ConstantOfShape in the place of each."""
+        for node in (node for node in self._flow.nodes if node.op_type == "ConstantOfShape"):
+            sizes = self.stored.get(node.input[0])
+            shape = sizes and sizes.values(self._folder)
+            if shape is not None and shape.size:
+                tensor = filled(node, shape.tolist())
+                if self._in_a_layer(tensor) and self._is_applied(tensor):
+                    yield tensor
 
     def entry(self, tensor: Stored) -> Any:
         """A stored tensor as a weight, or else as its values."""
@@ -90,8 +103,10 @@ class Weights:
             return None
         return tensor.values(self._folder)
 
-    def untrained(self) -> Iterator[str]:
+    def untrained(self, trains_any: bool) -> Iterator[str]:
         """What a step says of the weights that it does not train."""
+        if not (trains_any or self._folded or self._quantised):
+            yield "no tensor of it looks like a weight, so the step has no backward pass"
         if self._folded:
             yield (
                 f"{len(self._folded)} tensors that the exporter folded, such as "
@@ -169,7 +184,8 @@ class Weights:
 
     def _is_applied(self, tensor: Stored) -> bool:
         """Whether it is applied to the data as a layer's weight is."""
-        for node, place in self._flow.uses(tensor.name, _PREPARING):
+        derived = self._flow.uses_of_derived(tensor.name) if prod(tensor.shape) > 1 else []
+        for node, place in (*self._flow.uses(tensor.name, _PREPARING), *derived):
             if node.op_type == "Gather":
                 if place == 0 and len(tensor.shape) > 1:
                     return True
@@ -235,34 +251,33 @@ class Weights:
         masked = values.astype(np.float32) <= -_MASKED
         return bool(masked.any() and (masked | (values == 0)).all())
 
-    def tied_to(self, weight: Weight, strict: bool) -> Weight | None:
-        """The embedding table that a weight is a transposed copy of, as exporters leave a head.
+    def ties(self, weight: Weight) -> Iterator[tuple[Weight, bool | None]]:
+        """Exporters leave a tied head as a transposed copy of an embedding table.
 
-        If `strict`, it is an error that their values cannot be compared.
+        Each table of that shape, and whether the weight is its copy: None without their values.
         """
-        if weight.name not in self.stored:
-            return None
-        own = self.stored[weight.name]
-        for table in self._tables(weight.shape[::-1]):
-            if table.name == own.name:
-                continue
-            first, second = own.values(self._folder), table.values(self._folder)
-            if first is not None and second is not None:
-                if first.any() and np.array_equal(first.T, second):
-                    return Weight(table.name, table.shape, table.kind)
-            elif strict:
-                raise ArgumentError(
-                    f"only their values tell whether {shown(own.name)} is tied to the embedding "
-                    f"{shown(table.name)}, whose external data {UNREADABLE}"
-                )
-        return None
+        for table in self._tables:
+            if table.shape == weight.shape[::-1] and table.name != weight.name:
+                stored = (self.stored.get(tensor.name) for tensor in (weight, table))
+                own: Any
+                other: Any
+                own, other = (tensor and tensor.values(self._folder) for tensor in stored)
+                known = own is not None and other is not None
+                yield table, bool(own.any() and np.array_equal(own.T, other)) if known else None
 
-    def _tables(self, shape: tuple[int, ...]) -> list[Stored]:
-        """The embeddings of this shape that the data looks up."""
+    @cached_property
+    def _tables(self) -> list[Weight]:
+        """The embeddings that the data looks up."""
+        tensors = {name: Weight(name, t.shape, t.kind) for name, t in self.stored.items()}
+        tensors |= {weight.name: weight for weight in self.inputs}
         lookups = (node.input for node in self._flow.nodes if node.op_type == "Gather")
         names = (given[0] for given in lookups if self._flow.live.intersection(given[1:]))
-        tables = (self.stored[name] for name in names if name in self.stored)
-        return [table for table in tables if table.shape == shape and is_float(table.kind)]
+        return [tensors[name] for name in names if name in tensors and is_float(tensors[name].kind)]
+
+
+def _as_weight(value: Any) -> Weight:
+    dims: Any = dims_of(value.type)
+    return Weight(value.name, tuple(dims), value.type.tensor_type.elem_type)
 
 
 def _is_weights_place(node: Any, place: int) -> bool:

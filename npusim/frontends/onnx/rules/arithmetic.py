@@ -11,9 +11,8 @@ from npusim.ops.operators import special
 from npusim.ops.operators.arithmetic import Shift
 from npusim.ops.operators.basic import cast_to
 
-from ...shaping import clamp, expand, reshape
+from ...shaping import clamp, reshape
 from ..site import Rule, Site, widened
-from ..tensors import numpy_name
 
 
 def _on(op: ops.Op) -> Rule:
@@ -72,14 +71,7 @@ def _shrink(n: Site) -> Any:
 
 
 def _shift(n: Site) -> Any:
-    x, by, left = n.x(), n.x(1), n.choice("direction", ("LEFT", "RIGHT")) == "LEFT"
-    y = Shift(left)(x, by)
-    if left or numpy_name(n.file_type(0)) != "uint64":
-        return y
-    kept = ops.Not()(
-        Shift(True)(expand(n.context.value(np.array(-1)), by.shape), ops.Sub()(64, by))
-    )
-    return ops.Bitwise("and")(y, kept)  # it is held as int64, whose sign has spread
+    return Shift(n.choice("direction", ("LEFT", "RIGHT")) == "LEFT")(*n.all())
 
 
 _SAME_NAME = "Abs Add Atan Cos Erf Exp HardSwish Log Mul Neg Not Relu Round Sigmoid Sign Sin"

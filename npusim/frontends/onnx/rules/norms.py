@@ -5,7 +5,6 @@ from typing import Any
 
 from npusim import ops
 from npusim.ops.op import Value
-from npusim.ops.operators.arithmetic import Lerp
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.resampling import WindowSum
 
@@ -37,7 +36,7 @@ def _batch_norm(n: Site) -> Any:
     if training and (n.wanted(2) or n.wanted(4)):
         # The chip's kernel keeps the unbiased variance, but ONNX's results have the biased one.
         variance = ops.ReduceVariance((0, *range(2, len(y.shape))), correction=0)(widened(n.x()))
-        running[1] = Lerp()(n.x(4, "float32"), variance, op.momentum)
+        running[1] = ops.Add(op.momentum)(ops.Mul()(n.x(4, "float32"), 1 - op.momentum), variance)
     return y, *running, mean, variance
 
 

@@ -4,10 +4,11 @@ from math import prod
 from typing import Any
 
 from npusim import ops
+from npusim.base.errors import ArgumentError, shown
 
 from ...shaping import reshape, swap
 from ..site import Rule, Site
-from ..tensors import Frozen, Weight, is_float
+from ..tensors import UNREADABLE, Frozen, Weight, is_float
 from .pools import window
 
 
@@ -38,11 +39,26 @@ def _product(a: Any, b: Any, transposed: tuple[bool, bool], bias: Any = None) ->
     return reshape(y, (*a.shape[:-1], y.shape[-1]))
 
 
+def _tied_table(n: Site, weight: Weight) -> Weight | None:
+    weights = n.context.source.weights
+    for table, tied in weights.ties(weight) if n.context.mode != "alone" else ():
+        if tied:
+            return table
+        doubt = (
+            f"only their values tell whether {shown(weight.name)} is tied to the embedding "
+            f"{shown(table.name)}"
+        )
+        if tied is None and n.context.mode == "step" and weight.name in weights.stored:
+            raise ArgumentError(f"{doubt}, whose external data {UNREADABLE}")
+        if tied is None:
+            n.note(f"{doubt}; without them, they are taken for two weights")
+    return None
+
+
 def _matmul(n: Site) -> Any:
     a, weight = n.for_cube(), n.raw(1)
     if type(weight) in (Weight, Frozen) and len(weight.shape) == 2 and is_float(weight.kind):
-        # Only a step differs in more than its memory if the two are one.
-        if table := n.context.source.weights.tied_to(weight, strict=n.context.mode == "step"):
+        if table := _tied_table(n, weight):
             return _product(a, n.context.value(table, a.dtype), (False, True))
         # Exporters transpose a Linear's weight; in training it is stored [n, k].
         if weight.name not in n.draft.specs:

@@ -182,6 +182,7 @@ def _recurrent(n: Site) -> Any:
         outputs, state = _unrolled(cell, times[::order], [start[d] for start in starts])
         sequences.append(outputs[::order])
         ends.append(state)
+    n.context.model.light[f"{n.kind} gates"] += 1
     y = ops.Concat(0)(*(h for time in zip(*sequences, strict=True) for h in time))
     y = reshape(y, (length, directions, batch, size))
     last = (outer(stacked(n, state, 0)) for state in zip(*ends, strict=True))
