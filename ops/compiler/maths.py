@@ -234,11 +234,20 @@ def _by_squaring(x: Expr, y: Expr, bits: int) -> Expr:
 
 
 def _integer_power(x: Expr, y: Expr) -> Expr:
-    """Past the type's bits, and below 0, only the powers of -1, 0 and 1 fit the type."""
-    bits = 6 if x.dtype == "int64" else 5
-    low = y.to("int32")
-    beyond = where(abs(x).eq(1), where((low & 1).ne(0), x, 1), 0)
-    return where((y >= 0) & (y < 1 << bits), _by_squaring(x, low, bits), beyond)
+    """It wraps, as products do. Below 0, only the powers of -1 and 1 are not 0."""
+    width, low, base = 8 * SIZES[x.dtype], y.to("int32"), int64.narrowed(x)
+    below = where(abs(x).eq(1), where((low & 1).ne(0), x, 1), 0)
+    if base is not None and base.op == "const" and base.detail % 2 == 0:  # it wraps to 0
+        return where((y >= 0) & (y < width), _by_squaring(x, low, width.bit_length() - 1), below)
+    bits = min(int64.magnitude(y).bit_length(), width - 1)
+    product = _by_squaring(x, low, min(bits, 31))
+    if bits > 31:
+        # x ** 2**31 is 0 or 1 + 2**33 · c, and so its power n is 0 or 1 + 2**33 · c · n.
+        for _ in range(31):
+            x = x * x
+        high = y >> 31
+        product = product * where(x.eq(0), high.eq(0), (x - 1) * high + 1)
+    return where(y >= 0, product, below)
 
 
 def shift(x: Expr, count: Expr, left: bool) -> Expr:

@@ -11,6 +11,11 @@ from ..compiler.expr import Expr, where
 from .arithmetic import Binary, Function
 
 
+def _is_negative(x: Expr) -> Expr:
+    """-0 too."""
+    return x + 1.0 / x < 0
+
+
 def _cosine_of(x: Expr) -> Expr:
     return maths.sqrt((1.0 - x) * (x + 1.0))
 
@@ -79,8 +84,8 @@ class Atan2(Binary):
 
     def formula(self, a: Expr, b: Expr) -> Expr:
         angle = maths.atan(where(abs(a).eq(abs(b)), abs(maths.sign(a)), abs(a / b)))
-        angle = where(b < 0, math.pi - angle, angle)
-        return where(a < 0, -angle, angle)
+        angle = where(_is_negative(b), math.pi - angle, angle)
+        return where(_is_negative(a), -angle, angle)
 
 
 @dataclass(frozen=True)

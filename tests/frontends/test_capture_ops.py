@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import npusim
+from npusim.frontends import shaping
 from npusim.pytorch import capture, offload
 from tests import helpers as h
 from tests.frontends.against_eager import assert_as_eager, simulated
@@ -177,3 +178,88 @@ def test_a_stand_in_does_its_macs(chip):
     assert [kernel.macs for kernel in deep.kernels] == [4096**3]
     # Its bytes grow by half, so it is the MACs that take the time.
     assert deep.time_us > 3 * shallow.time_us
+
+
+# Corners that PyTorch's own samples reach
+
+BYTES, IMAGE = T([255, 44, 3], dtype=torch.uint8), integers(2, 3, 5, 6, dtype=torch.uint8, most=128)
+NONE = torch.zeros(2, 0, dtype=torch.int64)
+CORNERS = {
+    "a number wraps to its tensor's type": (
+        lambda x: (x == -1, x < 300, x // 300, x % T(300), x.clamp(min=-2), x.maximum(T(300))),
+        BYTES,
+    ),
+    "any of bytes over no axis": (lambda x: x.any(dim=()), BYTES),
+    "integer arange of floats": (lambda x: x + torch.arange(1.5, 4, 1.5, dtype=x.dtype), T(0)),
+    "integer linspace": (lambda x: torch.linspace(x, -(2**40), 9, dtype=x.dtype), T(2**41 + 4)),
+    "triangles": (lambda x: x + torch.tril_indices(4, 3, -1) * torch.triu_indices(3, 3), T(0)),
+    "bilinear bytes": (lambda x: F.interpolate(x, (8, 4), mode="bilinear"), IMAGE),
+    "bicubic bytes": (lambda x: F.interpolate(x, scale_factor=1.7, mode="bicubic"), IMAGE),
+    "integer pool": (lambda x: F.avg_pool2d(x, 3, 2, 1, True), integers(1, 6, 5, most=2**50)),
+    "negative divisor": (lambda x: F.avg_pool2d(x, 2, divisor_override=-2), floats(1, 4, 4)),
+    "empty index": (lambda x, i: (x.gather(0, i), x.scatter(0, i, 1.0)), floats(5), NONE),
+    "empty mask": (lambda x, i: (i.nonzero(), x.masked_select(i.bool())), floats(1), NONE),
+    "no axes": (lambda x: (x.max(0), x.topk(1), x.sort(), x.scatter(0, T(0), 2.0)), floats()),
+    "take and put": (
+        lambda x, i: x.put(i, x.take(i - 1), True),
+        floats(2, 3),
+        T([[0, 4], [4, -1]]),
+    ),
+    "index_reduce": (lambda x, i: x.index_reduce(1, i, x * 2, "amax"), floats(2, 3), T([0, 2, 0])),
+    "bilinear": (F.bilinear, floats(4, 2), floats(4, 3), floats(5, 2, 3)),
+    "allclose": (lambda x: x * torch.allclose(x, x + 1e-9) + torch.allclose(x, -x), floats(3)),
+    "one margin": (
+        lambda x, y: F.multilabel_margin_loss(x, y, reduction="none"),
+        floats(4),
+        T([3, 0, -1, 1]),
+    ),
+    "margins": (lambda x, y: F.multi_margin_loss(x, y, 2), floats(3, 4), T([3, 0, 1])),
+    "integer max pool": (lambda x: F.max_pool2d(x, 2, 1, 1), integers(1, 3, 3, most=2**60)),
+    "powers that wrap": (
+        torch.pow,
+        T([3, -7, 6, 5, -1, 0]),
+        T([64, 2**62 + 2**31, 2**40, -1, -3, 0]),
+    ),
+    "small powers that wrap": (torch.pow, T([3, -7, 6]).char(), T([127, 33, 32]).char()),
+    "atan2 of zeros": (torch.atan2, T([0.0, -0.0, -0.0, 0.0]), T([-0.0, -1.0, -inf, 0.0])),
+    "dropout's gradient of integers": (
+        lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2.0),
+        T([100, -3]).char(),
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:index_reduce")
+@pytest.mark.parametrize("name", CORNERS)
+def test_a_corner_gives_pytorchs_result(name):
+    assert_as_eager(*CORNERS[name])
+
+
+def test_integers_that_would_need_float64_or_the_cube_have_a_stand_in():
+    def call(x):
+        return F.conv1d(x, x) + torch.logspace(0, 12, 5, dtype=x.dtype)
+
+    network = capture(call, integers(1, 2, 3), backward=False)
+    assert network.skipped == {"aten.convolution": 1, "aten.logspace": 1}
+
+
+def test_as_strided_cannot_read_the_storage_around_an_input():
+    x = torch.arange(20.0)[5:15]
+    with pytest.raises(npusim.Error, match="as_strided reads the storage of 'input0'.*offset 5"):
+        simulated(lambda x: x.as_strided((2, 2), (1, 2), 5), x)
+    assert_as_eager(lambda x: x.as_strided((2, 2), (1, 2)), x)
+    assert_as_eager(lambda x: x.as_strided((2, 2), x.stride() * 2), x[::2])
+    with offload(step=True):
+        assert torch.as_strided_copy(x, (2,), (1,), 5).tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_bitonic_sort_is_stable(descending, monkeypatch):
+    monkeypatch.setattr(shaping, "order_by_ranks", shaping.order_by_stages)
+    for x in (ODD, integers(2, 13, dtype=torch.int8), T([2**63 - 1, 5, -(2**63), 2**40, 5])):
+        assert_as_eager(lambda x: x.sort(stable=True, descending=descending), x)
+
+
+def test_a_long_sort_does_not_compare_all_pairs():
+    network = capture(torch.median, torch.empty(2**15, device="meta"), backward=False)
+    assert [node.op.label for node in network.nodes].count("SortStage") == 15 * 16 // 2

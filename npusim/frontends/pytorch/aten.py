@@ -5,10 +5,11 @@ from functools import partial
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from npusim import ops
-from npusim.isa.dtypes import FLOATS
+from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.ops.arguments import inverse
 from npusim.ops.op import Value
 from npusim.ops.operators import arithmetic, special
@@ -18,6 +19,7 @@ from npusim.ops.operators.copies import Strided
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
 from npusim.ops.strides import Sizes, dense_strides
+from npusim.ops.vector_op import result_type
 
 from .. import shaping
 from ..shaping import expand, reshape, source
@@ -62,13 +64,37 @@ def _empty(site: Site, *_: Any) -> Any:
 def _arange(site: Site, *given: Any) -> Any:
     start = given[0] if site.overload != "default" else 0
     step = given[2] if site.overload == "start_step" else 1
+    if site.dtype not in FLOATS:  # PyTorch then cuts them, once it has the length
+        start, step = int(start), int(step)
+        if not step:
+            return source(site.draft, ops.Fill(site.shape, start, site.dtype))
     whole = isinstance(start, int) and isinstance(step, int)
     stop = start + step * (site.shape[0] if whole else site.shape[0] - 0.5)
     return source(site.draft, ops.Arange(start, stop, step, site.dtype))
 
 
+def _wrapped(*operands: Any) -> list[Any]:
+    """PyTorch casts a number to its integer tensor's type: beside uint8, -1 is 255."""
+    dtype = result_type(*operands)
+    if dtype in (*FLOATS, "bool"):
+        return list(operands)
+    least, span = int(np.iinfo(dtype).min), 256 ** SIZES[dtype]
+
+    def wrap(x: Any) -> Any:
+        if isinstance(x, Value):
+            return x if x.shape else cast_to(x, dtype)
+        return None if x is None else (x - least) % span + least
+
+    return list(map(wrap, operands))
+
+
+def _wrapping(op: Callable[..., Any]) -> Rule:
+    """For an op whose result would differ if it were wrapped only afterwards."""
+    return lambda site, *operands: op(*_wrapped(*operands))
+
+
 def _divide(site: Site, a: Any, b: Any, mode: str | None = None) -> Any:
-    return (ops.FloorDiv(mode == "trunc") if mode else ops.Div())(a, b)
+    return ops.FloorDiv(mode == "trunc")(*_wrapped(a, b)) if mode else ops.Div()(a, b)
 
 
 def _logic(mode: str) -> Rule:
@@ -84,7 +110,7 @@ def _axes(x: Value, dims: Any) -> list[int]:
 def _reduced(kind: Any) -> Rule:
     def rule(site: Site, x: Value, dims: Any = None, *_: Any) -> Any:
         if site.overload == "dims" and dims == []:
-            return cast_to(x, site.dtype)
+            return cast_to(x, "bool")
         axes = _axes(x, dims if isinstance(dims, int | list | tuple) else None)
         op = kind(axes, dtype=site.dtype) if kind is ops.ReduceSum else kind(axes)
         return reshape(op(x), site.shape)
@@ -95,7 +121,7 @@ def _reduced(kind: Any) -> Rule:
 def _extreme(value: Any, place: Any, pairwise: ops.Op) -> Rule:
     def rule(site: Site, x: Value, *given: Any) -> Any:
         if site.overload == "other":
-            return pairwise(x, *given)
+            return pairwise(*_wrapped(x, *given))
         return [_reduced(kind)(site, x, *given) for kind in (value, place)][: len(site.specs)]
 
     return rule
@@ -302,20 +328,15 @@ _AS_THEY_ARE: dict[str, ops.Op] = {
     "exp": ops.Exp(),
     "expm1": ops.Expm1(),
     "floor": ops.Round("floor"),
-    "floor_divide": ops.FloorDiv(),
-    "fmod": ops.Remainder(trunc=True),
     "hardsigmoid": ops.HardSigmoid(),
     "hardswish": ops.HardSwish(),
     "hypot": special.Hypot(),
     "log": ops.Log(),
     "log1p": ops.Log1p(),
-    "maximum": ops.Maximum(),
-    "minimum": ops.Minimum(),
     "mul": ops.Mul(),
     "neg": ops.Neg(),
     "pow": ops.Pow(),
     "relu": ops.Relu(),
-    "remainder": ops.Remainder(),
     "rsqrt": ops.Rsqrt(),
     "sgn": ops.Sign(),
     "sigmoid": ops.Sigmoid(),
@@ -326,7 +347,6 @@ _AS_THEY_ARE: dict[str, ops.Op] = {
     "tanh": ops.Tanh(),
     "trunc": ops.Round("trunc"),
     "where": ops.Where(),
-    **{mode: ops.Compare(mode) for mode in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{name: special.Special(name) for name in special.FUNCTIONS},
 }
 
@@ -337,17 +357,23 @@ _RULES: dict[str, Rule] = {
     "sub": lambda s, a, b, alpha=1: (ops.Sub() if alpha == 1 else ops.Add(-alpha))(a, b),
     "rsub": lambda s, a, b, alpha=1: (ops.Sub() if alpha == 1 else ops.Add(-alpha))(b, a),
     "div": _divide,
+    "floor_divide": _wrapping(ops.FloorDiv()),
+    "fmod": _wrapping(ops.Remainder(trunc=True)),
+    "remainder": _wrapping(ops.Remainder()),
+    "maximum": _wrapping(ops.Maximum()),
+    "minimum": _wrapping(ops.Minimum()),
+    **{mode: _wrapping(ops.Compare(mode)) for mode in ("eq", "ne", "lt", "le", "gt", "ge")},
     "reciprocal": lambda s, x: ops.Div()(1.0, x),
     "round": lambda s, x, decimals=0: NotImplemented if decimals else ops.Round()(x),
-    "clamp clamp_min": lambda s, *given: shaping.clamp(*given),
-    "clamp_max": lambda s, x, high: shaping.clamp(x, None, high),
+    "clamp clamp_min": _wrapping(shaping.clamp),
+    "clamp_max": lambda s, x, high: shaping.clamp(*_wrapped(x, None, high)),
     "isnan": lambda s, x: ops.Compare("ne")(x, x),
     "isinf": lambda s, x: ops.Compare("eq")(ops.Abs()(x), float("inf")),
     "logical_not": lambda s, x: ops.Compare("eq")(x, 0),
     **{f"logical_{mode}": _logic(mode) for mode in ("and", "or", "xor")},
     "masked_fill": lambda s, x, mask, value: ops.Where()(mask, value, x),
-    "bitwise_left_shift __lshift__": on(arithmetic.Shift(left=True)),
-    "bitwise_right_shift __rshift__": on(arithmetic.Shift(left=False)),
+    "bitwise_left_shift __lshift__": _wrapping(arithmetic.Shift(left=True)),
+    "bitwise_right_shift __rshift__": _wrapping(arithmetic.Shift(left=False)),
     "lerp": on(arithmetic.Lerp()),
     "addcmul": on(arithmetic.Addcmul()),
     "addcdiv": on(arithmetic.Addcdiv()),
@@ -437,7 +463,9 @@ _RULES: dict[str, Rule] = {
     "scatter_add": partial(_scatter, mode="add"),
     # Random numbers
     "native_dropout": _dropout,
-    "native_dropout_backward": lambda s, dy, mask, scale: DropoutDoMask(scale)(dy, mask),
+    "native_dropout_backward": lambda s, dy, mask, scale: DropoutDoMask(scale)(
+        cast_to(dy, s.dtype), mask
+    ),
     "bernoulli": _bernoulli,
     "rand rand_like": lambda s, *_: _random(s, "uniform"),
     "randn randn_like": lambda s, *_: _random(s, "normal"),

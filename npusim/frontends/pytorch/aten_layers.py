@@ -150,7 +150,9 @@ def _resampling(name: str, rank: int, make: Callable[..., Resampling]) -> dict[s
             return NotImplemented
         image = _batched(x, rank)
         op = _placed(make(image, *given), image.shape, site.tensors[0])
-        return reshape(op(image), site.shape)
+        picks = isinstance(op, ops.MirrorPad) or "nearest" in name
+        # Weights are floats, and would round an integer.
+        return reshape(op(image), site.shape) if picks or x.dtype in FLOATS else NotImplemented
 
     def backward(site: Site, dy: Value, *given: Any) -> Any:
         arguments = given[1:] if isinstance(given[0], Value) else (given[0], *given[2:])
@@ -194,7 +196,8 @@ def _signed(rule: Rule) -> Rule:
     def signed(site: Site, *given: Any) -> Any:
         if given[-1] is None or given[-1] > 0:
             return rule(site, *given)
-        return ops.Neg()(rule(site, *given[:-1], -given[-1]))
+        found = rule(site, *given[:-1], -given[-1])
+        return found if found is NotImplemented else ops.Neg()(found)
 
     return signed
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 
-from . import bags, ordering
+from . import bags, bytes_resize, ordering
 from .overrides import with_autograd
 
 aten = torch.ops.aten
@@ -71,6 +71,22 @@ def _adaptive_max_pool(x: Any, size: Any) -> Any:
     taps = x.flatten(-rank)[..., places.flatten(rank)]
     y, chosen = taps.max(-1)
     return y, places.flatten(rank).expand(taps.shape).gather(-1, chosen[..., None])[..., 0]
+
+
+def _integer_avg_pool(rank: int, x: Any, kernel: Any, *given: Any) -> Any:
+    """Exact sums of the windows, cut towards zero by the divisors of a float pool."""
+    defaults: list[Any] = [[], [0], False, True, None]
+    stride, padding, ceil, counts_padding, divisor = list(given) + defaults[len(given) :]
+    window = kernel, stride or kernel, padding, ceil
+    ones = torch.ones(1, *x.shape[-rank:])
+    pool = getattr(aten, f"avg_pool{rank}d")
+    sizes = (pool(ones, *window, True, 1) / pool(ones, *window, counts_padding)).round().long()[0]
+    for axis in range(-rank, 0):
+        width, step, before = (each[axis % len(each)] for each in window[:3])
+        after = (sizes.shape[axis] - 1) * step + width - before - x.shape[axis]
+        x = aten.constant_pad_nd(x, [0, 0] * (-1 - axis) + [before, after])
+        x = x.unfold(axis, width, step).sum(-1)
+    return x.div(divisor or sizes, rounding_mode="trunc")
 
 
 def _unpool(rank: int, dy: Any, x: Any, places: Any) -> Any:
@@ -150,16 +166,46 @@ def _linspace(func: Any, start: Any, end: Any, steps: int, **options: Any) -> An
     return below + ((below < 0) & (part % gaps != 0))  # towards zero
 
 
-def _logspace(func: Any, *given: Any, **options: Any) -> Any:
-    """Powers in float32 are not exact enough to be cut to integers."""
-    dtype = options.get("dtype")
-    is_float = dtype is None or dtype.is_floating_point
-    return decomposition_table[func](*given, **options) if is_float else NotImplemented
+def _triangle_indices(upper: bool, rows: int, columns: int, offset: int = 0, **_: Any) -> Any:
+    """Each row's run of columns. PyTorch's own way takes square roots in float64."""
+    edges = [min(max(row + offset + (not upper), 0), columns) for row in range(rows)]
+    counts = [columns - edge if upper else edge for edge in edges]
+    if not (total := sum(counts)):
+        return torch.zeros(2, 0, dtype=torch.int64)
+    edge = (torch.arange(rows) + (offset + (not upper))).clamp(0, columns)
+    lengths = columns - edge if upper else edge
+    row = aten.repeat_interleave(lengths, output_size=total)
+    shifts = lengths.cumsum(0) - (columns if upper else lengths)
+    return torch.stack([row, torch.arange(total) - shifts[row]])
 
 
-def _overloads(packet: Any, way: Callable[..., Any]) -> dict[Any, Callable[..., Any]]:
-    funcs = [getattr(packet, name) for name in packet.overloads()]
-    return {func: partial(way, func) for func in funcs}
+def _reduced(losses: Any, reduction: int) -> Any:
+    return losses.mean() if reduction == 1 else losses.sum() if reduction else losses
+
+
+def _multilabel_margin(x: Any, target: Any, reduction: int) -> Any:
+    """PyTorch's own decomposition also counts the labels that follow the -1 which ends them."""
+    listed = (target.reshape(target.shape or 1) < 0).cumsum(-1) == 0
+    labels, scores = torch.where(listed, target, 0), x.float().reshape(listed.shape)
+    is_label = torch.zeros_like(scores).scatter_add(-1, labels, listed.float()) > 0
+    margins = 1 - scores.gather(-1, labels).unsqueeze(-1) + scores.unsqueeze(-2)
+    counts = listed.unsqueeze(-1) & ~is_label.unsqueeze(-2) & (margins > 0)
+    losses = torch.where(counts, margins, 0).sum((-2, -1)) / scores.shape[-1]
+    return _reduced(losses, reduction), is_label
+
+
+def _multi_margin(
+    x: Any, target: Any, p: int = 1, margin: float = 1, weight: Any = None, reduction: int = 1
+) -> Any:
+    scores, labels = torch.atleast_2d(x.float()), target.reshape(-1, 1)
+    margins = margin - scores.gather(1, labels) + scores
+    counts = (margins > 0) & (torch.arange(scores.shape[1]) != labels)
+    losses = torch.where(counts, margins, 0).pow(p).mean(1, keepdim=True)
+    return _reduced(losses if weight is None else losses * weight[labels], reduction)
+
+
+def _loss_backward(loss: Callable[..., Any], dy: Any, x: Any, *given: Any) -> Any:
+    return _by_autograd(lambda x: loss(x, *given).reshape(dy.shape), dy.float(), x)[0]
 
 
 def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
@@ -186,11 +232,20 @@ def _grid_sampler_backward(dy: Any, x: Any, grid: Any, *given: Any) -> Any:
 
 _OURS: dict[Any, Callable[..., Any]] = {
     **bags.DECOMPOSITIONS,
+    **bytes_resize.DECOMPOSITIONS,
     **ordering.DECOMPOSITIONS,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.adaptive_max_pool3d.default: _adaptive_max_pool,
     aten.adaptive_max_pool2d_backward.default: partial(_unpool, 2),
     aten.adaptive_max_pool3d_backward.default: partial(_unpool, 3),
+    aten.avg_pool2d.default: partial(_integer_avg_pool, 2),
+    aten.avg_pool3d.default: partial(_integer_avg_pool, 3),
+    aten.multi_margin_loss.default: _multi_margin,
+    aten.multi_margin_loss_backward.default: partial(_loss_backward, _multi_margin),
+    aten.multilabel_margin_loss_forward.default: _multilabel_margin,
+    aten.multilabel_margin_loss_backward.default: partial(
+        _loss_backward, lambda *given: _multilabel_margin(*given[:3])[0]
+    ),
     aten.scatter_reduce.two: _scatter_reduce,
     aten.scatter.reduce: _scatter_product,
     aten.scatter.value_reduce: _scatter_product,
@@ -199,8 +254,12 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.put.default: _put,
     aten._trilinear.default: _trilinear,
     aten.angle.default: lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
-    **_overloads(aten.linspace, _linspace),
-    **_overloads(aten.logspace, _logspace),
+    **{
+        func: partial(_linspace, func)
+        for func in (getattr(aten.linspace, name) for name in aten.linspace.overloads())
+    },
+    aten.tril_indices.default: partial(_triangle_indices, False),
+    aten.triu_indices.default: partial(_triangle_indices, True),
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,

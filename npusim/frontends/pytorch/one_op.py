@@ -14,7 +14,7 @@ from npusim.ops.operators.selection import WindowMax
 from .lacking import skipped_op
 from .recording import NEEDS_VALUES, Recorder
 from .sparse import makes_sparse
-from .tensors import fills_storage, is_foreign, spec_of, tensor_of
+from .tensors import is_dense, is_foreign, spec_of, tensor_of
 
 aten = torch.ops.aten
 _POOL_OF = {
@@ -41,7 +41,8 @@ class OneOp:
             return
         if any(dtype is torch.float64 for dtype in types) or makes_sparse(func.__name__, kwargs):
             return
-        if func.__name__.startswith("as_strided") and not fills_storage(args[0]):
+        reads_storage = func.__name__.startswith("as_strided")
+        if reads_storage and (args[0].storage_offset() or not is_dense(args[0])):
             return
         args, kwargs = tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         untimed: list[Node] = []

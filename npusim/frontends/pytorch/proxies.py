@@ -25,7 +25,7 @@ from .known import Known, Source, uniform
 from .recording import Recorder
 from .sparse import SparseCalls, makes_sparse
 from .surroundings import Place, Surroundings
-from .tensors import array_of, fills_storage, is_foreign, is_sparse, outside, stored_like
+from .tensors import array_of, is_dense, is_foreign, is_sparse, outside, stored_like
 
 # What a run must give; what the call closes over; and what the model holds beside its state_dict.
 Kind = Literal["input", "closure", "attribute"]
@@ -78,19 +78,21 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         if name in ("stride", "storage_offset") and isinstance(args[0], FunctionalTensor):
             self._reads_layouts = True
         if name.startswith("as_strided") and not self._reads_layouts:
-            self._require_own_layout(args[0] if args else kwargs["input"], name)
+            self._require_own_layout(name, *args, **kwargs)
         if func == _SET_DATA:
             with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(args[0]):
                 args[0].set_(args[1].detach())
             return None
         return func(*args, **{key: self._swapped(x) for key, x in kwargs.items()})
 
-    def _require_own_layout(self, tensor: Any, name: str) -> None:
+    def _require_own_layout(self, name: str, input: Any, *layout: Any, **named: Any) -> None:
         """A network's inputs are dense. Strides that the call reads from them allow for that."""
-        fake = self.fake(tensor)
+        place = 2 + (name == "as_strided_scatter")
+        offset = layout[place] if len(layout) > place else named.get("storage_offset")
+        fake = self.fake(input)
         with outside():
-            for proxy in self.all:
-                if torch._C._is_alias_of(fake, proxy.fake) and not fills_storage(proxy.real):
+            for proxy in (p for p in self.all if torch._C._is_alias_of(fake, p.fake)):
+                if not is_dense(proxy.real) or offset is not None and proxy.real.storage_offset():
                     raise ArgumentError(
                         f"{name} reads the storage of {shown(proxy.name)}, which is a view with "
                         f"strides {proxy.real.stride()} and offset {proxy.real.storage_offset()}; "

@@ -51,6 +51,7 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         self._constants: dict[int, tuple[Any, Any]] = {}
         self._known: dict[int, Known] = {}
         self._quiet = False
+        self._doubles = 0  # float64 tensors that decompositions have made
         self._decomposing: list[Any] = []
 
     @contextmanager
@@ -93,7 +94,9 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         self._known.pop(id(fake), None)
         if known:
             self._known[id(fake)] = known
-        if fake.dtype == torch.float64:
+        if fake.dtype == torch.float64 and self._decomposing:
+            self._doubles += 1
+        elif fake.dtype == torch.float64:
             warnings.warn("the chips have no float64, so float32 takes its place", stacklevel=2)
 
     def value(self, fake: Any, exact: bool = True) -> Any:
@@ -261,12 +264,15 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def _decompose(self, func: Any, way: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """If it leads to an op that we lack, it is this one that is listed."""
         nodes, first = self.draft.nodes, len(self.draft.nodes)
+        doubles = self._doubles
         self._decomposing.append(func)
         try:
             with self:
                 found = way(*args, **kwargs)
             made = [x for x in tree_leaves(found) if x is None or isinstance(x, torch.Tensor)]
             values = [None if fake is None else self.value(self.own(fake)) for fake in made]
+            if self._doubles > doubles and not _has_floats((args, kwargs, made)):
+                found = NotImplemented  # in float32 its integers would not be exact
         except (RuntimeError, AssertionError, NeedsValues):  # it does not take this case
             found = NotImplemented
         finally:
@@ -275,6 +281,10 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
             nodes[first:] = [node for node in nodes[first:] if node.outputs]  # but for its checks
             return NotImplemented
         return values
+
+
+def _has_floats(tree: Any) -> bool:
+    return any(torch.is_tensor(leaf) and leaf.is_floating_point() for leaf in tree_leaves(tree))
 
 
 def _shaped(value: Value | None, fake: Any) -> Any:

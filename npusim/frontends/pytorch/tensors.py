@@ -30,10 +30,10 @@ def values_in(tensor: Any) -> int:
     return int((tensor._values() if tensor.is_sparse else tensor.detach().values()).numel())
 
 
-def fills_storage(tensor: Any) -> bool:
-    """Whether its elements lie from the start of its storage, without gaps or repeats."""
+def is_dense(tensor: Any) -> bool:
+    """Whether its elements lie without gaps or repeats, in any order of the axes."""
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return not tensor.storage_offset() and bool(tensor.permute(by_stride).is_contiguous())
+    return bool(tensor.permute(by_stride).is_contiguous())
 
 
 def is_sparse(tensor: Any) -> bool:
