@@ -16,6 +16,11 @@ _RAMP = 256  # whole numbers that a program carries as a constant; longer ranges
 # erfc(x) = t P(t) exp(-x²) with t = 1 / (1 + p x): Abramowitz and Stegun, 7.1.26.
 _ERFC_P = 0.3275911
 _ERFC = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# The same form with p = 1/2: our own fit of the relative error, for erfc's own tail.
+_ERFC_TAIL = (
+    *(0.282077464, 0.282555537, 0.241607659, 0.209389524, -0.0444090992),
+    *(0.306794897, -0.51491037, 0.299228222, -0.0623340149),
+)
 # logit(Φ(x)) = x P(x²) up to |x| = 6: our own minimax fit, for results of 16 bits or fewer.
 _PROBIT = (1.59553004, 0.0733163212, -4.7377921e-4, -1.96907025e-5)
 # π in parts of few bits, so that their products with a count of half turns are exact.
@@ -135,6 +140,12 @@ def erf(x: Expr) -> Expr:
     series = x * polynomial(x * x, [c * 2 / math.sqrt(math.pi) for c in (1, -1 / 3, 0.1, -1 / 42)])
     tail = _erfc(abs(x))
     return where(abs(x) < 0.3, series, where(x < 0, tail - 1.0, 1.0 - tail))
+
+
+def erfc(x: Expr) -> Expr:
+    t = 1.0 / (abs(x) * 0.5 + 1.0)
+    tail = t * polynomial(t, _ERFC_TAIL) * exp(-(x * x))
+    return where(x < 0, 2.0 - tail, tail)
 
 
 def normal_odds(x: Expr) -> Expr:
@@ -274,38 +285,54 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
 
 def _halves(x: Expr) -> tuple[Expr, Expr]:
     """Veltkamp's split into two numbers of 12 bits, whose products are exact."""
-    scaled = x * 4097.0
-    high = scaled - (scaled - x)
+    scale = where(abs(x) > 1, 2.0**-13, 1.0)  # or it could overflow
+    small = x * scale
+    spread = small * 4097.0
+    high = (spread - (spread - small)) / scale
     return high, x - high
 
 
-def _fmod(a: Expr, b: Expr) -> Expr:
-    """With the sign of a. A round takes 24 bits off the quotient, by Dekker's exact product."""
+def _fmod(a: Expr, b: Expr, bits: int) -> Expr:
+    """With the sign of a, for a quotient of so many bits.
+
+    A round takes 23 of them off, by Dekker's exact product.
+    """
     left, size = abs(a.to("float32")), abs(b.to("float32"))
-    size_high, size_low = _halves(size)
-    for _ in range(2):
-        quotient = rounded(left / size, "trunc")
-        (high, low), product = _halves(quotient), quotient * size
-        lost = high * size_high - product + high * size_low + low * size_high + low * size_low
+    for remaining in range(bits, 0, -23):
+        step = size
+        for _ in range(ceil_div(remaining - 100, 70)):  # a multiple, lest the quotient overflow
+            step = where(abs(left) * 2.0**-100 > step, step * 2.0**70, step)
+        quotient = rounded(left / step, "trunc")
+        (high, low), (step_high, step_low) = _halves(quotient), _halves(step)
+        product = quotient * step
+        lost = high * step_high - product + high * step_low + low * step_high + low * step_low
         left = where(quotient.eq(0), left, left - product - where(lost.eq(lost), lost, 0.0))
     left = where(left < 0, left + size, left)
     return where(a < 0, -left, left)
+
+
+def _quotient_bits(a: Expr, b: Expr) -> int:
+    """The most that a / b can have before its point."""
+    most = 16 if a.dtype == "float16" else 128
+    if b.op == "const" and 0 < abs(b.detail) < math.inf:
+        return max(most + 1 - math.frexp(b.detail)[1], 1)
+    return most + (24 if b.dtype == "float16" else 149)
 
 
 def remainder(a: Expr, b: Expr, trunc: bool = False) -> Expr:
     """With the sign of b, or with `trunc` of a."""
     if not a.is_float and not b.is_float:
         return a - integer_divide(a, b, trunc) * b
-    left = _fmod(a, b)
+    left = _fmod(a, b, _quotient_bits(a, b))
     return left if trunc else where(left * sign(b) < 0, left + b, left)
 
 
 def floor_divide(a: Expr, b: Expr) -> Expr:
     if not a.is_float and not b.is_float:
         return integer_divide(a, b, trunc=False)
-    left = _fmod(a, b)
+    left = _fmod(a, b, 46)  # beside a longer quotient, what is left no longer counts
     quotient = rounded((a - left) / b, "nearest") - (left * sign(b) < 0).to("float32")
-    return where(b.eq(0), a / b, quotient)
+    return where(b.eq(0) | ((abs(a / b) > 2.0**46) & (abs(a) < math.inf)), a / b, quotient)
 
 
 def integer_divide(a: Expr, b: Expr, trunc: bool) -> Expr:

@@ -26,12 +26,24 @@ def _asinh(x: Expr) -> Expr:
     return where(size > 1e9, maths.log(size) + math.log(2), near) * maths.sign(x)
 
 
+def _half_exp(x: Expr) -> Expr:
+    """Without overflowing where only exp(x) does."""
+    root = maths.exp(x * 0.5)
+    return root * 0.5 * root
+
+
 def _sinh(x: Expr) -> Expr:
-    return (maths.expm1(x) - maths.expm1(-x)) * 0.5
+    series = x * maths.polynomial(x * x, [1 / math.factorial(n) for n in (1, 3, 5, 7, 9)])
+    return where(abs(x) < 1, series, _half_exp(x) - _half_exp(-x))
 
 
 def _cosh(x: Expr) -> Expr:
-    return (maths.exp(x) + maths.exp(-x)) * 0.5
+    return _half_exp(x) + _half_exp(-x)
+
+
+def _acosh(x: Expr) -> Expr:
+    near = maths.log1p(x - 1.0 + maths.sqrt(x - 1.0) * maths.sqrt(x + 1.0))
+    return where(x > 1e9, maths.log(x) + math.log(2), near)
 
 
 # Each function, and its slope.
@@ -45,18 +57,12 @@ FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
     "sinh": (_sinh, _cosh),
     "cosh": (_cosh, _sinh),
     "asinh": (_asinh, lambda x: maths.rsqrt(x * x + 1.0)),
-    "acosh": (
-        lambda x: maths.log(x + maths.sqrt(x - 1.0) * maths.sqrt(x + 1.0)),
-        lambda x: maths.rsqrt(x * x - 1.0),
-    ),
+    "acosh": (_acosh, lambda x: maths.rsqrt(x * x - 1.0)),
     "atanh": (lambda x: (maths.log1p(x) - maths.log1p(-x)) * 0.5, lambda x: 1.0 / (1.0 - x * x)),
     "log2": (maths.log2, lambda x: 1 / math.log(2) / x),
     "log10": (maths.log10, lambda x: 1 / math.log(10) / x),
     "exp2": (maths.exp2, lambda x: maths.exp2(x) * math.log(2)),
-    "erfc": (
-        lambda x: 1.0 - maths.erf(x),
-        lambda x: maths.exp(-(x * x)) * (-2 / math.sqrt(math.pi)),
-    ),
+    "erfc": (maths.erfc, lambda x: maths.exp(-(x * x)) * (-2 / math.sqrt(math.pi))),
 }
 
 

@@ -74,6 +74,32 @@ def test_hypot_has_the_whole_range_of_its_type(dtype, size):
     torch.testing.assert_close(found, torch.hypot(a, b), rtol=rounding, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(
+    "function, values",
+    [
+        (torch.erfc, [-3, 0, 0.5, 4, 9, inf]),
+        (torch.sinh, [-89.3, -1e-5, 0.99, 1.01, 89.3]),
+        (torch.cosh, [-89.3, 0, 89.3]),
+        (torch.acosh, [0.5, 1, 1.000001, 1e9, 3e38]),
+    ],
+)
+def test_a_function_keeps_its_digits_to_the_ends_of_its_range(function, values):
+    found = simulated(function, T(values))["output0"]
+    torch.testing.assert_close(found, function(T(values)), rtol=5e-6, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_remainder_is_exact_for_any_quotient(dtype):
+    generator, info = torch.Generator().manual_seed(0), torch.finfo(dtype)
+    powers = torch.rand(2, 2000, generator=generator, dtype=torch.float64) * 2 - 1
+    a, b = (info.max**powers * powers.flip(1).sign()).to(dtype)
+    found = simulated(lambda a, b: (a.fmod(b), a.fmod(1.5), a // b), a, b)
+    # NumPy's is exact, where PyTorch's vector code gives NaN for the longest quotients.
+    for name, divisor in (("output0", b.double().numpy()), ("output1", 1.5)):
+        np.testing.assert_array_equal(found[name], np.fmod(a.double().numpy(), divisor))
+    torch.testing.assert_close(found["output2"], (a.double() // b.double()).to(dtype))
+
+
 def test_every_bit_of_randint_is_random():
     drawn = simulated(lambda x: x + torch.randint(0, 2**30, (4000,)), T(0))["output0"]
     shares = (drawn[:, None] >> torch.arange(31) & 1).float().mean(0)
