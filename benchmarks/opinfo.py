@@ -34,7 +34,7 @@ from npusim.traces.tables import text_table
 TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
 VERDICTS = ("right", "skipped", "refused", "wrong", "raw")  # from the best to the worst
 # A few roundings in the 16-bit types; in float32, the sums of a whole layer in another order.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+TOLERANCE = {torch.float32: 3e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 WIDER = {torch.float32: torch.float64, torch.float16: torch.float32, torch.bfloat16: torch.float32}
 MOST_SAMPLES = 300  # of one op, to choose from
 

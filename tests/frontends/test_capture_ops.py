@@ -1,6 +1,8 @@
 """The rarer ATen ops: each has time and numbers, or a stand-in."""
 
-from math import inf, nan
+import subprocess
+import sys
+from math import inf, nan, prod
 
 import pytest
 import torch
@@ -69,6 +71,18 @@ def test_searchsorted():
         return *sides, torch.searchsorted(edges[0], 1, sorter=order[0], out_int32=True)
 
     assert_as_eager(search, integers(2, 7), integers(2, 5))
+    assert_as_eager(search, integers(2, 300, most=50), integers(2, 40, most=70))
+
+
+def test_a_large_search_or_scatter_does_not_compare_all_pairs():
+    def call(x, index, source):
+        rows = index[:, None].expand(source.shape)
+        return x.scatter_reduce(0, rows, source, "amax"), torch.searchsorted(index, index)
+
+    with torch.device("meta"):
+        inputs = torch.empty(5000, 8), torch.empty(4000, dtype=torch.int64), torch.empty(4000, 8)
+    network = capture(call, inputs, backward=False)
+    assert max(prod(spec.shape) for spec in network._specs.values()) < 50_000
 
 
 @pytest.mark.parametrize("count, replacement", [(1, False), (3, False), (4, True)])
@@ -263,3 +277,12 @@ def test_a_bitonic_sort_is_stable(descending, monkeypatch):
 def test_a_long_sort_does_not_compare_all_pairs():
     network = capture(torch.median, torch.empty(2**15, device="meta"), backward=False)
     assert [node.op.label for node in network.nodes].count("SortStage") == 15 * 16 // 2
+
+
+def test_a_new_process_knows_every_op_that_a_saved_network_may_name():
+    script = (
+        "import pkgutil, sys, npusim.ops.operators as o\n"
+        "print([m.name for m in pkgutil.iter_modules(o.__path__, o.__name__ + '.')"
+        " if m.name not in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

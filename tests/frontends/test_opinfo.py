@@ -24,7 +24,7 @@ def test_pytorchs_samples_give_no_wrong_value_and_no_raw_exception(dtype):
 @pytest.mark.parametrize(
     "name, rule, verdict",
     [
-        ("tanh", lambda site, x: ops.Mul()(ops.Tanh()(x), 1.0001), "wrong"),
+        ("tanh", lambda site, x: ops.Mul()(ops.Tanh()(x), 1.0003), "wrong"),
         ("tanh_backward", lambda site, dy, y: dy, "wrong"),
         ("tanh", lambda site, x: x.missing, "raw"),
     ],

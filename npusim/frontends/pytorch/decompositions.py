@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import core_aten_decompositions, decomposition_table
 
-from . import bags, bytes_resize, ordering
+from . import bags, bytes_resize, ordering, scatters
 from .overrides import with_autograd
 
 aten = torch.ops.aten
@@ -21,28 +21,6 @@ def _weight_norm_backward(dy: Any, v: Any, g: Any, norm: Any, dim: int) -> Any:
 
 def _distances(a: Any, b: Any, p: float, _: Any = None) -> Any:
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
-
-
-def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    x, mask = torch.broadcast_tensors(x, mask)
-    if not source.numel():
-        return x.clone()
-    places = (mask.reshape(-1).cumsum(0) - 1).clamp(0, source.numel() - 1)
-    return torch.where(mask, source.reshape(-1)[places].reshape(x.shape), x)
-
-
-def _diagonal_scatter(x: Any, part: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
-    places = torch.arange(x.numel()).reshape(x.shape).diagonal(offset, dim1, dim2)
-    return x.reshape(-1).index_put([places], part).reshape(x.shape)
-
-
-def _col2im(columns: Any, size: Any, kernel: Any, dilation: Any, padding: Any, stride: Any) -> Any:
-    """The gradient of im2col: each element is added where it would have been taken from."""
-    grid = torch.arange(1, size[0] * size[1] + 1, dtype=torch.float32).reshape(1, 1, *size)
-    places = aten.im2col(grid, kernel, dilation, padding, stride).reshape(-1).long()
-    planes = columns.reshape(-1, places.numel()).t()
-    total = planes.new_zeros(grid.numel() + 1, planes.shape[1]).index_put([places], planes, True)
-    return total[1:].t().reshape(*columns.shape[:-2], columns.shape[-2] // math.prod(kernel), *size)
 
 
 def _conv_tbc(x: Any, w: Any, bias: Any, pad: int = 0) -> Any:
@@ -92,59 +70,6 @@ def _integer_avg_pool(rank: int, x: Any, kernel: Any, *given: Any) -> Any:
 def _unpool(rank: int, dy: Any, x: Any, places: Any) -> Any:
     zeros = torch.zeros_like(x).flatten(-rank)
     return zeros.scatter_add(-1, places.flatten(-rank), dy.flatten(-rank)).reshape(x.shape)
-
-
-def _bounds(dtype: Any) -> tuple[float, float]:
-    if dtype.is_floating_point:
-        return -math.inf, math.inf
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-
-
-def _scatter_reduce(
-    x: Any, dim: int, index: Any, source: Any, reduce: str, *, include_self: bool = True
-) -> Any:
-    """The chip scatters sums. For the rest, each element is held against every place."""
-    if not index.numel():
-        return x.clone()
-    shape, (x, index, source) = x.shape, torch.atleast_1d(x, index, source)
-    source = source[tuple(map(slice, index.shape))]
-    counts = torch.zeros_like(x, dtype=torch.int32)
-    counts = counts.scatter_add(dim, index, torch.ones_like(source, dtype=torch.int32))
-    if reduce in ("sum", "mean"):
-        total = (x if include_self else x.masked_fill(counts > 0, 0)).scatter_add(
-            dim, index, source
-        )
-        counts = (counts + int(include_self)).clamp_min(1)
-        rounding = None if x.is_floating_point() else "floor"
-        total = total if reduce == "sum" else total.div(counts, rounding_mode=rounding)
-        return total.reshape(shape)
-    hit = index.unsqueeze(-1) == torch.arange(x.shape[dim])
-    least, most = _bounds(x.dtype)
-    neutral = source.new_full((), {"amax": least, "amin": most, "prod": 1}[reduce])
-    found = getattr(torch, reduce)(torch.where(hit, source.unsqueeze(-1), neutral), dim % x.ndim)
-    found = found.movedim(-1, dim)
-    found = aten.constant_pad_nd(
-        found,
-        [p for a, b in zip(x.shape[::-1], found.shape[::-1], strict=True) for p in (0, a - b)],
-    )
-    join = {"amax": torch.maximum, "amin": torch.minimum, "prod": torch.mul}[reduce]
-    return torch.where(counts > 0, join(x, found) if include_self else found, x).reshape(shape)
-
-
-def _scatter_product(x: Any, dim: int, index: Any, source: Any, *, reduce: str) -> Any:
-    factors = source if torch.is_tensor(source) else x.new_full(index.shape, source)
-    return _scatter_reduce(x, dim, index, factors, "prod")
-
-
-def _index_reduce(x: Any, dim: int, index: Any, source: Any, *way: Any, **own: Any) -> Any:
-    if source.ndim:
-        index = index.reshape(-1, *[1] * (x.ndim - 1 - dim % max(x.ndim, 1))).expand(source.shape)
-    return _scatter_reduce(x, dim, index, source, *way, **own)
-
-
-def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
-    flat = x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate)
-    return flat.reshape(x.shape)
 
 
 def _trilinear(a: Any, b: Any, c: Any, *given: Any) -> Any:
@@ -208,12 +133,6 @@ def _loss_backward(loss: Callable[..., Any], dy: Any, x: Any, *given: Any) -> An
     return _by_autograd(lambda x: loss(x, *given).reshape(dy.shape), dy.float(), x)[0]
 
 
-def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
-    chosen, size = mask.expand(dy.shape).reshape(-1), math.prod(shape)
-    places = torch.where(chosen, chosen.cumsum(0) - 1, size)
-    return dy.new_zeros(size + 1).index_put([places], dy.reshape(-1), True)[:size].reshape(shape)
-
-
 def _shrink_backward(dy: Any, x: Any, edge: float) -> Any:
     return torch.where(x.abs() > edge, dy, 0)
 
@@ -234,6 +153,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     **bags.DECOMPOSITIONS,
     **bytes_resize.DECOMPOSITIONS,
     **ordering.DECOMPOSITIONS,
+    **scatters.DECOMPOSITIONS,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.adaptive_max_pool3d.default: _adaptive_max_pool,
     aten.adaptive_max_pool2d_backward.default: partial(_unpool, 2),
@@ -246,12 +166,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.multilabel_margin_loss_backward.default: partial(
         _loss_backward, lambda *given: _multilabel_margin(*given[:3])[0]
     ),
-    aten.scatter_reduce.two: _scatter_reduce,
-    aten.scatter.reduce: _scatter_product,
-    aten.scatter.value_reduce: _scatter_product,
-    aten.index_reduce.default: _index_reduce,
-    aten.take.default: lambda x, index: x.reshape(-1)[index.reshape(-1)].reshape(index.shape),
-    aten.put.default: _put,
     aten._trilinear.default: _trilinear,
     aten.angle.default: lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
     **{
@@ -260,7 +174,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     },
     aten.tril_indices.default: partial(_triangle_indices, False),
     aten.triu_indices.default: partial(_triangle_indices, True),
-    aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.hardshrink_backward.default: _shrink_backward,
     aten.softshrink_backward.default: _shrink_backward,
     aten.fmax.default: lambda a, b: torch.where((a > b) | b.isnan(), a, b),
@@ -283,9 +196,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     aten.conv_tbc.default: _conv_tbc,
     aten._weight_norm_interface_backward.default: _weight_norm_backward,
     aten._cdist_forward.default: _distances,
-    aten.masked_scatter.default: _masked_scatter,
-    aten.diagonal_scatter.default: _diagonal_scatter,
-    aten.col2im.default: _col2im,
     aten.glu.default: lambda x, dim=-1: x.chunk(2, dim)[0] * x.chunk(2, dim)[1].sigmoid(),
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 aten = torch.ops.aten
+_FEW_EDGES = 256  # comparing a value with each of them is quicker than a binary search's gathers
 
 
 def scan(tensors: Sequence[Any], dim: int, join: Callable[[Any, Any], Sequence[Any]]) -> Any:
@@ -118,11 +119,21 @@ def _searchsorted(
 ) -> Any:
     if sorter is not None:
         edges = edges.gather(-1, sorter)
-    if torch.is_tensor(x):
-        edges, x = edges if edges.ndim == 1 else edges.unsqueeze(-2), x.unsqueeze(-1)
-    after = edges > x if right or side == "right" else edges >= x
-    # NaNs are sorted last, so only a NaN passes one.
-    return (after | (edges.isnan() & (x == x))).logical_not().sum(-1)
+    passes = torch.gt if right or side == "right" else torch.ge
+    x = x if torch.is_tensor(x) else torch.full((), x)
+    count = edges.shape[-1]
+    if count <= _FEW_EDGES:
+        edges = edges if edges.ndim == 1 else edges.unsqueeze(-2)
+        return passes(edges, x.unsqueeze(-1)).logical_not().sum(-1)
+    low = torch.zeros(x.shape, dtype=torch.int32)
+    high = low + count
+    for _step in range(count.bit_length()):
+        middle = (low + high) >> 1
+        place = middle.clamp_max(count - 1)
+        edge = aten.index(edges, [place]) if edges.ndim == 1 else edges.gather(-1, place.long())
+        is_past = passes(edge, x) | (low == high)
+        low, high = torch.where(is_past, low, middle + 1), torch.where(is_past, middle, high)
+    return low
 
 
 def _bucketize(x: Any, edges: Any, **options: Any) -> Any:
