@@ -13,6 +13,7 @@ from .code import Code, Kernel
 from .dtypes import Array
 from .instructions import CrossFlag, SyncAll
 from .memory import BUFFERS, Address
+from .plan import Written
 from .program import Program
 from .spec import TensorSpec
 from .user_core import UserCore
@@ -134,11 +135,9 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         kernel.name,
         kernel.unit,
         len(streams),
-        streams.__getitem__,
-        [[index] for index in range(len(streams))].copy,
+        Written(streams, origins),
         kernel.macs,
         kernel.tiling,
-        origins=origins.__getitem__,
         syncs=bool(syncs or kernel.vectors),
         vectors=kernel.vectors,
         flags_reach_all=any(isinstance(x, CrossFlag) and x.scope == "all" for x in syncs),

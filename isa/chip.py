@@ -60,7 +60,18 @@ Feature = Literal[
     "conv3d",
     "vector_bf16",  # the vector unit computes in bfloat16, and casts between it and float16
     "saturate",  # casts clamp to the largest finite value
+    "full_vector",  # the vector unit's shifts, broadcasts, 32-bit transposes and more
+    "ragged_ub",  # copies between GM and UB need not be whole blocks
+    "vector_integers",  # it computes, compares and selects in every integer type
+    "free_l1_loads",  # copies from GM to L1 need not be whole blocks, and nd2nz takes any stride
 ]
+# These came with another in the same generation, so a chip that has that one has them too.
+_IMPLIED_BY = {
+    "full_vector": "fixpipe",
+    "ragged_ub": "fixpipe",
+    "vector_integers": "vector_bf16",
+    "free_l1_loads": "dn2nz",
+}
 Route = Literal[
     "1d_as_matmul",
     "2d_as_3d",
@@ -241,6 +252,10 @@ class Chip(_Part):
     def _hash(self) -> int:
         """Chips are keys of many caches. Of the numbers alone, so that it holds in any process."""
         return hash(tuple(v for v in parameters(self).values() if isinstance(v, int | float)))
+
+    def has(self, feature: Feature) -> bool:
+        """Whether `features` names it, or one that implies it."""
+        return feature in self.features or _IMPLIED_BY.get(feature) in self.features
 
     @property
     def area_mm2(self) -> float:

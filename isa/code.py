@@ -1,51 +1,83 @@
 """A program as data: tensors in GM, and the kernels that run on them one after another."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError
+from npusim.base.frozen import Frozen
 
 from .chip import Chip
 from .dtypes import Array
 from .instructions import Instruction
+from .plan import Plan
 from .spec import TensorSpec
-from .stream import Item, Steps, unrolled
+from .stream import Item, Offsets, unrolled
 
 STAND_IN = " (stand-in)"  # ends the name of a kernel that takes the place of an op that we lack
 
 
-@dataclass(frozen=True, eq=False)
-class Code:
+class Share(NamedTuple):
+    """A core runs the stream of core `body`, with each tensor's addresses so much further on."""
+
+    body: int
+    offsets: Offsets
+
+
+@dataclass(frozen=True)
+class Code(Frozen):
     """What a kernel's cores run, apart from the tensors that it is launched on."""
 
     name: str
     unit: str  # "cube", "vector", or "mix" for groups of a cube core and its vector cores
     cores: int
-    items: Callable[[int], Sequence[Item]]  # emits one core's stream when asked, with its loops
-    # Lists the cores in groups whose streams differ only in their GM offsets.
-    groups: Callable[[], Sequence[Sequence[int]]]
+    plan: Plan
     macs: int | None = 0  # useful ones; None counts m x n x k of every mmad
     tiling: Mapping[str, Any] = field(default_factory=dict)
     # The busiest core's tiles loaded from GM and mmads, known before any is emitted.
     tiles: int = 0
     mmads: int = 0
-    origins: Callable[[int], Sequence[str]] | None = None  # where each instruction was written
     syncs: bool = False  # whether its cores wait for each other, and so cannot run in turn
-    meetings: int = 0  # the sync_alls of each core, if it was lowered
+    barriers: int = 0  # the sync_alls of each core, if it was lowered
     vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
-    # How far a core's addresses in each tensor lie from a like core's, if each has one distance.
-    distance: Callable[[int, int], Steps | None] | None = None
     halves: tuple[str, ...] = ()  # the tensors that go to L1, if all are float16 and go only there
 
-    def stream(self, core: int) -> list[Instruction]:
-        return unrolled(self.items(core))
+    def __hash__(self) -> int:
+        return self._hash
 
-    def first_alike(self) -> dict[int, int]:
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.plan))
+
+    def items(self, core: int) -> Sequence[Item]:
+        return self.plan.items(core)
+
+    def stream(self, core: int) -> list[Instruction]:
+        return unrolled(self.plan.items(core))
+
+    @cached_property
+    def groups(self) -> Sequence[Sequence[int]]:
+        """Of equivalent cores, whose streams differ only in their GM offsets."""
+        return equivalent_cores(self.plan.signatures())
+
+    @cached_property
+    def representatives(self) -> Mapping[int, int]:
         """For each core, the first of its group."""
-        return {core: group[0] for group in self.groups() for core in group}
+        return {core: group[0] for group in self.groups for core in group}
+
+    @cached_property
+    def shares(self) -> Sequence[Share]:
+        """For each core. It has a body of its own if no offsets lead to it from its group's."""
+        found = []
+        for core, first in sorted(self.representatives.items()):
+            offsets = self.plan.offsets(first, core) if core != first else None
+            if offsets is None or min(offsets.values(), default=0) < 0:
+                found.append(Share(core, {}))
+            else:
+                found.append(Share(first, offsets))
+        return found
 
     def unit_of(self, core: int) -> str:
         if self.unit != "mix":
@@ -75,26 +107,19 @@ class Code:
         return group[:1] if scope == "group" else group[1:]
 
 
-@dataclass(frozen=True, eq=False)
+def equivalent_cores(signatures: Sequence[Hashable]) -> list[list[int]]:
+    groups: dict[Hashable, list[int]] = {}
+    for core, signature in enumerate(signatures):
+        groups.setdefault(signature, []).append(core)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
 class Kernel:
     code: Code
-    tensors: Mapping[str, str]  # the program's tensor for each name that the code uses
+    tensors: Mapping[str, str] = field(hash=False)  # the program's for each name in the code
     layer: str = ""
     phase: str = ""
-    remake: Callable[[], Code] | None = None  # if it was lowered, lowers its code again
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Lowered code is closures, which cannot be pickled. A copy remakes them when it must."""
-        if self.remake is None:
-            return vars(self)
-        code = replace(
-            self.code,
-            items=partial(_ask, self.remake, "items"),
-            groups=partial(_ask, self.remake, "groups"),
-            origins=self.code.origins and partial(_ask, self.remake, "origins"),
-            distance=self.code.distance and partial(_ask, self.remake, "distance"),
-        )
-        return vars(self) | {"code": code}
 
     @property
     def name(self) -> str:
@@ -108,10 +133,6 @@ class Kernel:
         return f"<Kernel {self.name} on {self.cores} {self.code.unit} cores>"
 
 
-def _ask(remake: Callable[[], Code], name: str, *arguments: int) -> Any:
-    return getattr(remake(), name)(*arguments)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Listing:
     chip: Chip
@@ -123,6 +144,16 @@ class Listing:
     constants: Mapping[str, Array] = field(default_factory=dict)  # inputs that travel inside
     # For an output that is the new value of an input, that input: it is updated in place.
     updates: Mapping[str, str] = field(default_factory=dict)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listing) and self._content() == other._content()
+
+    def __hash__(self) -> int:
+        return hash(self.kernels)
+
+    def _content(self) -> dict[str, Any]:
+        constants = {name: array.tobytes() for name, array in self.constants.items()}
+        return vars(self) | {"constants": constants}
 
     @property
     def given(self) -> set[str]:

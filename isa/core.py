@@ -1,17 +1,17 @@
 """One core's instruction stream, with buffer allocation and queues that handle the flags."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from npusim.base.errors import ArgumentError, unknown, whole
 
 from .chip import Chip, buffer_size
-from .instructions import Instruction, SetFlag, WaitFlag
+from .instructions import Instruction, SetFlag, Vdrain, WaitFlag
 from .memory import ALIGNMENT, BIAS_TABLE, Address
 from .spec import round_up
-from .stream import Item, Repeat, Steps, last_turn_apart, roll, written
+from .stream import Item, Offsets, Repeat, iteration, roll, written
 
 
 class Queue:
@@ -33,6 +33,11 @@ class Queue:
         """All that decides which buffers and flags come next."""
         warm = self.depth if self.pushed >= self.depth else 0
         return warm + self.pushed % self.depth, self.pushed - self.freed
+
+    @property
+    def next(self) -> Address:
+        """The buffer that the producer takes next."""
+        return self._slots[self.pushed % self.depth]
 
     def alloc(self) -> Address:
         """The producer takes the next buffer, waiting until the consumer has freed it."""
@@ -117,6 +122,15 @@ class Core:
         self._queues.append(self._queue(self, slots, ready, free))
         return self._queues[-1]
 
+    def take_over(self, stream: Iterable[Instruction]) -> None:
+        """Keep clear of the flags and the bytes of UB that these instructions use."""
+        for x in set(stream):
+            if isinstance(x, SetFlag):
+                for pair in ((x.src, x.dst), (x.dst, x.src)):
+                    self._flags[pair] = max(self._flags[pair], x.id + 1)
+            elif isinstance(x, Vdrain):
+                self._used["ub"] = max(self._used["ub"], x.writes()[0].span[1])
+
     def _ids(self, src: str, dst: str, count: int) -> list[tuple[SetFlag, WaitFlag]]:
         first = self._flags[src, dst]
         self._flags[src, dst] += count
@@ -131,9 +145,9 @@ class Core:
         return {flag for queue in self._queues for flag in queue.unclaimed()}
 
 
-def repeat(core: Core, turns: int, steps: Steps, emit: Callable[[int], None]) -> None:
-    """Emit turns that differ only in their GM addresses, as a loop where that saves anything."""
-    roll(core.stream, turns, steps, emit, lambda: tuple([queue.phase for queue in core._queues]))
+def repeat(core: Core, count: int, steps: Offsets, emit: Callable[[int], None]) -> None:
+    """Emit iterations that differ only in their GM addresses, as a loop if that saves anything."""
+    roll([core.stream], count, steps, emit, lambda: tuple([q.phase for q in core._queues]))
 
 
 @cache
@@ -150,7 +164,10 @@ def finished(core: Core) -> list[Item]:
         item = items[place]
         if type(item) is Repeat:
             if not pending.isdisjoint(written(item.body)):
-                items[place : place + 1] = apart = last_turn_apart(item)
+                before = (
+                    [item._replace(count=item.count - 1)] if item.count > 2 else iteration(item, 0)
+                )
+                items[place : place + 1] = apart = [*before, *iteration(item, item.count - 1)]
                 place += len(apart)
         elif item in pending:
             pending.remove(item)

@@ -31,15 +31,16 @@ Loops = tuple[tuple[int, int], ...]
 class Address:
     """A byte in an on-chip buffer or in a GM tensor. Add a number of bytes to move it."""
 
-    __slots__ = ("memory", "offset", "space")
+    __slots__ = ("memory", "offset", "space", "steps")
 
-    def __init__(self, space: str, offset: int = 0) -> None:
+    def __init__(self, space: str, offset: int = 0, steps: tuple[int, ...] = ()) -> None:
         self.space = space  # a buffer's name or a tensor's
         self.offset = offset
         self.memory = space if space in ALIGNMENT else "gm"
+        self.steps = steps  # in GM, how far it moves in each loop around it, the innermost first
 
     def __add__(self, nbytes: int) -> "Address":
-        return Address(self.space, self.offset + nbytes)
+        return Address(self.space, self.offset + nbytes, self.steps)
 
     def __repr__(self) -> str:
         return f"{self.space}[{self.offset}]"

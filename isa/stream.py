@@ -1,6 +1,6 @@
 """Streams with loops, so that emitting and timing can cost less than the work does."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -8,113 +8,127 @@ from .instructions import Instruction
 from .memory import Address
 from .operands import copied, operands
 
-Steps = Mapping[str, int]  # bytes, by GM tensor
+Offsets = Mapping[str, int]  # bytes, by GM tensor
 
 
 class Repeat(NamedTuple):
-    """`body`, `turns` times. Each turn, addresses in a GM tensor move by its step."""
+    """`body`, `count` times. Each GM address in it has its own step for this loop."""
 
     body: tuple["Item", ...]
-    turns: int
-    steps: Steps
+    count: int  # type: ignore[assignment]
 
 
-Item = Instruction | Repeat
-LEAST_TURNS = 4  # a shorter loop is written out
+class Weighted(NamedTuple):
+    """In a sample of a stream, which is only timed: instructions that stand for `weight` such."""
+
+    body: tuple["Item", ...]
+    weight: int
+
+
+Item = Instruction | Repeat | Weighted
+NESTS = (Repeat, Weighted)
+LEAST_ITERATIONS = 4  # a shorter loop is written out
 
 
 def roll(
-    stream: list[Any],
-    turns: int,
-    steps: Steps,
+    streams: Sequence[list[Any]],
+    count: int,
+    steps: Offsets,
     emit: Callable[[int], None],
     state: Callable[[], Hashable],
 ) -> None:
-    """Add like turns to a stream. Once the emitter's `state` comes round, the rest are a loop."""
-    seen: dict[Hashable, tuple[int, int]] = {}  # the turn, and the place where it starts
+    """Add iterations that differ only by `steps` to the streams of cores that work together.
+
+    Once the emitter's `state` comes round, the rest are a loop.
+    """
+    seen: dict[Hashable, tuple[int, list[int]]] = {}  # the iteration, and where it starts
     done = 0
-    while turns >= LEAST_TURNS and done < turns:
-        first, start = seen.setdefault(state(), (done, len(stream)))
+    while count >= LEAST_ITERATIONS and done < count:
+        first, starts = seen.setdefault(state(), (done, list(map(len, streams))))
         if period := done - first:
-            repeats = (turns - first) // period
-            if repeats > 1 and len(stream) > start:
-                stream[start:] = [Repeat(tuple(stream[start:]), repeats, scaled(steps, period))]
+            repeats = (count - first) // period
+            for stream, start in zip(streams, starts, strict=True):
+                if repeats > 1 and len(stream) > start:
+                    stream[start:] = [loop_of(stream[start:], repeats, scaled(steps, period))]
             done = first + repeats * period
             break
         emit(done)
         done += 1
-    for turn in range(done, turns):
-        emit(turn)
+    for iteration in range(done, count):
+        emit(iteration)
 
 
-def scaled(steps: Steps, times: int) -> Steps:
+def loop_of(body: Sequence[Item], count: int, steps: Offsets) -> Repeat:
+    """In which each tensor has one step. It takes the body's GM instructions for its own."""
+    for x in written(body):
+        for name in gm_operands(x) if x.reaches_gm else ():
+            old = getattr(x, name)
+            setattr(x, name, Address(old.space, old.offset, (*old.steps, steps.get(old.space, 0))))
+    return Repeat(tuple(body), count)
+
+
+def scaled(steps: Offsets, times: int) -> Offsets:
     return {name: step * times for name, step in steps.items() if step}
 
 
-def written(items: Iterable[Item]) -> Iterator[Instruction]:
-    """The instructions as they stand, with each loop's first turn only."""
+def written(items: Iterable[Any]) -> Iterator[Instruction]:
+    """The instructions as they stand, with each loop's first iteration only."""
     for item in items:
-        if isinstance(item, Repeat):
+        if type(item) in NESTS:
             yield from written(item.body)
         else:
             yield item
 
 
-def unrolled(items: Iterable[Item]) -> list[Instruction]:
+def unrolled(items: Iterable[Any]) -> list[Instruction]:
     stream: list[Instruction] = []
     for item in items:
-        if isinstance(item, Repeat):
-            body = unrolled(item.body)
-            moving = [(at, x) for at, x in enumerate(body) if _touches(x, item.steps)]
-            for turn in range(item.turns):
-                start, shift = len(stream), _shift(scaled(item.steps, turn))
-                stream += body
-                for at, x in moving if turn else ():
-                    stream[start + at] = _relocated(x, shift)
-        else:
+        if type(item) is not Repeat:
             stream.append(item)
+            continue
+        body = unrolled(item.body)
+        moving = [(at, x) for at, x in enumerate(body) if x.reaches_gm]
+        for number in range(item.count):
+            start, move = len(stream), _innermost_at(number)
+            stream += body
+            for at, x in moving:
+                stream[start + at] = _relocated(x, move)
     return stream
 
 
-def last_turn_apart(loop: Repeat) -> list[Item]:
-    before = [loop._replace(turns=loop.turns - 1)] if loop.turns > 2 else loop.body
-    return [*before, *shifted(loop.body, scaled(loop.steps, loop.turns - 1))]
+def _innermost_at(number: int) -> Callable[[Address], Address]:
+    return lambda old: Address(old.space, old.offset + number * old.steps[0], old.steps[1:])
 
 
-def shifted(items: Iterable[Item], offsets: Steps) -> list[Item]:
-    shift = _shift(offsets)
-    return [
-        item._replace(body=tuple(shifted(item.body, offsets)))
-        if isinstance(item, Repeat)
-        else _relocated(item, shift)
-        if _touches(item, offsets)
-        else item
-        for item in items
-    ]
+def iteration(loop: Repeat, number: int) -> list[Item]:
+    """Of a loop that lies in no other."""
+
+    def move(old: Address) -> Address:
+        return Address(old.space, old.offset + number * old.steps[-1], old.steps[:-1])
+
+    return _moved(loop.body, move)
+
+
+def shifted(items: Iterable[Item], offsets: Offsets) -> list[Item]:
+    if not offsets:
+        return list(items)
+    return _moved(items, lambda old: old + offsets.get(old.space, 0))
 
 
 def prefixed(items: Iterable[Item], prefix: str) -> list[Item]:
     """The same stream, with `prefix` before the name of every GM tensor."""
+    return _moved(items, lambda old: Address(prefix + old.space, old.offset, old.steps))
 
-    def rename(old: Address) -> Address:
-        return Address(prefix + old.space, old.offset)
 
+def _moved(items: Iterable[Any], move: Callable[[Address], Address]) -> list[Item]:
     return [
-        Repeat(
-            tuple(prefixed(item.body, prefix)),
-            item.turns,
-            {prefix + name: step for name, step in item.steps.items()},
-        )
-        if isinstance(item, Repeat)
-        else _relocated(item, rename)
+        item._replace(body=tuple(_moved(item.body, move)))
+        if type(item) in NESTS
+        else _relocated(item, move)
         if item.reaches_gm
         else item
         for item in items
     ]
-
-
-def _shift(offsets: Steps) -> Callable[[Address], Address]:
-    return lambda old: Address(old.space, old.offset + offsets.get(old.space, 0))
 
 
 @cache
@@ -122,18 +136,12 @@ def _addresses(mnemonic: str) -> tuple[str, ...]:
     return tuple(name for name, field in operands(mnemonic).items() if field.type is Address)
 
 
-def _touches(instruction: Instruction, tensors: Steps) -> bool:
-    if not instruction.reaches_gm:
-        return False
-    names = _addresses(instruction.mnemonic)
-    return any(getattr(instruction, name).space in tensors for name in names)
+def gm_operands(x: Instruction) -> list[str]:
+    return [name for name in _addresses(x.mnemonic) if getattr(x, name).memory == "gm"]
 
 
 def _relocated(instruction: Instruction, move: Callable[[Address], Address]) -> Instruction:
-    result = instruction
-    for name in _addresses(instruction.mnemonic):
-        address = getattr(instruction, name)
-        if address.memory == "gm":
-            result = copied(result) if result is instruction else result
-            setattr(result, name, move(address))
+    result = copied(instruction)
+    for name in gm_operands(instruction):
+        setattr(result, name, move(getattr(instruction, name)))
     return result

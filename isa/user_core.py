@@ -4,10 +4,10 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError, unknown
 
 from .chip import Chip
@@ -141,15 +141,19 @@ class UserCore(Core):
     barrier = _method(sync.Barrier)
     clear = _method(transfer.Clear)
     copy = _method(transfer.Copy)
+    copy_tail = _method(transfer.CopyTail)
     dn2nz = _method(transfer.Dn2Nz)
     fixpipe = _method(cube.Fixpipe)
     gather = _method(indexed.Gather)
+    gather_tail = _method(indexed.GatherTail)
     load2d = _method(load.Load2d)
     load3d = _method(load.Load3d)
     load_bias = _method(cube.LoadBias)
     mmad = _method(cube.Mmad)
     nd2nz = _method(transfer.Nd2Nz)
+    scalar_transpose = _method(shuffle.ScalarTranspose)
     scatter = _method(indexed.Scatter)
+    scatter_tail = _method(indexed.ScatterTail)
     set_cross_flag = _method(sync.SetCrossFlag)
     set_flag = _method(sync.SetFlag)
     sync_all = _method(sync.SyncAll)
@@ -205,6 +209,6 @@ def _caller() -> str:
     return line_of(frame.f_code.co_filename, frame.f_lineno)
 
 
-@cache
+@cached(4096)
 def line_of(path: str, number: int) -> str:
     return f"{Path(path).name}, line {number}"

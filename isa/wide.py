@@ -5,10 +5,11 @@ it. So it is widened once, in GM. There and on its way to the cube, each byte th
 count is a WIDE_BYTE.
 """
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
+
+from npusim.base.caches import cached
 
 from .dtypes import Array, widen
 
@@ -26,7 +27,7 @@ def widened(raw: Array) -> Array:
     return values.view(WIDE_BYTE)
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def wide_layout(
     dtype: Any, strides: tuple[int, ...] | None
 ) -> tuple[np.dtype, tuple[int, ...] | None]:

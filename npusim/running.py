@@ -23,7 +23,7 @@ from npusim.machine.executor import execute, require_host_memory
 from npusim.machine.findings import Finding
 from npusim.machine.timing import cycles_alone, require_steps, time_program
 from npusim.ops.arguments import flag
-from npusim.ops.cube.plan import is_tuned
+from npusim.ops.cube.tiling import is_tuned
 from npusim.ops.graph.host import RANDOM_STEP, Step
 from npusim.ops.graph.layouts import fractal_specs
 from npusim.ops.graph.lower import Lowered, lower_network, lower_op
@@ -177,7 +177,7 @@ def check(
 def _run_program(
     program: Program, arrays: Sequence[Array] | None, chip: Chip, options: _Options
 ) -> Result:
-    require_steps(program)
+    require_steps(program, whole=arrays is not None or options.exact or bool(options.check))
     require_hbm(program, chip)
     if options.check or (options.check is None and not program.lowered):
         require_clean(faults(program, chip))
@@ -193,6 +193,7 @@ def _run_program(
 
 
 def _with_numbers(result: Result, program: Program, arrays: Sequence[Array]) -> Result:
+    require_steps(program)
     warn_if_slow(result.kernels)
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
         outputs = execute(program, result.chip, arrays, advance)
@@ -298,7 +299,7 @@ def _run_each_alone(
             with in_layer(name):
                 stored_specs = fractal_specs(op, specs) if fractal else specs
                 programs[op, specs] = lower(op, *stored_specs, chip=chip, tiling=tiling)
-                require_steps(programs[op, specs])
+                require_steps(programs[op, specs], whole=values is not None)
     timed: dict[Any, Result] = {}
     kernels: list[KernelResult] = []
     memory, outputs = [0], []

@@ -1,17 +1,15 @@
 """Loop nests: cutting them into tiles, over cores, and down to what one instruction takes."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Sequence
 from itertools import product
 
 import numpy as np
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 from npusim.isa.core import Core
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Copy
-from npusim.isa.instructions.vector import MAX_REPEATS
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
@@ -58,26 +56,19 @@ def middle(counts: Sequence[int]) -> int:
     return ravel([(count - 1) // 2 for count in counts], counts)
 
 
-def like_cores(keys: Iterable[Hashable]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for core, key in enumerate(keys):
-        groups[key].append(core)
-    return list(groups.values())
-
-
 def splits(counts: tuple[int, ...], cores: int) -> Array:
     """Every useful way to cut a grid over at most `cores` cores: the parts, as [axis][way]."""
     return _splits(tuple([_useful_parts(count, cores) for count in counts]), cores)
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def _useful_parts(count: int, cores: int) -> tuple[int, ...]:
     """The numbers of parts that each make the largest part smaller."""
     tried = range(1, min(count, cores) + 1)
     return tuple(sorted({ceil_div(count, ceil_div(count, n)) for n in tried}))
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def _splits(choices: tuple[tuple[int, ...], ...], cores: int) -> Array:
     if not choices:
         return np.ones((0, 1))
@@ -86,7 +77,7 @@ def _splits(choices: tuple[tuple[int, ...], ...], cores: int) -> Array:
     return np.concatenate((earlier[:, way], useful[None, part]))
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def fuse(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
     """The same nest in the fewest loops, the longest first."""
     fused: list[Loop] = []
@@ -116,28 +107,19 @@ class CopyPlan:
                 break
         inner, outer = [*rest, ONCE, ONCE][:2]
         self._ragged = bool(nbytes % BLOCK)
-        self._copies = [
-            (
-                to + part.start * outer[1],
-                at + part.start * outer[2],
-                (nbytes, *inner, len(part), *outer[1:]),
-            )
-            for to, at in offsets(rest[2:])
-            for part in chunks(outer[0], MAX_REPEATS)
-        ]
+        self._operands, self._offsets = (nbytes, *inner, *outer), offsets(rest[2:])
 
     def instructions(self, dst: Address, src: Address, atomic: str = "") -> list[Copy]:
         pad = self._ragged and dst.memory == "ub"
         return [
-            Copy(dst + to, src + at, *operands, atomic, pad=pad)
-            for to, at, operands in self._copies
+            Copy(dst + to, src + at, *self._operands, atomic, pad=pad) for to, at in self._offsets
         ]
 
     def emit(self, core: Core, dst: Address, src: Address, atomic: str = "") -> None:
         core.stream += self.instructions(dst, src, atomic)
 
 
-copy_plan = lru_cache(maxsize=4096)(CopyPlan)
+copy_plan = cached(4096)(CopyPlan)
 
 
 def strided_copy(

@@ -11,7 +11,7 @@ from npusim.isa.code import Code, Kernel, require_fits
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
-from .cube.plan import TilingRequest
+from .cube.tiling import TilingRequest
 from .strides import Sizes
 from .tensor import Tensor
 
@@ -42,7 +42,6 @@ class Lowering:
         self.request_for: Mapping[str, TilingRequest] = {}  # "dx" and "dw", if they have their own
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
         self.tuned = False  # whether the best tilings are timed, to keep the fastest
-        self.formulas: dict[Kernel, Any] = {}  # what each of the vector compiler's kernels computes
         self.compiled: dict[Hashable, Any] = {}  # tile kernels, which layers repeat
         self.tensors: dict[str, TensorSpec] = {}
         self.kernels: list[Kernel] = []

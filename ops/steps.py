@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
 from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
@@ -59,7 +60,7 @@ def move(
     return dst
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def _crawl(chip: Chip, spec: TensorSpec, planned: tuple[boxes.Box, ...]) -> float:
     """One core's cycles, if the short runs make them many times those of the bytes; else 0."""
     cycles = relayout_cycles(chip, spec.dtype, planned)

@@ -1,6 +1,6 @@
 """TileOp: an op whose kernel is written in tiles. docs/kernels.md teaches it."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import groupby, product
@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, unknown, whole
-from npusim.isa.chip import Chip
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
 
@@ -24,8 +23,7 @@ from .operators.checks import CheckInt32
 from .tensor import Tensor
 from .tiles.compiling import Compiled, Compiler
 from .tiles.estimate import Estimate
-from .tiles.rounds import Rounds, in_rounds
-from .tiles.slices import Slice
+from .tiles.plan import Source
 from .tiles.tracing import INDICES, SUMS, TileCore
 
 Tensors = Mapping[str, Tensor | None]
@@ -44,6 +42,7 @@ class TileOp(Op):
     inputs: ClassVar[tuple[str, ...]] = ("x",)
     outputs: ClassVar[tuple[str, ...]] = ("y",)
     tunable: ClassVar[Mapping[str, Sequence[int]]] = {}
+    _checks_stores: ClassVar[bool] = True  # that they write each element once
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -88,14 +87,6 @@ class TileOp(Op):
                 raise unknown("tiling key", key, keys)
         return {key: whole(f"tiling {key}", value, 1) for key, value in tiling.items()}
 
-    def _likeness(self, core: TileCore, *tensors: Any, **sizes: Any) -> Hashable:
-        """Equal for cores that are alike. An op that says so is spared tracing them all."""
-        raise NotImplementedError
-
-    def _rounds(self, chip: Chip, tensors: Mapping[str, Tensor]) -> Sequence[Rounds]:
-        """The work in parts, if the op knows that some of them differ only in their addresses."""
-        return [Rounds(tensors)]
-
     def _useful(self, macs: int, *tensors: Any) -> int:
         """Of all the kernel's MACs."""
         return macs
@@ -138,18 +129,13 @@ class TileOp(Op):
         local = {name: tensor._replace(name=_local(name)) for name, tensor in tensors.items()}
         key = self, tuple(local.items())
         if key not in lowering.compiled:
-            sizes, parts = lowering.sizes, []
-            for rounds in self._rounds(lowering.chip, local):
-                own = rounds.tensors
-                slices = [
-                    Slice.of(own[name], name in outputs) if name in own else None
-                    for name in (*inputs, *outputs)
-                ]
-                best = self._best(lowering, sizes, slices, tensors)
-                code = replace(best.code, macs=self._useful(best.code.macs or 0, *slices))
-                parts.append((rounds, best._replace(code=code)))
-                sizes = dict(parts[0][1].code.tiling)
-            lowering.compiled[key] = in_rounds(parts) if parts[0][0].loops else parts[0][1]
+            given = tuple(
+                (local[n], n in outputs) if n in local else None for n in (*inputs, *outputs)
+            )
+            source = Source(self, given, ())
+            best = self._best(lowering, source, tensors)
+            code = replace(best.code, macs=self._useful(best.code.macs or 0, *source.slices))
+            lowering.compiled[key] = best._replace(code=code)
         self._start(lowering, lowering.compiled[key], tensors)
 
     def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:
@@ -186,40 +172,28 @@ class TileOp(Op):
         for _, alike in groupby(sorted(product(*choices), key=prod, reverse=True), prod):
             yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in alike]
 
-    def _best(
-        self,
-        lowering: Lowering,
-        asked: Sizes,
-        slices: Sequence[Slice | None],
-        tensors: Mapping[str, Tensor],
-    ) -> Compiled:
+    def _best(self, lowering: Lowering, source: Source, tensors: Mapping[str, Tensor]) -> Compiled:
         """Tiles shrink for as long as that is estimated to help."""
-
-        def bound(method: Callable[..., Any], sizes: Sizes) -> Callable[[TileCore], Any]:
-            return lambda core: method(core, *slices, **sizes)
-
-        cores, refusals = asked.get("cores"), []
-        fitting: list[tuple[Estimate, Compiler, Sizes]] = []
-        for alike in self._choices(asked):
-            before = min((estimate.cycles for estimate, *_ in fitting), default=inf)
+        cores, refusals = lowering.sizes.get("cores"), []
+        fitting: list[tuple[Estimate, Compiler]] = []
+        for equally_large in self._choices(lowering.sizes):
+            before = min((estimate.cycles for estimate, _ in fitting), default=inf)
             first = len(fitting)
-            for sizes in alike:
+            for sizes in equally_large:
                 try:
-                    compiler = Compiler(bound(self.kernel, sizes), lowering.chip, cores)
-                    fitting.append((compiler.estimate(), compiler, sizes))
+                    sized = source._replace(sizes=tuple(sizes.items()))
+                    compiler = Compiler(sized, lowering.chip, cores)
+                    fitting.append((compiler.estimate(), compiler))
                 except DoesNotFit as error:
                     refusals.append(error)
-            if min((estimate.cycles for estimate, *_ in fitting[first:]), default=0) > before:
+            if min((estimate.cycles for estimate, _ in fitting[first:]), default=0) > before:
                 break
-        outputs = {s.whole.name: s.shape for s in slices if s and s.is_output}
-        trusted = type(self)._likeness is not TileOp._likeness
         made: list[Compiled] = []
-        for estimate, compiler, sizes in sorted(fitting, key=lambda fit: fit[0]):
+        for estimate, compiler in sorted(fitting, key=lambda fit: fit[0]):
             if len(made) < (_TIMED if lowering.tuned else 1):
-                compiler.teams = compiler.teams if cores else estimate.teams
-                likeness = bound(self._likeness, sizes) if trusted else None
+                teams = compiler.teams.count if cores else estimate.teams
                 try:
-                    made.append(compiler.compile(self.label, sizes, outputs, likeness))
+                    made.append(compiler.compile(self.label, teams, self._checks_stores))
                 except DoesNotFit as error:  # later tiles may need more than the first
                     refusals.append(error)
         if not made:

@@ -1,11 +1,14 @@
 """Chips, inputs and PyTorch references that the tests share."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 import npusim
 from npusim import TensorSpec, isa
 from npusim.isa.dtypes import numpy_dtype
+from npusim.isa.plan import Written
 
 GENERATIONS = ("ascend910a", "ascend910b2", "ascend950")
 # The distance from 1 to the next value, halved.
@@ -225,3 +228,13 @@ def random_formats(rng, rank):
 
 def some_dtype(rng, chip):
     return pick(rng, [name for name in ROUNDING if name in chip.cube.dtypes])
+
+
+def written_out(program):
+    """With no loops, and each core a group of its own."""
+    codes = (kernel.code for kernel in program.kernels)
+    plans = (Written([code.stream(core) for core in range(code.cores)]) for code in codes)
+    pairs = zip(program.kernels, plans, strict=True)
+    return replace(
+        program, kernels=tuple(replace(k, code=replace(k.code, plan=p)) for k, p in pairs)
+    )

@@ -114,8 +114,8 @@ class KernelResult:
 
     def _instructions(self) -> Iterator[Instruction]:
         code = launched(self).code
-        for group in code.groups():
-            yield from set(written(code.items(group[0])))
+        for group in code.groups:
+            yield from set(written(code.plan.sample(group[0])))
 
 
 def launched(result: KernelResult) -> Kernel:

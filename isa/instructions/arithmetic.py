@@ -16,7 +16,7 @@ from .base import Cost
 from .vector import VECTOR, VectorInstruction, active, operand, repeat_cost, require_mask
 
 INTEGERS = ("int16", "int32")
-NUMBERS = (*FLOATS, *INTEGERS)
+NUMBERS = (*FLOATS, *INTEGERS, "int8", "int64")
 _APPROXIMATE_BITS = 13  # of mantissa, which leaves an error of about 1e-4
 
 

@@ -122,7 +122,10 @@ class Vselect(VectorInstruction):
         return effect
 
     def cost(self, chip: Chip) -> Cost:
-        return repeat_cost(self, chip, VECTOR / chip.vector.binary_rate)
+        each = VECTOR / chip.vector.binary_rate
+        if not chip.has("full_vector"):  # it holds the bits of one repeat, so each is started alone
+            each = max(each, chip.vector.least_cycles)
+        return repeat_cost(self, chip, each)
 
     def check_operands(self, chip: Chip) -> None:
         VectorInstruction.check_operands(self, chip)

@@ -17,6 +17,7 @@ from ..dtypes import SIZES, Array, narrow, widen
 from ..memory import Address, Memories, Region, blocks
 from .arithmetic import require_type
 from .base import Cost, Instruction, Path, gm_cost, require_dtype, require_memory
+from .transfer import by_scalar_unit, require_tail
 
 INDEX_TYPES = ("int32", "int64")
 
@@ -162,3 +163,29 @@ class Scatter(_Indexed):
             require_dtype(self.atomic, "atomic")
             if self.nbytes % SIZES[self.atomic]:
                 raise ArgumentError(f"nbytes is {self.nbytes}, not whole {self.atomic} elements")
+
+
+class GatherTail(Gather):
+    """As gather, for runs of less than a block, which the scalar unit moves one by one."""
+
+    mnemonic = "gather_tail"
+
+    def cost(self, chip: Chip) -> Cost:
+        return by_scalar_unit(Gather.cost(self, chip), self.count * self.repeats)
+
+    def check_operands(self, chip: Chip) -> None:
+        Gather.check_operands(self, chip)
+        require_tail(self.nbytes)
+
+
+class ScatterTail(Scatter):
+    """As scatter, for runs of less than a block, which the scalar unit moves one by one."""
+
+    mnemonic = "scatter_tail"
+
+    def cost(self, chip: Chip) -> Cost:
+        return by_scalar_unit(Scatter.cost(self, chip), self.count * self.repeats)
+
+    def check_operands(self, chip: Chip) -> None:
+        Scatter.check_operands(self, chip)
+        require_tail(self.nbytes)

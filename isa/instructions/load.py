@@ -6,13 +6,14 @@ with zeros to a multiple of 16, so that each block is a stack of fractals.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from math import gcd
 from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 
 from ..chip import Chip
@@ -142,7 +143,7 @@ class Load2d(_Load):
         return self._cost(chip, issues, chip.mte.transpose_startup * self.transpose, 0)
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def _matrix_index(
     rows: int, cols: int, c0: int, pitch: int, repeats: int, step: int, first: int, transpose: bool
 ) -> Array:
@@ -268,7 +269,7 @@ def _require_range(name: str, value: int, most: int) -> None:
         raise ArgumentError(f"{name} is {value}, but load3d takes 0 to {most}")
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def _im2col_index(
     image: tuple[int, ...], part: tuple[int, ...], down: tuple[int, ...], across: tuple[int, ...]
 ) -> Array:

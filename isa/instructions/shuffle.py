@@ -128,6 +128,15 @@ class Vtranspose(VectorInstruction):
         return self.dtype, 0
 
 
+class ScalarTranspose(Vtranspose):
+    """As vtranspose, of any type, by the scalar unit: a load and a store for each element."""
+
+    mnemonic = "scalar_transpose"
+
+    def cost(self, chip: Chip) -> Cost:
+        return Cost(chip.vector.least_cycles, self.repeats * self.rows * self.cols)
+
+
 @dataclass(slots=True, eq=False)
 class Vgather(VectorInstruction):
     """dst[i] = src[index[i]], for i in count

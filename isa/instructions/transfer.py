@@ -1,11 +1,11 @@
 """Moves between GM, L1 and UB."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError, unknown
 
 from ..chip import Chip
@@ -27,7 +27,7 @@ _PATHS = {
 }
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def _run(nbytes: int) -> np.dtype:
     """A run as one byte string, which NumPy copies whole and pads with zeros."""
     return np.dtype(f"S{nbytes}")
@@ -114,6 +114,28 @@ class Copy(Instruction):
             require_memory("an atomic copy's dst", self.dst, "gm")
             if self.nbytes % SIZES[self.atomic]:
                 raise ArgumentError(f"nbytes is {self.nbytes}, not whole {self.atomic} elements")
+
+
+class CopyTail(Copy):
+    """As copy, for runs of less than a block, which the scalar unit moves one by one."""
+
+    mnemonic = "copy_tail"
+
+    def cost(self, chip: Chip) -> Cost:
+        return by_scalar_unit(Copy.cost(self, chip), self.count * self.repeats)
+
+    def check_operands(self, chip: Chip) -> None:
+        Copy.check_operands(self, chip)
+        require_tail(self.nbytes)
+
+
+def by_scalar_unit(cost: Cost, runs: int) -> Cost:
+    return cost._replace(issues=runs)
+
+
+def require_tail(nbytes: int) -> None:
+    if nbytes >= BLOCK:
+        raise ArgumentError(f"nbytes is {nbytes}, but a tail has at most {BLOCK - 1}")
 
 
 @dataclass(slots=True, eq=False)

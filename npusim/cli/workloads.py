@@ -19,7 +19,7 @@ from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 from npusim.machine.executor import require_host_memory
-from npusim.ops.cube.plan import is_tuned
+from npusim.ops.cube.tiling import is_tuned
 from npusim.ops.op import Op
 
 OPS: dict[str, Any] = {

@@ -39,7 +39,7 @@ def misfits(program: Program, chip: Chip) -> Iterator[Finding]:
                 )
         if code.vectors and "coupled" in chip.features:
             yield Finding("invalid", f"{code.name} is a mix kernel, but {chip.name} has no groups")
-        for core, *_ in code.groups():
+        for core, *_ in code.groups:
             yield from _operands(program, Streams(kernel, chip, [core]))
 
 

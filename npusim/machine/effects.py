@@ -1,11 +1,13 @@
-"""Each core's instructions that act on memory. Like cores share theirs where they can."""
+"""Each core's instructions that act on memory. Equivalent cores share theirs where they can."""
 
-from collections.abc import Iterable
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
 
+from npusim.base.caches import cached
+from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.instructions import Instruction, SetFlag, WaitFlag
-from npusim.isa.stream import Steps
+from npusim.isa.stream import Offsets
 
 from .order import legal_order
 
@@ -23,38 +25,27 @@ def _lowered_stream(code: Code, core: int) -> list[Instruction]:
     return _effects(code.stream(core))
 
 
-# Networks repeat their layers, and emitting a short stream takes as long as running it.
-_short_stream = lru_cache(maxsize=768)(_lowered_stream)
-
-
-@lru_cache(maxsize=256)
-def _sources(code: Code) -> dict[int, tuple[int, Steps]]:
-    """For each core, the one whose stream it runs, and how much further on in each tensor."""
-    sources: dict[int, tuple[int, Steps]] = {}
-    for core, first in code.first_alike().items():
-        starts = code.distance(first, core) if code.distance and core != first else None
-        if starts is None or min(starts.values(), default=0) < 0:
-            sources[core] = core, {}
-        else:
-            sources[core] = first, starts
-    return sources
+@cached(768)
+def _short_stream(chip: Chip, code: Code, core: int) -> list[Instruction]:
+    """Networks repeat their layers, and emitting a short stream takes as long as running it."""
+    return _lowered_stream(code, core)
 
 
 class Effects:
     """Those of one launch."""
 
-    def __init__(self, code: Code, lowered: bool) -> None:
+    def __init__(self, code: Code, chip: Chip, lowered: bool) -> None:
         self.code, self.lowered = code, lowered
         steps = code.tiles + code.mmads
-        self._emit = _short_stream
+        self._emit: Callable[[Code, int], list[Instruction]] = partial(_short_stream, chip)
         if steps > _SHORT_STEPS:
             self._emit = lru_cache(maxsize=_KEPT_STEPS // steps)(_lowered_stream)
 
-    def of(self, core: int) -> tuple[list[Instruction], Steps]:
+    def of(self, core: int) -> tuple[list[Instruction], Offsets]:
         """With the byte of each tensor that its addresses count from, if that is not the first."""
         code = self.code
         if not self.lowered:
             stream = code.stream(core)
             return _effects(stream[place] for place in legal_order(stream)[0]), {}
-        source, starts = _sources(code)[core]
+        source, starts = code.shares[core]
         return self._emit(code, source), starts

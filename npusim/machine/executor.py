@@ -75,12 +75,12 @@ class _Launch:
     def __init__(
         self, code: Code, chip: Chip, lowered: bool, tensors: dict[str, Array], spare: _Spare
     ) -> None:
-        self.code, self.chip, self.effects = code, chip, Effects(code, lowered)
+        self.code, self.chip, self.effects = code, chip, Effects(code, chip, lowered)
         self.wide = lowered and _repays_widening(code, tensors)
         self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
         self.spare = spare[self.wide]
         # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
-        self.firsts = {group[0] for group in code.groups()}
+        self.firsts = {group[0] for group in code.groups}
 
     def run(self, core_done: Callable[[], None]) -> None:
         running: Iterable[Iterator[bool]] = (

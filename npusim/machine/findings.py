@@ -53,7 +53,8 @@ class Streams:
 
     def describe(self, stamp: int) -> str:
         core, place, code = core_of(stamp), stamp & 0xFFFFFFFF, self.code
-        origin = code.origins(core)[place] if code.origins else f"instruction {place}"
+        origins = code.plan.origins(core)
+        origin = origins[place] if origins else f"instruction {place}"
         text = instruction_text(self.instruction(stamp), self.kernel.tensors)
         return f"{origin} ({code.name}, core {core}): {text}"
 

@@ -1,4 +1,4 @@
-"""One kernel in time, on SimPy, with one core for each group of like cores."""
+"""One kernel in time, on SimPy, with one core for each group of equivalent cores."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,10 +18,11 @@ from npusim.isa.stream import Item
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
+from .cursor import Team
 from .energy import Activity, energy_of
 from .findings import CheckError
 from .l2 import Misses, Traffic, hbm_efficiency
-from .pipes import CoreRun, CrossFlags, Meeting, Shared
+from .pipes import CoreRun, CrossFlags, Shared, SyncBarrier
 from .prices import Prices
 from .reuse import lost_shares
 from .skipping import Pace
@@ -31,26 +32,28 @@ Tensors = tuple[tuple[tuple[str, ...], int], ...]  # each one's names in the cod
 
 
 class KernelWork:
-    """What a kernel's cores do, whatever L2 holds when it starts."""
+    """What a kernel's cores do, whatever L2 holds when it starts. Of its sample, unless `whole`."""
 
-    def __init__(self, chip: Chip, code: Code, tensors: Tensors) -> None:
-        self.chip, self.code, self.groups = chip, code, code.groups()
+    def __init__(self, chip: Chip, code: Code, tensors: Tensors, whole: bool) -> None:
+        self.chip, self.code, self.groups = chip, code, code.groups
         self.prices = Prices(chip)
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
         self.works: list[CoreWork] = []
-        firsts: dict[str, Sequence[Item]] = {}
+        firsts: dict[str, tuple[int, Sequence[Item]]] = {}
         for group in self.groups:
-            items = code.items(group[0])
-            firsts.setdefault(code.unit_of(group[0]), items)
+            items = code.items(group[0]) if whole else code.plan.sample(group[0])
+            firsts.setdefault(code.unit_of(group[0]), (group[0], items))
             self.works.append(CoreWork(items, self.prices))
             self.moved.update({key: n * len(group) for key, n in self.works[-1].moved.items()})
         by_name = {name: self._traffic([name], size) for names, size in tensors for name in names}
         self.traffic = [self._traffic(names, size) for names, size in tensors]
         footprint = sum(use.touched for use in self.traffic)
         if footprint > chip.l2.size:
-            lost = self._lost(by_name, firsts.values())
-            between = 1 - chip.l2.size / footprint if code.meetings else 0
+            plan, own = code.plan, firsts.values()
+            streams = (plan.transfers(core) if plan.is_sampled else items for core, items in own)
+            lost = self._lost(by_name, streams)
+            between = 1 - chip.l2.size / footprint if code.barriers else 0
             for at, (names, size) in enumerate(tensors):
                 again = max(sum(by_name[name].touched for name in names) - size, 0) * between
                 total = round(sum(lost.get(name, 0) for name in names) + again)
@@ -135,17 +138,24 @@ class KernelRun:
         shared = Shared(
             self.memory,
             cache(self.hbm.demand),
-            Meeting(len(work.works)),
+            SyncBarrier(len(work.works)),
             CrossFlags(code, self.memory.env),
             None if exact else Pace(len(work.works)),
         )
+        teams: dict[int, Team] = defaultdict(lambda: Team({}, {}))
         self.runs = [
-            CoreRun(own, group, shared, record)
+            CoreRun(own, group, teams[self._team(group[0])], shared, record)
             for group, own in zip(self.groups, work.works, strict=True)
         ]
+        for run in self.runs:
+            run.start()
         self.memory.env.run()
         if any(run.end is None for run in self.runs):
             raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
+
+    def _team(self, core: int) -> int:
+        """The core that is timed for its cube core."""
+        return self.code.representatives[self.code.group_of(core)[0]]
 
     def summary(self) -> KernelResult:
         code, runs = self.code, self.runs

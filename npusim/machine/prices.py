@@ -22,14 +22,14 @@ from npusim.isa.operands import operands
 
 # A cross-core wait holds the scalar unit: each other pipe has a gate there, which it opens.
 RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
-Step = tuple[int, Any]  # its kind, and its cycles, flag or cost
+Action = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
 _UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
 
 
 class Price(NamedTuple):
     pipe: int
-    step: Step
+    action: Action
     issue: int  # the scalar unit's cycles
     place: int  # in the list of prices
     cost: Cost
@@ -42,8 +42,8 @@ class Spans(NamedTuple):
     read: tuple[tuple[int, int], ...]
 
 
-# For a flag, the last is its entry among a pipe's steps, which is the same wherever it stands.
-Priced = tuple[Price, Spans | None, tuple[Step, int] | None]
+# For a flag, the last is its entry among a pipe's actions, which is the same wherever it stands.
+Priced = tuple[Price, Spans | None, tuple[Action, int] | None]
 
 
 @cache
@@ -71,17 +71,17 @@ class Prices:
         if price is None:
             price = self._by_shape[shape] = self._add(self._price(x), x)
         spans = None
-        if price.pipe == _VECTOR and price.step[0] == RUN and self.chip.vector.dependent_cycles:
+        if price.pipe == _VECTOR and price.action[0] == RUN and self.chip.vector.dependent_cycles:
             read = [region.span for region in x.reads() if region.start.memory == "ub"]
             spans = Spans(x.writes()[0].span, tuple(read))
-        self.known[x] = priced = price, spans, (price.step, 0) if isinstance(x, Flag) else None
+        self.known[x] = priced = price, spans, (price.action, 0) if isinstance(x, Flag) else None
         return priced
 
     def waiting(self, price: Price) -> Price:
         """That of a vector instruction that needs the result of the one before it."""
         if price.place not in self._waiting:
-            cycles = price.step[1] + ceil(self.chip.vector.dependent_cycles)
-            longer = price._replace(step=(RUN, cycles), place=len(self.list))
+            cycles = price.action[1] + ceil(self.chip.vector.dependent_cycles)
+            longer = price._replace(action=(RUN, cycles), place=len(self.list))
             self._waiting[price.place] = self._add(longer, self.samples[price.place])
         return self._waiting[price.place]
 
@@ -92,15 +92,15 @@ class Prices:
 
     def _price(self, instruction: Instruction) -> Price:
         pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
-        step: Step = (MOVE, cost) if cost.tensor else (RUN, ceil(cost.cycles))
+        action: Action = (MOVE, cost) if cost.tensor else (RUN, ceil(cost.cycles))
         issue = round(cost.issues * self.chip.scalar.issue_cycles)
         if isinstance(instruction, Flag):
             flag = self.flags.setdefault(instruction.key, len(self.flags))
-            step, issue = (SET if isinstance(instruction, SetFlag) else WAIT, flag), 0
+            action, issue = (SET if isinstance(instruction, SetFlag) else WAIT, flag), 0
         elif isinstance(instruction, CrossFlag):
             kind = CROSS_SET if isinstance(instruction, SetCrossFlag) else CROSS_WAIT
-            step, issue = (kind, (instruction.key, ceil(cost.cycles))), 0
-        return Price(pipe, step, issue, len(self.list), cost)
+            action, issue = (kind, (instruction.key, ceil(cost.cycles))), 0
+        return Price(pipe, action, issue, len(self.list), cost)
 
     def setup_cycles(self, counts: Mapping[int, int]) -> int:
         """Before its first instruction, a core works out its place in each tensor.

@@ -56,20 +56,22 @@ def _late(blocks: Sequence[int], weights: Sequence[float], capacity: int) -> lis
     return late
 
 
-def _accesses(items: Sequence[Any], prices: Prices, numbers: Mapping[str, int]) -> Array:
-    """A row for each transfer: its tensor's number, its offset and its bytes."""
-    parts, rows = [], list[tuple[int, int, int]]()
+def _accesses(
+    items: Sequence[Any], prices: Prices, numbers: Mapping[str, int], depth: int = 0
+) -> Array:
+    """A row for each transfer: its tensor's number, offset, bytes, and steps in outer loops."""
+    parts, rows, width = [], list[tuple[int, ...]](), 3 + depth
     for item in items:
         if type(item) is Repeat:
-            body = _accesses(item.body, prices, numbers)
-            steps = np.array([item.steps.get(name, 0) for name in numbers], np.int64)
-            turns = np.tile(body, (item.turns, 1, 1))
-            turns[:, :, 1] += np.arange(item.turns)[:, None] * steps[body[:, 0]]
-            parts += [np.array(rows, np.int64).reshape(-1, 3), turns.reshape(-1, 3)]
+            body = _accesses(item.body, prices, numbers, depth + 1)
+            repeated = np.tile(body, (item.count, 1, 1))
+            repeated[:, :, 1] += np.arange(item.count)[:, None] * body[:, 3]
+            outer = np.delete(repeated.reshape(-1, width + 1), 3, axis=1)
+            parts += [np.array(rows, np.int64).reshape(-1, width), outer]
             rows = []
         elif (
             item.reaches_gm and (cost := (prices.known.get(item) or prices.of(item))[0].cost).tensor
         ):
             end = item.src if item.src.memory == "gm" else item.dst
-            rows.append((numbers[cost.tensor], end.offset, cost.nbytes))
-    return np.concatenate([*parts, np.array(rows, np.int64).reshape(-1, 3)])
+            rows.append((numbers[cost.tensor], end.offset, cost.nbytes, *end.steps))
+    return np.concatenate([*parts, np.array(rows, np.int64).reshape(-1, width)])

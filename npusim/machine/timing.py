@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from npusim.base import limits
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code, Kernel, Listing, lifetimes
@@ -23,11 +24,15 @@ class _Timed(NamedTuple):
     results: dict[tuple[Misses, bool], KernelResult]  # the second is `exact`
 
 
-_timed: WeakKeyDictionary[Code, dict[tuple[Chip, Tensors], _Timed]] = WeakKeyDictionary()
+@cached(1)
+def _timings(chip: Chip) -> WeakKeyDictionary[Code, dict[Tensors, _Timed]]:
+    """Equal code shares its times, for as long as anything holds it."""
+    return WeakKeyDictionary()
 
 
-def require_steps(program: Listing) -> None:
-    for code in (kernel.code for kernel in program.kernels):
+def require_steps(program: Listing, whole: bool = True) -> None:
+    """Without `whole`, a kernel that is timed by a sample may be of any length."""
+    for code in (k.code for k in program.kernels if whole or not k.code.plan.is_sampled):
         for what, count, most in (
             ("tiles", code.tiles, limits.TILES_PER_CORE),
             ("mmads", code.mmads, limits.MMADS_PER_CORE),
@@ -56,11 +61,11 @@ def time_program(
 
 
 class Timer:
-    """Times kernels on a chip. One that misses L2 as it did before is not played again."""
+    """Times kernels on a chip. One that misses L2 as it did before is not timed again."""
 
     def __init__(self, chip: Chip, exact: bool = False) -> None:
         self.chip, self.exact = chip, exact
-        self._work = lru_cache(maxsize=64)(partial(KernelWork, chip))
+        self._work = lru_cache(maxsize=64)(partial(KernelWork, chip, whole=exact))
         self._replays: dict[object, Callable[[Code], Events]] = {}
 
     def traffic(self, kernel: Kernel, specs: Mapping[str, TensorSpec]) -> dict[str, Traffic]:
@@ -69,10 +74,10 @@ class Timer:
         return dict(zip(names, self._known(kernel.code, tensors).traffic, strict=True))
 
     def _known(self, code: Code, tensors: Tensors) -> _Timed:
-        known = _timed.setdefault(code, {})
-        if (self.chip, tensors) not in known:
-            known[self.chip, tensors] = _Timed(self._work(code, tensors).traffic, {})
-        return known[self.chip, tensors]
+        known = _timings(self.chip).setdefault(code, {})
+        if tensors not in known:
+            known[tensors] = _Timed(self._work(code, tensors).traffic, {})
+        return known[tensors]
 
     def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
         code, (names, tensors) = kernel.code, _tensors(kernel, specs)
@@ -95,7 +100,7 @@ def cycles_alone(
     """For lowering, to choose between ways of doing the same work."""
     used = {name: tensors[name] for kernel in kernels for name in kernel.tensors.values()}
     listing = Listing(chip, used, tuple(name for name in warm if name in used), (), tuple(kernels))
-    require_steps(listing)
+    require_steps(listing, whole=False)
     return sum(result.cycles for result in time_program(listing, chip, True, lambda: None))
 
 
@@ -107,6 +112,6 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
 
 
 def _events(chip: Chip, tensors: Tensors, misses: Misses, cycles: int, code: Code) -> Events:
-    """Per-instruction times are not kept: a trace plays the kernel again."""
-    run = KernelRun(KernelWork(chip, code, tensors), misses, exact=True, record=True)
+    """Per-instruction times are not kept: a trace times the kernel again."""
+    run = KernelRun(KernelWork(chip, code, tensors, whole=True), misses, exact=True, record=True)
     return run.events(cycles)

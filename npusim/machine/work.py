@@ -1,4 +1,4 @@
-"""A core's stream reduced to what timing needs: each pipe's steps, in loops, and the totals."""
+"""A core's stream reduced to what timing needs: each pipe's actions, in loops, and the totals."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,62 +7,71 @@ from typing import Any, NamedTuple
 
 from npusim.isa.instructions import PIPES, Barrier, CrossFlag, SyncAll
 from npusim.isa.instructions.base import Path
-from npusim.isa.stream import Item, Repeat, unrolled, written
+from npusim.isa.stream import NESTS, Item, Repeat, Weighted, unrolled, written
 
-from .prices import GATE, RUN, Prices, Spans, Step
+from .prices import GATE, RUN, Action, Prices, Spans
 
-Steps = list[tuple[Step, int]]  # each with the cycle of its stretch at which it is issued
+Actions = list[tuple[Action, int]]  # each with the cycle of its stretch at which it is issued
 _NOTHING = (0, 0)  # a span of no bytes
 
 
 class Stretch(NamedTuple):
     """Instructions with no loop among them."""
 
-    steps: Sequence[Steps]  # by pipe
+    actions: Sequence[Actions]  # by pipe
     issue: int  # the scalar unit's cycles
     size: int  # in instructions
+    weight: int = 0  # in a sample, how many such it stands for
 
 
 @dataclass(slots=True, eq=False)
-class Loop:
-    """`issue` and `size` are those of all the turns."""
+class TimedLoop:
+    """`issue` and `size` are those of all the iterations."""
 
-    body: Sequence["Piece"]
-    turns: int
+    body: Sequence["Stretch | TimedLoop"]
+    count: int
     issue: int
     size: int
     pipes: set[int]
+    shared: int | None = None  # with cross-core flags: its number, as on the group's other cores
 
 
-Piece = Stretch | Loop
+Part = Stretch | TimedLoop
 
 
 class Phase(NamedTuple):
     """From barrier to barrier."""
 
-    whole: Loop  # of one turn
-    meeting: int | None  # the cycles of the barrier that starts it, if all the cores meet there
+    whole: TimedLoop  # of one iteration
+    sync_cycles: int | None  # those of the barrier that starts it, if all the cores wait there
+    crosses: bool  # whether it has cross-core flags
 
 
-def _loop(body: Sequence[Piece], turns: int) -> Loop:
+def _loop(body: Sequence[Part], count: int, shared: int | None = None) -> TimedLoop:
     pipes: set[int] = set()
-    for piece in body:
-        if isinstance(piece, Loop):
-            pipes |= piece.pipes
+    for part in body:
+        if isinstance(part, TimedLoop):
+            pipes |= part.pipes
         else:
-            pipes.update(pipe for pipe, steps in enumerate(piece.steps) if steps)
-    issue, size = sum(piece.issue for piece in body), sum(piece.size for piece in body)
-    return Loop(body, turns, issue * turns, size * turns, pipes)
+            pipes.update(pipe for pipe, actions in enumerate(part.actions) if actions)
+    issue, size = sum(part.issue for part in body), sum(part.size for part in body)
+    return TimedLoop(body, count, issue * count, size * count, pipes, shared)
 
 
 class CoreWork:
     def __init__(self, items: Sequence[Item], prices: Prices) -> None:
         self.prices = prices
         self.counts: dict[int, int] = defaultdict(int)  # of each price
+        self.shared: list[TimedLoop] = []
         self._written = _NOTHING  # by the last vector instruction
-        self.phases: list[Phase] = []  # one that repeats is there as many times
-        for barrier, part, times in _between_barriers(items):
-            self.phases += [self._phase(barrier, part, times)] * times
+        self._crosses = False
+        kinds = _kinds(items)
+        self.phases = [
+            self._phase(barrier, part, _has(kinds, CrossFlag) and _has(_kinds(part), CrossFlag))
+            for barrier, part in (
+                _between_barriers(items) if _has(kinds, Barrier) else [(None, items)]
+            )
+        ]
         self.busy = dict.fromkeys(PIPES, 0)  # GM transfers are added as they finish
         self.setup = self.busy["scalar"] = prices.setup_cycles(self.counts)
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by (path, tensor)
@@ -78,53 +87,68 @@ class CoreWork:
             if cost.path:
                 self.moved[cost.path, cost.tensor] += cost.nbytes * count
 
-    def _phase(self, barrier: Barrier | None, items: Sequence[Item], times: int) -> Phase:
-        self._written = _NOTHING
+    def _phase(self, barrier: Barrier | None, items: Sequence[Item], crosses: bool) -> Phase:
+        self._written, self._crosses = _NOTHING, crosses
         if barrier is None:
-            return Phase(_loop(self._pieces(items, times), 1), None)
+            return Phase(_loop(self._parts(items, 1), 1), None, crosses)
         price, *_ = self.prices.of(barrier)
-        self.counts[price.place] += times
+        self.counts[price.place] += 1
         issuing = Stretch([[] for _ in PIPES], price.issue, 1)
-        whole = _loop([issuing, *self._pieces(items, times)], 1)
-        return Phase(whole, price.step[1] if isinstance(barrier, SyncAll) else None)
+        whole = _loop([issuing, *self._parts(items, 1)], 1)
+        return Phase(whole, price.action[1] if isinstance(barrier, SyncAll) else None, crosses)
 
-    def _pieces(self, items: Sequence[Any], times: int) -> list[Piece]:
-        pieces: list[Piece] = []
-        kinds, start = list(map(type, items)), 0
-        for _ in range(kinds.count(Repeat)):
-            place = kinds.index(Repeat, start)
+    def _parts(self, items: Sequence[Any], times: int) -> list[Part]:
+        parts: list[Part] = []
+        start = 0
+        nests = not set(map(type, items)).isdisjoint(NESTS)
+        for place in [at for at, item in enumerate(items) if type(item) in NESTS] if nests else ():
             if place > start:
-                pieces.append(self._stretch(items[start:place], times))
-            pieces += self._turns(items[place], times)
-            start = place + 1
+                parts.append(self._stretch(items[start:place], times))
+            item, start = items[place], place + 1
+            if type(item) is Weighted:
+                parts.append(self._stretch(item.body, item.weight)._replace(weight=item.weight))
+            else:
+                parts += self._iterations(item, times)
         if start < len(items):
-            pieces.append(self._stretch(items[start:], times))
-        return pieces
+            parts.append(self._stretch(items[start:], times))
+        return parts
 
-    def _turns(self, loop: Repeat, times: int) -> list[Piece]:
-        """The first turn is apart if its first vector instruction waits unlike the others'."""
+    def _iterations(self, loop: Repeat, times: int) -> list[Part]:
+        """The first is apart if its first vector instruction waits unlike the others'."""
+        if self._crosses and _has(_kinds(loop.body), CrossFlag):
+            return self._shared_loop(loop, times)
         before = self._written
-        pieces = self._pieces(loop.body, times * loop.turns)
+        parts = self._parts(loop.body, times * loop.count)
         first = None if self._written == before else self._first_spans(loop.body)
         if not first or _needs(first, before) == _needs(first, self._written):
-            return [_loop(pieces, loop.turns)]
-        after, self._written, later = self._written, before, loop.turns - 1
-        self._pieces(loop.body, -times * later)  # those turns were counted like the first
+            return [_loop(parts, loop.count)]
+        after, self._written, later = self._written, before, loop.count - 1
+        self._parts(loop.body, -times * later)  # those were counted like the first
         self._written = after
-        return [*pieces, _loop(self._pieces(loop.body, times * later), later)]
+        return [*parts, _loop(self._parts(loop.body, times * later), later)]
+
+    def _shared_loop(self, loop: Repeat, times: int) -> list[Part]:
+        """Each core of the group has it, so it is never split: all its iterations are the later."""
+        known = self.prices.known.get
+        spans = ((known(x) or self.prices.of(x))[1] for x in reversed(list(written(loop.body))))
+        self._written = next((own.written for own in spans if own), self._written)
+        parts = self._parts(loop.body, times * loop.count)
+        self.shared.append(_loop(parts, loop.count, len(self.shared)))
+        return [self.shared[-1]]
 
     def _first_spans(self, items: Sequence[Item]) -> Spans | None:
         return next(filter(None, (self.prices.known[x][1] for x in written(items))), None)
 
     def _stretch(self, stream: Sequence[Any], times: int) -> Stretch:
         known, price_of, waiting = self.prices.known.get, self.prices.of, self.prices.waiting
-        steps: list[Steps] = [[] for _ in PIPES]
-        counts, issued, passed = self.counts, 0, [0] * len(PIPES)
-        gates, (low, high) = steps[0], self._written
+        actions: list[Actions] = [[] for _ in PIPES]
+        counts, issued, crosses = self.counts, 0, self._crosses
+        # What follows a cross-core wait is issued only once that has ended: each pipe has a gate.
+        waits, passed, (low, high) = actions[0], [-1] * len(PIPES), self._written
         for instruction in stream:
             price, spans, flag = known(instruction) or price_of(instruction)
-            if flag and not gates:
-                steps[price[0]].append(flag)
+            if flag and not crosses:
+                actions[price[0]].append(flag)
                 continue
             if spans:
                 for first, stop in spans[1]:
@@ -132,65 +156,42 @@ class CoreWork:
                         price = waiting(price)
                         break
                 low, high = spans[0]
-            pipe, step, issue, place, _ = price
-            if gates and pipe and passed[pipe] < len(gates):
-                passed[pipe] = len(gates)
-                steps[pipe].append(((GATE, len(gates) - 1), 0))
+            pipe, action, issue, place, _ = price
+            if crosses and pipe and passed[pipe] < len(waits):
+                passed[pipe] = len(waits)
+                actions[pipe].append(((GATE, len(waits)), 0))
             issued += issue
-            steps[pipe].append((step, issued))
+            actions[pipe].append((action, issued))
             counts[place] += times
         self._written = low, high
-        return Stretch(steps, issued, len(stream))
+        return Stretch(actions, issued, len(stream))
 
 
 def _needs(spans: Spans, written: tuple[int, int]) -> bool:
     return any(first < written[1] and written[0] < stop for first, stop in spans.read)
 
 
-def _has(items: Sequence[Any], kind: Any) -> bool:
-    """Whether there is such an instruction, in a loop or not."""
+def _kinds(items: Sequence[Any]) -> set[type]:
+    """Of the instructions, in loops or not."""
     kinds = set(map(type, items))
-    loops = [item for item in items if type(item) is Repeat] if Repeat in kinds else ()
-    return any(issubclass(own, kind) for own in kinds) or any(_has(x.body, kind) for x in loops)
+    if kinds.isdisjoint(NESTS):
+        return kinds
+    return kinds.union(*(_kinds(item.body) for item in items if type(item) in NESTS))
 
 
-def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item], int]]:
-    """Each phase's barrier, its instructions, and the times that it is played.
+def _has(kinds: set[type], kind: type) -> bool:
+    return any(issubclass(own, kind) for own in kinds)
 
-    Other loops are written out where other cores or a barrier have a say in them.
-    """
-    if not _has(items, Barrier | CrossFlag):
-        yield None, items, 1
-        return
+
+def _between_barriers(items: Sequence[Any]) -> Iterator[tuple[Barrier | None, Sequence[Item]]]:
+    """Each phase's barrier and its instructions. A loop that has a barrier is written out."""
     barrier, part = None, list[Item]()
     for item in items:
-        if type(item) is not Repeat and not isinstance(item, Barrier):
-            part.append(item)
-        elif rounds := _rounds(item):
-            yield barrier, _playable(part), 1
-            barrier, *part = rounds.body
-            if rounds.turns > 1:  # the last goes on into what follows
-                yield barrier, _playable(part), rounds.turns - 1
-        else:
-            for x in unrolled([item]) if _has([item], Barrier) else [item]:
-                if isinstance(x, Barrier):
-                    yield barrier, _playable(part), 1
-                    barrier, part = x, []
-                else:
-                    part.append(x)
-    yield barrier, _playable(part), 1
-
-
-def _rounds(item: Any) -> Any:
-    """As one loop, if it is a nest whose every turn starts with a sync_all and has no other."""
-    turns = 1
-    while type(item) is Repeat:
-        turns *= item.turns
-        if type(item.body[0]) is SyncAll and not _has(item.body[1:], Barrier):
-            return item._replace(turns=turns)
-        item = item.body[0] if len(item.body) == 1 else None
-    return None
-
-
-def _playable(part: list[Item]) -> Sequence[Item]:
-    return unrolled(part) if _has(part, Repeat) and _has(part, CrossFlag) else part
+        has_barrier = type(item) is Repeat and _has(_kinds(item.body), Barrier)
+        for x in unrolled([item]) if has_barrier else [item]:
+            if isinstance(x, Barrier):
+                yield barrier, part
+                barrier, part = x, []
+            else:
+                part.append(x)
+    yield barrier, part

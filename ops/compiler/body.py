@@ -6,12 +6,10 @@ from math import prod
 from npusim.isa.core import Core
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Gather, Instruction, Scatter, Vdup, Vtranspose
-from npusim.isa.instructions.vector import MAX_REPEATS
-from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
-from ..loops import chunks, strided_copy
+from ..loops import strided_copy
 from .emit import FOLDS, Emitter, Loop, merged, turns
 from .forms import WORDS, Form, Geometry
 from .schedule import Action, Step, Value
@@ -79,7 +77,7 @@ class Body:
         rest = [loop for loop in loops if loop is not picked and loop is not shared]
         kind: type = Scatter if stored else Gather
         for to, at, chooser in turns(rest, 3):
-            core.stream += within_limits(
+            core.emit(
                 kind(
                     dst=ends[0] + to,
                     src=ends[1] + at,
@@ -106,7 +104,7 @@ class Body:
             at = [address(value) for value in (action.dst, *action.args)]
             scratch = [address(value) for value in action.scratch]
             found += getattr(self, f"_{action.op}", self._arithmetic)(action, at, scratch)
-        return all_within_limits(found)
+        return found
 
     def _blocks(self, form: Form, *others: Form) -> int:
         """The blocks of a row to work on: with its padding, if that lets rows join into one run."""
@@ -213,20 +211,8 @@ class Body:
             found += self.emit.fill(start, 0, form.dtype, [(blocks, (BLOCK,)), *loops])
         if valid[lane] < moved[lane]:
             step, skip = self._row_bytes(form), valid[lane]
-            found += [
-                Vdup(
-                    at[0] + part.start * step,
-                    value=0.0,
-                    dtype=form.dtype,
-                    blocks=blocks,
-                    repeats=len(part),
-                    dst_stride=BLOCK,
-                    dst_step=step,
-                    mask=0,
-                    skip=skip,
-                )
-                for part in chunks(self.geometry.rows(form, self.shape), MAX_REPEATS)
-            ]
+            rows = self.geometry.rows(form, self.shape)
+            found.append(Vdup(at[0], 0.0, form.dtype, blocks, rows, dst_step=step, skip=skip))
         return found
 
     def _accumulate(self, action: Action, at: list[Address], _: object) -> list[Instruction]:

@@ -5,11 +5,11 @@ of each operand in bytes, the destination first.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from itertools import permutations, product
 from math import gcd, prod
 from typing import NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import (
@@ -24,6 +24,7 @@ from npusim.isa.instructions import (
     Vselect,
 )
 from npusim.isa.instructions.vector import MAX_REPEATS, VECTOR
+from npusim.isa.limits import lacking
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
@@ -70,7 +71,7 @@ def turns(loops: Sequence[Loop], operands: int) -> list[Sizes]:
     return found
 
 
-@lru_cache(maxsize=8192)
+@cached(8192)
 def _sweeps(loops: tuple[Loop, ...], issue: float, bank_groups: int) -> list[Sweep]:
     """The cheapest choice of a loop for the blocks and one for the repeats."""
     operands = len(loops[0][1])
@@ -243,7 +244,8 @@ class Emitter:
             halved = self._halve(op, dtype, target, src, count, rows)
             spare = folded if src.offset == sums.offset else sums
             summed, dense = self._by_blocks(op, dtype, spare, src, count, rows)
-            if self._cycles(summed) <= 2 * self._cycles(halved):
+            has_blocks = not lacking(summed[0], self.chip)
+            if has_blocks and self._cycles(summed) <= 2 * self._cycles(halved):
                 found += summed
                 src, count, rows = spare, ceil_div(count, WORDS), dense
             else:

@@ -1,7 +1,8 @@
 """A planned formula as a kernel: each core's loops, with the queues that overlap their steps."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
 from math import prod
 from typing import cast
 
@@ -9,10 +10,12 @@ from npusim.isa.code import Code
 from npusim.isa.core import Core, repeat
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
+from npusim.isa.plan import Plan
 from npusim.isa.spec import BLOCK, ceil_div
-from npusim.isa.stream import Item, Steps
+from npusim.isa.stream import Item, Offsets
 
-from ..loops import chunk, like_cores, unravel
+from ..legalise import legalised
+from ..loops import chunk, unravel
 from ..strides import Sizes
 from .body import Body, operand_name
 from .emit import Emitter
@@ -24,20 +27,35 @@ from .space import Piece, Tile
 Place = tuple[Sequence[int], tuple[Piece, ...]]  # each operand's offset in GM; each dim's piece
 
 
-def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
-    kernel = _Kernel(layout, share, tile)
-    cores, space = prod(kernel.parts), layout.space
+@dataclass(frozen=True)
+class VectorPlan(Plan):
+    layout: Layout
+    share: Sizes  # of each core
+    tile: Sizes
 
-    def items_of(core: int) -> list[Item]:
-        return _CoreProgram(kernel, core).items()
+    @cached_property
+    def kernel(self) -> "_Kernel":
+        return _Kernel(self.layout, self.share, self.tile)
 
-    @cache
-    def groups() -> list[list[int]]:
-        return like_cores(
+    def items(self, core: int) -> list[Item]:
+        kernel = self.kernel
+        return legalised(_CoreProgram(kernel, core).items(), self.layout.chip, kernel.scratch)
+
+    def signatures(self) -> Sequence[Hashable]:
+        kernel = self.kernel
+        return [
             (*map(len, kernel.ranges(core)), kernel.nears_end(core) and core + 1)
-            for core in range(cores)
-        )
+            for core in range(prod(kernel.parts))
+        ]
 
+    def offsets(self, first: int, core: int) -> Offsets:
+        pairs = zip(self.kernel.corner(first), self.kernel.corner(core), strict=True)
+        return {operand_name(number): own - other for number, (other, own) in enumerate(pairs)}
+
+
+def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
+    plan = VectorPlan(layout, share, tile)
+    kernel, space = plan.kernel, layout.space
     shape = space.largest(tile)
     tiling = {
         "lanes": shape[layout.lane],
@@ -45,16 +63,8 @@ def vector_code(name: str, layout: Layout, share: Sizes, tile: Sizes) -> Code:
         "passes": sum(bool(within.actions) for _, within in kernel.schedule.passes) or 1,
         "split": prod(n for n, dim in zip(kernel.parts, space.dims, strict=True) if dim.reduced),
     }
-    return Code(
-        name,
-        "vector",
-        cores,
-        items_of,
-        groups,
-        tiling=tiling,
-        tiles=prod(map(ceil_div, share, tile)) * tiling["passes"],
-        distance=kernel.distance,
-    )
+    tiles = prod(map(ceil_div, share, tile)) * tiling["passes"]
+    return Code(name, "vector", prod(kernel.parts), plan, tiling=tiling, tiles=tiles)
 
 
 class _Kernel:
@@ -65,7 +75,7 @@ class _Kernel:
         self.parts = list(map(ceil_div, layout.everything, share))
         self.schedule, buffers = layout.schedule(tile, share)
         self.places = buffers.places(layout.geometry, self.space.largest(tile))
-        self.emitter = Emitter(layout.chip)
+        self.emitter, self.scratch = Emitter(layout.chip), layout.scratch(self.schedule)
         # The loads that may be of several runs that are not whole blocks.
         self.ragged = {
             number
@@ -93,10 +103,6 @@ class _Kernel:
             part = part * parts + place if dim.reduced else part
         operands = zip(space.formula.operands, space.sizes, strict=True)
         return [(operand.offset + part * operand.part) * size for operand, size in operands]
-
-    def distance(self, first: int, core: int) -> Steps:
-        pairs = zip(self.corner(first), self.corner(core), strict=True)
-        return {operand_name(number): own - other for number, (other, own) in enumerate(pairs)}
 
     def _corner(self, core: int) -> list[int]:
         """The offset of the core's first element in each operand."""

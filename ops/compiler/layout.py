@@ -2,14 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from math import gcd, inf, prod
 
+from npusim.base.caches import cached
+from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip, per_cycle
 from npusim.isa.core import Core
 from npusim.isa.memory import Address
 from npusim.isa.spec import ceil_div
 
+from ..legalise import legalised, needs_scratch, scratch_bytes
 from ..loops import balanced
 from ..strides import Sizes
 from .body import Body
@@ -38,7 +41,7 @@ def streamed(space: Space) -> list[int]:
     return [number for number in largest if 4 * sizes[number] >= sizes[largest[0]]]
 
 
-class Layout:
+class Layout(ByArguments):
     """`order` has the digits other than the lanes', the outermost first.
 
     A tile, and a core's share, are counts of each dim's top digit.
@@ -106,13 +109,17 @@ class Layout:
             self._schedules[single, whole, looped] = _scheduled(outline)
         return self._schedules[single, whole, looped]
 
+    def scratch(self, schedule: Schedule) -> int:
+        """The bytes of UB that it leaves to the pass for the chip's limits."""
+        needed = any(needs_scratch(self.chip, *work) for work in schedule.work)
+        return scratch_bytes(self.chip) * needed
+
     def fullness(self, tile: Sizes, share: Sizes, most_moved: float = inf) -> float:
         """Of UB, or of the most bytes that a tile is to move."""
         if (tile, share) not in self._footprints:
-            buffers = self.schedule(tile, share)[1]
-            self._footprints[tile, share] = buffers.footprint(
-                self.geometry, self.space.largest(tile)
-            )
+            schedule, buffers = self.schedule(tile, share)
+            moved, other = buffers.footprint(self.geometry, self.space.largest(tile))
+            self._footprints[tile, share] = moved, other + self.scratch(schedule)
         moved, other = self._footprints[tile, share]
         return max((self.depth * moved + other) / self.chip.ub.size, moved / most_moved)
 
@@ -220,7 +227,7 @@ class Layout:
         )
 
 
-@lru_cache(maxsize=2048)
+@cached(2048)
 def _scheduled(outline: Outline) -> tuple[Schedule, Buffers]:
     """A network has the same formula in many sizes."""
     schedule = Schedule(outline)
@@ -248,7 +255,7 @@ def _step_cycles(chip: Chip, body: Body, step: Step) -> dict[str, float]:
     computed = body.compute(step, lambda v: Address("ub", places.setdefault(v, len(places) << 24)))
     pipes = dict.fromkeys(("mte2", "mte3", "vector", "scalar", "l2"), 0.0)
     l2_share = l2_rate(chip)
-    for instruction in (*core.stream, *computed):
+    for instruction in legalised([*core.stream, *computed], chip, scratch_bytes(chip)):
         cost = instruction.cost(chip)
         pipes[instruction.pipe] += cost.cycles + chip.vector.dependent_cycles * (not cost.path)
         pipes["scalar"] += cost.issues * chip.scalar.issue_cycles

@@ -248,7 +248,6 @@ class _Compiler:
         self.lowering.launch_on(
             code, dict(zip(map(operand_name, range(len(names))), names, strict=True))
         )
-        self.lowering.formulas[self.lowering.kernels[-1]] = formula
         return True
 
     def _allocate(self, tensor: Tensor, names: list[str], shape: Sizes | None = None) -> Tensor:

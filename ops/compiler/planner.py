@@ -1,12 +1,12 @@
 """Chooses a formula's layout, its split over the cores and its tile, by an estimate of the time."""
 
 from collections.abc import Iterator
-from functools import lru_cache
 from math import gcd, inf, prod
 from typing import Literal
 
 import numpy as np
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip, launch_cycles, per_cycle
 from npusim.isa.code import Code
 from npusim.isa.dtypes import SIZES
@@ -31,7 +31,7 @@ _COLD_SHARE = 0.5  # of a kernel's bytes are taken to come from HBM, as L2 is no
 _GAPPED_GROUP = 64  # elements of a strided run that make a burst worth its start
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def compile_formula(name: str, chip: Chip, formula: Formula, sharing: Sharing) -> Code | None:
     layout, cycles, nbytes = _best_layout(chip, formula)
     if layout is None:
@@ -46,7 +46,7 @@ def compile_formula(name: str, chip: Chip, formula: Formula, sharing: Sharing) -
     return vector_code(name, layout, share, layout.tile(share, overlap_bytes(chip, nbytes / cores)))
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def takes_less(chip: Chip, formula: Formula, cycles: float) -> bool:
     """Whether it does on one core, by the estimate."""
     return _floor(chip, space_of(formula))[0] < cycles and _best_layout(chip, formula)[1] < cycles
@@ -65,7 +65,7 @@ def _floor(chip: Chip, space: Space) -> tuple[float, int]:
     return cycles, sum(sizes)
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, int]:
     """With its cycles on one core, and the bytes of the operands."""
     space = space_of(formula)
@@ -145,7 +145,7 @@ def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Size
     return tuple(int(n) for n in shares[:, best])
 
 
-@lru_cache(maxsize=1024)
+@cached(1024)
 def _ways(counts: Sizes, cores: int) -> np.ndarray:
     """As `splits`, but a long dim may be cut into any number of parts."""
     return splits(tuple(round_up(n, 10**6) if n >= cores else n for n in counts), cores)

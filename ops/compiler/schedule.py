@@ -6,6 +6,7 @@ another pass.
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from npusim.isa.dtypes import SIZES
@@ -22,6 +23,9 @@ _SMALL_INTEGERS = ("bool", "int8", "uint8")
 class Value:
     form: Form
     home: str = "temporary"  # or "kept" between steps, or the queue that holds it: "in" or "out"
+
+
+_KINDS = {"turn": "transpose", "pack": "transpose"}
 
 
 class Action(NamedTuple):
@@ -69,6 +73,12 @@ class Schedule:
     @property
     def steps(self) -> list[Step]:
         return [self.setup, *(step for pair in self.passes for step in pair)]
+
+    @cached_property
+    def work(self) -> set[tuple[str, str]]:
+        """What its actions do, each with the type that it takes."""
+        actions = (action for step in self.steps for action in step.actions if action.args)
+        return {(_KINDS.get(a.op, a.op), a.args[0].form.dtype) for a in actions}
 
     def _pass(self, number: int, stage: list[int]) -> None:
         before, within = Step(), Step()

@@ -1,16 +1,17 @@
 """Several kernels as the sections of one, such as the parts of a concatenation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 
 from npusim.isa.chip import vectors_per_cube
 from npusim.isa.code import Code, Kernel
 from npusim.isa.instructions import Barrier, SyncAll
+from npusim.isa.plan import Plan
 from npusim.isa.spec import round_up
-from npusim.isa.stream import Item, Repeat, prefixed
+from npusim.isa.stream import Item, prefixed
 
-from ..loops import like_cores
 from ..lowering import Lowering
 
 
@@ -44,93 +45,122 @@ def join_in_turn(lowering: Lowering, first: int, main: int = 0) -> None:
 
 def _tensors(sections: Sequence[Kernel]) -> dict[str, str]:
     return {
-        f"s{number}.{local}": name
+        _prefix(number) + local: name
         for number, kernel in enumerate(sections)
         for local, name in kernel.tensors.items()
     }
 
 
-def _items(code: Code, core: int, number: int) -> list[Item]:
-    return prefixed(code.items(core), f"s{number}.")
+def _prefix(number: int) -> str:
+    return f"s{number}."
 
 
-def only_meets(times: int) -> list[Item]:
-    """The stream of a core that has no work while the others meet so many times."""
-    return [Repeat((SyncAll(),), times, {})] if times else []
+@dataclass(frozen=True)
+class SideBySide(Plan):
+    """The sections' cores are dealt round the kernel's."""
 
+    sections: tuple[Code, ...]
 
-@lru_cache(maxsize=512)
-def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
-    cores, start = max(code.cores for code in codes), 0
-    work: list[list[tuple[int, int]]] = [[] for _ in range(cores)]  # (section, its core)
-    for number, code in enumerate(codes):
-        for core in range(code.cores):
-            work[(start + core) % cores].append((number, core))
-        start += code.cores
+    @cached_property
+    def work(self) -> list[list[tuple[int, int]]]:
+        """For each core: the number of a section, and which of its cores."""
+        cores, start = max(code.cores for code in self.sections), 0
+        work: list[list[tuple[int, int]]] = [[] for _ in range(cores)]
+        for number, code in enumerate(self.sections):
+            for core in range(code.cores):
+                work[(start + core) % cores].append((number, core))
+            start += code.cores
+        return work
 
-    def items_of(core: int) -> list[Item]:
+    def items(self, core: int) -> list[Item]:
         items: list[Item] = []
-        for number, own in work[core]:
+        for number, own in self.work[core]:
             if items:  # the next section takes over UB and the flags
                 items.append(Barrier())
-            items += _items(codes[number], own, number)
+            items += prefixed(self.sections[number].items(own), _prefix(number))
         return items
 
-    @cache
-    def groups() -> list[list[int]]:
-        kinds = list(map(Code.first_alike, codes))
-        return like_cores(tuple((n, kinds[n][own]) for n, own in mine) for mine in work)
-
-    return Code(
-        name,
-        "vector",
-        cores,
-        items_of,
-        groups,
-        tiling={"sections": len(codes)},
-        tiles=max(sum(codes[number].tiles for number, _ in mine) for mine in work),
-    )
+    def signatures(self) -> Sequence[Hashable]:
+        firsts = [code.representatives for code in self.sections]
+        return [tuple((n, firsts[n][own]) for n, own in mine) for mine in self.work]
 
 
-@lru_cache(maxsize=128)
-def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
-    """With `vectors`, a mix kernel that has so many in a group."""
-    size, plain = 1 + vectors, not main and codes[0].unit == "vector"
+def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
+    plan = SideBySide(codes)
+    tiles = max(sum(codes[number].tiles for number, _ in mine) for mine in plan.work)
+    return Code(name, "vector", len(plan.work), plan, tiling={"sections": len(codes)}, tiles=tiles)
 
-    def seat(code: Code, core: int) -> int:
+
+@dataclass(frozen=True)
+class InTurn(Plan):
+    """With a sync_all between the sections. With `vectors`, a mix kernel with so many a group."""
+
+    sections: tuple[Code, ...]
+    vectors: int
+
+    @cached_property
+    def _seats(self) -> list[dict[int, int]]:
+        """For each section, which of its cores each of the kernel's is."""
+        return [{self._seat(c, core): core for core in range(c.cores)} for c in self.sections]
+
+    def _seat(self, code: Code, core: int) -> int:
+        vectors, size = self.vectors, 1 + self.vectors
         if not vectors or code.vectors:
             return core
         return core * size if code.unit == "cube" else core // vectors * size + 1 + core % vectors
 
-    seats = [{seat(code, core): core for core in range(code.cores)} for code in codes]
-    cores = round_up(max(map(max, seats)) + 1, size)
+    @property
+    def cores(self) -> int:
+        return round_up(max(map(max, self._seats)) + 1, 1 + self.vectors)
 
-    def items_of(core: int) -> list[Item]:
+    def _joined(self, core: int, part: Callable[[Plan, int], Sequence[Item]]) -> list[Item]:
         items: list[Item] = []
-        for number, (code, own) in enumerate(zip(codes, seats, strict=True)):
+        for number, (code, own) in enumerate(zip(self.sections, self._seats, strict=True)):
             items += [SyncAll()] * bool(number)
-            items += _items(code, own[core], number) if core in own else only_meets(code.meetings)
+            if core in own:
+                items += prefixed(part(code.plan, own[core]), _prefix(number))
+            else:
+                items += [SyncAll()] * code.barriers
         return items
 
-    @cache
-    def groups() -> list[list[int]]:
-        kinds = list(zip(map(Code.first_alike, codes), seats, strict=True))
-        return like_cores(
-            (core % size == 0, *(kind[own[core]] if core in own else None for kind, own in kinds))
-            for core in range(cores)
-        )
+    def items(self, core: int) -> list[Item]:
+        return self._joined(core, lambda plan, own: plan.items(own))
 
+    def sample(self, core: int) -> list[Item]:
+        return self._joined(core, lambda plan, own: plan.sample(own))
+
+    @property
+    def is_sampled(self) -> bool:
+        return any(code.plan.is_sampled for code in self.sections)
+
+    def transfers(self, core: int) -> list[Item]:
+        return self._joined(core, lambda plan, own: plan.transfers(own))
+
+    def signatures(self) -> Sequence[Hashable]:
+        pairs = [
+            (c.representatives, own) for c, own in zip(self.sections, self._seats, strict=True)
+        ]
+        return [
+            (
+                core % (1 + self.vectors) == 0,
+                *(first.get(own.get(core, -1)) for first, own in pairs),
+            )
+            for core in range(self.cores)
+        ]
+
+
+def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
+    plan, plain = InTurn(codes, vectors), not main and codes[0].unit == "vector"
     return Code(
         codes[main].name,
         "mix" if vectors else codes[main].unit,
-        cores,
-        items_of,
-        groups,
+        plan.cores,
+        plan,
         macs=codes[main].macs,
         tiling={**codes[main].tiling, **({"sections": len(codes)} if plain else {})},
         tiles=sum(code.tiles for code in codes),
         mmads=codes[main].mmads,
         syncs=True,
-        meetings=len(codes) - 1 + sum(code.meetings for code in codes),
+        barriers=len(codes) - 1 + sum(code.barriers for code in codes),
         vectors=vectors,
     )

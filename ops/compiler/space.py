@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple
 
+from npusim.base.frozen import ByArguments
 from npusim.isa.dtypes import SIZES
 
 from ..loops import DoesNotFit
@@ -71,7 +72,7 @@ class Tile(NamedTuple):
     moved: tuple[Sizes, ...]
 
 
-class Space:
+class Space(ByArguments):
     """Digits are numbered through all the dims."""
 
     def __init__(self, formula: Formula, dims: Sequence[Dim]) -> None:
@@ -174,7 +175,7 @@ def space_of(formula: Formula) -> Space:
         dims += _separated(Dim(size, axis in formula.domain.reduced, units, strides, blocks))
     dims = _merged([dim for dim in dims if dim.size > 1 or dim.blocks])
     single = Dim(1, False, (1,), (tuple(SIZES[operand.dtype] for operand in operands),))
-    return Space(formula, dims or [single])
+    return Space(formula, tuple(dims or [single]))
 
 
 def _separated(dim: Dim) -> list[Dim]:

@@ -1,12 +1,14 @@
 """Forward convolution and the input gradient: im2col of an activation, times the weights."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from math import prod
 from operator import getitem
 from typing import Any
 
+from npusim.base.caches import cached
+from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
@@ -19,9 +21,9 @@ from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
 from .likeness import Likeness, last_differs, lengths
-from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
+from .tiling import TilingRequest
 from .views import Activation, Weights
 from .windows import (
     Side,
@@ -41,7 +43,7 @@ Slides = Sequence[Sequence[SlidingWindow]]  # for depth, height and width, each 
 _Tile = tuple[Sequence[SlidingWindow], list[range], range]
 
 
-class _Phases:
+class _Phases(ByArguments):
     """A phase is a slide along each axis."""
 
     def __init__(self, slides: Slides) -> None:
@@ -59,7 +61,7 @@ class _Phases:
         return tuple((len(s.outputs), len(s.taps), s.pad) for s in self[number])
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def convolution(
     name: str,
     chip: Chip,
@@ -93,7 +95,7 @@ def convolution(
     room = beside(bias, chip)
 
     def gemms(request: TilingRequest) -> Iterator[Gemm]:
-        for phases in map(_Phases, options):
+        for phases in (_Phases(tuple(map(tuple, option))) for option in options):
             for pixels, taps, n in _tiles(room, phases, src.c0, weights, gradient, request):
                 if fits_table(bias, chip, n):
                     yield problem(phases, pixels, taps, n)
@@ -140,13 +142,13 @@ def _tiles(
             return
 
 
-@lru_cache(maxsize=256)
-def _gathering(chip: Chip, dtype: str, rows: int, width: int, stride: int) -> float:
+@cached(256)
+def _gathering(room: Chip, dtype: str, rows: int, width: int, stride: int) -> float:
     """What a column block of so many rows of windows takes more by load3d than by load2d."""
     ends = Address("l0a"), Address("l1"), dtype
     gathered = Load3d(*ends, 1, 1, width, rows * width, blocks=1, stride_w=stride)
     plain = Load2d(*ends, rows * width, cols=1, src_pitch=0)
-    return gathered.cost(chip).cycles - plain.cost(chip).cycles
+    return gathered.cost(room).cycles - plain.cost(room).cycles
 
 
 class _Convolution(Gemm):

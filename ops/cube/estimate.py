@@ -17,7 +17,7 @@ from npusim.isa.spec import BLOCK, ceil_div, round_up
 from ..loops import splits
 from ..vector.tiled import worthwhile_cores
 from .gemm import Gemm, InL1, Segment
-from .plan import Plan, TilingRequest, blocks_per_tile, staging_queue
+from .tiling import Tiling, TilingRequest, blocks_per_tile, staging_queue
 from .walk import Walk
 
 # The busiest resource counts by this much, and the sum of all by the rest: no overlap is perfect.
@@ -32,7 +32,7 @@ def _overlapped(cube: float, mte1: float, l0_depth: int) -> float:
 class Bound:
     """Least times for one tile shape: those if its work split evenly over the cores."""
 
-    def __init__(self, chip: Chip, dtype: str, plan: Plan, cores: int) -> None:
+    def __init__(self, chip: Chip, dtype: str, plan: Tiling, cores: int) -> None:
         gemm = plan.gemm
         cube_m, cube_n, _ = cube_sides(chip)
         cube: float = round_up(gemm.m, cube_m) * round_up(gemm.n, cube_n) * BLOCK
@@ -106,7 +106,7 @@ class Estimate:
     """Prices the plans of one tile shape, for every split over the cores at once."""
 
     def __init__(
-        self, chip: Chip, dtype: str, plan: Plan, cores: int, request: TilingRequest
+        self, chip: Chip, dtype: str, plan: Tiling, cores: int, request: TilingRequest
     ) -> None:
         self.chip, self.dtype, self.cores, self.request = chip, dtype, cores, request
         self.gemm = gemm = plan.gemm
@@ -119,7 +119,7 @@ class Estimate:
         self._l2_reads = per_cycle(chip, chip.l2.read_bandwidth)
         self._l2_writes = per_cycle(chip, chip.l2.write_bandwidth)
 
-    def at_least(self, plan: Plan, bound: Bound) -> float:
+    def at_least(self, plan: Tiling, bound: Bound) -> float:
         mte2 = start = wire = 0.0
         for operand, (units, _) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
@@ -195,7 +195,7 @@ class Estimate:
             self._loads[operand, units] = self._take()
         return self._loads[operand, units]
 
-    def _step(self, plan: Plan, stage: int) -> tuple[float, float, float, float]:
+    def _step(self, plan: Tiling, stage: int) -> tuple[float, float, float, float]:
         """For one tile: the cycles of the cube, MTE1 and the scalar unit; and those of one step."""
         gemm, k, mte1 = plan.gemm, plan.blocks * BLOCK // CUBE_SIZES[self.dtype], _Sample(0, 0, 0)
         if self.segment:
@@ -213,7 +213,7 @@ class Estimate:
             mte1.cycles,
         )
 
-    def best_split(self, plan: Plan) -> tuple[float, list[int]]:
+    def best_split(self, plan: Tiling) -> tuple[float, list[int]]:
         gemm, ways, (fixed, store) = self.gemm, self._splits, self._fixed
         cube, mte1, issue, start = self._step(plan, plan.stage)
         chain = ways.turns * _overlapped(cube, mte1, plan.l0_depth)

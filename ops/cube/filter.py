@@ -1,11 +1,12 @@
 """The filter gradient: dy transposed, times im2col of x, summed over every pixel of the batch."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
@@ -17,9 +18,9 @@ from ..loops import DoesNotFit, balanced, chunk, chunks, middle, unravel
 from ..shapes import ConvShape
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, side_limits, tile_sides
 from .likeness import Likeness, last_differs, lengths
-from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
+from .tiling import TilingRequest
 from .views import Activation, Weights
 from .windows import (
     SlidingWindow,
@@ -35,7 +36,7 @@ from .windows import (
 Columns = tuple[int, int, int]  # a tile's channel blocks, kernel rows and kernel columns
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def filter_gradient(
     name: str,
     chip: Chip,
@@ -56,10 +57,10 @@ def filter_gradient(
         )
     dw = Weights("dw", specs[0], shape.groups, shape.filters, shape.channels)
     dy, x = Activation("dy", specs[1]), Activation("x", specs[2])
-    slides = [
+    slides = tuple(
         forward(*axis, skip)[0]
         for axis, skip in zip(shape.axes(), (True, True, False), strict=True)
-    ]
+    )
     kernel, c1 = (len(slides[1].taps), len(slides[2].taps)), ceil_div(dw.channels, x.c0)
 
     def gemms(request: TilingRequest) -> Iterator[Gemm]:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, round_up
-from npusim.isa.stream import Steps
+from npusim.isa.stream import Offsets
 
 from ..loops import balanced
 from .likeness import Likeness
@@ -55,7 +56,7 @@ class Blocks(NamedTuple):
 Step = tuple[int, Callable[[Address, Address], tuple[Instruction, Instruction]]]
 
 
-class Gemm:
+class Gemm(ByArguments):
     """A problem cut into tiles of m x n."""
 
     m: int
@@ -86,7 +87,7 @@ class Gemm:
         moving = round_up(self.m, N0) * BLOCK / a.rate + round_up(self.n, N0) * BLOCK / b.rate
         return moving + (a.startup + b.startup) / blocks
 
-    def steps_in_sum(self, elements: int) -> Steps | None:
+    def steps_in_sum(self, elements: int) -> Offsets | None:
         """How far the operands' addresses move for that much of a segment, if they move evenly."""
         return None
 

@@ -6,9 +6,9 @@ from itertools import groupby, product
 from typing import NamedTuple
 
 from npusim.isa.spec import ceil_div
-from npusim.isa.stream import Steps
+from npusim.isa.stream import Offsets
 
-from ..loops import chunk, like_cores
+from ..loops import chunk
 
 
 class Likeness(NamedTuple):
@@ -17,11 +17,11 @@ class Likeness(NamedTuple):
     signature: Callable[[int], Hashable] | None = None  # like tiles have the same one
     # How far the tensors' addresses move in `period` tiles, if they move evenly between like tiles.
     # With a `stretch`, that holds only among each so many tiles.
-    steps: Steps | None = None
+    steps: Offsets | None = None
     stretch: int = 0
     period: int = 1
 
-    def distance(self, tiles: int) -> Steps:
+    def distance(self, tiles: int) -> Offsets:
         return {name: step * tiles // self.period for name, step in (self.steps or {}).items()}
 
     def is_even(self, first: int, last: int) -> bool:
@@ -49,18 +49,18 @@ class Likeness(NamedTuple):
             yield range(first, first + 1 + len(others))
 
 
-def like_shares(axes: Sequence[Likeness], shares: Sequence[Sequence[range]]) -> list[list[int]]:
-    """The cores in groups, where each has one of every axis's shares."""
+def core_signatures(axes: Sequence[Likeness], shares: Sequence[Sequence[range]]) -> list[Hashable]:
+    """Each core has one of every axis's shares."""
     kinds = []
     for axis, own in zip(axes, shares, strict=True):
         seen: dict[Hashable, int] = {}
         kinds.append([seen.setdefault(axis.kind(tiles), len(seen)) for tiles in own])
-    return like_cores(product(*kinds))
+    return list(product(*kinds))
 
 
 def distance_between(
     axes: Sequence[Likeness], first: Sequence[range], second: Sequence[range]
-) -> Steps | None:
+) -> Offsets | None:
     """From one core's tiles to a like core's."""
     total: Counter[str] = Counter()
     for axis, one, other in zip(axes, first, second, strict=True):

@@ -1,18 +1,19 @@
 """MatMul's loads and stores."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
-from npusim.isa.stream import Steps
+from npusim.isa.stream import Offsets
 
 from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
@@ -20,16 +21,16 @@ from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
 from .likeness import Likeness, last_differs
-from .plan import TilingRequest
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
+from .tiling import TilingRequest
 from .views import View
 
 _LEAST_PART = 1024  # elements of a sum that are worth a core of their own
 _PART_STEP = 256  # keeps rows on whole L2 lines
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def matmul(
     chip: Chip,
     dtype: str,
@@ -168,7 +169,7 @@ class _MatMul(Gemm):
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
         return chunk(self.a.side, self.m, place[1]), chunk(self.b.side, self.n, place[2])
 
-    def steps_in_sum(self, elements: int) -> Steps:
+    def steps_in_sum(self, elements: int) -> Offsets:
         return {x.name: x.distance(0, elements) for x in (self.a, self.b)}
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:

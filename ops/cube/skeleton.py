@@ -1,7 +1,8 @@
 """The tiled matmul that every cube kernel is: GM to L1 to L0, mmad, and out of L0C."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import prod
 from operator import getitem
 from typing import Any
@@ -14,55 +15,87 @@ from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import CUBE_SIZES, SIZES
 from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
 from npusim.isa.memory import BIAS_TABLE, Address
+from npusim.isa.plan import Plan
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
-from npusim.isa.stream import LEAST_TURNS, Item, Steps
+from npusim.isa.stream import LEAST_ITERATIONS, Item, Offsets
 
+from ..legalise import legalised
 from ..loops import chunk, chunks, unravel
 from .bias import Bias
 from .gemm import InL1, Segment
-from .likeness import Likeness, distance_between, like_shares
-from .plan import Plan, staging_queue
+from .likeness import Likeness, core_signatures, distance_between
+from .tiling import Tiling, staging_queue
 from .walk import Level, Walk
 
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
 
 
+@dataclass(frozen=True)
+class CubePlan(Plan):
+    chip: Chip
+    dtype: str
+    tiling: Tiling
+    bias: Bias | None
+
+    def items(self, core: int) -> list[Item]:
+        return legalised(self.emit(core), self.chip)
+
+    def emit(self, core: int) -> list[Item]:
+        """Before the pass for the chip's limits."""
+        program = _CoreProgram(
+            self.chip, self.dtype, self.tiling, self._axes, self.bias, self._blocks
+        )
+        return program.emit(self._walk, self._ranges(core))
+
+    def signatures(self) -> Sequence[Hashable]:
+        return core_signatures(self._axes, self._shares)
+
+    def offsets(self, first: int, core: int) -> Offsets | None:
+        return distance_between(self._axes, self._ranges(first), self._ranges(core))
+
+    def _ranges(self, core: int) -> list[range]:
+        return list(map(getitem, self._shares, unravel(core, self.tiling.parts)))
+
+    @cached_property
+    def _shares(self) -> list[list[range]]:
+        """For each axis, the tiles of each of its parts."""
+        pairs = zip(self.tiling.gemm.axes, self.tiling.parts, strict=True)
+        return [chunks(axis.tiles, ceil_div(axis.tiles, parts)) for axis, parts in pairs]
+
+    @cached_property
+    def _axes(self) -> list[Likeness]:
+        """Each column has its own place in the bias, which is on the chip."""
+        gemm = self.tiling.gemm
+        return [
+            own._replace(steps=None) if self.bias and axis.varies == "b" else own
+            for axis, own in zip(gemm.axes, gemm.likeness(), strict=True)
+        ]
+
+    @cached_property
+    def _walk(self) -> Walk:
+        tiling = self.tiling
+        return Walk(self.chip, tiling.gemm, np.array(tiling.parts)[:, None], tiling.resident)
+
+    @cached_property
+    def _blocks(self) -> Blocks:
+        return {}
+
+
 def cube_code(
-    name: str, chip: Chip, dtype: str, plan: Plan, macs: int, bias: Bias | None = None
+    name: str, chip: Chip, dtype: str, tiling: Tiling, macs: int, bias: Bias | None = None
 ) -> Code:
-    axes, cores = plan.gemm.axes, prod(plan.parts)
-    shares = [chunks(a.tiles, ceil_div(a.tiles, n)) for a, n in zip(axes, plan.parts, strict=True)]
-    # Each column has its own place in the bias, which is on the chip.
-    likeness = [
-        own._replace(steps=None) if bias and axis.varies == "b" else own
-        for axis, own in zip(axes, plan.gemm.likeness(), strict=True)
-    ]
-    blocks: Blocks = {}
-    walk = Walk(chip, plan.gemm, np.array(plan.parts)[:, None], plan.resident)
-
-    def ranges(index: int) -> list[range]:
-        return list(map(getitem, shares, unravel(index, plan.parts)))
-
-    def items_of(index: int) -> list[Item]:
-        return _CoreProgram(chip, dtype, plan, likeness, bias, blocks).emit(walk, ranges(index))
-
-    def distance(first: int, core: int) -> Steps | None:
-        return distance_between(likeness, ranges(first), ranges(core))
-
-    tiles, mmads = plan.counts
-    loaded = {view.name: view.dtype for view in plan.gemm.operands}
+    tiles, mmads = tiling.counts
+    loaded = {view.name: view.dtype for view in tiling.gemm.operands}
     loaded |= {"bias": bias.dtype} if bias else {}
     return Code(
         name,
         "cube",
-        cores,
-        items_of,
-        cache(partial(like_shares, likeness, shares)),
+        prod(tiling.parts),
+        CubePlan(chip, dtype, tiling._replace(parts=tuple(tiling.parts)), bias),
         macs=macs,
-        tiling=plan.describe(dtype),
+        tiling=tiling.describe(dtype),
         tiles=tiles,
         mmads=mmads,
-        distance=distance,
         halves=tuple(loaded) if set(loaded.values()) == {"float16"} else (),
     )
 
@@ -101,7 +134,7 @@ class _CoreProgram:
         self,
         chip: Chip,
         dtype: str,
-        plan: Plan,
+        plan: Tiling,
         likeness: Sequence[Likeness],
         bias: Bias | None,
         blocks: Blocks,
@@ -160,14 +193,14 @@ class _CoreProgram:
             cut = [*ranges[:number], whole[start : start + size], *ranges[number + 1 :]]
             self._nest(levels[1:], cut, body)
 
-        if axis.steps is None or len(whole) <= size * LEAST_TURNS:
+        if axis.steps is None or len(whole) <= size * LEAST_ITERATIONS:
             for count in range(ceil_div(len(whole), size)):
                 turn(0, count)
             return
         for run in axis.turns(whole, size):
             self._repeat(len(run), axis.distance(size), partial(turn, run.start))
 
-    def _repeat(self, turns: int, steps: Steps, turn: Callable[[int], None]) -> None:
+    def _repeat(self, turns: int, steps: Offsets, turn: Callable[[int], None]) -> None:
         """The first turn is apart: it starts the sum, and loads what the others find in L1."""
         turn(0)
         repeat(self.core, turns - 1, steps, lambda count: turn(count + 1))
@@ -206,7 +239,7 @@ class _CoreProgram:
     def _multiply(self, segment: Segment, acc: Address, m: int, n: int) -> None:
         stage, longer = sorted((self.a.length, self.b.length))
         turns = 0 if longer % stage else segment.length // longer
-        steps = self.gemm.steps_in_sum(longer) if turns > LEAST_TURNS else None
+        steps = self.gemm.steps_in_sum(longer) if turns > LEAST_ITERATIONS else None
 
         def stages(first: int, stop: int) -> None:
             for start in range(first, stop, stage):

@@ -15,7 +15,7 @@ from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 from ..loops import DoesNotFit, balanced
 from .estimate import Bound, Estimate
 from .gemm import Gemm
-from .plan import Plan, TilingRequest, staged_bytes
+from .tiling import Tiling, TilingRequest, staged_bytes
 
 Gemms = Callable[[TilingRequest], Iterable[Gemm]]  # the ways to cut a problem into tiles
 
@@ -29,7 +29,7 @@ def fits_l0(chip: Chip, m: int, n: int) -> bool:
 
 def choose(
     name: str, chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest, count: int
-) -> Sequence[Plan]:
+) -> Sequence[Tiling]:
     """The `count` plans with the best estimates, the best first."""
     if plans := _reported(chip, dtype, gemms, request) or _best(
         chip, dtype, gemms(request), request, count
@@ -45,7 +45,7 @@ def choose(
     raise DoesNotFit(f"{what} in {sizes}; ask for smaller tiles or larger buffers")
 
 
-def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> Sequence[Plan]:
+def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> Sequence[Tiling]:
     """The plan that describes itself as `request`. As bounds, they might lead to another."""
     if not all(request):
         return ()
@@ -63,14 +63,14 @@ class _Candidate(NamedTuple):
 
     least: float  # cycles
     rank: tuple[float, ...]  # decides between equal times
-    plan: Plan
+    plan: Tiling
     bound: Bound
     estimate: Estimate | None = None
 
 
 def _best(
     chip: Chip, dtype: str, gemms: Iterable[Gemm], request: TilingRequest, count: int
-) -> list[Plan]:
+) -> list[Tiling]:
     """No two have the same description. Only candidates that might win are looked into."""
     cores = min(chip.cube.cores, request.cores or chip.cube.cores)
     waiting: list[_Candidate] = []
@@ -98,7 +98,7 @@ def _best(
     return [candidate.plan for candidate in sorted(found.values())[:count]]
 
 
-def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Plan | None:
+def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Tiling | None:
     m, n = round_up(gemm.m, N0), round_up(gemm.n, N0)
     if "fixpipe" not in chip.features and staged_bytes(gemm) > chip.ub.size:
         return None
@@ -107,10 +107,10 @@ def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Plan
     if request.k:
         blocks = min(room, max(request.k * CUBE_SIZES[dtype] // BLOCK, 1))
     blocks = min(blocks, MAX_SIDE * CUBE_SIZES[dtype] // BLOCK)
-    return Plan(gemm, blocks, min(room // blocks, 2), min(chip.l0c.size // (m * n * 4), 2))
+    return Tiling(gemm, blocks, min(room // blocks, 2), min(chip.l0c.size // (m * n * 4), 2))
 
 
-def _l1_plans(chip: Chip, dtype: str, plan: Plan, request: TilingRequest) -> Iterator[Plan]:
+def _l1_plans(chip: Chip, dtype: str, plan: Tiling, request: TilingRequest) -> Iterator[Tiling]:
     gemm, size = plan.gemm, chip.l1.size
     units, step = ceil_div(gemm.length, gemm.unit), max(plan.blocks // gemm.unit_blocks, 1)
     cap = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from npusim.base.frozen import ByArguments
 from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Dn2Nz, Fixpipe, Nd2Nz, Vdrain
 from npusim.isa.instructions.vector import MAX_REPEATS
@@ -12,7 +13,7 @@ from ..loops import ONCE, Loop, fuse, offsets, strided_copy
 from ..strides import as_3d, dense_strides, logical_strides
 
 
-class View:
+class View(ByArguments):
     """`channel` is the stride of the channel axis; in a fractal layout, that of a block."""
 
     def __init__(self, name: str, spec: TensorSpec, channel: int) -> None:

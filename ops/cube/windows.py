@@ -1,10 +1,10 @@
 """Sliding windows along one axis, and the part of an image that a tile of them needs in L1."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
 from math import gcd
 from typing import NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.core import Core
 from npusim.isa.instructions import Clear, Load3d
 from npusim.isa.instructions.load import MAX_STRIDE, MAX_WINDOW
@@ -100,7 +100,7 @@ class Span(NamedTuple):
     side: Side
 
 
-@lru_cache(maxsize=8192)
+@cached(8192)
 def span(slide: SlidingWindow, windows: range, taps: range) -> Span | None:
     """What some windows and taps read, or None if that is only padding."""
     count, stride, spread = len(windows), slide.stride, slide.spread

@@ -6,8 +6,11 @@ from collections.abc import Collection
 from npusim.isa.code import Code, Kernel
 
 from ..compiler.body import operand_name
+from ..compiler.kernel import VectorPlan
+from ..cube.skeleton import CubePlan
 from ..lowering import Lowering
-from ..tiles.epilogue import Epilogue, can_follow, with_epilogue
+from ..tiles.epilogue import can_follow, with_epilogue
+from ..tiles.strips import Epilogue
 
 RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
 
@@ -22,12 +25,16 @@ def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
     faster: dict[tuple[Code, Code], bool] = {}
     for place, cube in enumerate(lowering.kernels):
         local = next((name for name in RESULTS if name in cube.tensors), None)
-        if cube.code.unit != "cube" or local is None or cube.code.origins:  # not a tile kernel's
+        if local is None or not isinstance(cube.code.plan, CubePlan):
             continue
         result = cube.tensors[local]
         first, *readers = users[result]
         vector = kernels.get(readers[0]) if first == place and readers else None
-        if vector is None or vector not in lowering.formulas or vector.phase != cube.phase:
+        if (
+            vector is None
+            or not isinstance(vector.code.plan, VectorPlan)
+            or vector.phase != cube.phase
+        ):
             continue
         keeps = len(readers) > 1 or result in lasting
         joined = _joined(lowering, cube, local, vector, keeps)
@@ -45,7 +52,8 @@ def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
 def _joined(
     lowering: Lowering, cube: Kernel, local: str, vector: Kernel, keeps: bool
 ) -> Kernel | None:
-    formula, result = lowering.formulas[vector], cube.tensors[local]
+    assert isinstance(vector.code.plan, VectorPlan)
+    formula, result = vector.code.plan.layout.space.formula, cube.tensors[local]
     sources = [n for n in range(len(formula.operands)) if vector.tensors[operand_name(n)] == result]
     epilogue = Epilogue(formula, sources[0], local, lowering.tensors[result], keeps)
     if (

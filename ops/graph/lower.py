@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from npusim.isa.spec import TensorSpec
 from .. import steps
 from ..compiler.access import has_strides
 from ..compiler.partition import Target, read, write
-from ..cube.plan import is_tuned, read_tiling
+from ..cube.tiling import is_tuned, read_tiling
 from ..lowering import Lowering, Stopwatch
 from ..op import Check, Op, defines, input_names, input_specs, output_names
 from ..strides import ordered_strides
@@ -28,7 +27,6 @@ from .fusion import fuse
 from .host import Step, settle
 from .layouts import fractal_weights, handed
 from .network import Network, draft_of
-from .recipe import Recipe
 
 
 class Lowered(NamedTuple):
@@ -74,20 +72,12 @@ def lower_op(
     renamed = {tensor.name: name for name, tensor in outputs.items() if tensor}
     tensors = {renamed.get(name, name): spec for name, spec in lowering.tensors.items()}
     tensors |= {name: tensor.spec for name, tensor in outputs.items() if tensor}
-    recipe = Recipe(partial(lower_op, op, specs, chip, route, _frozen(tiling), stopwatch))
-    kernels = recipe.attached(
+    kernels = tuple(
         replace(kernel, tensors={k: renamed.get(name, name) for k, name in kernel.tensors.items()})
         for kernel in lowering.kernels
     )
     named = tuple(name if tensor else None for name, tensor in outputs.items())
     return Program(lowering.chip, tensors, tuple(given), named, kernels, True, lowering.constants)
-
-
-def _frozen(tiling: object) -> object:
-    """A copy, as the caller may go on to change theirs."""
-    if isinstance(tiling, Mapping):
-        return {key: _frozen(value) for key, value in tiling.items()}
-    return tiling
 
 
 def _lower_alone(lowering: Lowering, op: Op, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
@@ -154,13 +144,12 @@ def lower_network(
     new = outputs | state
     if network.fuse:
         join_epilogues(lowering, {tensor.name for tensor in new.values()})
-    recipe = Recipe(partial(_program_of, network, chip, stopwatch, tuned, step))
     program = Program(
         chip,
         lowering.tensors,
         tuple(tensor.name for tensor in given.values()),
         tuple(dict.fromkeys(tensor.name for tensor in new.values())),
-        recipe.attached(lowering.kernels),
+        tuple(lowering.kernels),
         lowered=True,
         constants=lowering.constants,
         updates={new[name].name: old.name for name, old in given.items() if name in new},
@@ -192,10 +181,6 @@ def _checks_of(draft: Draft, node: Node) -> Iterator[Node]:
         else:
             with in_layer(node.layer):
                 check.verify(np.array(name))
-
-
-def _program_of(*arguments: Any) -> Program:
-    return lower_network(*arguments).program
 
 
 def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor:

@@ -4,36 +4,36 @@ The forward pass keeps a running maximum and sum for each row (Dao et al., Flash
 The backward pass works the probabilities out again from those two.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from math import inf
+from math import inf, prod
 from typing import Any, ClassVar
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError, whole
 from npusim.isa.chip import Chip
-from npusim.isa.dtypes import FLOATS
+from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.spec import TensorSpec, ceil_div
 
 from .. import steps
 from ..arguments import flag, number
 from ..compiler.expr import Expr, where
 from ..compiler.maths import exp, maximum
+from ..loops import chunks
 from ..lowering import Lowering
 from ..op import Call, Value
 from ..precision import math_type, precision
 from ..strides import ordered_strides
 from ..tensor import Tensor
 from ..tile_op import TileOp
-from ..tiles.rounds import Rounds
 from ..tiles.slices import Slice
 from ..tiles.tracing import TileCore
-from .attention_rounds import attention_rounds
 from .random import mixed
 
 MOST_HEAD_SIZE = 256
 _LOWEST = float(np.finfo(np.float32).min)  # a row's first maximum: -inf would give inf - inf
+_L2_SHARE = 0.7
 _NONE: Any = None  # an optional input that is left out
 _TYPES = ("float16", "bfloat16", "float32")
 
@@ -42,6 +42,7 @@ _TYPES = ("float16", "bfloat16", "float32")
 class _Attention(TileOp):
     tunable: ClassVar = {"rows": (128, 64, 32, 16), "cols": (256, 128, 64, 32, 16)}
     _takes = "views"
+    _checks_stores = False  # the tests do
     causal: bool = False
     scale: float | None = None
     dropout: float = 0.0
@@ -58,22 +59,26 @@ class _Attention(TileOp):
     def _arguments(self, **changes: Any) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(_Attention)} | changes
 
-    def _blocks(self, core: TileCore, q: Slice, rows: int) -> Iterator[tuple[int, int, range]]:
+    def _blocks(self, core: TileCore, q: Slice, k: Slice, rows: int) -> Iterator[tuple[Any, ...]]:
         """This core's tiles of queries, each with its batch item and head. The longest go first."""
         batch, heads, length, _ = q.shape
-        count = ceil_div(length, rows)
-        for item, block, head in core.share((batch, count, heads)):
-            first = (count - 1 - block.start) * rows
-            yield item.start, head.start, range(first, min(first + rows, length))
+        count, together = ceil_div(length, rows), _heads_together(core.chip, heads, k)
+        for item, group, block, head in core.grid(batch, heads // together, count, together):
+            first = (count - 1 - block) * rows
+            yield item, group * together + head, slice(first, min(first + rows, length))
 
-    def _likeness(self, core: TileCore, q: Slice, *_: Any, rows: int, cols: int) -> Hashable:
-        return tuple(part if self.causal else len(part) for *_, part in self._blocks(core, q, rows))
-
-    def _rounds(self, chip: Chip, tensors: Mapping[str, Tensor]) -> Sequence[Rounds]:
-        return attention_rounds(tensors, self.causal, min(chip.cube.cores, chip.vector.cores))
-
-    def _keys(self, core: TileCore, k: Slice, rows: range, cols: int) -> Iterator[range]:
-        return core.steps(min(rows.stop, k.shape[2]) if self.causal else k.shape[2], cols)
+    def _keys(
+        self, core: TileCore, k: Slice, rows: slice, cols: int
+    ) -> Iterator[tuple[slice, bool]]:
+        """The tiles of keys that these queries see, each with whether causality hides a part."""
+        stop = min(rows.stop, k.shape[2]) if self.causal else k.shape[2]
+        full = (min(rows.start + 1, stop) if self.causal else stop) // cols
+        for at in core.loop(full):
+            yield slice(at * cols, (at + 1) * cols), False
+        for part in chunks(int(stop - full * cols), cols):
+            for _ in core.loop(1):
+                keys = slice(full * cols + part.start, full * cols + part.stop)
+                yield keys, self.causal and bool(keys.stop - 1 > rows.start)
 
     def _factor(self, q: Slice) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
@@ -82,16 +87,16 @@ class _Attention(TileOp):
         return core.matmul(*tiles, hf32=self.cube_math_type == "use_hf32", **turned)
 
     def _masked(
-        self, core: TileCore, scores: Expr, mask: Slice | None, place: tuple[Any, ...]
+        self, core: TileCore, scores: Expr, mask: Slice | None, place: tuple[Any, ...], hides: bool
     ) -> Expr:
         if mask is not None:
             tile = core.load(_broadcast(mask, place))
             scores = where(tile, scores, -inf) if mask.dtype == "bool" else scores + tile
         rows, cols = place[2:]
-        if self.causal and cols.stop - 1 > rows.start:
-            ahead = range(cols.start - rows.start, cols.stop - rows.start)
-            seen = core.indices(ahead, 1) <= core.indices(range(len(rows)), 0)
-            scores = where(seen, scores, -inf)
+        if hides:  # in floats, which every chip can compare
+            ahead = core.indices(slice(cols.start - rows.start, cols.stop - rows.start), 1)
+            own = core.indices(range(scores.shape[0]), 0)
+            scores = where(ahead.to("float32") <= own.to("float32"), scores, -inf)
         return scores
 
     def _row_numbers(self, lowering: Lowering, q: Tensor) -> Tensor | None:
@@ -110,9 +115,9 @@ class _Attention(TileOp):
         numbers = core.indices(rows, 0) + core.load(firsts[item, head])
         return mixed(mixed(numbers) + core.load(seed)) | 1
 
-    def _kept(self, core: TileCore, row_keys: Expr, cols: range) -> Expr:
-        draws = row_keys * mixed(core.indices(range(cols.start + 1, cols.stop + 1), 1))
-        return draws >= round(self.dropout * 2**32) - 2**31
+    def _kept(self, core: TileCore, row_keys: Expr, cols: slice) -> Expr:
+        draws = row_keys * mixed(core.indices(slice(cols.start + 1, cols.stop + 1), 1))
+        return draws.to("float32") >= self.dropout * 2.0**32 - 2**31
 
     @property
     def _boost(self) -> float:
@@ -164,17 +169,17 @@ class Attention(_Attention):
 
     def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
         q, k, v, mask, seed, firsts, y, stats = tensors
-        for item, head, queries in self._blocks(core, q, rows):
+        for item, head, queries in self._blocks(core, q, k, rows):
             shared = item, head * k.shape[1] // q.shape[1]
             query = core.load(q[item, head, queries])
             row_keys = self._row_keys(core, firsts, seed, (item, head, queries))
             top: Any = _LOWEST
             total: Any = None
             mixture: Any = None
-            for keys in self._keys(core, k, queries, cols):
+            for keys, hides in self._keys(core, k, queries, cols):
                 scores = self._product(core, query, core.load(k[*shared, keys]), transpose_b=True)
                 scores = self._masked(
-                    core, scores * self._factor(q), mask, (item, head, queries, keys)
+                    core, scores * self._factor(q), mask, (item, head, queries, keys), hides
                 )
                 before, top = top, maximum(scores.max(axis=1), top)
                 powers = exp(scores - top)
@@ -184,7 +189,7 @@ class Attention(_Attention):
                 weights = kept.to(q.dtype)
                 sums = powers.sum(axis=1)
                 values = self._product(core, weights, core.load(v[*shared, keys]))
-                if keys.start:
+                if mixture is not None:
                     decay = exp(before - top)
                     total, mixture = total * decay + sums, mixture * decay + values
                 else:
@@ -252,7 +257,7 @@ class AttentionGrad(_Attention):
     def kernel(self, core: TileCore, *tensors: Any, rows: int, cols: int) -> None:
         q, k, v, dy, y, stats, seed, mask, firsts, dq, dk, dv, dmask = tensors
         factor = self._factor(q)
-        for item, head, queries in self._blocks(core, q, rows):
+        for item, head, queries in self._blocks(core, q, k, rows):
             own, shared = (item, head, queries), (item, head * k.shape[1] // q.shape[1])
             query, d_mixture = core.load(q[own]), core.load(dy[own])
             top, inverse = (core.load(stats[n, *own, None]) for n in (0, 1))
@@ -260,12 +265,13 @@ class AttentionGrad(_Attention):
             if self.dropout:
                 expected, inverse = expected * (1 - self.dropout), inverse * self._boost
             row_keys, d_query = self._row_keys(core, firsts, seed, own), None
-            for keys in self._keys(core, k, queries, cols):
+            for keys, hides in self._keys(core, k, queries, cols):
                 key, value = core.load(k[*shared, keys]), core.load(v[*shared, keys])
                 scores = self._product(core, query, key, transpose_b=True)
                 d_weights = self._product(core, d_mixture, value, transpose_b=True)
                 kept = weights = (
-                    exp(self._masked(core, scores * factor, mask, (*own, keys)) - top) * inverse
+                    exp(self._masked(core, scores * factor, mask, (*own, keys), hides) - top)
+                    * inverse
                 )
                 if self.dropout:
                     keeps = self._kept(core, row_keys, keys)
@@ -309,6 +315,15 @@ class AttentionGrad(_Attention):
             dict(zip(self.outputs, (*results, dmask and _with_four_axes(dmask)), strict=True)),
         )
         return *results, dmask
+
+
+def _heads_together(chip: Chip, heads: int, k: Slice) -> int:
+    """The most whose keys and values stay in L2 while the cores go through their queries."""
+    each = 2 * prod(k.shape[1:]) * SIZES[k.dtype] / heads
+    fitting = (
+        n for n in range(heads, 0, -1) if heads % n == 0 and n * each <= _L2_SHARE * chip.l2.size
+    )
+    return next(fitting, 1)
 
 
 def _require_shapes(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None) -> None:

@@ -1,16 +1,20 @@
 """Tasks as the streams of a core, or of a cube core and its vector cores."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK
+from npusim.isa.stream import Item, Weighted
 
+from ..legalise import Legaliser, scratch_bytes
 from ..loops import DoesNotFit
 from .flags import Flags
 from .placing import Placed, place
+from .rolling import rolled
 from .tasks import MOST_LAG, Buffer, Task, in_order
 from .vector_work import VectorWork
 
@@ -18,23 +22,23 @@ from .vector_work import VectorWork
 class Streams(NamedTuple):
     """The cube core's first, if there are several."""
 
-    instructions: list[list[Instruction]]
+    items: Sequence[Sequence[Item]]
     origins: list[list[str]]
 
 
 class Schedule:
     """The order of some tasks, and where their buffers lie."""
 
-    def __init__(
-        self, work: VectorWork, chip: Chip, lag: int = MOST_LAG, taken: Mapping[str, int] = {}
-    ) -> None:
-        """`taken` are the bytes at the start of each memory that are not ours."""
-        self.work, self.chip, self._taken = work, chip, taken
+    def __init__(self, work: VectorWork, chip: Chip, sizes: Mapping[str, int] = {}) -> None:
+        """`sizes` are those of the workspaces, once they are fixed."""
+        self.work, self.chip = work, chip
         self.sides = {task.side for task in work.tasks}
+        self.scratch = scratch_bytes(chip) * work.needs_scratch
+        self._sizes = {**sizes, "ub": chip.ub.size - self.scratch}
         try:
-            self.placed = self._place(lag)
+            self.placed = self._place(MOST_LAG)
         except DoesNotFit:
-            if len(self.sides) < 2 or not lag:
+            if len(self.sides) < 2:
                 raise
             self.placed = self._place(0)._replace(overlaps=False)
 
@@ -42,27 +46,31 @@ class Schedule:
         self.batches, cleared = in_order(self.work.tasks, lag), None
         if self.work.has_gaps:
             cleared = Buffer("ub", 0, "")
-        placed = place(self.batches, self.chip, self._taken, cleared)
+        placed = place(self.batches, self.chip, self._sizes, cleared)
         if cleared:
             self.batches.insert(0, [Task("vector", "vector", self._clear, (), [cleared], 0, 0, "")])
         return placed
 
     def _clear(self, _: int) -> Sequence[Instruction]:
         """Instructions work on whole rows, with the gap after their last element."""
-        start = self._taken.get("ub", 0)
-        loops = [((self.placed.used["ub"] - start) // BLOCK, (BLOCK,))]
-        return self.work.code.emit.fill(Address("ub", start), 0, "float32", loops)
+        loops = [(self.placed.used["ub"] // BLOCK, (BLOCK,))]
+        return self.work.code.emit.fill(Address("ub"), 0, "float32", loops)
 
-    def streams(self, is_mixed: bool, taken: Mapping[tuple[str, str], int] = {}) -> Streams:
-        """`taken` are the flags between two pipes that are not ours."""
-        flags = Flags(self.batches, self.chip, is_mixed, taken)
+    @cached_property
+    def legalise(self) -> Legaliser:
+        return Legaliser(self.chip, self.scratch)
+
+    def streams(self, is_mixed: bool, weights: Sequence[int]) -> Streams:
+        """`weights` are those of the iterations."""
+        flags = Flags(self.batches, self.chip, is_mixed)
         count = 1 + self.work.cores if is_mixed else 1
-        streams = Streams([[] for _ in range(count)], [[] for _ in range(count)])
         cores = {"cube": [0], "vector": list(range(1, count)) or [0]}
+        origins: list[list[str]] = [[] for _ in range(count)]
+        blocks: list[list[list[Instruction]]] = []  # by the last iteration that has begun
 
         def add(core: int, instructions: Sequence[Instruction], origin: str) -> None:
-            streams.instructions[core] += instructions
-            streams.origins[core] += [origin] * len(instructions)
+            blocks[-1][core] += instructions
+            origins[core] += [origin] * len(instructions)
 
         def add_flags(own: Sequence[tuple[str, Instruction]], origin: str) -> None:
             for side, flag in own:
@@ -70,9 +78,15 @@ class Schedule:
                     add(core, (flag,), origin)
 
         for now, batch in enumerate(self.batches):
+            while len(blocks) <= batch[0].iteration:
+                blocks.append([[] for _ in range(count)])
             add_flags(flags.before.get(now, ()), batch[0].origin)
             for task in batch:
                 for member, core in enumerate(cores[task.side]):
-                    add(core, task.emit(member), task.origin)
+                    add(core, self.legalise(task.emit(member)), task.origin)
             add_flags(flags.after.get(now, ()), batch[-1].origin)
-        return streams
+        if max(weights) == 1:
+            return Streams(rolled(blocks or [[[]] * count]), origins)
+        pairs = list(zip(blocks, weights, strict=False))
+        sample = [[Weighted(tuple(own[core]), n) for own, n in pairs] for core in range(count)]
+        return Streams(sample, origins)

@@ -4,50 +4,37 @@ It goes by the bytes that the cube kernel stores, so it serves any matmul or con
 layout, as long as the other tensors lie alike.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import lru_cache, partial
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 from math import gcd, prod
-from typing import NamedTuple
+from typing import Any
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip, vectors_per_cube
 from npusim.isa.code import Code
+from npusim.isa.core import Core
 from npusim.isa.dtypes import SIZES
-from npusim.isa.instructions import Copy, Fixpipe, Instruction, SetFlag, Vdrain
-from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, TensorSpec
+from npusim.isa.instructions import Copy, Fixpipe, SetCrossFlag, WaitCrossFlag
+from npusim.isa.plan import Plan
+from npusim.isa.spec import BLOCK
+from npusim.isa.stream import Item, Offsets, Repeat, gm_operands, iteration, roll, written
 
 from ..compiler.body import operand_name
-from ..compiler.expr import Expr, broadcast
-from ..compiler.formula import Formula, Operand
+from ..compiler.formula import Operand
+from ..cube.skeleton import CubePlan
+from ..legalise import legalised
 from ..loops import DoesNotFit, balanced, chunks, offsets
-from .assembling import Schedule
-from .slices import Window
-from .tasks import Buffer, Task
-from .vector_work import UbTile, VectorCode, VectorWork
+from .strips import Epilogue, Strip, StripWork
 
-_STRIPS = (8192, 4096, 2048, 1024, 512)  # elements that a vector core works on at a time
-_MOST_STRIPS = 4096  # on a core; a result in more pieces is too scattered to gain
-
-
-class Epilogue(NamedTuple):
-    formula: Formula
-    source: int  # the operand that is the cube's result
-    result: str  # that tensor's name in the cube's code
-    spec: TensorSpec
-    keeps: bool  # whether anything else reads the result
-
-
-class _Piece(NamedTuple):
-    """Rows of the result, in elements. On a coupled core they are in UB too."""
-
-    offset: int
-    rows: int
-    cols: int
-    stride: int
-    staged: int = 0  # their address in UB, and its bytes from row to row
-    pitch: int = 0
+_STRIPS = (8192, 6144, 4096, 2048, 1024, 512)  # elements that a vector core works on at a time
+_MOST_STRIPS = 4096  # in a core's stream; a result in more pieces is too scattered to gain
+# The cube core says that a tile is stored, and the vector cores that they have come to it.
+_STORED, _WAIT_STORED = SetCrossFlag("fixpipe", 0), WaitCrossFlag(0)
+_TAKEN, _WAIT_TAKEN = SetCrossFlag("mte2", 1), WaitCrossFlag(1)
+_LEAD = 6  # stores by which the cube core may be ahead, which keeps a flag's count in range
 
 
 def can_follow(epilogue: Epilogue) -> bool:
@@ -76,104 +63,140 @@ def _kind(operand: Operand, epilogue: Epilogue) -> str:
     return "row" if own == its == (spec.shape[-1], 1, 0, 0) and not spec.is_fractal else ""
 
 
-@lru_cache(maxsize=256)
+@dataclass(frozen=True)
+class EpiloguePlan(Plan):
+    cube: CubePlan
+    epilogue: Epilogue
+    most: int  # elements of a strip
+
+    @property
+    def vectors(self) -> int:
+        """Those that follow each cube core."""
+        return 0 if self.cube.chip.has("coupled") else vectors_per_cube(self.cube.chip)
+
+    @cached_property
+    def _teams(self) -> dict[int, list[list[Item]]]:
+        return {}
+
+    def items(self, core: int) -> list[Item]:
+        team, member = divmod(core, 1 + self.vectors)
+        if team not in self._teams:
+            self._teams.clear()
+            self._teams[team] = _Team(self, self.cube.emit(team)).streams()
+        return self._teams[team][member]
+
+    def signatures(self) -> Sequence[Hashable]:
+        return list(product(self.cube.signatures(), range(1 + self.vectors)))
+
+
+@cached(256)
 def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code | None:
     """None if UB has no room for it."""
-    code, alike = VectorCode(chip), cube.groups()
-    each = prod(epilogue.spec.shape) / (cube.cores * vectors_per_cube(chip))
+    assert isinstance(cube.plan, CubePlan)
+    streams = [cube.plan.emit(group[0]) for group in cube.groups]
     for most in _STRIPS:
-        if each > most * _MOST_STRIPS:  # known before any stream is written out
-            return None
-        build = partial(_Core, chip, code, epilogue, most)
-        try:
-            firsts = {own[0]: build(cube.stream(own[0])) for own in alike}
-        except DoesNotFit:
-            continue
-        if all(core.overlaps for core in firsts.values()):
-            break
-    else:
-        return None
-    kept = {number: core.streams for number, core in firsts.items()}
-    size = len(kept[0])
-
-    @lru_cache(maxsize=1)
-    def streams(number: int) -> list[list[Instruction]]:
-        return kept.get(number) or build(cube.stream(number)).streams
-
-    groups = [[number * size + member for number in own] for own in alike for member in range(size)]
-    return replace(
-        cube,
-        name=name,
-        unit="mix" if size > 1 else "cube",
-        cores=cube.cores * size,
-        items=lambda core: streams(core // size)[core % size],
-        distance=None,
-        halves=(),
-        groups=lambda: groups,
-        syncs=size > 1,
-        vectors=size - 1,
-    )
-
-
-class _Core:
-    """A cube core's stream, cut after each store, with the vector work for what that stores."""
-
-    def __init__(
-        self, chip: Chip, code: VectorCode, epilogue: Epilogue, most: int, stream: list[Instruction]
-    ) -> None:
-        self.epilogue, self.most, formula = epilogue, most, epilogue.formula
-        self.kinds = [_kind(operand, epilogue) for operand in formula.operands]
-        is_mixed = "coupled" not in chip.features
-        smallest = min(SIZES[term.dtype] for term in formula.terms)
-        self.work = VectorWork(
-            code, vectors_per_cube(chip) if is_mixed else 1, smallest, self._fetch
-        )
-        self._constants: dict[int, Expr] = {}
-        self._stored: list[Buffer] = []
-        first = 0
-        for place, x in enumerate(stream):
-            if isinstance(x, Fixpipe | Copy) and x.dst.space == epilogue.result:
-                unneeded = isinstance(x, Copy) and not epilogue.keeps
-                self._cube(stream[first : place + (not unneeded)], isinstance(x, Fixpipe))
-                first = place + 1
-                for piece in self._pieces(x):
-                    for strip in self._strips(piece):
-                        self._strip(strip)
-        self._cube(stream[first:], False)
-        distinct = set() if is_mixed else set(stream)
-        staged = (x.writes()[0].span[1] for x in distinct if isinstance(x, Vdrain))
-        schedule = Schedule(self.work, chip, 0, {"ub": max(staged, default=0)})
-        flags = Counter(key[:2] for key in {x.key for x in distinct if isinstance(x, SetFlag)})
-        self.overlaps = schedule.placed.overlaps
-        self.streams = schedule.streams(is_mixed, flags).instructions
-
-    def _cube(self, instructions: Sequence[Instruction], signals: bool) -> None:
-        """The loads of what a fixpipe stores wait for it, through a buffer of no bytes."""
-        work, self._stored = self.work, [Buffer("the result", 0, "")] * signals
-        work.born += 1
-        work.tasks.append(
-            Task(
-                side="cube",
-                pipe="fixpipe",
-                emit=lambda _: instructions,
-                reads=(),
-                writes=self._stored,
-                born=work.born,
-                turn=work.turn,
-                origin="",
+        plan = EpiloguePlan(cube.plan, epilogue, most)
+        with suppress(DoesNotFit):
+            for stream in streams:
+                _Team(plan, stream)
+            return replace(
+                cube,
+                name=name,
+                unit="mix" if plan.vectors else "cube",
+                cores=cube.cores * (1 + plan.vectors),
+                plan=plan,
+                halves=(),
+                syncs=bool(plan.vectors),
+                vectors=plan.vectors,
             )
-        )
+    return None
 
-    def _pieces(self, store: Fixpipe | Copy) -> Iterator[_Piece]:
+
+class _Team:
+    """A cube core's stream, with the vector work on what it stores after each store."""
+
+    def __init__(self, plan: EpiloguePlan, stream: Sequence[Item]) -> None:
+        self.epilogue, self.most, self._stream = plan.epilogue, plan.most, stream
+        self._chip, self._is_mixed = plan.cube.chip, bool(plan.vectors)
+        self.kinds = [_kind(operand, self.epilogue) for operand in self.epilogue.formula.operands]
+        self._cores = [Core(self._chip) for _ in range(plan.vectors or 1)]
+        self._cube = Core(self._chip) if self._is_mixed else self._cores[0]
+        self._work = StripWork(self._chip, self.epilogue, self.kinds, len(self._cores))
+        stores = filter(self._is_store, written(stream))
+        for count, strip in enumerate(s for store in stores for s in self._strips_of(store)):
+            if count > _MOST_STRIPS:
+                raise DoesNotFit("the result is too scattered")
+            self._work.prepare(strip)
+        if not self._is_mixed:
+            self._cube.take_over(written(stream))
+        self._queues = self._work.allocate(self._cores)
+
+    def _is_store(self, x: Any) -> bool:
+        return isinstance(x, Fixpipe | Copy) and x.dst.space == self.epilogue.result
+
+    def streams(self) -> list[list[Item]]:
+        cube, cores = self._cube, self._cores
+        self._work.begin(cores, self._queues)
+        for core in cores if self._is_mixed else ():
+            core.stream += [_TAKEN] * _LEAD
+        self._emit(self._stream)
+        self._work.end(self._queues)
+        cube.stream += [_WAIT_TAKEN] * _LEAD * self._is_mixed
+        return [legalised(core.stream, self._chip, self._work.scratch) for core in self._all]
+
+    @property
+    def _all(self) -> list[Core]:
+        return [self._cube, *self._cores] if self._is_mixed else self._cores
+
+    def _emit(self, items: Sequence[Any]) -> None:
+        for item in items:
+            if type(item) is Repeat and any(map(self._is_store, written(item.body))):
+                roll(
+                    [core.stream for core in self._all],
+                    item.count,
+                    self._steps(item),
+                    lambda number, loop=item: self._emit(iteration(loop, number)),  # type: ignore[misc]
+                    lambda: tuple(queue.phase for queue in self._queues[0]),
+                )
+            elif self._is_store(item):
+                self._follow(item)
+            else:
+                self._cube.emit(item)
+
+    def _steps(self, loop: Repeat) -> Offsets:
+        """Those of the cube's tensors, and of ours as they follow from the result's."""
+        moves = (x for x in written(loop.body) if x.reaches_gm)
+        ends = (getattr(x, name) for x in moves for name in gm_operands(x))
+        steps, spec = {end.space: end.steps[-1] for end in ends}, self.epilogue.spec
+        elements = steps[self.epilogue.result] // spec.itemsize
+        moved = {"alike": elements, "row": elements % spec.shape[-1], "number": 0}
+        for number, operand in enumerate(self.epilogue.formula.operands):
+            steps[operand_name(number)] = moved[self.kinds[number]] * SIZES[operand.dtype]
+        return steps
+
+    def _follow(self, store: Fixpipe | Copy) -> None:
+        if self._is_mixed or self.epilogue.keeps:
+            self._cube.emit(store)
+        if self._is_mixed:
+            self._cube.stream += _WAIT_TAKEN, _STORED
+            for core in self._cores:
+                core.stream += _WAIT_STORED, _TAKEN
+        for strip in self._strips_of(store):
+            self._work.emit(strip, self._cores, self._queues)
+
+    def _strips_of(self, store: Any) -> Iterator[Strip]:
+        return (strip for piece in self._pieces(store) for strip in self._strips(piece))
+
+    def _pieces(self, store: Fixpipe | Copy) -> Iterator[Strip]:
         size, width = self.epilogue.spec.itemsize, self.epilogue.spec.shape[-1]
         if store.atomic or "row" in self.kinds and getattr(store, "layout", "") != "nd":
             raise DoesNotFit("the tile is not final, or not in rows")
         if isinstance(store, Copy):
             shape = store.count, store.nbytes // size, store.dst_stride // size
-            for turn in range(store.repeats):
-                start = (store.dst.offset + turn * store.dst_step) // size
-                yield _Piece(
-                    start, *shape, store.src.offset + turn * store.src_step, store.src_stride
+            for repeat in range(store.repeats):
+                start = (store.dst.offset + repeat * store.dst_step) // size
+                yield Strip(
+                    start, *shape, store.src.offset + repeat * store.src_step, store.src_stride
                 )
             return
         first, nbytes, loops = store.writes()[0].merged()
@@ -183,10 +206,10 @@ class _Core:
             nest.insert(0, (run // cols, cols, 0))
         (rows, stride, _), *rest = nest or [(1, run, 0)]
         for further, _ in offsets(rest):
-            yield _Piece(first.offset // size + further, rows, cols, stride)
+            yield Strip(first.offset // size + further, rows, cols, stride)
 
-    def _strips(self, piece: _Piece) -> Iterator[_Piece]:
-        size, cores = self.epilogue.spec.itemsize, self.work.cores
+    def _strips(self, piece: Strip) -> Iterator[Strip]:
+        size, cores = self.epilogue.spec.itemsize, len(self._cores)
         width = balanced(piece.cols, self.most, BLOCK)
         height = balanced(piece.rows, self.most // width * cores, cores)
         for rows in chunks(piece.rows, height):
@@ -197,58 +220,3 @@ class _Core:
                     cols=len(cols),
                     staged=piece.staged + rows.start * piece.pitch + cols.start * size,
                 )
-
-    def _window(self, number: int, strip: _Piece) -> Window:
-        operand, kind = self.epilogue.formula.operands[number], self.kinds[number]
-        start, rows, cols = {
-            "alike": (strip.offset, strip.rows, strip.cols),
-            "row": (strip.offset % self.epilogue.spec.shape[-1], 1, strip.cols),
-            "number": (0, 1, 1),
-        }[kind]
-        return Window(
-            operand_name(number), operand.dtype, operand.offset + start, rows, cols, strip.stride
-        )
-
-    def _strip(self, strip: _Piece) -> None:
-        work, formula = self.work, self.epilogue.formula
-        work.born, work.turn = work.born + 1, work.turn + 1
-        if work.turn > _MOST_STRIPS:
-            raise DoesNotFit("the result is too scattered")
-        nodes: dict[int, Expr] = {}
-        for place, term in enumerate(formula.terms):  # the loads first, so that one flag serves all
-            if term.op == "load":
-                window = self._window(term.detail, strip)
-                shape = window.rows, window.cols
-                nodes[place] = Expr("load", (), shape, term.dtype, (term.detail, strip))
-                work.held(nodes[place])
-        for place, term in enumerate(formula.terms):
-            if term.op == "const":
-                constant = Expr("const", (), (), term.dtype, float(term.detail))
-                nodes[place] = self._constants.setdefault(place, constant)
-            elif term.op != "load":
-                args = tuple(nodes[arg] for arg in term.args)
-                sizes = broadcast(*(arg.shape for arg in args))
-                nodes[place] = Expr(term.op, args, sizes, term.dtype, term.detail)
-                work.compute(nodes[place])
-        for number, operand in enumerate(formula.operands):
-            if operand.term is not None:
-                node = nodes[operand.term].expand((strip.rows, strip.cols))
-                if node is not nodes[operand.term]:
-                    work.compute(node)
-                work.store(node, partial(self._window, number, strip), strip.stride, "", number)
-
-    def _fetch(self, node: Expr) -> UbTile:
-        (number, strip), work = node.detail, self.work
-        is_result = number == self.epilogue.source
-        if self._stored or not is_result:
-            window = self._window(number, strip)
-            return work.load(lambda: window, window, "", number, self._stored * is_result)
-        held = work.new(node.shape, node.dtype, "lanes", "")
-        blocks = strip.cols * SIZES[node.dtype] // BLOCK
-        loops = (blocks, (BLOCK, BLOCK)), (strip.rows, (held.pitch, strip.pitch))
-
-        def emit(_: int) -> list[Instruction]:
-            return work.code.emit.copy(held.buffer.address, Address("ub", strip.staged), loops)
-
-        work.add("vector", emit, (), [held.buffer], "")
-        return held

@@ -1,6 +1,7 @@
 """A rough time for a tile kernel, from the first items of one core: to choose sizes and cores."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import hypot
 from typing import NamedTuple
 
@@ -15,22 +16,25 @@ class Estimate(NamedTuple):
     teams: int
 
 
-def estimate(schedule: Schedule, probed: int, items: int, most_teams: int) -> Estimate:
+def estimate(
+    schedule: Schedule, weights: Sequence[int], probed: int, items: int, most_teams: int
+) -> Estimate:
     """The schedule is of `probed` items, out of `items` that at most so many teams share."""
     chip, busy = schedule.chip, Counter[tuple[str, str]]()
     turns: dict[tuple[str, str], set[int]] = defaultdict(set)
     l2 = 0.0  # cycles of the whole L2's bandwidth
     for task in schedule.work.tasks:
         core = "" if "coupled" in chip.features else task.side
-        turns[core, task.pipe].add(task.turn)
-        for instruction in task.emit(0):
+        turns[core, task.pipe].add(task.iteration)
+        weight = weights[task.iteration]
+        for instruction in schedule.legalise(task.emit(0)):
             cost = instruction.cost(chip)
-            busy[core, task.pipe] += round(cost.cycles)
-            busy[core, "scalar"] += round(cost.issues * chip.scalar.issue_cycles)
+            busy[core, task.pipe] += round(cost.cycles) * weight
+            busy[core, "scalar"] += round(cost.issues * chip.scalar.issue_cycles) * weight
             rate = chip.l2.read_bandwidth if task.pipe == "mte2" else chip.l2.write_bandwidth
             cores = schedule.work.cores if task.side == "vector" else 1
-            l2 += cost.wire_bytes * cores / per_cycle(chip, rate)
-    one_turn = {lane: busy[lane] / len(own) for lane, own in turns.items()}
+            l2 += cost.wire_bytes * cores * weight / per_cycle(chip, rate)
+    one_turn = {lane: busy[lane] / sum(weights[n] for n in own) for lane, own in turns.items()}
     filling = sum(one_turn.values()) - max(one_turn.values(), default=0)
     item = max(busy.values(), default=0) / probed + (0 if schedule.placed.overlaps else filling)
     unit = "cube" if "cube" in schedule.sides else "vector"

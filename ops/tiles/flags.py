@@ -1,7 +1,7 @@
 """The flags that tasks need: one for each dependence that no earlier flag already implies."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from npusim.isa.chip import Chip
@@ -28,15 +28,8 @@ class Flags:
     one was taken: half of the ids answer the other half, where nothing else says so.
     """
 
-    def __init__(
-        self,
-        batches: Sequence[Sequence[Task]],
-        chip: Chip,
-        is_mixed: bool,
-        taken: Mapping[tuple[str, str], int],
-    ) -> None:
-        """`taken` are the ids between two pipes that are not ours."""
-        self.chip, self.taken = chip, taken
+    def __init__(self, batches: Sequence[Sequence[Task]], chip: Chip, is_mixed: bool) -> None:
+        self.chip = chip
         self._sides = [batch[0].side for batch in batches]
         self.before: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self.after: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
@@ -66,17 +59,12 @@ class Flags:
         src, dst = self._lanes[source], self._lanes[now]
         crosses = src[0] != dst[0]
         waits = self._waits[src, dst[0] if crosses else dst]
-        room = CROSS_COUNT if crosses else self._ids(src[1], dst[1])
-        turn = 0 if crosses else len(waits) % room
+        room = CROSS_COUNT if crosses else self.chip.scalar.flags // 2
+        id = 0 if crosses else len(waits) % room  # and answers take ids from the highest down
         send, receive, answer, answered = (
             _across(src[1], self._lanes[waits[-room]][1] if len(waits) >= room else dst[1])
             if crosses
-            else _within(
-                src[1],
-                dst[1],
-                self._first(src[1], dst[1]) + turn,
-                self.chip.scalar.flags - 1 - turn,
-            )
+            else _within(src[1], dst[1], id, self.chip.scalar.flags - 1 - id)
         )
         place = self.after[source]
         if len(waits) >= room:
@@ -92,13 +80,6 @@ class Flags:
         for lane in [(dst[0], pipe) for pipe in PIPES] if crosses else [dst]:
             known = self._known[lane]
             self._known[lane] = known | {k: n for k, n in learnt.items() if n > known.get(k, -1)}
-
-    def _first(self, src: str, dst: str) -> int:
-        return self.taken.get((src, dst), 0)
-
-    def _ids(self, src: str, dst: str) -> int:
-        """Data takes ids from the lowest that is free, and answers from the highest."""
-        return (self.chip.scalar.flags - max(self._first(src, dst), self._first(dst, src))) // 2
 
 
 @cache

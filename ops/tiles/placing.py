@@ -1,4 +1,4 @@
-"""Where each buffer lies. Double buffering is a longer life: a turn early, or a turn late."""
+"""Where each buffer lies. Double buffering is a longer life: an iteration early, or one late."""
 
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -37,15 +37,15 @@ class Placed(NamedTuple):
 
 
 def place(
-    batches: Sequence[Sequence[Task]], chip: Chip, taken: Mapping[str, int], first: Buffer | None
+    batches: Sequence[Sequence[Task]], chip: Chip, sizes: Mapping[str, int], first: Buffer | None
 ) -> Placed:
-    """`taken` are bytes at the start of a memory that are not ours. `first` lay all over UB."""
+    """`sizes` are of the memories that are not ours whole. `first` lay all over UB."""
     used, overlaps = {}, True
     for memory, lives in _lives(batches).items():
-        size = buffer_size(chip, memory) if memory in ALIGNMENT else 2**50
+        size = sizes.get(memory, buffer_size(chip, memory) if memory in ALIGNMENT else 2**50)
         single: set[Hashable] = set()
         while True:
-            space = _Space(memory, taken.get(memory, 0), size, first if memory == "ub" else None)
+            space = _Space(memory, size, first if memory == "ub" else None)
             crowd = space.fit(lives, single)
             if not crowd:
                 break
@@ -56,16 +56,16 @@ def place(
                 life.fills for life in by_size if life.start > now and life.fills not in single
             ]
             if not held and not ahead:
-                raise _too_large(memory, crowd, size - taken.get(memory, 0), chip)
+                raise _too_large(memory, crowd, size, chip)
             single.add((held or ahead)[0])
             overlaps &= bool(held) or memory not in ("l1", "ub")
-        used[memory] = _close_up([life.buffer for life in lives], space.low, space.multiple)
+        used[memory] = _close_up([life.buffer for life in lives], space.multiple)
     return Placed(used, overlaps)
 
 
-def _close_up(buffers: Sequence[Buffer], low: int, multiple: int) -> int:
+def _close_up(buffers: Sequence[Buffer], multiple: int) -> int:
     """Take out the stretches that no buffer ever uses. Gives the end of the last."""
-    end, unused = low, 0
+    end = unused = 0
     for buffer in sorted(buffers, key=lambda buffer: buffer.offset):
         unused += max(buffer.offset - unused - end, 0)
         buffer.offset -= unused
@@ -120,9 +120,9 @@ def _lives(batches: Sequence[Sequence[Task]]) -> dict[str, list[_Life]]:
 
 
 class _Space:
-    def __init__(self, memory: str, low: int, high: int, first: Buffer | None) -> None:
+    def __init__(self, memory: str, high: int, first: Buffer | None) -> None:
         self.on_chip, self.multiple = memory in ALIGNMENT, ALIGNMENT.get(memory, BLOCK)
-        self.low, self.high = round_up(low, self.multiple), high - high % self.multiple
+        self.high = high - high % self.multiple
         self._live: list[tuple[int, int]] = []  # in the order of their offsets
         self._past: dict[tuple[int, int], Buffer] = {(-1, high + 1): first} if first else {}
 
@@ -141,7 +141,7 @@ class _Space:
         return []
 
     def _take(self, buffer: Buffer) -> tuple[int, int] | None:
-        nbytes, gaps, start = round_up(buffer.nbytes, self.multiple), [], self.low
+        nbytes, gaps, start = round_up(buffer.nbytes, self.multiple), [], 0
         for low, high in (*self._live, (self.high, self.high)):
             if low - start >= nbytes:
                 gaps.append((low - start, start))

@@ -12,6 +12,7 @@ from npusim.isa.memory import Address
 from ..compiler.expr import Expr
 from ..strides import Sizes, reshaped_strides
 from ..tensor import Tensor
+from .indices import Index, ends_of, first_of
 
 
 class Window(NamedTuple):
@@ -38,10 +39,16 @@ class Slice:
     __array_ufunc__ = None
 
     def __init__(
-        self, whole: Tensor, is_output: bool, box: Sequence[range], axes: Sequence[int | None]
+        self,
+        whole: Tensor,
+        is_output: bool,
+        box: Sequence[range],
+        axes: Sequence[int | None],
+        moves: Sequence[Any] = (),
     ) -> None:
         self.whole, self.is_output = whole, is_output
         self.box = tuple(box)  # on each axis of the whole
+        self.moves = tuple(moves) or (0,) * len(box)  # how far symbolic indices take it from there
         self._axes = axes  # for each of its own axes, that of the whole; None for a new one
         self.shape: Sizes = tuple([1 if axis is None else len(box[axis]) for axis in axes])
 
@@ -81,14 +88,34 @@ class Slice:
         at = next((place for place, k in enumerate(keys) if k is Ellipsis), len(keys))
         keys[at : at + 1] = [slice(None)] * spare
         box, axes, own = list(self.box), list[int | None](), iter(self._axes)
+        moves = list(self.moves)
         for index in keys:
             axis = None if index is None else next(own, None)
+            if axis is not None and _is_symbolic(index):
+                index, further = self._at_first(len(box[axis]), index)
+                moves[axis] += further
             part = self._part(range(1) if axis is None else box[axis], index)
             if axis is not None:
                 box[axis] = part
             if not isinstance(index, Integral):
                 axes.append(axis)
-        return Slice(self.whole, self.is_output, box, axes)
+        return Slice(self.whole, self.is_output, box, axes, moves)
+
+    def _at_first(self, size: int, index: Any) -> tuple[Any, Any]:
+        """A symbolic index as it is now, and how far the others are from that."""
+        start, stop = (index, index + 1) if isinstance(index, Index) else ends_of(index, size)
+        low, high = (
+            n.ends()[at] if isinstance(n, Index) else n for at, n in enumerate((start, stop))
+        )
+        in_loop = any(isinstance(n, Index) and n.slopes for n in (start, stop))
+        if low < 0 or in_loop and high > size:
+            raise ArgumentError(
+                f"an index of {self} goes from {low} to {high}, but its axis has {size}; take a "
+                "last, shorter tile after the loop"
+            )
+        first, length = first_of(start), int((stop if in_loop else min(stop, size)) - start)
+        now = first if isinstance(index, Index) else slice(first, first + length, index.step)
+        return now, start - first
 
     def _part(self, within: range, index: Any) -> range:
         if index is None:
@@ -143,3 +170,8 @@ class Slice:
 
     def __setitem__(self, *_: object) -> NoReturn:
         raise ArgumentError(f"{self} cannot be assigned to; use core.store(slice, tile)")
+
+
+def _is_symbolic(index: Any) -> bool:
+    ends = (index.start, index.stop) if isinstance(index, slice) else (index,)
+    return any(isinstance(end, Index) for end in ends)

@@ -43,7 +43,7 @@ class Task:
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
     born: int  # its place in the source's order
-    turn: int
+    iteration: int
     origin: str
     site: Hashable = None  # tasks of one site take turns with two buffers, if there is room
     late: bool = False  # it only fetches, and so goes in the slot of its first reader
@@ -62,11 +62,11 @@ def in_order(tasks: Sequence[Task], lag: int) -> list[list[Task]]:
     shift = 0  # grows if a turn needs the last one's results, so that nothing runs far ahead
     for task in tasks:
         sources.append([writer[buffer] for buffer in task.reads if buffer in writer])
-        task.slot = task.turn + shift
+        task.slot = task.iteration + shift
         for source in sources[-1]:
             task.slot = max(task.slot, source.slot + (bool(lag) and source.side != task.side))
             task.born = max(task.born, source.born)
-        shift = max(shift, task.slot - task.turn - lag)
+        shift = max(shift, task.slot - task.iteration - lag)
         if task.pipe == "cube" or not after_cube.isdisjoint(sources[-1]):
             after_cube.add(task)
         writer.update(dict.fromkeys(task.writes, task))

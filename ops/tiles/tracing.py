@@ -3,7 +3,9 @@
 import sys
 import traceback
 from bisect import bisect
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import blake2b
 from itertools import islice
 from math import prod
 from numbers import Real
@@ -19,7 +21,9 @@ from npusim.isa.user_core import line_of
 
 from ..compiler.expr import BIRTHS, Expr, full, nodes_of, squeezed, where
 from ..loops import chunk, unravel
+from .indices import ends_of, first_of
 from .slices import Slice, Window
+from .tasks import MOST_LAG
 
 INDICES = "tile.indices"  # the name of the table 0, 1, 2 ...
 SUMS = ".sums"  # after an output's name: the float32 tensor that its parts are added up in
@@ -56,19 +60,96 @@ def dealt(count: int, index: int, cores: int) -> Iterator[int]:
             yield item
 
 
+class Choice(NamedTuple):
+    """An item of a grid in a sample."""
+
+    item: int
+    weight: int = 1
+    iterations: Sequence[int] = ()  # of each of its loops, in all the items that it stands for
+
+
+class Selection(NamedTuple):
+    """What is traced of a core's work. The default is all of it."""
+
+    items: Sequence[Choice] | None = None  # of `grid`
+    most_items: int | None = None  # of `share` and `grid`
+    most_iterations: int | None = None  # of a `loop`
+
+
 class TileCore:
     """Core `index` of `count`; with a matmul, a cube core together with its vector cores."""
 
     def __init__(
-        self, chip: Chip, index: int, count: int, has_cube: bool, most_items: int | None = None
+        self, chip: Chip, index: int, count: int, has_cube: bool, selection: Selection
     ) -> None:
-        self.chip, self.index, self.count = chip, index, count
-        self._has_cube, self._most_items = has_cube, most_items
+        self.chip, self._index, self.count = chip, index, count
+        self._has_cube, self._selection = has_cube, selection
         self._stores: list[Expr] = []
-        self._turns: list[int] = []  # the number of the first node of each turn of a loop
-        self._items = 0  # the most that any `share` had to deal out
-        self._sharing = False
-        self._calls = 0
+        # For each iteration of any loop: the number of its first node, and how many it stands for.
+        self._starts: list[int] = []
+        self._weights = [1]
+        self._weight = 1
+        self._iterations: Iterator[int] = iter(())  # for the loops of a grid's item
+        self._has_looped = False  # whether a `loop` has ended in this iteration
+        self._items = 0  # the most that any `share` or `grid` had to deal out
+        self._sharing = self._has_grid = self._is_symbolic = self._is_individual = False
+        self._traced = self._calls = 0  # loads, stores and matmuls: those traced, and all
+
+    @property
+    def index(self) -> int:
+        self._is_individual = True
+        return self._index
+
+    def _begin(self) -> None:
+        self._starts.append(next(BIRTHS))
+        self._weights.append(self._weight)
+        self._has_looped = False
+
+    @contextmanager
+    def _dealing(self, count: int) -> Iterator[None]:
+        if self._sharing:
+            raise ArgumentError("this work is shared out already; loop inside with core.steps")
+        self._items, self._sharing = max(self._items, count), True
+        self._require_few(count // self.count)
+        try:
+            yield
+        finally:
+            self._sharing = False
+
+    def _own_items(self, count: int) -> Iterator[int]:
+        return islice(dealt(count, self._index, self.count), self._selection.most_items)
+
+    def grid(self, *counts: int) -> Iterator[Any]:
+        """This core's share of a grid, as symbolic indices: one, or a tuple for several counts."""
+        sizes = [whole("count", n, 0) for n in counts]
+        if self._has_grid or self._weight > 1 or not sizes:
+            raise ArgumentError("a kernel has one core.grid, with a count or more, in no core.loop")
+        self._has_grid = self._is_symbolic = True
+        with self._dealing(prod(sizes)):
+            for indices in self._grid_items(sizes):
+                yield tuple(indices) if len(sizes) > 1 else indices[0]
+
+    def _grid_items(self, sizes: Sequence[int]) -> Iterator[Sequence[Any]]:
+        chosen: Iterable[Choice] | None = self._selection.items
+        for choice in map(Choice, self._own_items(prod(sizes))) if chosen is None else chosen:
+            self._weight, self._iterations = choice.weight, iter(choice.iterations)
+            self._begin()
+            yield unravel(choice.item, sizes)
+        self._weight, self._iterations = 1, iter(())
+
+    def loop(self, count: int) -> Iterator[Any]:
+        """0 to `count` - 1, as a symbolic index. Each iteration must do the same on other tiles."""
+        count, most, outer = whole("count", count, 0), self._selection.most_iterations, self._weight
+        total, later = next(self._iterations, count * outer), self._iterations
+        self._is_symbolic, self._iterations = True, iter(())
+        self._require_few(most or count)
+        for number, weight in _sampled(count, most, outer, total):
+            self._weight = weight
+            if number or self._has_looped or not self._starts:
+                self._begin()
+            yield number
+        self._weight, self._iterations = outer, later
+        self._has_looped |= bool(count)
 
     def share(self, total: int | Sequence[int], step: int | Sequence[int] = 1) -> Iterator[Any]:
         """This core's share of the ranges of `step` that cover `total`.
@@ -81,26 +162,20 @@ class TileCore:
         sizes = [whole("step", n, 1) for n in given]
         if len(sizes) != len(totals):
             raise ArgumentError(f"total is {total}, but step is {step}; give a step for each")
-        if self._sharing:
-            raise ArgumentError("this work is shared out already; loop inside with core.steps")
-        counts = list(map(ceil_div, totals, sizes))
-        self._items, self._sharing = max(self._items, prod(counts)), True
-        self._require_few(prod(counts) // self.count)
-        try:
-            for item in islice(dealt(prod(counts), self.index, self.count), self._most_items):
-                self._turns.append(next(BIRTHS))
+        counts, self._is_individual = list(map(ceil_div, totals, sizes)), True
+        with self._dealing(prod(counts)):
+            for item in self._own_items(prod(counts)):
+                self._begin()
                 parts = tuple(map(chunk, totals, sizes, unravel(item, counts)))
                 yield parts if several else parts[0]
-        finally:
-            self._sharing = False
 
     def steps(self, total: int, step: int) -> Iterator[range]:
-        """All the ranges of `step` that cover `total`. One turn's work overlaps the next one's."""
+        """All the ranges of `step` that cover `total`. Each one's work overlaps the next one's."""
         count = ceil_div(whole("total", total, 0), whole("step", step, 1))
         self._require_few(count)
         for number in range(count):
-            if number or not self._turns:
-                self._turns.append(next(BIRTHS))
+            if number or not self._starts:
+                self._begin()
             yield chunk(total, step, number)
 
     def load(self, source: Slice) -> Expr:
@@ -110,14 +185,21 @@ class TileCore:
         if source.is_output:
             raise ArgumentError(f"{source} is an output, which cannot be loaded; keep its tile")
         tile = self._load(source.window())
+        self._moved(source, tile.detail)
         return tile.to("int32") if tile.dtype == "int64" else tile  # TileOp checks that it fits
+
+    def _moved(self, part: Slice, how: Load | Store) -> None:
+        """For an outline, which keeps where tiles come from and go."""
 
     def _load(self, window: Window) -> Expr:
         shape = window.rows, window.cols
         return Expr("load", (), shape, window.dtype, Load(window, self._origin()))
 
-    def indices(self, part: range, axis: int = 1) -> Expr:
+    def indices(self, part: range | slice, axis: int = 1) -> Expr:
         """The numbers of a range, in int32: as a column for axis 0, and as a row for axis 1."""
+        if isinstance(part, slice) and part.step is None and part.stop is not None:
+            start, stop = ends_of(part, 0)
+            part = range(first_of(start), first_of(start) + int(stop - start))
         if not isinstance(part, range) or part.step != 1 or not part:
             raise ArgumentError(f"indices takes a range with step 1, not {shown(part)}")
         shape = (1, len(part)) if whole("axis", axis, 0, 1) else (len(part), 1)
@@ -147,6 +229,7 @@ class TileCore:
         if tile.op == "compare":
             tile = Expr("cast", (where(tile, 1.0, 0.0),), tile.shape, "bool", "")
         store = Store(window, bool(add), target, self._origin())
+        self._moved(target, store)
         self._stores.append(Expr("store", (tile,), tile.shape, tile.dtype, store))
 
     def matmul(
@@ -187,8 +270,9 @@ class TileCore:
         return result if start is None or isinstance(start, Real) and not start else result + start
 
     def _origin(self) -> str:
-        self._calls += 1
-        self._require_few(self._calls)
+        self._traced += 1
+        self._calls += self._weight
+        self._require_few(self._traced)
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals is globals():
             frame = frame.f_back
@@ -202,6 +286,20 @@ class TileCore:
             )
 
 
+def _sampled(count: int, most: int | None, outer: int, total: int) -> list[tuple[int, int]]:
+    """The iterations of a loop that are traced, each with its weight.
+
+    Those at its ends have the `outer` weight. Those between, by which the pipeline has filled,
+    share the rest of `total`.
+    """
+    if most is None or count < most:
+        return [(number, outer) for number in range(count)]
+    head, tail = max(most // 3, MOST_LAG + 1), 2
+    each, rest = divmod(total - (head + tail) * outer, most - head - tail)
+    weights = [outer] * head + [each + (at < rest) for at in range(most - head - tail)]
+    return [*enumerate(weights), *((number, outer) for number in range(count - tail, count))]
+
+
 def _tile(name: str, value: object) -> Expr:
     if isinstance(value, Slice):
         raise ArgumentError(f"{name} is {value}, but must be a tile on the chip; use core.load")
@@ -210,19 +308,25 @@ def _tile(name: str, value: object) -> Expr:
     return value
 
 
+def run_kernel(kernel: Callable[[TileCore], object], core: TileCore) -> None:
+    """A refusal names the user's line."""
+    try:
+        kernel(core)
+    except ArgumentError as error:
+        frames = [f for f in traceback.walk_tb(error.__traceback__) if _is_users(f[0])]
+        if not frames:
+            raise
+        frame, line = frames[-1]
+        raise ArgumentError(f"{line_of(frame.f_code.co_filename, line)}: {error}") from None
+
+
 class Trace:
     """What the stores need, in program order. Equal maths on equal tiles is there once."""
 
     def __init__(self, kernel: Callable[[TileCore], object], core: TileCore) -> None:
-        try:
-            kernel(core)
-        except ArgumentError as error:
-            frames = [f for f in traceback.walk_tb(error.__traceback__) if _is_users(f[0])]
-            if not frames:
-                raise
-            frame, line = frames[-1]
-            raise ArgumentError(f"{line_of(frame.f_code.co_filename, line)}: {error}") from None
-        self.items, self.calls, self._turns = core._items, core._calls, core._turns
+        run_kernel(kernel, core)
+        self.items, self.calls, self.is_symbolic = core._items, core._calls, core._is_symbolic
+        self._starts, self.weights = core._starts, core._weights  # the weights by iteration
         self.stores: list[Store] = [store.detail for store in core._stores]
         self.nodes: list[Expr] = []
         same: dict[Expr, Expr] = {}
@@ -239,24 +343,33 @@ class Trace:
             if same[node] is node:
                 self.nodes.append(node)
 
-    def turn(self, node: Expr) -> int:
-        return bisect(self._turns, node.born)
+    def iteration(self, node: Expr) -> int:
+        return bisect(self._starts, node.born)
 
-    def signature(self) -> Hashable:
+    def signature(self) -> str:
         """Equal for cores whose instructions differ only in GM offsets and scalars."""
         place = {node: number for number, node in enumerate(self.nodes)}
-        described = []
+        described: list[Any] = [self.weights]
         for node in self.nodes:
             detail = node.detail
             if isinstance(detail, Load | Store):
-                detail = detail.window._replace(offset=0), detail.origin
+                detail = *detail.window[:2], *detail.window[3:], detail.origin
             elif node.op in ("adds", "muls", "maxs", "mins"):
                 detail = None
             args = [place[arg] for arg in node.args]
-            described.append(
-                hash((node.op, node.shape, node.dtype, repr(detail), self.turn(node), *args))
-            )
-        return tuple(described)
+            described.append((node.op, node.shape, node.dtype, detail, self.iteration(node), *args))
+        return digest(described)
+
+    def numbers(self) -> list[Any]:
+        """What the signature leaves out."""
+        return [
+            node.detail.window.offset if isinstance(node.detail, Load | Store) else node.detail
+            for node in self.nodes
+        ]
+
+
+def digest(values: Sequence[Any]) -> str:
+    return blake2b(repr(values).encode(), digest_size=8).hexdigest()
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import FLOATS, SIZES
@@ -59,7 +60,7 @@ class Translation:
         self._l0c: dict[Expr, Buffer] = {}
         self._readers = Counter(arg for node in trace.nodes for arg in node.args)
         for node in trace.nodes:
-            self.work.born, self.work.turn = node.born, trace.turn(node)
+            self.work.born, self.work.iteration = node.born, trace.iteration(node)
             if node.op == "matmul":
                 self._multiply(node, node.detail)
             elif node.op == "store":
@@ -87,10 +88,10 @@ class Translation:
     @contextmanager
     def _right_after(self, node: Expr) -> Iterator[None]:
         """Tasks go where the source makes the tile, though only its first reader asks for them."""
-        work, before = self.work, (self.work.born, self.work.turn)
-        work.born, work.turn = node.born, self.trace.turn(node)
+        work, before = self.work, (self.work.born, self.work.iteration)
+        work.born, work.iteration = node.born, self.trace.iteration(node)
         yield
-        work.born, work.turn = before
+        work.born, work.iteration = before
 
     def _on_cube(
         self,
@@ -101,7 +102,7 @@ class Translation:
         origin: str,
         **more: Any,
     ) -> None:
-        born, turn = self.work.born, self.work.turn
+        born, turn = self.work.born, self.work.iteration
         self.tasks.append(
             Task("cube", pipe, lambda _: emit(), reads, writes, born, turn, origin, **more)
         )
@@ -251,7 +252,8 @@ class Translation:
         self._l0c[node] = acc
         k, c0 = a.rows if a.turned else a.cols, BLOCK // SIZES[a.dtype]
         blocks = min(self.chip.l0a.size // sides[0], self.chip.l0b.size // sides[1]) // (2 * BLOCK)
-        self.macs += m * n * k
+        weight = self.trace.weights[self.work.iteration]
+        self.macs += m * n * k * weight
         for part in chunks(k, balanced(k, min(max(blocks, 1) * c0, MAX_SIDE), c0)):
             nbytes = ceil_div(len(part), c0) * BLOCK
             l0 = Buffer("l0a", sides[0] * nbytes, origin), Buffer("l0b", sides[1] * nbytes, origin)
@@ -260,7 +262,7 @@ class Translation:
             goes_on = bool(start or part.start)
             mmad = partial(_sum, acc, l0, (product.dtype, m, n, len(part), goes_on))
             self._on_cube("cube", mmad, [*l0, *[acc] * goes_on], [acc], origin, site="l0")
-            self.mmads += 1
+            self.mmads += weight
 
 
 def _workspace(reader: str, node: Expr, origin: str) -> tuple[Buffer, Callable[[], Window]]:
@@ -295,7 +297,7 @@ def _feed(l0: Sequence[Buffer], operands: Sequence[_Operand], part: range) -> li
     return [_load2d(dst.memory, dst.offset, x.buffer.offset, *x[1:], part) for dst, x in pairs]
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def _load2d(
     memory: str, to: int, at: int, rows: int, cols: int, dtype: str, turned: bool, part: range
 ) -> Instruction:
@@ -311,6 +313,6 @@ def _sum(acc: Buffer, l0: Sequence[Buffer], operands: tuple[Any, ...]) -> list[I
     return [_mmad(acc.offset, l0[0].offset, l0[1].offset, operands)]
 
 
-@lru_cache(maxsize=4096)
+@cached(4096)
 def _mmad(acc: int, a: int, b: int, operands: tuple[Any, ...]) -> Instruction:
     return Mmad(Address("l0c", acc), Address("l0a", a), Address("l0b", b), *operands)

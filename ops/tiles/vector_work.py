@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vtranspose
-from npusim.isa.limits import within_limits
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..compiler.emit import Emitter, Loop
 from ..compiler.expr import Expr
 from ..compiler.forms import WORDS
+from ..legalise import needs_scratch
 from ..loops import chunk, copy_plan
 from .slices import Window
 from .tasks import Buffer, Task
@@ -90,10 +90,10 @@ class VectorCode:
             return self.emit.spread(dst.address, src.address, dst.dtype, dst.rows)
         return self.emit.spread(dst.address, src.address, dst.dtype, 1, dst.rows, src.pitch)
 
-    def _turn(self, _: None, dst: Part, src: Part) -> list[Instruction]:
+    def _transpose(self, _: None, dst: Part, src: Part) -> list[Instruction]:
         """Into the packed form, or out of it."""
         shape = (dst.rows, 1, 0, src.pitch) if dst.form == "packed" else (1, dst.rows, dst.pitch, 0)
-        return within_limits(Vtranspose(dst.address, src.address, dst.dtype, *shape))
+        return [Vtranspose(dst.address, src.address, dst.dtype, *shape)]
 
     def _across(self, op: str, folded: Part, sums: Part, packed: Part, dst: Part, src: Part) -> Any:
         scratch, rows = (folded.address, sums.address, packed.address), [(src.rows, src.pitch)]
@@ -124,8 +124,9 @@ class VectorWork:
         self.code, self.cores, self._fetch = code, cores, fetch
         self.align = BLOCK // min(smallest, 4)
         self.tasks: list[Task] = []
-        self.born = self.turn = 0  # of the tasks that are added
+        self.born = self.iteration = 0  # of the tasks that are added
         self.has_gaps = False  # whether instructions read bytes that no load has written
+        self.needs_scratch = False  # in the pass for the chip's limits
         self._held: dict[Expr, UbTile] = {}
         self._converted: dict[tuple[Buffer, Form], UbTile] = {}
 
@@ -155,13 +156,13 @@ class VectorWork:
         **more: Any,
     ) -> None:
         self.tasks.append(
-            Task("vector", pipe, emit, reads, writes, self.born, self.turn, origin, **more)
+            Task("vector", pipe, emit, reads, writes, self.born, self.iteration, origin, **more)
         )
 
     def _run(
         self,
         action: str,
-        detail: Hashable,
+        detail: Any,
         results: Sequence[UbTile],
         *sources: UbTile,
         **more: Any,
@@ -169,6 +170,9 @@ class VectorWork:
         def emit(core: int) -> Sequence[Instruction]:
             return self.code.of(action, detail, *[self.part(h, core) for h in (*results, *sources)])
 
+        op = detail[0] if action == "arithmetic" else {"across": "reduce"}.get(action, action)
+        if sources and not self.needs_scratch:
+            self.needs_scratch = needs_scratch(self.code.emit.chip, op, sources[0].dtype)
         reads, writes = [h.buffer for h in sources], [h.buffer for h in results]
         self.add("vector", emit, reads, writes, results[0].buffer.origin, **more)
 
@@ -186,7 +190,7 @@ class VectorWork:
             return held
         if (held.buffer, form) not in self._converted:
             new = self.new((held.rows, 1), held.dtype, form, held.buffer.origin)
-            self._run("spread" if form == "blocks" else "turn", None, [new], held, late=True)
+            self._run("spread" if form == "blocks" else "transpose", None, [new], held, late=True)
             self._converted[held.buffer, form] = new
         return self._converted[held.buffer, form]
 

@@ -1,8 +1,8 @@
 """Dilation: spread the pixels apart, with zeros between and around them."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core
@@ -15,7 +15,7 @@ from .planes import Patch, Planes, landing
 from .tiled import TiledKernel, fit_ub, transfer_cycles, worthwhile_cores
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def dilation(
     chip: Chip, src: TensorSpec, dst: TensorSpec, steps: tuple[int, ...], before: tuple[int, ...]
 ) -> Code:

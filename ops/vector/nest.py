@@ -4,6 +4,7 @@ from itertools import product
 from math import prod
 from typing import NamedTuple
 
+from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
@@ -18,7 +19,7 @@ class Layout(NamedTuple):
     strides: Sizes
 
 
-class Nest:
+class Nest(ByArguments):
     """A box's loops in normal form. Axis 0 is dense in the result, axis `across` in the source."""
 
     def __init__(self, box: Box, size: int) -> None:

@@ -5,11 +5,11 @@ is the same as padding with minus infinity.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache
 from itertools import product
 from math import inf, prod
 from typing import NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core
@@ -20,6 +20,7 @@ from npusim.isa.limits import vector_types
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
+from ..legalise import scratch_bytes
 from ..loops import balanced, chunk, chunks, strided_copy
 from .planes import Patch, Planes, landing
 from .tiled import TiledKernel, fit_ub, worthwhile_cores
@@ -87,8 +88,9 @@ class PoolKernel(TiledKernel):
             chip, 4 * touched / chip.vector.binary_rate + image.spec.nbytes / chip.gm_to_ub.rate
         )
         rows = balanced(height, height * image.count // self.cores)
+        self.scratch, sizes = scratch_bytes(chip), [rows, width, down.kernel, across.kernel]
         self.tile, self.depth = fit_ub(
-            self.name, chip, [rows, width, down.kernel, across.kernel], self._footprint
+            self.name, chip, sizes, lambda *tile: self._footprint(*tile) + self.scratch
         )
         self.grid = [image.count, ceil_div(height, self.tile[0]), ceil_div(width, self.tile[1])]
         self.steps = down.kernel * across.kernel
@@ -130,7 +132,7 @@ class PoolKernel(TiledKernel):
         return Patch(plane, rows, cols)
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def max_pool(chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]) -> Code:
     kernel = _MaxPool(chip, x, y, axes)
     return kernel.code(rows=kernel.tile[0], cols=kernel.tile[1])

@@ -1,9 +1,9 @@
 """Max pooling, backward. A core owns a tile of dx, so overlapping windows need no atomic adds."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache
 from itertools import product
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core
@@ -19,7 +19,7 @@ from .pool import Grid, PoolAxis, PoolKernel, grid, mask_rows
 Tap = tuple[Sequence[int], Patch]  # a tap, and the windows in which it falls on the tile
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def max_pool_grad(
     chip: Chip, dx: TensorSpec, dy: TensorSpec, axes: tuple[PoolAxis, PoolAxis], masked: bool
 ) -> Code:

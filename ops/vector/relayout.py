@@ -5,27 +5,29 @@ result's order, so that both sides of GM see long bursts.
 """
 
 import heapq
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from math import prod
 from typing import NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished, repeat
 from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions import Instruction, Vcopy, Vdup, Vtranspose
-from npusim.isa.limits import all_within_limits, within_limits
 from npusim.isa.memory import Address
+from npusim.isa.plan import Plan
 from npusim.isa.spec import BLOCK, ceil_div
-from npusim.isa.stream import Item, Steps
+from npusim.isa.stream import Item, Offsets
 
+from ..legalise import legalised, needs_scratch, scratch_bytes
 from ..loops import (
     ONCE,
     CopyPlan,
     DoesNotFit,
     fuse,
-    like_cores,
     offsets,
 )
 from ..strides import Sizes
@@ -44,7 +46,7 @@ class _Piece(NamedTuple):
     tile: Sizes
 
 
-@lru_cache(maxsize=512)
+@cached(512)
 def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: str = "0.0") -> Code:
     """Move `boxes` from the tensor src to dst. Boxes without a source write `value`.
 
@@ -55,42 +57,54 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     needed = sum(
         max(nest.layouts(nest.smallest())[side].nbytes for nest in nests) for side in (0, 1)
     )
-    if needed > chip.ub.size:
-        raise DoesNotFit(f"{name} needs a ub.size of {needed}, not {chip.ub.size}")
-    depth = 2 if 4 * least <= chip.ub.size else 1
-    room = chip.ub.size // (2 * depth) if 2 * least <= chip.ub.size else 0
+    transposes = any(nest.across for nest in nests) and needs_scratch(chip, "transpose", dtype)
+    scratch = scratch_bytes(chip) * transposes
+    size = chip.ub.size - scratch
+    if needed > size:
+        raise DoesNotFit(f"{name} needs a ub.size of {needed + scratch}, not {chip.ub.size}")
+    depth = 2 if 4 * least <= size else 1
+    room = size // (2 * depth) if 2 * least <= size else 0
     work = _deal(chip, boxes, nests, room)
-    sizes = [max(p.nest.layouts(p.tile)[side].nbytes for w in work for p in w) for side in (0, 1)]
+    plan = RelayoutPlan(chip, dtype, value, depth, scratch, tuple(map(tuple, work)))
+    tiles = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
+    tiling = {"tile_bytes": max(plan.buffer_bytes)}
+    return Code(name, "vector", len(work), plan, tiling=tiling, tiles=tiles)
 
-    @cache
-    def move(nest: Nest, part: Sizes, tile: Sizes) -> _Move:
-        return _Move(nest, part, tile, dtype, float(value))
 
-    def items_of(index: int) -> list[Item]:
-        core = Core(chip)
-        loads = core.queue("ub", sizes[0], "mte2", "vector", depth)
-        stores = core.queue("ub", sizes[1], "vector", "mte3", depth)
-        for piece in work[index]:
-            _emit(core, loads, stores, move, piece, len(piece.counts) - 1)
-        return finished(core)
+@dataclass(frozen=True)
+class RelayoutPlan(Plan):
+    chip: Chip
+    dtype: str
+    value: str
+    depth: int  # of the queues
+    scratch: int
+    work: tuple[tuple[_Piece, ...], ...]  # by core
 
-    def distance(first: int, core: int) -> Steps | None:
-        pairs = zip(work[first], work[core], strict=True)
+    @cached_property
+    def buffer_bytes(self) -> list[int]:
+        """Of a load and of a store."""
+        layouts = [piece.nest.layouts(piece.tile) for own in self.work for piece in own]
+        return [max(layout.nbytes for layout in side) for side in zip(*layouts, strict=True)]
+
+    @cached_property
+    def _move(self) -> Callable[..., "_Move"]:
+        return cache(partial(_Move, dtype=self.dtype, value=float(self.value)))
+
+    def items(self, core: int) -> list[Item]:
+        own = Core(self.chip)
+        loads = own.queue("ub", self.buffer_bytes[0], "mte2", "vector", self.depth)
+        stores = own.queue("ub", self.buffer_bytes[1], "vector", "mte3", self.depth)
+        for piece in self.work[core]:
+            _emit(own, loads, stores, self._move, piece, len(piece.counts) - 1)
+        return legalised(finished(own), self.chip, self.scratch)
+
+    def signatures(self) -> Sequence[Hashable]:
+        return [tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in self.work]
+
+    def offsets(self, first: int, core: int) -> Offsets | None:
+        pairs = zip(self.work[first], self.work[core], strict=True)
         (dst, src), *others = {(own.dst - piece.dst, own.src - piece.src) for piece, own in pairs}
         return None if others else {"dst": dst, "src": src}
-
-    groups = like_cores(tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in work)
-    steps = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
-    return Code(
-        name,
-        "vector",
-        len(work),
-        items_of,
-        lambda: groups,
-        tiling={"tile_bytes": max(sizes)},
-        tiles=steps,
-        distance=distance,
-    )
 
 
 def _emit(
@@ -164,14 +178,12 @@ class _Move:
             loads.push()
             source, target = loads.pop(), stores.alloc()
             if (target.offset, source.offset) not in self._turns:
-                self._turns[target.offset, source.offset] = all_within_limits(
-                    self._turn(target, source)
-                )
+                self._turns[target.offset, source.offset] = list(self._turn(target, source))
             core.stream += self._turns[target.offset, source.offset]
             loads.free()
         else:
             fill = Vdup(stores.alloc(), self.value, self.dtype, self.nbytes // BLOCK)
-            core.stream += within_limits(fill)
+            core.emit(fill)
         stores.push()
         self.store.emit(core, Address("dst", dst), stores.pop())
         stores.free()

@@ -1,24 +1,24 @@
 """The frame of a vector kernel: a grid of independent tiles, dealt out to the cores in order."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from itertools import chain, product
+from dataclasses import dataclass
+from itertools import product
 from math import prod, sqrt
 from typing import Any
 
+from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
 from npusim.isa.core import Core, finished, repeat
-from npusim.isa.instructions import Instruction
-from npusim.isa.limits import within_limits
-from npusim.isa.operands import values_of
+from npusim.isa.plan import Plan
 from npusim.isa.spec import ceil_div, round_up
 from npusim.isa.stream import Item
 
-from ..loops import DoesNotFit, balanced, chunk, chunks, like_cores, unravel
+from ..legalise import legalised
+from ..loops import DoesNotFit, balanced, chunk, chunks, unravel
 from .planes import Planes
 
-_WHOLE_TURNS = 50  # rounding up to a whole one then lengthens a share by 2% at most
+_WHOLE_PERIODS = 50  # rounding up to a whole one then lengthens a share by 2% at most
 
 
 def worthwhile_cores(chip: Chip, cycles: float) -> int:
@@ -51,11 +51,12 @@ def fit_ub(
     return tile, depth
 
 
-class TiledKernel:
+class TiledKernel(ByArguments):
     name: str
     chip: Chip
     grid: Sequence[int]  # tiles along each axis
     cores: int
+    scratch = 0  # bytes of UB that it leaves to the pass for the chip's limits
     steps: int = 1  # loads in a tile
     tensors: Sequence[Planes]  # the first axis counts their planes
 
@@ -76,44 +77,42 @@ class TiledKernel:
         return {tensor.name: tensor.distance(self.period) for tensor in self.tensors}
 
     def code(self, **tiling: Any) -> Code:
-        total, turn = prod(self.grid), self.period * prod(self.grid[1:])
+        total, period = prod(self.grid), self.period * prod(self.grid[1:])
         each = ceil_div(total, self.cores)
-        if each >= _WHOLE_TURNS * turn:  # so that all cores start alike
-            each = round_up(each, turn)
-        cores = ceil_div(total, each)
+        if each >= _WHOLE_PERIODS * period:  # so that all cores start alike
+            each = round_up(each, period)
+        plan, cores = GridPlan(self, each), ceil_div(total, each)
+        return Code(self.name, "vector", cores, plan, tiling=tiling, tiles=each * self.steps)
 
-        cut: dict[Hashable, list[Instruction]] = {}  # like tiles do the same on the chip
 
-        def within(x: Instruction) -> list[Instruction]:
-            if x.reaches_gm:
-                return within_limits(x)
-            key = values_of(x.mnemonic)(x)
-            return cut.get(key) or cut.setdefault(key, within_limits(x))
+@dataclass(frozen=True)
+class GridPlan(Plan):
+    kernel: TiledKernel
+    each: int  # tiles of a core
 
-        def items_of(index: int) -> list[Item]:
-            core, tiles = Core(self.chip), chunk(total, each, index)
-            emit = self.start(core)
+    @property
+    def _period(self) -> int:
+        """The tiles after which they repeat, further on in GM."""
+        return self.kernel.period * prod(self.kernel.grid[1:])
 
-            def emit_turn(number: int) -> None:
-                start = len(core.stream)
-                for tile in tiles[number * turn : (number + 1) * turn]:
-                    emit(*unravel(tile, self.grid))
-                core.stream[start:] = chain.from_iterable(map(within, core.stream[start:]))
+    def items(self, core: int) -> list[Item]:
+        kernel, period = self.kernel, self._period
+        own, tiles = Core(kernel.chip), chunk(prod(kernel.grid), self.each, core)
+        emit = kernel.start(own)
 
-            repeat(core, len(tiles) // turn, self.period_bytes(), emit_turn)
-            emit_turn(len(tiles) // turn)
-            return finished(core)
+        def emit_period(number: int) -> None:
+            for tile in tiles[number * period : (number + 1) * period]:
+                emit(*unravel(tile, kernel.grid))
 
-        @cache
-        def groups() -> list[list[int]]:
-            kinds: dict[Hashable, int] = {}
-            places = product(range(self.period), *map(range, self.grid[1:]))
-            tiles = [kinds.setdefault(self.signature(*place), len(kinds)) for place in places] * 2
-            shares = chunks(total, each)
-            return like_cores(
-                (len(own), *tiles[own.start % turn :][: min(len(own), turn)]) for own in shares
-            )
+        repeat(own, len(tiles) // period, kernel.period_bytes(), emit_period)
+        emit_period(len(tiles) // period)
+        return legalised(finished(own), kernel.chip, kernel.scratch)
 
-        return Code(
-            self.name, "vector", cores, items_of, groups, tiling=tiling, tiles=each * self.steps
-        )
+    def signatures(self) -> Sequence[Hashable]:
+        kernel, period, kinds = self.kernel, self._period, dict[Hashable, int]()
+        places = product(range(kernel.period), *map(range, kernel.grid[1:]))
+        tiles = [kinds.setdefault(kernel.signature(*place), len(kinds)) for place in places] * 2
+        return [
+            (len(own), *tiles[own.start % period :][: min(len(own), period)])
+            for own in chunks(prod(kernel.grid), self.each)
+        ]

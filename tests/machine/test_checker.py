@@ -9,6 +9,7 @@ import pytest
 import npusim
 from npusim import TensorSpec, ops
 from npusim.isa.instructions import MNEMONICS, PIPES, SetFlag, WaitFlag
+from npusim.isa.plan import Written
 from tests import helpers as h
 
 
@@ -195,7 +196,7 @@ def reordered(stream, priority):
 
 def with_stream(program, index, stream):
     kernel = program.kernels[index]
-    kernel = replace(kernel, code=replace(kernel.code, items=lambda _: stream))
+    kernel = replace(kernel, code=replace(kernel.code, plan=Written([stream] * kernel.cores)))
     return replace(
         program, kernels=(*program.kernels[:index], kernel, *program.kernels[index + 1 :])
     )

@@ -10,6 +10,7 @@ import npusim
 from examples.linear_gelu import LinearGelu
 from npusim import TensorSpec
 from npusim.isa.instructions import CrossFlag, SetCrossFlag
+from npusim.isa.plan import Written
 from tests.helpers import eager, integers
 
 SQUARE = TensorSpec((32, 32), "float16")
@@ -98,7 +99,7 @@ def test_deleting_any_cross_flag_of_a_pipelined_kernel_is_found(chip):
     assert len(flags) > 20
     for core, place in flags:
         cut = [s[:place] + s[place + 1 :] if c == core else s for c, s in enumerate(streams)]
-        code = replace(kernel.code, items=cut.__getitem__, origins=None)
+        code = replace(kernel.code, plan=Written(cut))
         findings = npusim.check(replace(program, kernels=(replace(kernel, code=code),)))
         kinds = (
             ("deadlock",)

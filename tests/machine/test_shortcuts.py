@@ -1,5 +1,6 @@
 """These speed-ups change no number and no cycle: each is compared with the plain way."""
 
+import pickle
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -8,12 +9,13 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.base import caches
 from npusim.isa import dtypes, stream
 from npusim.isa.instructions import cube
 from npusim.isa.instructions.base import Recurring
 from npusim.isa.tiles import Tiles
 from npusim.machine import executor, prices
-from npusim.ops.cube import conv, filter, skeleton, tiler
+from npusim.ops.cube import skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
 
@@ -36,9 +38,8 @@ def some_program(seed):
 
 
 def uncached(program):
-    return replace(
-        program, kernels=tuple(replace(k, code=replace(k.code)) for k in program.kernels)
-    )
+    caches.clear()
+    return pickle.loads(pickle.dumps(program))
 
 
 def summary(result):
@@ -48,11 +49,7 @@ def summary(result):
 @pytest.mark.parametrize("seed", range(72))
 def test_timing_one_core_of_each_group_equals_timing_them_all(seed):
     program = some_program(seed)
-    apart = tuple(
-        replace(k, code=replace(k.code, groups=lambda n=k.cores: [[core] for core in range(n)]))
-        for k in program.kernels
-    )
-    assert summary(npusim.run(replace(program, kernels=apart))) == summary(npusim.run(program))
+    assert summary(npusim.run(h.written_out(program))) == summary(npusim.run(program))
 
 
 def test_like_cores_are_grouped():
@@ -60,16 +57,16 @@ def test_like_cores_are_grouped():
         TensorSpec(s, "float16") for s in ((32, 256, 14, 14), (32, 256, 14, 14), (256, 256, 3, 3))
     ]
     for kernel in npusim.lower(ops.ConvolutionBackward(padding=1), *specs).kernels:
-        assert len(kernel.code.groups()) <= max(1, kernel.cores // 2)
+        assert len(kernel.code.groups) <= max(1, kernel.cores // 2)
 
 
 def assert_distances(program):
     """The number of cores that can run the stream of another."""
     shared = 0
-    for code in (kernel.code for kernel in program.kernels if kernel.code.distance):
-        for first, *others in code.groups():
+    for code in (kernel.code for kernel in program.kernels):
+        for first, *others in code.groups:
             for core in others[:1] + others[1:][-2:]:
-                if (offsets := code.distance(first, core)) is not None:
+                if (offsets := code.plan.offsets(first, core)) is not None:
                     moved = stream.shifted(code.stream(first), offsets)
                     assert repr(moved) == repr(code.stream(core))
                     shared += 1
@@ -101,8 +98,7 @@ def test_pruning_the_tile_search_loses_no_better_tiling(chip, size, kernel, stri
     window = {"stride": stride, "padding": kernel // 2}
 
     def tilings():
-        conv.convolution.cache_clear()
-        filter.filter_gradient.cache_clear()
+        caches.clear()
         forward = npusim.lower(ops.Convolution(**window), x, w, chip=chip)
         backward = npusim.lower(ops.ConvolutionBackward(**window), dy, x, w, chip=chip)
         return [kernel.code.tiling for kernel in (*forward.kernels, *backward.kernels)]

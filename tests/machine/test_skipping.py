@@ -1,7 +1,5 @@
 """Skipping ahead in steady loops stays within 1% of playing every turn."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -110,7 +108,7 @@ def test_loops_unroll_to_the_stream_that_is_emitted_turn_by_turn(seed, monkeypat
     assert any(isinstance(item, stream.Repeat) for own in items for item in own)
 
     for module in (stream, skeleton):
-        monkeypatch.setattr(module, "LEAST_TURNS", 10**9)
+        monkeypatch.setattr(module, "LEAST_ITERATIONS", 10**9)
     plain = [code.items(core) for code in codes for core in (0, code.cores - 1)]
     assert not any(isinstance(item, stream.Repeat) for own in plain for item in own)
     assert [repr(stream.unrolled(own)) for own in items] == list(map(repr, plain))
@@ -127,9 +125,8 @@ def test_a_loop_over_bands_steps_through_a_spread_dy_by_whole_pixels():
 @pytest.mark.parametrize("seed", range(5))
 def test_playing_a_loop_equals_playing_it_written_out(seed):
     program = large_program(seed)
-    flat = tuple(replace(k, code=replace(k.code, items=k.code.stream)) for k in program.kernels)
     chip = program.chip.replace({"l2.size": "64GiB"})  # the reuse model samples a loop's turns
     looped, written_out = (
-        npusim.run(own, chip=chip, exact=True) for own in (program, replace(program, kernels=flat))
+        npusim.run(own, chip=chip, exact=True) for own in (program, h.written_out(program))
     )
     assert summary(looped) == summary(written_out)

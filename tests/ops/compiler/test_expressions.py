@@ -1,6 +1,6 @@
 """Random expressions on small integers, which every order of summing gets exactly right."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -58,16 +58,7 @@ def test_loops_and_groups_of_cores_change_no_cycle(seed):
     chip, axes, arrays, formats = case(seed)
     specs = (h.to_storage(array, format)[1] for array, format in zip(arrays, formats, strict=True))
     program = npusim.lower(Mixed(axes), *specs, chip=chip)
-    plain = tuple(
-        replace(
-            k,
-            code=replace(
-                k.code, items=k.code.stream, groups=lambda n=k.cores: [[i] for i in range(n)]
-            ),
-        )
-        for k in program.kernels
-    )
-    fast, slow = (npusim.run(p).kernels for p in (program, replace(program, kernels=plain)))
+    fast, slow = (npusim.run(p).kernels for p in (program, h.written_out(program)))
     assert list(map(as_dict, fast)) == list(map(as_dict, slow))
 
 

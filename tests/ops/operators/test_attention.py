@@ -7,7 +7,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.ops.operators import attention_rounds
 from tests.helpers import GENERATIONS, double, names, normal, pick, run, tiny
 
 # With one key, dk is a sum of differences that cancel, so float32 shows the order of BLAS's sums.
@@ -177,28 +176,3 @@ def test_a_transformer_layer_uses_it_and_equals_pytorch(numbers):
         found = gradients()
     assert {"FlashAttentionScore", "FlashAttentionScoreGrad"} < set(names(offload.result))
     torch.testing.assert_close(found, gradients(), rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize("seed", range(9))
-def test_in_rounds_it_equals_pytorch_and_skipping_them_changes_no_cycle(seed, monkeypatch):
-    monkeypatch.setattr(attention_rounds, "_MOST_LOSS", 1.9)
-    rng = np.random.default_rng(seed)
-    chip = npusim.load_chip(GENERATIONS[seed % 3]).replace({"cube.cores": 2, "vector.cores": 4})
-    batch, heads = [(2, (24, 12)), (11, (2, 1)), (12, (2, 2))][seed // 3]
-    arrays = inputs(rng, heads, (20, 20), (16, 16), batch=batch)
-    mask = normal(rng, [*(pick(rng, [1, n]) for n in (batch, heads[0], 20)), 20], "float16")
-    assert_close(both_ways(arrays, mask, chip), by_pytorch(arrays, mask), "float16")
-
-    specs = [TensorSpec(array.shape, "float16") for array in arrays[:3]]
-    program = npusim.lower(ops.Attention(), *specs, chip=chip)
-    assert program.kernels[-1].code.meetings > 2
-    assert npusim.run(program).to_dict() == npusim.run(program, exact=True).to_dict()
-
-
-def test_dropout_draws_the_same_in_rounds(monkeypatch):
-    chip = npusim.load_chip("ascend910b2").replace({"cube.cores": 2, "vector.cores": 4})
-    arrays = inputs(np.random.default_rng(0), (2, 2), (20, 20), (16, 16), batch=11)
-    whole = both_ways(arrays, chip=chip, dropout=0.5)
-    monkeypatch.setattr(attention_rounds, "_MOST_LOSS", 1.9)
-    for ours, expected in zip(both_ways(arrays, chip=chip, dropout=0.5), whole, strict=True):
-        np.testing.assert_array_equal(ours, expected)

@@ -56,7 +56,7 @@ def read_tiling(tiling: object, parts: Sequence[str] = ()) -> dict[str, TilingRe
     return found
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     gemm: Gemm
     blocks: int  # column blocks of the sum in an L0 buffer
     l0_depth: int

@@ -1,0 +1,137 @@
+"""The plan of a tile kernel: its op and sizes, from which each core's stream is traced."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from npusim.base.frozen import Frozen
+from npusim.isa.chip import Chip
+from npusim.isa.plan import Plan
+from npusim.isa.stream import Item, scaled, shifted
+
+from ..tensor import Tensor
+from . import sampling
+from .assembling import Schedule, Streams
+from .outline import Outline
+from .slices import Slice
+from .tracing import Selection, TileCore, Trace
+from .translating import Translation
+from .vector_work import VectorCode
+
+
+class Source(NamedTuple):
+    """An op's kernel with its arguments."""
+
+    op: Any
+    tensors: tuple[tuple[Tensor, bool] | None, ...]  # each with whether it is an output
+    sizes: tuple[tuple[str, int], ...]
+
+    @property
+    def slices(self) -> list[Slice | None]:
+        return [own and Slice.of(*own) for own in self.tensors]
+
+    def run(self, core: TileCore) -> None:
+        self.op.kernel(core, *self.slices, **dict(self.sizes))
+
+
+@dataclass(frozen=True)
+class Teams(Frozen):
+    """A kernel on so many teams. A team is one core, or a group of a mix kernel."""
+
+    source: Source
+    chip: Chip
+    count: int
+    has_cube: bool
+    is_symbolic: bool = False  # whether it has a `grid` or a `loop`
+
+    def trace(self, team: int, selection: Selection) -> Trace:
+        return Trace(
+            self.source.run, TileCore(self.chip, team, self.count, self.has_cube, selection)
+        )
+
+    def outline(self, team: int) -> Outline:
+        if not team or not self._first.is_individual:
+            return self._first
+        return Outline(self.source.run, self.chip, team, self.count, self.has_cube)
+
+    @cached_property
+    def _first(self) -> Outline:
+        return Outline(self.source.run, self.chip, 0, self.count, self.has_cube)
+
+    @cached_property
+    def clip(self) -> int | None:
+        """The iterations that a sample keeps of a loop, unless the kernel is timed whole."""
+        if not self.is_symbolic:
+            return None
+        work = self._first.work(0)
+        total = sampling.iterations(work) + self._first.other_iterations * max(len(work), 1)
+        return sampling.clip_for(work) if total > sampling.WHOLE_UP_TO else None
+
+    def selection(self, team: int) -> Selection:
+        if self.clip is None:
+            return Selection()
+        return sampling.sample_of(self.outline(team).work(team), self.clip)
+
+
+@dataclass(frozen=True)
+class TilePlan(Plan):
+    teams: Teams
+    vectors: int  # the cores that split a tile's rows
+    is_mixed: bool
+    workspaces: tuple[tuple[str, int], ...]  # bytes for each team
+    kinds: tuple[str, ...]  # the signature of each team's trace
+    numbers: str  # a digest of their offsets and scalars, which a kernel may take from anywhere
+    splits_evenly: bool  # and so a group's vector cores are equivalent
+
+    @property
+    def size(self) -> int:
+        """The cores of a team."""
+        return 1 + self.vectors if self.is_mixed else 1
+
+    @cached_property
+    def scheduled(self) -> dict[tuple[int, bool], Streams]:
+        """By team, and whether it is the whole. It keeps the samples, and the last other one."""
+        return {}
+
+    @cached_property
+    def _code(self) -> VectorCode:
+        return VectorCode(self.teams.chip)
+
+    def _streams(self, team: int, whole: bool) -> Streams:
+        teams, known = self.teams, self.scheduled
+        key = team, whole and teams.clip is not None
+        if key not in known:
+            for old in [(t, w) for t, w in known if w or self.kinds.index(self.kinds[t]) != t]:
+                del known[old]
+            trace = teams.trace(team, Selection() if whole else teams.selection(team))
+            work = Translation(trace, teams.chip, self.vectors, self._code).work
+            schedule = Schedule(work, teams.chip, dict(self.workspaces))
+            known[key] = schedule.streams(self.is_mixed, trace.weights)
+        return known[key]
+
+    def _items(self, core: int, whole: bool) -> Sequence[Item]:
+        team, member = divmod(core, self.size)
+        offsets = scaled(dict(self.workspaces), team)
+        return shifted(self._streams(team, whole).items[member], offsets)
+
+    def items(self, core: int) -> Sequence[Item]:
+        return self._items(core, True)
+
+    def sample(self, core: int) -> Sequence[Item]:
+        return self._items(core, False)
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.teams.clip is not None
+
+    def transfers(self, core: int) -> Sequence[Item]:
+        team, member = divmod(core, self.size)
+        return () if member else self.teams.outline(team).transfers(team)
+
+    def origins(self, core: int) -> Sequence[str]:
+        return self._streams(core // self.size, True).origins[core % self.size]
+
+    def signatures(self) -> Sequence[Hashable]:
+        members = [min(member, 1) if self.splits_evenly else member for member in range(self.size)]
+        return [(kind, member) for kind in self.kinds for member in members]
