@@ -181,6 +181,22 @@ def test_a_gradient_passes_through_a_sparse_tensor_that_the_call_makes():
     assert network.outputs["grad.input0"].shape == (3,) and npusim.run(network).skipped_us
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", torch.optim.Adam])
+def test_a_model_that_rebuilds_its_sparse_buffer_is_trained_and_left_as_it_was(optimizer):
+    class Graph(torch.nn.Linear):
+        def forward(self, x):
+            edges = self.edges.to(x.device).mul_(2)
+            parts = edges.crow_indices(), edges.col_indices(), edges.values().sqrt()
+            return torch.sparse_csr_tensor(*parts, edges.shape) @ super().forward(x)
+
+    model = Graph(8, 16)
+    model.register_buffer("edges", torch.eye(32).to_sparse_csr())
+    optimizer = optimizer if optimizer == "adamw" else optimizer(model.parameters())
+    network = capture(model, floats(32, 8, grad=False), optimizer=optimizer)
+    assert "weight" in network.outputs and model.edges.values().sum() == 32
+    assert 32 * 16 in [k.macs for k in npusim.run(network).kernels if "matmul" in k.name]
+
+
 @pytest.mark.parametrize("chip", h.GENERATIONS)
 def test_a_stand_in_does_its_macs(chip):
     def result(depth):

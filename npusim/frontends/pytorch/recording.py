@@ -109,6 +109,9 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
     def known(self, fake: Any) -> Known | None:
         return self._known.get(id(fake))
 
+    def learn(self, fake: Any, known: Known) -> None:
+        self._known[id(fake)] = known
+
     @property
     def has_pools(self) -> bool:
         """Whether a max pool has run on the kernel that keeps a mask."""

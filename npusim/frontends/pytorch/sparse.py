@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npusim.ops.operators.skipped import Skipped
 
+from .known import Known, Source
 from .lacking import macs_of
 from .tensors import is_sparse, outside, spec_of, stored_like
 
@@ -67,6 +68,9 @@ class SparseCalls:
 
     def _handed(self, real: Any, traced: Any) -> Any:
         if not is_sparse(real):
+            if not traced.is_floating_point():  # indices, of which another may be made
+                known = Known(lambda: real, source=Source.GIVEN)
+                self._recorder.learn(self._proxies.fake(traced), known)
             return traced
         trained = traced.requires_grad
         with outside():
