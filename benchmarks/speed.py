@@ -18,11 +18,12 @@ from npusim.traces.tables import text_table
 from .speed_jobs import Figures
 
 ROOT = Path(__file__).parent.parent
+RELEASE = "740200e"
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
 class Ratio(NamedTuple):
-    """`job` and `baseline` are command lines of `speed_jobs`."""
+    """`job` and `baseline` are command lines of `speed_jobs`. After an @, the release runs it."""
 
     name: str
     job: str
@@ -32,7 +33,7 @@ class Ratio(NamedTuple):
 
 
 RATIOS = (
-    Ratio("ResNet-50's step", "step_timing resnet50 32", "step_pytorch resnet50 32", 0.25, 0.05),
+    Ratio("ResNet-50's step", "step_timing resnet50 32", "step_pytorch resnet50 32", 0.12, 0.05),
     Ratio("GPT-2's step", "step_timing gpt2 4", "step_pytorch gpt2 4", 0.25, 0.05),
     Ratio("53 convolutions", "convolutions_timing 32", "convolutions_pytorch 32", 0.07, 0.03),
     Ratio("53 convolutions, numbers", "convolutions_numbers 4", "convolutions_pytorch 4", 4, 2),
@@ -41,14 +42,21 @@ RATIOS = (
     Ratio("32x: ResNet-50", "step_timing resnet50 1024", "step_timing resnet50 32", 2.5, 1.2),
     Ratio("32x: GPT-2", "step_timing gpt2 128", "step_timing gpt2 4", 2.5, 1.2),
     Ratio("Llama 7B against GPT-2", "step_timing llama 1", "step_timing gpt2 4", 3, 1),
+    Ratio("8x: causal attention", "attention_timing 32768", "attention_timing 4096", 6, 2),
+    Ratio("32x: ViT-B, fused", "fused_timing vit_b16 256", "fused_timing vit_b16 8", 2, 1.2),
+    Ratio("32x: ResNet-50, fused", "fused_timing resnet50 256", "fused_timing resnet50 8", 2, 1.2),
+    Ratio(
+        "53 convolutions, release", "convolutions_timing 32", "@ convolutions_timing 32", 0.75, 0.4
+    ),
+    Ratio("run --out", "command resnet50 1", "command resnet50 0", 2, 1.5),
 )
 
 
-def in_child(*command: object) -> Figures:
+def in_child(*command: object, root: Path = ROOT) -> Figures:
     done = subprocess.run(
         list(map(str, command)),
-        cwd=ROOT,
-        env=os.environ | ONE_THREAD,
+        cwd=root,
+        env=os.environ | ONE_THREAD | {"PYTHONPATH": str(root)},
         stdout=subprocess.PIPE,
         check=True,
     )
@@ -56,7 +64,20 @@ def in_child(*command: object) -> Figures:
 
 
 def measure(job: str) -> Figures:
-    return in_child(sys.executable, "-m", "benchmarks.speed_jobs", *job.split())
+    root = release() if job.startswith("@") else ROOT
+    words = job.removeprefix("@").split()
+    return in_child(sys.executable, ROOT / "benchmarks/speed_jobs.py", *words, root=root)
+
+
+def release() -> Path:
+    """Its source, out of the repository's history."""
+    folder = ROOT / "out" / RELEASE
+    if not folder.exists():
+        subprocess.run(
+            ["git", "clone", "-q", "--shared", "--no-checkout", ROOT, folder], check=True
+        )
+    subprocess.run(["git", "-C", folder, "checkout", "-q", RELEASE], check=True)
+    return folder
 
 
 def ratio_table(ratios: list[Ratio], runs: int) -> str:
@@ -102,8 +123,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", default="", help="just the ratios with this in their name")
+    parser.add_argument("--release", action="store_true", help=f"measure {RELEASE} instead")
     options = parser.parse_args()
-    print(ratio_table([ratio for ratio in RATIOS if options.only in ratio.name], options.runs))
+    ratios = [ratio for ratio in RATIOS if options.only in ratio.name]
+    if options.release:
+        ratios = [
+            r._replace(job=f"@ {r.job}", baseline=f"@ {r.baseline.removeprefix('@ ')}")
+            for r in ratios
+        ]
+    print(ratio_table(ratios, options.runs))
     if not options.only:
         print(full_hd())
         print(scalesim())

@@ -2,7 +2,9 @@
 
 import json
 import resource
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -122,6 +124,26 @@ def step_pytorch(name: str, batch: int) -> Figures:
     return timed(step)
 
 
+def attention_timing(length: int) -> Figures:
+    x = npusim.TensorSpec((1, 32, length, 128), "float16")
+    stats = npusim.TensorSpec((2, 1, 32, length), "float32")
+    forward, backward = npusim.ops.Attention(causal=True), npusim.ops.AttentionGrad(causal=True)
+    return timed(lambda: (npusim.run(forward, x, x, x), npusim.run(backward, *[x] * 5, stats)))
+
+
+def fused_timing(name: str, batch: int) -> Figures:
+    network = npusim.load_network(name, batch=batch, step=True, fuse=True)
+    return timed(lambda: npusim.run(network))
+
+
+def command(name: str, writes: int) -> Figures:
+    """The whole process of `npusim run --step`."""
+    words = [sys.executable, "-m", "npusim", "run", name, "--batch", "32", "--step"]
+    with tempfile.TemporaryDirectory() as folder:
+        words += ["--out", folder] * writes
+        return timed(lambda: subprocess.run(words, check=True, capture_output=True))
+
+
 def full_hd(numbers: int) -> Figures:
     shapes = [(1, 8, 1080, 1920), (1, 32, 1080, 1920), (8, 32, 3, 3)]
     make = np.ones if numbers else npusim.TensorSpec
@@ -137,6 +159,9 @@ JOBS = (
     step_timing,
     step_numbers,
     step_pytorch,
+    attention_timing,
+    fused_timing,
+    command,
     full_hd,
 )
 
@@ -144,8 +169,10 @@ JOBS = (
 def main(job: str, *arguments: str) -> None:
     measure = {job.__name__: job for job in JOBS}[job]
     figures = measure(*(int(word) if word.isdigit() else word for word in arguments))
+    whose = resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN
+    peak = max(resource.getrusage(who).ru_maxrss for who in whose)
     unit = 1 if sys.platform == "darwin" else 1024
-    print(json.dumps(figures | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}))
+    print(json.dumps(figures | {"peak": peak * unit}))
 
 
 if __name__ == "__main__":

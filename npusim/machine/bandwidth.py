@@ -31,7 +31,8 @@ class SharedMemory:
         self._flows: list[Flow] = []
         self.now = 0  # when the flows were last brought up to date
         self._alarm: simpy.Timeout | None = None
-        self._finishing = False
+        self._finishing = self._is_crowded = False
+        self.crowded = 0  # the cycles in which transfers have slowed each other
 
     def start(self, at: int, flow: Flow) -> None:
         if self._finishing and at <= self.now:
@@ -60,6 +61,7 @@ class SharedMemory:
     def _settle(self) -> None:
         now = int(self.env.now)
         elapsed, self.now = now - self.now, now
+        self.crowded += elapsed * self._is_crowded
         for flow in self._flows:
             flow.left -= elapsed * flow.speed
 
@@ -69,6 +71,7 @@ class SharedMemory:
             flow.speed = 1.0
             hbm += flow.hbm * flow.cores
             l2 += flow.l2 * flow.cores
+        self._is_crowded = hbm > 1 or l2 > 1
         if hbm > 1:
             _throttle(flows, [flow.hbm for flow in flows])
         if l2 > 1:

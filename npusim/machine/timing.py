@@ -18,6 +18,9 @@ from npusim.traces.kernel import Events, KernelResult
 from .l2 import L2, Misses, Traffic
 from .launch import KernelRun, KernelWork, Tensors
 
+_CROWDED = 0.02  # of the time
+_MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
+
 
 class _Timed(NamedTuple):
     traffic: list[Traffic]
@@ -85,6 +88,8 @@ class Timer:
         misses = l2.serve(dict(zip(names, traffic, strict=True)))
         if (misses, self.exact) not in results:
             run = KernelRun(self._work(code, tensors), misses, self.exact)
+            if not self.exact and _is_better_whole(code, run):
+                run = KernelRun(KernelWork(self.chip, code, tensors, whole=True), misses, False)
             results[misses, self.exact] = run.summary()
         result = results[misses, self.exact]
         replay = partial(_events, self.chip, tensors, misses, result.cycles)
@@ -92,6 +97,14 @@ class Timer:
         return replace(
             result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
         )
+
+
+def _is_better_whole(code: Code, run: KernelRun) -> bool:
+    """Where unequal cores crowd the memory, how they drift apart counts, which a sample misses."""
+    if not code.plan.is_sampled or run.memory.crowded < _CROWDED * run.memory.now:
+        return False
+    kinds = sum(code.group_of(group[0])[0] == group[0] for group in code.groups)
+    return kinds > 1 and kinds * code.tiles <= _MOST_WHOLE_TILES
 
 
 def cycles_alone(

@@ -71,7 +71,14 @@ class Teams(Frozen):
     def selection(self, team: int) -> Selection:
         if self.clip is None:
             return Selection()
-        return sampling.sample_of(self.outline(team).work(team), self.clip)
+        return sampling.sample_of(self.outline(team).work(team), self.clip, self._staggers[team])
+
+    @cached_property
+    def _staggers(self) -> list[int]:
+        """The same number for teams whose loops are equally long."""
+        seen: dict[Hashable, int] = {}
+        works = (self.outline(team).work(team) for team in range(self.count))
+        return [seen.setdefault(tuple(x.counts for x in work), len(seen)) for work in works]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .tracing import Choice, Selection
 
 WHOLE_UP_TO = 96  # iterations of a core; a shorter kernel is timed whole
 LEAST_CLIP, _MOST_CLIP = 10, 48  # iterations that are kept of a long loop
+_STAGGERS = 4
 _WATCHED = 24  # iterations, of the items that stand for others of their kind
 
 
@@ -27,7 +28,12 @@ def clip_for(work: Sequence[Work]) -> int:
     return min(max(WHOLE_UP_TO // max(len(work), 1), LEAST_CLIP), _MOST_CLIP)
 
 
-def sample_of(work: Sequence[Work], clip: int) -> Selection:
+def sample_of(work: Sequence[Work], clip: int, stagger: int) -> Selection:
+    """Cores whose loops differ in length drift apart, and then share the memory better.
+
+    So must their samples: each kind of core has its own `stagger`.
+    """
+    clip += stagger % _STAGGERS
     shapes = [(item.kind, *(min(count, clip) for count in item.counts)) for item in work]
     lengths = [
         max(item.iterations - 1 + sum(shape[1:]), 1)
