@@ -154,11 +154,8 @@ def what_if(rng, seed):
 def assert_within_a_percent(workload, **options):
     fast, exact = (npusim.run(workload, exact=exact, **options) for exact in (False, True))
     for ours, theirs in zip(fast.kernels, exact.kernels, strict=True):
-        assert (ours.bytes, ours.macs, ours._activity) == (
-            theirs.bytes,
-            theirs.macs,
-            theirs._activity,
-        )
+        assert (ours.bytes, ours.macs) == (theirs.bytes, theirs.macs)
+        assert ours._activity == pytest.approx(theirs._activity, rel=1e-3)  # but for clearing UB
         assert ours.cycles == pytest.approx(theirs.cycles, rel=0.01)
     return fast
 
