@@ -6,7 +6,7 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.ops.operators.batch_norm import BatchNormGrad
 from npusim.ops.operators.norms import LayerNormBetaGammaBackprop, LayerNormXBackprop
-from npusim.ops.vector_op import Grad
+from npusim.ops.operators.vector_op import Grad
 from npusim.traces.tables import text_table
 
 # Activations of ResNet-50, MobileNetV2 and ViT-B, at batches that make them 20 MB or more.

@@ -7,10 +7,10 @@ from npusim.base.errors import ArgumentError, import_extra, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import canonical
-from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network, network_of
-from npusim.ops.op import Op
-from npusim.ops.precision import math_type
+from npusim.ops.operators.arguments import flag
+from npusim.ops.operators.op import Op
+from npusim.ops.operators.precision import math_type
 
 if TYPE_CHECKING:
     from npusim.frontends.pytorch.offloading import Offload

@@ -22,15 +22,15 @@ from npusim.machine.checker import MOST_FINDINGS, faults, misfits, require_clean
 from npusim.machine.executor import execute, require_host_memory
 from npusim.machine.findings import Finding
 from npusim.machine.timing import cycles_alone, require_steps, time_program
-from npusim.ops.arguments import flag
-from npusim.ops.cube.tiling import is_tuned
 from npusim.ops.graph.host import RANDOM_STEP, Step
 from npusim.ops.graph.layouts import fractal_specs
 from npusim.ops.graph.lower import Lowered, lower_network, lower_op
 from npusim.ops.graph.network import Network
-from npusim.ops.op import Check, Op, input_specs, spec_of
+from npusim.ops.kernels.cube.tiling import is_tuned
+from npusim.ops.kernels.tensor import Tensor
+from npusim.ops.operators.arguments import flag
 from npusim.ops.operators.host import Choose
-from npusim.ops.tensor import Tensor
+from npusim.ops.operators.op import Check, Op, input_specs, spec_of
 from npusim.progress import progress
 from npusim.traces import KernelResult, Result
 from npusim.values import checked, fetched, stored

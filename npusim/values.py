@@ -10,7 +10,7 @@ from npusim.isa.dtypes import Array, numpy_dtype
 from npusim.isa.layouts import pack, unpack
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.network import Network, require_computable
-from npusim.ops.tensor import Tensor
+from npusim.ops.kernels.tensor import Tensor
 
 
 def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:

@@ -1,10 +1,6 @@
 """The operators, and their lowering to programs. Lowering sees shapes, never values."""
 
-from .compiler import maths
-from .conv.backward import Conv2DBackpropFilter, Conv2DBackpropInput, ConvolutionBackward
-from .conv.operators import Convolution, ConvolutionTranspose
-from .conv.tbc import ConvTbcBackward
-from .op import Op
+from .kernels.compiler import maths
 from .operators.activations import (
     Gelu,
     HardSigmoid,
@@ -50,6 +46,9 @@ from .operators.arithmetic import (
 from .operators.attention import Attention, AttentionGrad
 from .operators.basic import Cast, Dilation, Fill, Tile, TransData, Transpose
 from .operators.batch_norm import BatchNorm
+from .operators.conv.backward import Conv2DBackpropFilter, Conv2DBackpropInput, ConvolutionBackward
+from .operators.conv.forward import Convolution, ConvolutionTranspose
+from .operators.conv.tbc import ConvTbcBackward
 from .operators.copies import (
     Concat,
     Contiguous,
@@ -73,6 +72,7 @@ from .operators.losses import (
 )
 from .operators.matmul import MatMul
 from .operators.norms import GroupNorm, LayerNorm, RmsNorm
+from .operators.op import Op
 from .operators.optimisers import ApplyAdam, ApplyAdamW, ApplyMomentum, ApplyRMSProp, ClipGradNorm
 from .operators.pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
 from .operators.random import Dropout, Random
@@ -89,8 +89,8 @@ from .operators.reductions import (
     ReduceVariance,
 )
 from .operators.resampling import AdaptiveAvgPool, AvgPool, Flip, MirrorPad, Resize
-from .tile_op import TileOp
-from .vector_op import Elementwise, VectorOp
+from .operators.tile_op import TileOp
+from .operators.vector_op import Elementwise, VectorOp
 
 __all__ = [
     "Abs", "AdaptiveAvgPool", "Add", "ApplyAdam", "ApplyAdamW", "ApplyMomentum", "ApplyRMSProp",

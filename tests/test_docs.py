@@ -11,7 +11,7 @@ import npusim
 from npusim.isa.chip import KEYS
 from npusim.isa.instructions import MNEMONICS
 from npusim.isa.operands import operands
-from npusim.ops.conv.routes import ROUTES
+from npusim.ops.operators.conv.routes import ROUTES
 from tests.frontends.test_cli import cli
 
 ROOT = Path(__file__).parent.parent

@@ -19,9 +19,9 @@ from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
-from npusim.ops.cube.tiling import is_tuned
 from npusim.ops.graph.network import Network
-from npusim.ops.op import Op
+from npusim.ops.kernels.cube.tiling import is_tuned
+from npusim.ops.operators.op import Op
 from npusim.running import DEFAULT_CHIP, lower, of_op, timing_of
 from npusim.traces import Result
 

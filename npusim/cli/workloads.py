@@ -19,8 +19,8 @@ from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 from npusim.machine.executor import require_host_memory
-from npusim.ops.cube.tiling import is_tuned
-from npusim.ops.op import Op
+from npusim.ops.kernels.cube.tiling import is_tuned
+from npusim.ops.operators.op import Op
 
 OPS: dict[str, Any] = {
     name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))

@@ -8,8 +8,8 @@ from typing import Any
 from npusim import ops
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
-from npusim.ops.op import Op, Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Op, Value
 
 from .model import Mode, Model, max_pool
 

@@ -11,15 +11,15 @@ from npusim.base.files import PathLike, as_path
 from npusim.isa.dtypes import FLOATS, canonical
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec, ceil_div, logical_shape
-from npusim.ops.arguments import flag
 from npusim.ops.graph.alone import heavy_ops_alone
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.network import Layer, Network, network_of
 from npusim.ops.graph.saving import load
 from npusim.ops.graph.training import optimiser_named
-from npusim.ops.op import Op, input_names
 from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
-from npusim.ops.precision import math_type
+from npusim.ops.operators.arguments import flag
+from npusim.ops.operators.op import Op, input_names
+from npusim.ops.operators.precision import math_type
 
 from .builtin import BUILT_IN, built_in
 from .model import Mode, Model, inference_pass, set_math_type, training_step

@@ -15,12 +15,12 @@ from npusim.ops import Add, BinaryCrossEntropy, Cast, CrossEntropy, Fill, Reshap
 from npusim.ops.graph.backward import add_backward
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.training import finish_step
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.optimisers import Optimiser
 from npusim.ops.operators.pooling import MaxPool
-from npusim.ops.strides import Sizes
 
 # What a model is read for. "alone" is its convolutions, max pools and matmuls, each timed alone.
 Mode = Literal["step", "inference", "alone"]

@@ -7,13 +7,13 @@ from typing import Any
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.ops.arguments import inverse
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.operators.arguments import inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.indexing import index_update
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.selection import Rank, SortStage
-from npusim.ops.strides import Sizes
 
 # Within either, comparing all pairs is quicker than the many kernels of a bitonic sort.
 _SHORT_ROW, _FEW_COMPARISONS = 512, 2**28

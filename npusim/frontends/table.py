@@ -9,9 +9,9 @@ from npusim.base.csvfile import SUMS, column_name, whole_number
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.base.files import PathLike
 from npusim.isa.dtypes import FLOATS, canonical
-from npusim.ops.arguments import pad_pairs, per_axis
-from npusim.ops.op import Op
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.operators.arguments import pad_pairs, per_axis
+from npusim.ops.operators.op import Op
 
 from .model import Model
 from .table_columns import CONV

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from npusim import ops
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
-from npusim.ops.op import Op, Value
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.basic import cast_to
-from npusim.ops.strides import Sizes
+from npusim.ops.operators.op import Op, Value
 
 from .model import Model, max_pool
 

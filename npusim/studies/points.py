@@ -12,8 +12,8 @@ from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.frontends.loading import varied
 from npusim.isa.chip import KEYS, Chip
 from npusim.isa.chipfile import load_chip
-from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network, with_options
+from npusim.ops.operators.arguments import flag
 from npusim.traces.chips import chip_label, value_text
 
 from .store import network_digest

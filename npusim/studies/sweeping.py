@@ -13,8 +13,8 @@ from npusim.base.units import bytes_in
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.ops.arguments import flag
 from npusim.ops.graph.network import Network
+from npusim.ops.operators.arguments import flag
 from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
 

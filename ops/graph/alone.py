@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.isa.spec import TensorSpec
 
-from ..conv.operators import Convolution, ConvolutionTranspose
-from ..op import Call, Op
+from ..operators.conv.forward import Convolution, ConvolutionTranspose
 from ..operators.matmul import MatMul
+from ..operators.op import Call, Op
 from ..operators.pooling import MaxPool
 from .draft import Draft, Node
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.dtypes import FLOATS
 
-from ..op import Call, Value, defines
 from ..operators.arithmetic import Add
+from ..operators.op import Call, Value, defines
 from .draft import Draft, Node
 
 

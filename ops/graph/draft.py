@@ -12,9 +12,9 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from ..op import Check, Input, Op, Value, defines, input_names, spec_of
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from ..kernels.strides import Sizes
+from ..operators.op import Check, Input, Op, Value, defines, input_names, spec_of
+from ..operators.vector_op import VectorOp
 
 
 class Node(NamedTuple):

@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 from npusim.isa.code import Code, Kernel
 
-from ..compiler.body import operand_name
-from ..compiler.kernel import VectorPlan
-from ..cube.skeleton import CubePlan
-from ..lowering import Lowering
-from ..tiles.epilogue import can_follow, with_epilogue
-from ..tiles.strips import Epilogue
+from ..kernels.compiler.body import operand_name
+from ..kernels.compiler.kernel import VectorPlan
+from ..kernels.cube.skeleton import CubePlan
+from ..kernels.lowering import Lowering
+from ..kernels.tiles.epilogue import can_follow, with_epilogue
+from ..kernels.tiles.strips import Epilogue
 
 RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
 

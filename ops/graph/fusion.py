@@ -7,10 +7,10 @@ from typing import Any
 
 from npusim.isa.spec import TensorSpec
 
-from ..compiler.expr import Expr, nodes_of, squeezed
-from ..compiler.formula import Domain, domain_of
+from ..kernels.compiler.expr import Expr, nodes_of, squeezed
+from ..kernels.compiler.formula import Domain, domain_of
 from ..operators.copies import Reshape
-from ..vector_op import VectorOp
+from ..operators.vector_op import VectorOp
 from .draft import Draft, Node
 
 _MOST_OPS = 24  # in one kernel; more leave tiles too small to be worth their instructions

@@ -15,11 +15,11 @@ import numpy as np
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, numpy_dtype
 
-from ..op import Check, Op
 from ..operators import arithmetic as maths
 from ..operators.basic import Cast, Fill
 from ..operators.copies import Contiguous, Expand, Reshape
 from ..operators.host import Choose, HasState
+from ..operators.op import Check, Op
 from .draft import Draft, Node
 
 RANDOM_STEP = "random.step"

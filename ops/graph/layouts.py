@@ -10,14 +10,14 @@ from npusim.isa.spec import (
     logical_shape,
 )
 
-from .. import steps
-from ..compiler.access import has_strides
-from ..conv.operators import Convolution
-from ..lowering import Lowering
-from ..op import Op
+from ..kernels import library
+from ..kernels.compiler.access import has_strides
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
 from ..operators.basic import Cast
+from ..operators.conv.forward import Convolution
+from ..operators.op import Op
 from ..operators.optimisers import Optimiser
-from ..tensor import Tensor
 from .draft import Draft
 
 
@@ -63,11 +63,11 @@ def handed(lowering: Lowering, op: Op, tensor: Tensor, declared: TensorSpec) -> 
     if op._takes == "views" or declared.format not in CHANNELS_LAST:
         tensor = tensor.logical()
     if op._takes == "dense":
-        return steps.dense(lowering, tensor)
+        return library.dense(lowering, tensor)
     packed = not has_strides(tensor.spec) and not isinstance(op, Cast)
-    return steps.plain(lowering, tensor) if packed else tensor
+    return library.plain(lowering, tensor) if packed else tensor
 
 
 def as_image(lowering: Lowering, view: Tensor) -> Tensor:
     """Dense: channels last if it already is, else channels first."""
-    return view.channels_last() or steps.dense(lowering, view)
+    return view.channels_last() or library.dense(lowering, view)

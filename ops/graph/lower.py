@@ -11,16 +11,16 @@ from npusim.isa.chip import Chip
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
 
-from .. import steps
-from ..compiler.access import has_strides
-from ..compiler.partition import Target, read, write
-from ..cube.tiling import is_tuned, read_tiling
-from ..lowering import Lowering, Stopwatch
-from ..op import Check, Op, defines, input_names, input_specs, output_names
-from ..strides import ordered_strides
-from ..tensor import Tensor
-from ..tile_op import TileOp
-from ..vector_op import VectorOp
+from ..kernels import library
+from ..kernels.compiler.access import has_strides
+from ..kernels.compiler.partition import Target, read, write
+from ..kernels.cube.tiling import is_tuned, read_tiling
+from ..kernels.lowering import Lowering, Stopwatch
+from ..kernels.strides import ordered_strides
+from ..kernels.tensor import Tensor
+from ..operators.op import Check, Op, defines, input_names, input_specs, output_names
+from ..operators.tile_op import TileOp
+from ..operators.vector_op import VectorOp
 from .draft import Draft, Node, logical
 from .epilogues import join_epilogues
 from .fusion import fuse
@@ -100,7 +100,7 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
     whole = tensor if tensor.strides is None else tensor.channels_last()
     if not whole or whole.name in taken or whole.spec.nbytes != lowering.tensors[whole.name].nbytes:
         if tensor.strides is None:
-            whole = steps.fresh(lowering, op.label, tensor, tensor)
+            whole = library.fresh(lowering, op.label, tensor, tensor)
         else:
             whole = lowering.new(tensor.spec)
             write(lowering, op.label, read(tensor), Target(whole))
@@ -185,7 +185,7 @@ def _checks_of(draft: Draft, node: Node) -> Iterator[Node]:
 
 def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor:
     """With the cast that its op left to the reader."""
-    return steps.cast(lowering, tensor.logical(), declared.dtype)
+    return library.cast(lowering, tensor.logical(), declared.dtype)
 
 
 def _lower_nodes(
@@ -209,10 +209,10 @@ def _lower_node(
         if isinstance(name, str):
             declared = draft.specs[name]
             if not compiled:
-                found[name] = steps.cast(lowering, found[name], declared.dtype)
+                found[name] = library.cast(lowering, found[name], declared.dtype)
             tensor = handed(lowering, op, found[name], declared)
             if compiled and not has_strides(tensor.spec):
-                tensor = steps.plain(lowering, tensor)
+                tensor = library.plain(lowering, tensor)
             inputs[place] = read(tensor).to(declared.dtype) if compiled else tensor
     if isinstance(op, VectorOp):
         return op.launch(lowering, inputs, node.outputs)

@@ -11,9 +11,9 @@ from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
-from ..op import Op, input_specs, output_names
+from ..kernels.strides import Sizes
+from ..operators.op import Op, input_specs, output_names
 from ..operators.skipped import Skipped
-from ..strides import Sizes
 from .draft import Draft, Node, infer
 from .host import RANDOM_STEP, draws
 from .replacing import Replacements, replace_ops

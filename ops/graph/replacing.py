@@ -5,7 +5,7 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError, in_layer, shown, unknown
 
-from ..op import Op, defines, input_specs
+from ..operators.op import Op, defines, input_specs
 from .draft import Draft, Node
 
 # For an op's class or its kernel's name: what stands in, or a function of the op that gives that.

@@ -17,8 +17,8 @@ from npusim.base.files import PathLike, read_bytes, write_text
 from npusim.isa.dtypes import numpy_dtype
 from npusim.isa.spec import BLOCK, TensorSpec
 
-from ..arguments import permutation
-from ..op import OPS, Op, input_specs, saved_name
+from ..operators.arguments import permutation
+from ..operators.op import OPS, Op, input_specs, saved_name
 from .draft import Draft, Node
 
 VERSION = 2

@@ -6,7 +6,7 @@ from typing import Any
 from npusim.base.errors import unknown
 from npusim.isa.spec import TensorSpec
 
-from ..op import Value
+from ..operators.op import Value
 from ..operators.optimisers import ApplyAdamW, ApplyMomentum, CountStep, Optimiser
 from .draft import Draft
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from ..arguments import choice, number
-from ..compiler import maths
-from ..compiler.expr import Expr, where
-from ..vector_op import Elementwise
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, where
+from .arguments import choice, number
 from .arithmetic import Function
+from .vector_op import Elementwise
 
 _CUBIC = 0.044715  # of GELU's tanh form
 

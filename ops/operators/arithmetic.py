@@ -11,12 +11,12 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import FLOATS, narrow, widen
 from npusim.isa.instructions.compare import MODES
 
-from ..arguments import choice, number
-from ..compiler import maths
-from ..compiler.expr import Expr, compare, rounded, where
-from ..op import Check
-from ..vector_op import Elementwise, VectorOp, as_expr, result_type
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, compare, rounded, where
+from .arguments import choice, number
 from .checks import CheckDivisor
+from .op import Check
+from .vector_op import Elementwise, VectorOp, as_expr, result_type
 
 
 class Binary(Elementwise):

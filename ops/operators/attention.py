@@ -16,20 +16,20 @@ from npusim.isa.chip import Chip
 from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.spec import TensorSpec, ceil_div
 
-from .. import steps
-from ..arguments import flag, number
-from ..compiler.expr import Expr, where
-from ..compiler.maths import exp, maximum
-from ..loops import chunks
-from ..lowering import Lowering
-from ..op import Call, Value
-from ..precision import math_type, precision
-from ..strides import ordered_strides
-from ..tensor import Tensor
-from ..tile_op import TileOp
-from ..tiles.slices import Slice
-from ..tiles.tracing import TileCore
+from ..kernels import library
+from ..kernels.compiler.expr import Expr, where
+from ..kernels.compiler.maths import exp, maximum
+from ..kernels.loops import chunks
+from ..kernels.lowering import Lowering
+from ..kernels.strides import ordered_strides
+from ..kernels.tensor import Tensor
+from ..kernels.tiles.slices import Slice
+from ..kernels.tiles.tracing import TileCore
+from .arguments import flag, number
+from .op import Call, Value
+from .precision import math_type, precision
 from .random import mixed
+from .tile_op import TileOp
 
 MOST_HEAD_SIZE = 256
 _LOWEST = float(np.finfo(np.float32).min)  # a row's first maximum: -inf would give inf - inf
@@ -127,7 +127,9 @@ class _Attention(TileOp):
     def _operands(self, lowering: Lowering, tensors: Sequence[Tensor]) -> tuple[list[Tensor], str]:
         """In the cube's type, with adjacent elements in each row; and the math type for that."""
         types = precision(lowering.chip, [tensors[0].dtype], str(self.cube_math_type))
-        rounded = (steps.cast(lowering, steps.plain(lowering, t), types.stored) for t in tensors)
+        rounded = (
+            library.cast(lowering, library.plain(lowering, t), types.stored) for t in tensors
+        )
         return [
             _in_rows(lowering, t) for t in rounded
         ], "use_hf32" if types.cube == "hf32" else "keep_dtype"
@@ -205,7 +207,7 @@ class Attention(_Attention):
         assert y_spec and stats_spec
         seed = lowering.table(np.array([self.seed % 2**31], np.int32)) if seed_spec else None
         if any(tensor.is_empty for tensor in given):
-            return steps.fill(lowering, y_spec), steps.fill(lowering, stats_spec), seed
+            return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
         y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
         inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
@@ -300,13 +302,13 @@ class AttentionGrad(_Attention):
         *given, y, stats, seed, mask = [*tensors, _NONE, _NONE][:8]
         specs = self.infer(*(t and t.spec for t in tensors))
         if any(tensor.is_empty for tensor in given):
-            return [steps.fill(lowering, spec) if spec else None for spec in specs]
+            return [library.fill(lowering, spec) if spec else None for spec in specs]
         operands, math = self._operands(lowering, given)
         results = [
             _like(lowering, spec, x) for spec, x in zip(specs[:3], operands, strict=False) if spec
         ]
         dmask = lowering.new(specs[3]) if specs[3] else None
-        y, stats = (_in_rows(lowering, steps.plain(lowering, tensor)) for tensor in (y, stats))
+        y, stats = (_in_rows(lowering, library.plain(lowering, tensor)) for tensor in (y, stats))
         inputs = (*operands, y, stats, seed, _mask(lowering, mask), self._row_numbers(lowering, y))
         op = AttentionGrad(**self._arguments(cube_math_type=math), mask_grad=self.mask_grad)
         op._launch(
@@ -368,14 +370,14 @@ def _mask(lowering: Lowering, mask: Tensor | None) -> Tensor | None:
     """What an expanded mask repeats is read as a broadcast."""
     if mask is None:
         return None
-    mask = _with_four_axes(steps.plain(lowering, mask))
+    mask = _with_four_axes(library.plain(lowering, mask))
     shape = [size if step else 1 for size, step in zip(mask.shape, mask.steps, strict=True)]
     return _in_rows(lowering, mask.strided(shape, mask.steps))
 
 
 def _in_rows(lowering: Lowering, tensor: Tensor) -> Tensor:
     adjacent = tensor.steps[-1] == 1 or tensor.shape[-1] == 1
-    return tensor if adjacent else steps.dense(lowering, tensor)
+    return tensor if adjacent else library.dense(lowering, tensor)
 
 
 def _like(lowering: Lowering, spec: TensorSpec, model: Tensor) -> Tensor:

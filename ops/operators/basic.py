@@ -8,8 +8,14 @@ from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import canonical
 from npusim.isa.spec import WEIGHT_FORMATS, TensorSpec, format_name
 
-from .. import steps
-from ..arguments import (
+from ..kernels import library
+from ..kernels.compiler import maths
+from ..kernels.compiler.access import has_strides
+from ..kernels.compiler.expr import Expr, full
+from ..kernels.compiler.partition import evaluate
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from .arguments import (
     Ints,
     Padding,
     as_tuple,
@@ -21,14 +27,8 @@ from ..arguments import (
     per_axis,
     permutation,
 )
-from ..compiler import maths
-from ..compiler.access import has_strides
-from ..compiler.expr import Expr, full
-from ..compiler.partition import evaluate
-from ..lowering import Lowering
-from ..op import Call, FloatOp, Op, Value
-from ..tensor import Tensor
-from ..vector_op import VectorOp
+from .op import Call, FloatOp, Op, Value
+from .vector_op import VectorOp
 
 _LARGEST_FLOAT8 = 448.0
 
@@ -55,7 +55,7 @@ def _refractal(lowering: Lowering, result: Tensor, source: Tensor) -> Tensor:
         spec = TensorSpec(result.shape, result.dtype, source.spec.format, groups=source.spec.groups)
     except ArgumentError:
         return result
-    return steps.converted_like(lowering, result, spec)
+    return library.converted_like(lowering, result, spec)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class TransData(Op):
         if self.format not in WEIGHT_FORMATS.values():
             a = lowering.regroup(a, self.groups) if self.groups > 1 else a
         return (
-            steps.fresh(
-                lowering, "TransData", steps.to_format(lowering, a, self.format, self.groups), a
+            library.fresh(
+                lowering, "TransData", library.to_format(lowering, a, self.format, self.groups), a
             ),
         )
 
@@ -101,7 +101,7 @@ class Cast(VectorOp):
         if a.strides is not None or lowering.fractal and has_strides(a.spec):
             return super()._lower(lowering, a)
         return (
-            steps.fresh(lowering, "Cast", steps.cast(lowering, a, self.dtype, self.compute), a),
+            library.fresh(lowering, "Cast", library.cast(lowering, a, self.dtype, self.compute), a),
         )
 
 
@@ -126,7 +126,9 @@ class Transpose(Op):
     def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
         (a,) = tensors
         perm = permutation("perm", self.perm, a.spec.shape)
-        return (_refractal(lowering, steps.transpose(lowering, steps.plain(lowering, a), perm), a),)
+        return (
+            _refractal(lowering, library.transpose(lowering, library.plain(lowering, a), perm), a),
+        )
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [Transpose(inverse(permutation("perm", self.perm, call.x[0].shape)))(call.dy[0])]
@@ -143,11 +145,13 @@ class Tile(Op):
 
     def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
         (a,), reps = tensors, as_tuple(self.reps)
-        source = steps.plain(lowering, a)
+        source = library.plain(lowering, a)
         source = source.view((1,) * (len(reps) - len(a.shape)) + source.spec.shape)
         return (
             _refractal(
-                lowering, steps.tile(lowering, source, (1,) * (len(a.shape) - len(reps)) + reps), a
+                lowering,
+                library.tile(lowering, source, (1,) * (len(a.shape) - len(reps)) + reps),
+                a,
             ),
         )
 
@@ -181,7 +185,7 @@ class Fill(Op):
     def _lower(self, lowering: Lowering, *tensors: Tensor) -> Sequence[Tensor]:
         if self._is_long:
             return evaluate(lowering, self.label, [full(as_tuple(self.shape), self.value, "int64")])
-        return (steps.fill(lowering, TensorSpec(self.shape, self.dtype), self.value),)
+        return (library.fill(lowering, TensorSpec(self.shape, self.dtype), self.value),)
 
 
 @dataclass(frozen=True)
@@ -213,14 +217,14 @@ class Dilation(FloatOp):
             )
         if rank > 1:
             return (
-                steps.converted_like(
-                    lowering, steps.dilate(lowering, a, spacing, before, sizes), a.spec
+                library.converted_like(
+                    lowering, library.dilate(lowering, a, spacing, before, sizes), a.spec
                 ),
             )
         row = a.view((*a.shape[:2], 1, a.shape[2]))
-        spread = steps.converted_like(
+        spread = library.converted_like(
             lowering,
-            steps.dilate(lowering, row, (1, *spacing), (0, *before), (1, *sizes)),
+            library.dilate(lowering, row, (1, *spacing), (0, *before), (1, *sizes)),
             row.spec,
         )
         return (spread.view((*a.shape[:2], *sizes), a.spec.format),)

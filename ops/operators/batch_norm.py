@@ -6,15 +6,15 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError
 
-from ..arguments import flag, number
-from ..compiler import maths
-from ..compiler.expr import Expr, where
-from ..op import Call, Op, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, where
+from ..kernels.strides import Sizes
+from .arguments import flag, number
 from .arithmetic import Add, Rsqrt
 from .basic import cast_like, cast_to
 from .norms import affine, require_shape
+from .op import Call, Op, Value
+from .vector_op import VectorOp
 
 
 def _others(x: Any, **parameters: Any) -> Sizes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import Array
 
-from ..op import Check
+from .op import Check
 
 
 @dataclass(frozen=True)

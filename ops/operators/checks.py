@@ -7,7 +7,7 @@ import numpy as np
 from npusim.base.errors import ArgumentError, OutOfRangeError, shown
 from npusim.isa.dtypes import FLOATS, Array
 
-from ..op import Check
+from .op import Check
 
 # How far the chip's float may lie from the host's, by its size in bytes.
 _ROUNDING = {1: 0.25, 2: 2e-2, 4: 1e-4}

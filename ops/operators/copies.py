@@ -12,8 +12,15 @@ from typing import Any
 from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from .. import steps
-from ..arguments import (
+from ..kernels import library
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, broadcast, full, where
+from ..kernels.compiler.partition import Target, read, write
+from ..kernels.compiler.sections import one_kernel
+from ..kernels.lowering import Lowering
+from ..kernels.strides import ordered_strides, reshaped_strides
+from ..kernels.tensor import Tensor
+from .arguments import (
     Ints,
     Padding,
     as_tuple,
@@ -26,17 +33,10 @@ from ..arguments import (
     permutation,
     sliced,
 )
-from ..compiler import maths
-from ..compiler.expr import Expr, broadcast, full, where
-from ..compiler.partition import Target, read, write
-from ..compiler.sections import one_kernel
-from ..lowering import Lowering
-from ..op import Call, Op, Value
-from ..strides import ordered_strides, reshaped_strides
-from ..tensor import Tensor
-from ..vector_op import result_type
 from .basic import Fill, cast_like
+from .op import Call, Op, Value
 from .reductions import ReduceSum
+from .vector_op import result_type
 
 
 class View(Op):
@@ -50,7 +50,7 @@ class View(Op):
         return [view.spec for view in self.views(dense)]
 
     def _lower(self, lowering: Lowering, a: Tensor) -> Sequence[Tensor]:
-        return self.views(steps.plain(lowering, a))
+        return self.views(library.plain(lowering, a))
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class Reshape(View):
     def _lower(self, lowering: Lowering, a: Tensor) -> Sequence[Tensor]:
         if tuple(self.sizes(a.shape)) == a.shape:
             return [a]
-        a = steps.plain(lowering, a)
-        return self.views(a) or self.views(steps.dense(lowering, a))
+        a = library.plain(lowering, a)
+        return self.views(a) or self.views(library.dense(lowering, a))
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [Reshape(call.x[0].shape)(call.dy[0])]

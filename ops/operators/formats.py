@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import Array
 
-from ..arguments import number
-from ..compiler import maths
-from ..compiler.expr import Expr, where
-from ..op import Check
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, where
+from .arguments import number
 from .arithmetic import Function
+from .op import Check
 
 
 @dataclass(frozen=True)

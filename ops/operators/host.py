@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npusim.isa.spec import TensorSpec
 
-from ..op import Op
+from .op import Op
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import FLOATS, canonical
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from ..arguments import axes_of, flag, number
-from ..compiler import maths
-from ..compiler.expr import Expr, as_index, full, where
-from ..compiler.partition import Target, evaluate, read, write
-from ..lowering import Lowering
-from ..op import Call, Op, Value
-from ..tensor import Tensor
-from ..vector_op import VectorOp
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, as_index, full, where
+from ..kernels.compiler.partition import Target, evaluate, read, write
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from .arguments import axes_of, flag, number
 from .basic import cast_like
 from .copies import Expand, Reshape, zeros_like
+from .op import Call, Op, Value
+from .vector_op import VectorOp
 
 
 def _require_index(dtype: str) -> None:

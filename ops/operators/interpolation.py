@@ -9,8 +9,8 @@ import numpy as np
 from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import Array
 
-from ..arguments import as_tuple, choice, flag, ints, number
-from ..strides import Sizes
+from ..kernels.strides import Sizes
+from .arguments import as_tuple, choice, flag, ints, number
 from .resampling import Resampling, Taps, cubic_weights, require_short
 
 _COORDINATES = (

@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 
 from npusim.base.errors import ArgumentError, whole
 
-from ..arguments import axes_of, choice, flag, number
-from ..compiler import maths
-from ..compiler.expr import Expr, broadcast, constant, where
-from ..op import Call, Op, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp, result_type
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, broadcast, constant, where
+from ..kernels.strides import Sizes
+from .arguments import axes_of, choice, flag, number
 from .norms import require_shape
+from .op import Call, Op, Value
+from .vector_op import VectorOp, result_type
 
 _REDUCTIONS = ("mean", "sum", "none")
 

@@ -13,18 +13,18 @@ from npusim.isa.code import Code
 from npusim.isa.dtypes import promote
 from npusim.isa.spec import TensorSpec
 
-from .. import steps
-from ..arguments import flag
-from ..compiler.partition import Target, read, write
-from ..compiler.sections import join_in_turn
-from ..cube.bias import Bias
-from ..cube.matmul import matmul, sums_spec
-from ..lowering import Lowering
-from ..op import Call, FloatOp, Value
-from ..precision import math_type, precision
-from ..tensor import Tensor
+from ..kernels import library
+from ..kernels.compiler.partition import Target, read, write
+from ..kernels.compiler.sections import join_in_turn
+from ..kernels.cube.bias import Bias
+from ..kernels.cube.matmul import matmul, sums_spec
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from .arguments import flag
 from .basic import cast_like
 from .copies import summed_to
+from .op import Call, FloatOp, Value
+from .precision import math_type, precision
 
 
 @dataclass(frozen=True)
@@ -73,16 +73,16 @@ class MatMul(FloatOp):
         (model,) = self.infer(a.spec, b.spec, bias and bias.spec)
         types = precision(lowering.chip, [a.dtype, b.dtype], str(self.cube_math_type))
         if a.is_empty or b.is_empty:
-            c = steps.fill(lowering, model)
+            c = library.fill(lowering, model)
             return [
-                steps.converted_like(lowering, steps.add_bias(lowering, c, bias, -1), model)
+                library.converted_like(lowering, library.add_bias(lowering, c, bias, -1), model)
                 if bias
                 else c
             ]
-        a, b = (steps.cast(lowering, tensor, types.stored) for tensor in (a, b))
+        a, b = (library.cast(lowering, tensor, types.stored) for tensor in (a, b))
         turned = self.transpose_a, self.transpose_b
         c = multiply(lowering, a, b, turned, types.cube, types.stored, bias)
-        return [steps.result(lowering, c, model)]
+        return [library.result(lowering, c, model)]
 
 
 def product_shape(a: TensorSpec, b: TensorSpec, turned: tuple[bool, bool]) -> tuple[int, ...]:
@@ -122,12 +122,12 @@ def multiply(
     operands = a._replace(name="a"), b._replace(name="b")
     request, count = lowering.request, lowering.candidates
     codes = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), request, count, row)
-    extra = {"bias": steps.dense(lowering, bias)} if bias and row else {}
+    extra = {"bias": library.dense(lowering, bias)} if bias and row else {}
     launch = partial(_launch, c=c, operands={"a": a, "b": b, **extra})
     launch(lowering, lowering.fastest(codes, launch))
     if bias and not row:
-        return steps.add_bias(lowering, c, bias, -1)
-    return c if keep else steps.plain(lowering, c)
+        return library.add_bias(lowering, c, bias, -1)
+    return c if keep else library.plain(lowering, c)
 
 
 def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Tensor]) -> None:
@@ -137,7 +137,7 @@ def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Te
         return
     first, flat = len(lowering.kernels), (prod(c.spec.storage_shape),)
     sums = c if c.dtype == "float32" else lowering.new(sums_spec(c.spec))
-    steps.write_constant(lowering, "MemSet", sums)
+    library.write_constant(lowering, "MemSet", sums)
     lowering.launch(code, **operands, c=sums)
     if sums is not c:
         write(lowering, "Cast", read(sums.view(flat)).to(c.dtype), Target(c.view(flat)))
@@ -147,12 +147,12 @@ def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Te
 def _operand(lowering: Lowering, tensor: Tensor, turned: bool) -> tuple[Tensor, bool]:
     """As the kernel can load it. A view whose columns are dense is the transpose of one."""
     if tensor.spec.format == "FRACTAL_NZ" and tensor.spec.itemsize > 1:
-        return steps.to_format(lowering, tensor, "FRACTAL_NZ"), turned
-    tensor, rank = steps.plain(lowering, tensor), len(tensor.shape)
+        return library.to_format(lowering, tensor, "FRACTAL_NZ"), turned
+    tensor, rank = library.plain(lowering, tensor), len(tensor.shape)
     if tensor.strides is None:
         tensor = tensor.view(tensor.spec.shape)
     elif tensor.strides[-2] == 1 != tensor.strides[-1]:
         tensor, turned = tensor.permuted((*range(rank - 2), rank - 1, rank - 2)), not turned
     if not (lowering.has("nd2nz") and lowering.has("fixpipe")):
-        return steps.to_format(lowering, tensor, "FRACTAL_NZ"), turned
-    return (tensor if tensor.steps[-1] == 1 else steps.dense(lowering, tensor)), turned
+        return library.to_format(lowering, tensor, "FRACTAL_NZ"), turned
+    return (tensor if tensor.steps[-1] == 1 else library.dense(lowering, tensor)), turned

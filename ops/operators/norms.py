@@ -6,14 +6,14 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError, whole
 
-from ..arguments import number
-from ..compiler import maths
-from ..compiler.expr import Expr
-from ..op import Call, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr
+from ..kernels.strides import Sizes
+from .arguments import number
 from .basic import cast_like
+from .op import Call, Value
 from .reductions import moments
+from .vector_op import VectorOp
 
 
 def affine(x: Expr, weight: Expr | None, bias: Expr | None) -> Expr:

@@ -6,12 +6,12 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError
 
-from ..arguments import flag, number
-from ..compiler import maths
-from ..compiler.expr import Expr, where
-from ..op import Op, Value
-from ..vector_op import VectorOp
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, where
+from .arguments import flag, number
 from .arithmetic import Mul
+from .op import Op, Value
+from .vector_op import VectorOp
 
 
 @dataclass(frozen=True)

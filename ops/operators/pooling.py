@@ -7,15 +7,15 @@ from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.code import Code
 from npusim.isa.spec import TensorSpec, ceil_div, from_logical
 
-from .. import steps
-from ..arguments import Ints, Padding, as_tuple, ints, pad_pairs, padding, per_axis
-from ..lowering import Lowering
-from ..op import Call, FloatOp, Value
-from ..strides import Sizes
-from ..tensor import Tensor
-from ..vector.pool import PoolAxis, max_pool
-from ..vector.pool_grad import max_pool_grad
+from ..kernels import library
+from ..kernels.lowering import Lowering
+from ..kernels.strides import Sizes
+from ..kernels.tensor import Tensor
+from ..kernels.vector.pool import PoolAxis, max_pool
+from ..kernels.vector.pool_grad import max_pool_grad
+from .arguments import Ints, Padding, as_tuple, ints, pad_pairs, padding, per_axis
 from .basic import require_activation
+from .op import Call, FloatOp, Value
 
 Axes = tuple[PoolAxis, PoolAxis]
 
@@ -90,7 +90,7 @@ def _mask_spec(image: Tensor, axes: Axes) -> TensorSpec:
 
 
 def _result(lowering: Lowering, tensor: Tensor, model: Tensor) -> Tensor:
-    return tensor if lowering.fractal else steps.converted_like(lowering, tensor, model.spec)
+    return tensor if lowering.fractal else library.converted_like(lowering, tensor, model.spec)
 
 
 def ceil_padding(sizes: Sizes, kernel: Sizes, stride: Sizes, pads: Sizes) -> Sizes:
@@ -118,9 +118,9 @@ def _backward(
         )
         return max_pool_grad(lowering.chip, *specs, axes, masked)
 
-    format, code = steps.plane_kernel(lowering, model, make)
+    format, code = library.plane_kernel(lowering, model, make)
     inputs = {
-        name: t if name == "mask" else steps.to_format(lowering, t, format)
+        name: t if name == "mask" else library.to_format(lowering, t, format)
         for name, t in inputs.items()
     }
     dx = lowering.new(from_logical(shape, dtype, format))
@@ -145,7 +145,7 @@ class MaxPool(_Pool):
         shape, mask = _pooled(x.shape, axes), lowering.new(_mask_spec(x, axes))
         if x.is_empty:
             return lowering.new(from_logical(shape, x.dtype, x.spec.format)), mask
-        format, code = steps.plane_kernel(
+        format, code = library.plane_kernel(
             lowering,
             x,
             lambda f: max_pool(
@@ -155,7 +155,7 @@ class MaxPool(_Pool):
                 axes,
             ),
         )
-        source = steps.to_format(lowering, x, format)
+        source = library.to_format(lowering, x, format)
         y = lowering.new(from_logical(shape, x.dtype, format))
         lowering.launch(code, x=source, y=y, mask=mask)
         return _result(lowering, y, x), mask

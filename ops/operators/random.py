@@ -8,11 +8,11 @@ from typing import Any
 from npusim.base.errors import whole
 from npusim.isa.dtypes import canonical
 
-from ..arguments import Ints, as_tuple, axes_of, choice, ints, number
-from ..compiler import int64, maths
-from ..compiler.expr import Expr, constant, where
-from ..op import Call, Op, Value
-from ..vector_op import Elementwise, VectorOp
+from ..kernels.compiler import int64, maths
+from ..kernels.compiler.expr import Expr, constant, where
+from .arguments import Ints, as_tuple, axes_of, choice, ints, number
+from .op import Call, Op, Value
+from .vector_op import Elementwise, VectorOp
 
 _BITS = 24  # that a float32 holds exactly
 # The multipliers of MurmurHash3's finaliser (Appleby, public domain), and 2**32 / the golden ratio.

@@ -9,12 +9,12 @@ from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import canonical
 from npusim.isa.spec import ceil_div
 
-from ..arguments import Ints, axes_of, flag, ints, number
-from ..compiler import int64, maths
-from ..compiler.expr import Expr, where
-from ..op import Call, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from ..kernels.compiler import int64, maths
+from ..kernels.compiler.expr import Expr, where
+from ..kernels.strides import Sizes
+from .arguments import Ints, axes_of, flag, ints, number
+from .op import Call, Value
+from .vector_op import VectorOp
 
 _SCAN_BLOCK = 32  # a running sum is one masked reduction up to this length, and in blocks beyond
 

@@ -14,7 +14,10 @@ import numpy as np
 from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.dtypes import Array
 
-from ..arguments import (
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, full, where
+from ..kernels.strides import Sizes
+from .arguments import (
     Ints,
     Padding,
     as_tuple,
@@ -28,11 +31,8 @@ from ..arguments import (
     padding,
     per_axis,
 )
-from ..compiler import maths
-from ..compiler.expr import Expr, full, where
-from ..op import Call, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from .op import Call, Value
+from .vector_op import VectorOp
 
 _LONG_ROW = 64  # elements after an axis that make gathering along it as it lies worth a burst each
 _CUBIC = -0.75  # PyTorch's constant in Keys's cubic convolution

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from ..compiler import maths
-from ..compiler.expr import Expr, identity, where
-from ..op import Call, Value
-from ..strides import Sizes
-from ..vector_op import VectorOp
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, identity, where
+from ..kernels.strides import Sizes
 from .basic import Fill
 from .copies import Reshape
 from .indexing import Scatter
+from .op import Call, Value
 from .pooling import MaxPool
+from .vector_op import VectorOp
 
 
 @dataclass(frozen=True)

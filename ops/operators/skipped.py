@@ -10,12 +10,12 @@ from npusim.base.errors import whole
 from npusim.isa.code import STAND_IN
 from npusim.isa.spec import N0, TensorSpec, ceil_div, round_up
 
-from ..compiler.sections import join_in_turn
-from ..lowering import Lowering
-from ..op import Call, Op, Value
-from ..tensor import Tensor
-from ..vector.traffic import traffic
+from ..kernels.compiler.sections import join_in_turn
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from ..kernels.vector.traffic import traffic
 from .matmul import multiply
+from .op import Call, Op, Value
 
 
 @dataclass(frozen=True)

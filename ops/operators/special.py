@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..arguments import choice, number
-from ..compiler import maths
-from ..compiler.expr import Expr, where
+from ..kernels.compiler import maths
+from ..kernels.compiler.expr import Expr, where
+from .arguments import choice, number
 from .arithmetic import Binary, Function
 
 

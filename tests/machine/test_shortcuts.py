@@ -15,7 +15,7 @@ from npusim.isa.instructions import cube
 from npusim.isa.instructions.base import Recurring
 from npusim.isa.tiles import Tiles
 from npusim.machine import executor, prices
-from npusim.ops.cube import skeleton, tiler
+from npusim.ops.kernels.cube import skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
 

@@ -7,7 +7,7 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.isa import stream
 from npusim.machine import pipes
-from npusim.ops.cube import skeleton
+from npusim.ops.kernels.cube import skeleton
 from npusim.traces.kernel import events
 from tests import helpers as h
 from tests.machine.test_shortcuts import some_program, summary

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from npusim.base.errors import ArgumentError, shown, unknown, whole
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.strides import Sizes
 
 Dims: TypeAlias = list[int | str]
 GivenSizes: TypeAlias = Mapping[str, int | Sequence[int]]

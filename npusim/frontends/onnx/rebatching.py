@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npusim import ops
-from npusim.ops.op import Value
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.operators.op import Value
 
 from ..shaping import expand
 from .flow import RECURRENT

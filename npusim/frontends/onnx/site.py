@@ -11,9 +11,9 @@ import onnx
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES, numpy_dtype
 from npusim.isa.spec import TensorSpec
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.formats import CheckUnsigned
+from npusim.ops.operators.op import Value
 
 from ..model import Mode, Model
 from .source import Source

@@ -11,7 +11,7 @@ import onnx
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import SIZES, Array
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.strides import Sizes
 
 from .axes import UNNAMED, Dims
 

@@ -13,7 +13,7 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.alone import HEAVY
-from npusim.ops.op import Value
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.skipped import Skipped
 
 from ..model import Mode, Model

@@ -10,16 +10,16 @@ import torch
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.ops.arguments import inverse
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes, dense_strides
 from npusim.ops.operators import arithmetic, special
+from npusim.ops.operators.arguments import inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.copies import Strided
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
-from npusim.ops.strides import Sizes, dense_strides
-from npusim.ops.vector_op import result_type
+from npusim.ops.operators.vector_op import result_type
 
 from .. import shaping
 from ..shaping import expand, reshape, source

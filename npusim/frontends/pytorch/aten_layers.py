@@ -8,17 +8,17 @@ import torch
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
-from npusim.ops.arguments import as_tuple, per_axis
 from npusim.ops.graph.backward import gradients_through
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators import batch_norm, norms
+from npusim.ops.operators.arguments import as_tuple, per_axis
 from npusim.ops.operators.losses import NllLossGrad
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.pooling import ceil_padding
 from npusim.ops.operators.reductions import IntegerMatMul
 from npusim.ops.operators.resampling import Resampling, ResamplingGrad
 from npusim.ops.operators.selection import WindowMax, pool_by_planes, unpool
-from npusim.ops.strides import Sizes
-from npusim.ops.vector_op import gradient_of
+from npusim.ops.operators.vector_op import gradient_of
 
 from ..shaping import reshape, source
 from .aten import pad_pairs

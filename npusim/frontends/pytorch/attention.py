@@ -7,8 +7,8 @@ import torch
 
 from npusim import ops
 from npusim.base.errors import Error
-from npusim.ops.op import Value
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
+from npusim.ops.operators.op import Value
 
 from .binding import BOUND
 from .overrides import LIBRARY, define, with_autograd

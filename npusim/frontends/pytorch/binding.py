@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from npusim.base.errors import ArgumentError, shown
-from npusim.ops.op import Op, Value
+from npusim.ops.operators.op import Op, Value
 
 from .site import Rule, Site
 

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from npusim import ops
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.host import number_of, worked_out
-from npusim.ops.op import Value
 from npusim.ops.operators import arithmetic
+from npusim.ops.operators.op import Value
 
 from .binding import BOUND
 from .overrides import define

@@ -15,7 +15,7 @@ from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.ops.precision import math_type
+from npusim.ops.operators.precision import math_type
 from npusim.running import run
 from npusim.traces import KernelResult, Result
 

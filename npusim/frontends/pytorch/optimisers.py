@@ -17,10 +17,10 @@ from npusim import ops
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.host import number_of, worked_out
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckValue
 from npusim.ops.operators.host import Choose, HasState
+from npusim.ops.operators.op import Value
 
 from ..shaping import source
 from . import aten

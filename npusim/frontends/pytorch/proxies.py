@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from npusim import ops
 from npusim.base.errors import ArgumentError, shown
-from npusim.ops.op import Value
 from npusim.ops.operators.checks import CheckValue
+from npusim.ops.operators.op import Value
 
 from .known import Known, Source, uniform
 from .recording import Recorder

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npusim.base.errors import in_layer
 from npusim.ops.graph.draft import Draft
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckTrue
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.skipped import Skipped
 
 from ..shaping import reshape

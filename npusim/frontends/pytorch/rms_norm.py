@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from npusim import ops
-from npusim.ops.op import Value
 from npusim.ops.operators import norms
+from npusim.ops.operators.op import Value
 
 from .binding import BOUND
 from .overrides import LIBRARY, define

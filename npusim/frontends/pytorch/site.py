@@ -10,9 +10,9 @@ from typing import Any
 from npusim import ops
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.draft import Draft
-from npusim.ops.op import Value
-from npusim.ops.strides import Sizes
-from npusim.ops.vector_op import gradient_of
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.operators.op import Value
+from npusim.ops.operators.vector_op import gradient_of
 
 Rule = Callable[..., Any]  # gives NotImplemented to leave a case to the decompositions
 

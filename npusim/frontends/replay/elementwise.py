@@ -5,9 +5,9 @@ from math import prod
 from typing import Any
 
 from npusim import ops
-from npusim.ops.compiler import maths
-from npusim.ops.compiler.expr import Expr, constant, where
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.compiler import maths
+from npusim.ops.kernels.compiler.expr import Expr, constant, where
+from npusim.ops.kernels.strides import Sizes
 
 from .profile import Stored
 from .site import Site

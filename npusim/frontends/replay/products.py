@@ -6,9 +6,9 @@ from itertools import product
 from npusim import ops
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import N0, TensorSpec, round_up
+from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.matmul import multiply
-from npusim.ops.precision import precision
-from npusim.ops.tensor import Tensor
+from npusim.ops.operators.precision import precision
 
 from .profile import Stored
 from .site import Site

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import TensorSpec
-from npusim.ops.compiler.partition import read
-from npusim.ops.compiler.sections import join_in_turn
 from npusim.ops.graph.epilogues import RESULTS, join_epilogues
-from npusim.ops.tensor import Tensor
+from npusim.ops.kernels.compiler.partition import read
+from npusim.ops.kernels.compiler.sections import join_in_turn
+from npusim.ops.kernels.tensor import Tensor
 
 from . import products, vectors, windows
 from .elementwise import FORMULAS, Formula, chain

@@ -8,7 +8,7 @@ from npusim.isa.chip import Chip, vectors_per_cube
 from npusim.isa.code import Listing
 from npusim.machine.l2 import L2, Lines, Traffic
 from npusim.machine.timing import Timer, cycles_alone, require_steps
-from npusim.ops.lowering import Lowering
+from npusim.ops.kernels.lowering import Lowering
 from npusim.traces import KernelResult
 
 from .history import Warmth

@@ -6,13 +6,13 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import TensorSpec
-from npusim.ops.compiler.expr import Expr, broadcast
-from npusim.ops.compiler.partition import evaluate, read
 from npusim.ops.graph.layouts import handed
-from npusim.ops.lowering import Lowering
-from npusim.ops.op import Op
-from npusim.ops.strides import Sizes
-from npusim.ops.tensor import Tensor
+from npusim.ops.kernels.compiler.expr import Expr, broadcast
+from npusim.ops.kernels.compiler.partition import evaluate, read
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.kernels.tensor import Tensor
+from npusim.ops.operators.op import Op
 
 from .profile import Launch, Stored
 

@@ -6,14 +6,14 @@ from typing import Any
 
 from npusim import ops
 from npusim.base.errors import ArgumentError
-from npusim.ops import steps
-from npusim.ops.compiler import maths
-from npusim.ops.compiler.expr import Expr, where
-from npusim.ops.compiler.partition import Target, read, write
-from npusim.ops.compiler.sections import one_kernel
+from npusim.ops.kernels import library
+from npusim.ops.kernels.compiler import maths
+from npusim.ops.kernels.compiler.expr import Expr, where
+from npusim.ops.kernels.compiler.partition import Target, read, write
+from npusim.ops.kernels.compiler.sections import one_kernel
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators import norms
 from npusim.ops.operators.random import DropoutGenMask
-from npusim.ops.strides import Sizes
 
 from .profile import Stored
 from .site import Site
@@ -26,7 +26,7 @@ _MOST_PICKED = 16  # by a top-k kernel that takes the largest out one at a time
 def _fill(site: Site) -> None:
     with one_kernel(site.lowering, "Fill"):
         for tensor in site.outputs or site.inputs:
-            steps.fill(site.lowering, tensor.spec)
+            library.fill(site.lowering, tensor.spec)
 
 
 def _tile(site: Site) -> None:

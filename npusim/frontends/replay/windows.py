@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from npusim import ops
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import CHANNELS_LAST, N0, TensorSpec, ceil_div, from_logical, logical_shape
-from npusim.ops.arguments import brief
-from npusim.ops.compiler.partition import read
+from npusim.ops.kernels.compiler.partition import read
+from npusim.ops.kernels.conv_shape import brief
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.resampling import ResamplingGrad
-from npusim.ops.strides import Sizes
 
 from .profile import Stored
 from .site import Site

@@ -6,9 +6,9 @@ from typing import Any
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.ops.op import Value
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Value
 
 from ...shaping import expand, positions, reshape, swap
 from ..site import Invalid, Rule, Site

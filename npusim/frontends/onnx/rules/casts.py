@@ -10,9 +10,9 @@ import onnx
 from npusim import ops
 from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.formats import RoundToFormat
+from npusim.ops.operators.op import Value
 
 from ...shaping import expand, reshape
 from ..site import Rule, Site

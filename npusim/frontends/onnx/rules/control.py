@@ -7,8 +7,8 @@ import numpy as np
 
 from npusim import ops
 from npusim.base.errors import ArgumentError
-from npusim.ops.op import Value
 from npusim.ops.operators.branches import CheckBranch
+from npusim.ops.operators.op import Value
 
 from ...shaping import reshape
 from ..flow import RECURRENT, nodes_within

@@ -8,8 +8,8 @@ from typing import Any
 
 from npusim import ops
 from npusim.base.errors import shown
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Value
 
 from ...shaping import expand, reshape
 from ..site import Invalid, Rule, Site

@@ -9,9 +9,9 @@ import numpy as np
 from npusim import ops
 from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import FLOATS
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
+from npusim.ops.operators.op import Value
 
 from ...shaping import Indexing, expand, positions, product_over, reshape, source
 from ..site import Invalid, Rule, Site

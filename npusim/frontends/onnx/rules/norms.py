@@ -4,8 +4,8 @@ from math import prod
 from typing import Any
 
 from npusim import ops
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.resampling import WindowSum
 
 from ...shaping import expand, positions, reshape

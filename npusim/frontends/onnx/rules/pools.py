@@ -7,12 +7,12 @@ import numpy as np
 
 from npusim import ops
 from npusim.isa.spec import ceil_div
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.pooling import ceil_padding
 from npusim.ops.operators.resampling import WindowSum, windows
 from npusim.ops.operators.selection import WindowMax, pool_by_planes
-from npusim.ops.strides import Sizes
 
 from ...model import poolable
 from ...shaping import positions, reshape, source

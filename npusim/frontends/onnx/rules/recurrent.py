@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from npusim import ops
 from npusim.base.errors import shown
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
+from npusim.ops.operators.op import Value
 from npusim.ops.operators.special import Elu
 
 from ...shaping import expand, positions, reshape, source, swap

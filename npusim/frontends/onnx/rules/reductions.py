@@ -9,9 +9,9 @@ import numpy as np
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
-from npusim.ops.op import Value
+from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.basic import cast_to
-from npusim.ops.strides import Sizes
+from npusim.ops.operators.op import Value
 
 from ...shaping import product_over, reshape, sort, source
 from ..site import Invalid, Rule, Site, widened

@@ -8,9 +8,9 @@ import numpy as np
 from npusim import ops
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS
-from npusim.ops.op import Value
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.interpolation import Interpolate
+from npusim.ops.operators.op import Value
 
 from ..site import Invalid, Rule, Site
 

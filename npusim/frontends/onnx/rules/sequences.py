@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from npusim import ops
-from npusim.ops.op import Value
+from npusim.ops.operators.op import Value
 
 from ...shaping import reshape
 from ..site import Rule, Site

@@ -9,7 +9,7 @@ import numpy as np
 from npusim import ops
 from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import ceil_div
-from npusim.ops.strides import Sizes
+from npusim.ops.kernels.strides import Sizes
 
 from ...shaping import expand, reshape, tile, triangle
 from ..site import Invalid, Rule, Site, within

@@ -1,9 +1,9 @@
 """The geometry of a convolution."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from .arguments import brief
 from .strides import Sizes, as_3d
 
 
@@ -83,3 +83,7 @@ class ConvShape(NamedTuple):
             f"a {'x'.join(map(str, self.kernel))} kernel, stride {brief(self.stride)}{dilation} "
             f"and padding {brief(self.before if self.before == self.after else pads)}"
         )
+
+
+def brief(values: Sequence[int]) -> str:
+    return str(values[0]) if len(set(values)) == 1 else str(tuple(values))

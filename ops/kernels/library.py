@@ -1,4 +1,4 @@
-"""The vector kernels as steps on tensors. A step with nothing to do launches nothing."""
+"""The vector kernels as functions on tensors. One with nothing to do launches nothing."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress

@@ -13,18 +13,18 @@ from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
 
-from . import steps
-from .compiler.partition import Target, read, write
-from .compiler.sections import join_in_turn
-from .loops import DoesNotFit
-from .lowering import Lowering
+from ..kernels import library
+from ..kernels.compiler.partition import Target, read, write
+from ..kernels.compiler.sections import join_in_turn
+from ..kernels.loops import DoesNotFit
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from ..kernels.tiles.compiling import Compiled, Compiler
+from ..kernels.tiles.estimate import Estimate
+from ..kernels.tiles.plan import Source
+from ..kernels.tiles.tracing import INDICES, SUMS, TileCore
+from .checks import CheckInt32
 from .op import Check, Op, input_names, output_names
-from .operators.checks import CheckInt32
-from .tensor import Tensor
-from .tiles.compiling import Compiled, Compiler
-from .tiles.estimate import Estimate
-from .tiles.plan import Source
-from .tiles.tracing import INDICES, SUMS, TileCore
 
 Tensors = Mapping[str, Tensor | None]
 Sizes = dict[str, int]
@@ -96,7 +96,7 @@ class TileOp(Op):
             *input_names(self, len(tensors)),
             *self.optional[len(tensors) - len(self.inputs) :],
         )
-        given = [t and steps.channels_first(lowering, t) for t in tensors]
+        given = [t and library.channels_first(lowering, t) for t in tensors]
         given = [t and t.view(t.shape) for t in given] + [None] * (len(names) - len(given))
         specs = self.infer(*(t and t.spec for t in given[: len(tensors)]))
         if not isinstance(specs, Sequence) or not all(s is None or _is_plain(s) for s in specs):
@@ -149,7 +149,7 @@ class TileOp(Op):
                 total = given[name + SUMS] = lowering.new(TensorSpec(flat.shape, "float32"))
                 casts.append((read(total).to(output.dtype), Target(flat)))
                 del given[name]
-            steps.write_constant(lowering, self.label, total)
+            library.write_constant(lowering, self.label, total)
         for name, nbytes in compiled.workspaces.items():
             given[name] = lowering.new(TensorSpec((nbytes,), "uint8"))
         if compiled.indices:

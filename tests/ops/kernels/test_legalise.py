@@ -8,7 +8,7 @@ from npusim.isa.instructions import MNEMONICS as I
 from npusim.isa.instructions import Seat
 from npusim.isa.limits import excess
 from npusim.isa.memory import Address, Memories
-from npusim.ops.legalise import legalised, scratch_bytes
+from npusim.ops.kernels.legalise import legalised, scratch_bytes
 from tests import helpers as h
 
 PART = 24 * 1024  # bytes of UB for each operand

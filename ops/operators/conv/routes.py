@@ -9,9 +9,9 @@ from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Route as ChipRoute
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
+from npusim.ops.kernels import library
+from npusim.ops.kernels.tensor import Tensor
 
-from .. import steps
-from ..tensor import Tensor
 from . import gradients as g
 from .case import ConvCase
 
@@ -81,7 +81,7 @@ def _spread_fits(case: ConvCase) -> bool:
 _MATMUL_DX = Method(g.matmul_dx, cast=("dy", "w"))
 _MATMUL_DW = Method(g.matmul_dw, cast=("dy", "x"))
 _PATCHES_DW = Method(g.patches_dw, ("dy",), ("x",))
-_EMPTY = Method(lambda case, model: steps.fill(case.lowering, model))
+_EMPTY = Method(lambda case, model: library.fill(case.lowering, model))
 
 ROUTES = (
     Route(
@@ -252,7 +252,7 @@ def lower_gradients(
     for name in sorted(wanted, key=lambda name: not ways[name].first):
         with case.lowering.part(name, case.deterministic):
             model = wanted[name]
-            found[name] = steps.result(case.lowering, ways[name].build(case, model), model)
+            found[name] = library.result(case.lowering, ways[name].build(case, model), model)
     return found
 
 

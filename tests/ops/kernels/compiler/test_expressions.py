@@ -8,7 +8,7 @@ import pytest
 import npusim
 from npusim import TensorSpec, ops
 from npusim.isa.stream import Repeat
-from npusim.ops.compiler.expr import where
+from npusim.ops.kernels.compiler.expr import where
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
 from tests.ops.operators import checking as c

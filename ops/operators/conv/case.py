@@ -10,18 +10,18 @@ from npusim.isa.spec import (
     from_logical,
     packing,
 )
+from npusim.ops.kernels import library
+from npusim.ops.kernels.compiler.sections import join_in_turn
+from npusim.ops.kernels.conv_shape import ConvShape
+from npusim.ops.kernels.cube.bias import Bias
+from npusim.ops.kernels.cube.conv import convolution
+from npusim.ops.kernels.cube.filter import filter_gradient
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.tensor import Tensor
+from npusim.ops.kernels.vector.boxes import off_diagonal
+from npusim.ops.kernels.vector.relayout import relayout
 
-from .. import steps
-from ..compiler.sections import join_in_turn
-from ..cube.bias import Bias
-from ..cube.conv import convolution
-from ..cube.filter import filter_gradient
-from ..lowering import Lowering
 from ..precision import precision
-from ..shapes import ConvShape
-from ..tensor import Tensor
-from ..vector.boxes import off_diagonal
-from ..vector.relayout import relayout
 
 
 class ConvCase:
@@ -64,7 +64,7 @@ class ConvCase:
     def restore_rank(self, tensor: Tensor) -> Tensor:
         if self.rank > 1:
             return tensor
-        row = steps.plain(self.lowering, tensor)
+        row = library.plain(self.lowering, tensor)
         return row.view((*row.shape[:2], row.shape[2] * row.shape[3]))
 
     @property
@@ -75,7 +75,7 @@ class ConvCase:
 
     def cast(self, name: str) -> Tensor:
         if name not in self._cast:
-            self._cast[name] = steps.cast(self.lowering, self.given[name], self.types.stored)
+            self._cast[name] = library.cast(self.lowering, self.given[name], self.types.stored)
         return self._cast[name]
 
     def operand(self, name: str) -> Tensor:
@@ -88,9 +88,9 @@ class ConvCase:
 
     def lay_out(self, tensor: Tensor, weight_groups: int | None = None) -> Tensor:
         if self.lowering.has("plain_layouts"):
-            return steps.plain(self.lowering, tensor)
+            return library.plain(self.lowering, tensor)
         formats = WEIGHT_FORMATS if weight_groups else ACTIVATION_FORMATS
-        return steps.to_format(
+        return library.to_format(
             self.lowering, tensor, formats[len(tensor.shape)], weight_groups or 1
         )
 
@@ -139,7 +139,7 @@ class ConvCase:
             self._convolve(self.kernels, shape, y, x, w, False, row, bias=bias)
             return y
         self._convolve(self.kernels, shape, y, x, w, False)
-        return steps.add_bias(self.lowering, y, bias, 1) if bias else y
+        return library.add_bias(self.lowering, y, bias, 1) if bias else y
 
     def input_gradient(self, shape: ConvShape, dy: Tensor, w: Tensor, model: TensorSpec) -> Tensor:
         dx = self.lowering.new(self._result(shape.x, self.types.stored, dy, model, None))
@@ -159,7 +159,7 @@ class ConvCase:
     ) -> None:
         lowering, first = self.lowering, len(self.lowering.kernels)
         if packed := self._packed(w.spec, shape, w.spec.c0):
-            w = steps.to_format(lowering, w, packed.format, shape.groups)
+            w = library.to_format(lowering, w, packed.format, shape.groups)
         specs = dst.spec, src.spec, w.spec
         codes = convolution(
             name,
@@ -210,17 +210,17 @@ class ConvCase:
 
         def launch(lowering: Lowering, code: Code) -> None:
             if code.tiling["split_k"] > 1 or gaps:
-                steps.write_constant(lowering, "MemSet", dw)
+                library.write_constant(lowering, "MemSet", dw)
             lowering.launch(code, dw=dw, dy=dy, x=x)
 
         launch(lowering, lowering.fastest(codes, launch))
         if packed:
             first = len(lowering.kernels) - 1
-            dw = steps.to_format(lowering, dw, spec.format)
+            dw = library.to_format(lowering, dw, spec.format)
             join_in_turn(lowering, first)
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
             lowering.launch(
                 relayout("MemSet", lowering.chip, "float32", off_diagonal(dw.spec)), dst=dw
             )
-        return steps.cast(lowering, dw, model.dtype) if model and early else dw
+        return library.cast(lowering, dw, model.dtype) if model and early else dw

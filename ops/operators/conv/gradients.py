@@ -3,11 +3,11 @@
 from math import prod
 
 from npusim.isa.spec import TensorSpec
+from npusim.ops.kernels import library
+from npusim.ops.kernels.strides import dense_strides
+from npusim.ops.kernels.tensor import Tensor
 
-from .. import steps
-from ..operators.matmul import multiply
-from ..strides import dense_strides
-from ..tensor import Tensor
+from ..matmul import multiply
 from .case import ConvCase
 
 
@@ -28,13 +28,15 @@ def transposed_dw(case: ConvCase, model: TensorSpec) -> Tensor:
 
 
 def c04_dx(case: ConvCase, model: TensorSpec) -> Tensor:
-    w = steps.to_format(case.lowering, case.cast("w"), "FRACTAL_Z_C04")
+    w = library.to_format(case.lowering, case.cast("w"), "FRACTAL_Z_C04")
     return case.input_gradient(case.shape, case.operand("dy"), w, model)
 
 
 def pre_dilation_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     shape, sizes = case.shape, case.shape.unstrided_output
-    dy = case.lay_out(steps.dilate(case.lowering, case.operand("dy"), shape.stride, (0, 0), sizes))
+    dy = case.lay_out(
+        library.dilate(case.lowering, case.operand("dy"), shape.stride, (0, 0), sizes)
+    )
     return case.input_gradient(
         shape._replace(output=sizes, stride=(1, 1)), dy, case.operand("w"), model
     )
@@ -45,7 +47,7 @@ def post_dilation_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     dense = case.input_gradient(
         shape.unstrided(shape.output, shape.output), case.operand("dy"), case.operand("w"), model
     )
-    return steps.dilate(
+    return library.dilate(
         case.lowering, dense, shape.stride, [-pad for pad in shape.before], shape.input
     )
 
@@ -92,7 +94,7 @@ def patches_dx(case: ConvCase, model: TensorSpec) -> Tensor:
         (*shape.x[:2], *shape.kernel, *shape.output)
     )
     perm = [0, 1, *(axis for i in range(rank) for axis in (2 + rank + i, 2 + i))]
-    return steps.transpose(case.lowering, patches, perm).view(shape.x)
+    return library.transpose(case.lowering, patches, perm).view(shape.x)
 
 
 def patches_dw(case: ConvCase, model: TensorSpec) -> Tensor:
@@ -104,10 +106,10 @@ def patches_dw(case: ConvCase, model: TensorSpec) -> Tensor:
     pointwise = shape.unstrided(shape.output, shape.output)._replace(
         channels=prod(shape.w[1:]), kernel=(1,) * rank
     )
-    x = case.lay_out(steps.transpose(lowering, cut, perm).view(pointwise.x))
-    return steps.plain(lowering, case.filter_gradient(pointwise, case.operand("dy"), x, None)).view(
-        shape.w
-    )
+    x = case.lay_out(library.transpose(lowering, cut, perm).view(pointwise.x))
+    return library.plain(
+        lowering, case.filter_gradient(pointwise, case.operand("dy"), x, None)
+    ).view(shape.w)
 
 
 def composed_dx(case: ConvCase, model: TensorSpec) -> Tensor:
@@ -115,14 +117,14 @@ def composed_dx(case: ConvCase, model: TensorSpec) -> Tensor:
     lowering, shape, groups = case.lowering, case.shape, case.shape.groups
     sizes = tuple(n + reach - 1 for n, reach in zip(shape.input, shape.reach, strict=True))
     before = [reach - 1 - pad for reach, pad in zip(shape.reach, shape.before, strict=True)]
-    dy = case.lay_out(steps.dilate(lowering, case.operand("dy"), shape.stride, before, sizes))
+    dy = case.lay_out(library.dilate(lowering, case.operand("dy"), shape.stride, before, sizes))
     swapped = shape.unstrided(sizes, shape.input)._replace(
         channels=shape.filters, filters=shape.channels
     )
-    w, taps = steps.channels_first(lowering, case.cast("w")), prod(shape.kernel)
+    w, taps = library.channels_first(lowering, case.cast("w")), prod(shape.kernel)
     co, ci, size = shape.filters // groups, shape.channels // groups, w.spec.itemsize
     group, filter, channel, _ = dense_strides((groups, co, ci, taps), size)
-    flipped = steps.gather(
+    flipped = library.gather(
         lowering,
         "Transpose",
         w,
@@ -147,13 +149,13 @@ def composed_dw(case: ConvCase, model: TensorSpec) -> Tensor:
         stride=shape.dilation,
         dilation=shape.stride,
     )
-    dy = steps.channels_first(lowering, case.cast("dy")).view(
+    dy = library.channels_first(lowering, case.cast("dy")).view(
         (shape.batch * groups, co * prod(shape.output))
     )
-    filters = case.lay_out(steps.tile(lowering, dy, (1, ci)).view(grouped.w), planes)
-    x = case.lay_out(steps.channels_first(lowering, case.cast("x")).view(grouped.x))
-    products = steps.plain(lowering, case.forward(grouped, x, filters, None, "float32"))
-    summed = steps.sum_over(
+    filters = case.lay_out(library.tile(lowering, dy, (1, ci)).view(grouped.w), planes)
+    x = case.lay_out(library.channels_first(lowering, case.cast("x")).view(grouped.x))
+    products = library.plain(lowering, case.forward(grouped, x, filters, None, "float32"))
+    summed = library.sum_over(
         lowering, products.view((shape.batch, groups, ci, co, prod(shape.kernel))), [0]
     )
-    return steps.transpose(lowering, summed, (0, 2, 1, 3)).view(shape.w)
+    return library.transpose(lowering, summed, (0, 2, 1, 3)).view(shape.w)

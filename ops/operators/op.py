@@ -10,9 +10,9 @@ from npusim.isa.chipfile import load_chip
 from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical
 from npusim.isa.spec import TensorSpec
 
-from .lowering import Lowering
-from .strides import Sizes
-from .tensor import Tensor
+from ..kernels.lowering import Lowering
+from ..kernels.strides import Sizes
+from ..kernels.tensor import Tensor
 
 OPS: dict[str, type["Op"]] = {}  # by the name that a saved network knows them by
 

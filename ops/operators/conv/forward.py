@@ -11,14 +11,14 @@ from npusim.isa.spec import (
     from_logical,
     logical_shape,
 )
+from npusim.ops.kernels import library
+from npusim.ops.kernels.conv_shape import ConvShape
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.tensor import Tensor
 
-from .. import steps
 from ..arguments import Ints, Padding, ints, per_axis
-from ..lowering import Lowering
+from ..basic import cast_like, require_activation
 from ..op import Call, Value
-from ..operators.basic import cast_like, require_activation
-from ..shapes import ConvShape
-from ..tensor import Tensor
 from .arguments import ConvOp, require_weight, smallest_input
 from .backward import ConvolutionBackward
 
@@ -56,11 +56,11 @@ class Convolution(ConvOp):
         case.make_2d()
         model = from_logical(case.shape.y, case.types.promoted, case.given["x"].spec.format)
         if x.is_empty or w.is_empty:
-            y = steps.fill(lowering, model)
-            y = steps.add_bias(lowering, y, bias, 1) if bias else y
+            y = library.fill(lowering, model)
+            y = library.add_bias(lowering, y, bias, 1) if bias else y
         else:
             y = case.forward(case.shape, case.operand("x"), case.operand("w"), model, bias=bias)
-        return (case.restore_rank(steps.result(lowering, y, model)),)
+        return (case.restore_rank(library.result(lowering, y, model)),)
 
 
 def _require_bias(bias: Any, filters: int) -> None:
@@ -134,4 +134,6 @@ class ConvolutionTranspose(ConvOp):
             lowering, shape._replace(output=x.shape[2:]), x, Tensor("", spec), w
         )[0]
         assert y is not None
-        return [steps.result(lowering, steps.add_bias(lowering, y, bias, 1), spec) if bias else y]
+        return [
+            library.result(lowering, library.add_bias(lowering, y, bias, 1), spec) if bias else y
+        ]

@@ -11,14 +11,14 @@ from npusim.isa.spec import (
     from_logical,
     logical_shape,
 )
+from npusim.ops.kernels import library
+from npusim.ops.kernels.conv_shape import ConvShape
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.kernels.tensor import Tensor
 
-from .. import steps
 from ..arguments import Ints, Padding, as_tuple, flag, ints, per_axis
-from ..lowering import Lowering
-from ..operators.basic import require_activation
-from ..shapes import ConvShape
-from ..strides import Sizes
-from ..tensor import Tensor
+from ..basic import require_activation
 from .arguments import ConvOp, require_weight, smallest_input
 from .routes import lower_gradients
 
@@ -104,7 +104,7 @@ class ConvolutionBackward(ConvOp):
         case.make_2d()
         channel = len(dy.shape) - 1 if dy.spec.format in CHANNELS_LAST else 1
         db = (
-            steps.sum_over(lowering, dy, [a for a in range(len(dy.shape)) if a != channel])
+            library.sum_over(lowering, dy, [a for a in range(len(dy.shape)) if a != channel])
             if self.output_mask[2]
             else None
         )

@@ -7,7 +7,7 @@ import npusim
 from npusim import TensorSpec
 from npusim.ops import Conv2DBackpropInput
 from npusim.ops import ConvolutionBackward as Backward
-from npusim.ops.conv.routes import ROUTES
+from npusim.ops.operators.conv.routes import ROUTES
 from tests import helpers as h
 
 A, B, C = h.GENERATIONS
@@ -136,7 +136,9 @@ def test_every_route_that_applies_gives_pytorchs_gradients(route, chip, argument
 def test_the_c04_route_gives_pytorchs_gradients(monkeypatch, padding):
     """The vendor's one shape is too large to compute, so a small one stands in."""
     op, specs = problem({"stride": 3, "padding": padding}, (2, 3, 9, 12), (20, 3, 3, 3))
-    monkeypatch.setattr("npusim.ops.conv.routes.C04_SHAPES", ((specs[0].shape, specs[1].shape),))
+    monkeypatch.setattr(
+        "npusim.ops.operators.conv.routes.C04_SHAPES", ((specs[0].shape, specs[1].shape),)
+    )
     assert "FRACTAL_Z_C04" in [spec.format for spec in npusim.lower(op, *specs).tensors.values()]
     h.assert_gradients(op, [h.integers(np.random.default_rng(0), spec.shape) for spec in specs])
 

@@ -14,8 +14,8 @@ from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
+from ..conv_shape import ConvShape
 from ..loops import DoesNotFit, balanced, chunk, chunks, middle, unravel
-from ..shapes import ConvShape
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, side_limits, tile_sides
 from .likeness import Likeness, last_differs, lengths
 from .skeleton import cube_code

@@ -16,8 +16,8 @@ from npusim.isa.instructions import Instruction, Load2d, Load3d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
+from ..conv_shape import ConvShape
 from ..loops import chunk, chunks, middle, ravel, unravel
-from ..shapes import ConvShape
 from .bias import Bias, beside, fits_table
 from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
 from .likeness import Likeness, last_differs, lengths

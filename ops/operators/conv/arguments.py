@@ -5,14 +5,14 @@ from npusim.isa.spec import (
     ACTIVATION_FORMATS,
     ceil_div,
 )
+from npusim.ops.kernels.conv_shape import ConvShape
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.strides import Sizes
+from npusim.ops.kernels.tensor import Tensor
 
 from ..arguments import Ints, Padding, ints, pad_pairs, padding, per_axis
-from ..lowering import Lowering
 from ..op import FloatOp
 from ..precision import math_type
-from ..shapes import ConvShape
-from ..strides import Sizes
-from ..tensor import Tensor
 from .case import ConvCase
 
 

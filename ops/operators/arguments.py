@@ -65,10 +65,6 @@ def pad_pairs(name: str, value: Any, rank: int) -> tuple[tuple[int, ...], tuple[
     return per_axis(name, values, rank), per_axis(name, values, rank)
 
 
-def brief(values: Sequence[int]) -> str:
-    return str(values[0]) if len(set(values)) == 1 else str(tuple(values))
-
-
 def number(name: str, value: Any, least: float = -inf, most: float = inf) -> float:
     """`value` as an int or a float."""
     if isinstance(value, Real | np.generic) and not isinstance(value, int):

@@ -8,12 +8,12 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, SIZES, promote
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from .compiler.expr import Expr, constant, nodes_of
-from .compiler.partition import evaluate, read
-from .lowering import Lowering
+from ..kernels.compiler.expr import Expr, constant, nodes_of
+from ..kernels.compiler.partition import evaluate, read
+from ..kernels.lowering import Lowering
+from ..kernels.strides import Sizes
+from ..kernels.tensor import Tensor
 from .op import Call, Input, Op, Value
-from .strides import Sizes
-from .tensor import Tensor
 
 
 class VectorOp(Op):

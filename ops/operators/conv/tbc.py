@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npusim.base.errors import ArgumentError, whole
+from npusim.ops.kernels import library
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.tensor import Tensor
 
-from .. import steps
-from ..lowering import Lowering
 from ..op import FloatOp
 from ..precision import math_type
-from ..tensor import Tensor
 from .backward import ConvolutionBackward
 
 
@@ -30,7 +30,7 @@ class ConvTbcBackward(FloatOp):
         for name, tensor in zip(self.inputs, tensors, strict=True):
             if len(tensor.shape) != 3:
                 raise ArgumentError(f"{name} has shape {tensor.spec.shape}, but must have 3 axes")
-        dy, x, w = (steps.plain(lowering, tensor) for tensor in tensors)
+        dy, x, w = (library.plain(lowering, tensor) for tensor in tensors)
         expected = (x.shape[0] + 2 * self.pad - w.shape[0] + 1, x.shape[1], w.shape[2])
         if x.shape[2] != w.shape[1]:
             raise ArgumentError(
@@ -42,8 +42,12 @@ class ConvTbcBackward(FloatOp):
                 f"give {expected}"
             )
         if any(tensor.is_empty for tensor in tensors):
-            db = steps.sum_over(lowering, dy, (0, 1))
-            return steps.fill(lowering, tensors[1].spec), steps.fill(lowering, tensors[2].spec), db
+            db = library.sum_over(lowering, dy, (0, 1))
+            return (
+                library.fill(lowering, tensors[1].spec),
+                library.fill(lowering, tensors[2].spec),
+                db,
+            )
         if lowering.has("plain_layouts") and lowering.has(
             "conv3d"
         ):  # time is H, and the batch is W
@@ -57,17 +61,17 @@ class ConvTbcBackward(FloatOp):
             dx, dw = dx.view(x.shape), dw.view(w.shape)
         else:
             views = [
-                steps.transpose(lowering, t, perm)
+                library.transpose(lowering, t, perm)
                 for t, perm in ((dy, (1, 2, 0)), (x, (1, 2, 0)), (w, (2, 1, 0)))
             ]
             dx, dw, bias = ConvolutionBackward(
                 padding=self.pad, cube_math_type=self.cube_math_type
             )._lower(lowering, *views)
             assert dx and dw
-            dx = steps.transpose(lowering, dx, (2, 0, 1))
-            dw = steps.transpose(lowering, dw, (2, 1, 0))
+            dx = library.transpose(lowering, dx, (2, 0, 1))
+            dw = library.transpose(lowering, dw, (2, 1, 0))
         return (
-            steps.converted_like(lowering, dx, tensors[1].spec),
-            steps.converted_like(lowering, dw, tensors[2].spec),
+            library.converted_like(lowering, dx, tensors[1].spec),
+            library.converted_like(lowering, dw, tensors[2].spec),
             bias,
         )

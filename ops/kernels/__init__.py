@@ -1,0 +1,1 @@
+"""The generators that plan kernels, and the pass that holds them to their chip."""
