@@ -12,7 +12,7 @@ def compare(name: str, chip: str) -> list[str]:
     network = npusim.load_network(name, batch=BATCH, step=True)
     quick, exact = (npusim.run(network, chip=chip, exact=exact) for exact in (False, True))
     pairs = list(zip(quick.kernels, exact.kernels, strict=True))
-    errors = [abs(ours.cycles / played.cycles - 1) for ours, played in pairs]
+    errors = [abs(ours.cycles / exact.cycles - 1) for ours, exact in pairs]
     total = quick.cycles / exact.cycles - 1
     moved = sum(error > 0 for error in errors)
     return [name, chip, str(len(errors)), str(moved), f"{max(errors):.2%}", f"{total:+.3%}"]

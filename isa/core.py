@@ -73,7 +73,7 @@ class Queue:
         self.free()
 
     def prime(self) -> None:
-        """Release every buffer before its first use, so that the first turns are like the rest."""
+        """Release every buffer before its first use, so that the first uses are like the rest."""
         for release, _ in self._free:
             self._emit(release)
         self.pushed = self.freed = self.depth
@@ -85,8 +85,8 @@ class Queue:
         self.pushed = self.freed = 0
 
     def unclaimed(self) -> list[SetFlag]:
-        turns = range(max(0, self.pushed - self.depth), self.freed)
-        return [self._free[turn % self.depth][0] for turn in turns]
+        uses = range(max(0, self.pushed - self.depth), self.freed)
+        return [self._free[use % self.depth][0] for use in uses]
 
 
 class Core:
@@ -156,7 +156,7 @@ def _flag(src: str, dst: str, id: int) -> tuple[SetFlag, WaitFlag]:
 
 
 def finished(core: Core) -> list[Item]:
-    """The stream without the flags that would be left set. A loop gives up its last turn for it."""
+    """The stream without the flags that would be left set, which may unroll a last iteration."""
     items, pending = list[Item](core.stream), set[Item](core._unclaimed())
     place = len(items)
     while pending and place:

@@ -38,28 +38,28 @@ class UserQueue(Queue):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        self._writing: list[int] = []  # the turns that each pipe holds
+        self._writing: list[int] = []  # the uses that each pipe holds
         self._reading: list[int] = []
 
     def _take(self, held: list[int], done: int) -> int:
-        turn = done + len(held)
-        if any((turn - own) % self.depth == 0 for own in held):
+        use = done + len(held)
+        if any((use - own) % self.depth == 0 for own in held):
             raise ArgumentError(
                 f"{_caller()}: the queue's next buffer is still held; give it back first, or ask "
                 f"for a depth of more than {self.depth}"
             )
-        held.append(turn)
-        return turn
+        held.append(use)
+        return use
 
     def alloc(self) -> Address:
-        turn = self._take(self._writing, self.pushed)
-        if turn >= self.depth:
-            self._emit(self._free[turn % self.depth][1])
-        return self._slots[turn % self.depth]
+        use = self._take(self._writing, self.pushed)
+        if use >= self.depth:
+            self._emit(self._free[use % self.depth][1])
+        return self._slots[use % self.depth]
 
     def push(self) -> None:
-        turn = self._writing.pop(0) if self._writing else self.pushed
-        self._emit(self._ready[turn % self.depth][0])
+        use = self._writing.pop(0) if self._writing else self.pushed
+        self._emit(self._ready[use % self.depth][0])
         self.pushed += 1
 
     def pop(self) -> Address:
@@ -68,8 +68,8 @@ class UserQueue(Queue):
         return self._slots[slot]
 
     def free(self) -> None:
-        turn = self._reading.pop(0) if self._reading else self.freed
-        self._emit(self._free[turn % self.depth][0])
+        use = self._reading.pop(0) if self._reading else self.freed
+        self._emit(self._free[use % self.depth][0])
         self.freed += 1
 
     @contextmanager
@@ -85,7 +85,7 @@ class UserQueue(Queue):
     ) -> Iterator[Address]:
         own = held[-1]
         yield buffer
-        held.sort(key=lambda turn: (turn != own, turn))
+        held.sort(key=lambda use: (use != own, use))
         release()
 
 

@@ -79,8 +79,8 @@ def run(
     Arrays give numbers and timing; specs, or a program alone, give the same timing and no numbers.
     A network takes its values as one dict.
     `chip` defaults to a program's own, else to ascend910b2. `l2="warm"` starts with the tensors in
-    L2. `check` defaults to on for hand-written and loaded programs. `exact` times every turn of
-    every loop, with no skipping ahead.
+    L2. `check` defaults to on for hand-written and loaded programs. `exact` times every iteration
+    of every loop, with no skipping ahead.
     """
     options = _options(l2, check, exact)
     if isinstance(workload, Program):

@@ -19,7 +19,7 @@ _PATHS_OF = {
 
 
 class CoreEvents(NamedTuple):
-    """When each instruction of the first of a group of like cores ran, from the kernel's start."""
+    """When each instruction ran on the first of some equivalent cores, from the kernel's start."""
 
     cores: tuple[int, ...]
     unit: str

@@ -89,12 +89,12 @@ class Mmad(Recurring):
         is_ready = memories.wide and not needs_rows
 
         def values(tile: Array) -> Array:
-            is_turned = tile.strides[0] < tile.strides[1]
-            if is_turned and needs_rows:
-                tile, is_turned = tile.copy(), False
+            is_transposed = tile.strides[0] < tile.strides[1]
+            if is_transposed and needs_rows:
+                tile, is_transposed = tile.copy(), False
             if dtype == "hf32":
                 return round_hf32(tile.view(np.float32), mantissa)
-            return widen(tile.T, dtype).T if is_turned else widen(tile, dtype)
+            return widen(tile.T, dtype).T if is_transposed else widen(tile, dtype)
 
         def multiply() -> None:
             a, b = read_a(), read_b()

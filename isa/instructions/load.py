@@ -152,8 +152,8 @@ def _matrix_index(
     [block of rows][repeat][row][column block].
     """
     c1 = ceil_div(cols, c0)
-    turn, row, block = np.ogrid[:repeats, :rows, :c1]
-    index = (turn * step + block * pitch - first) // BLOCK + row
+    repeat, row, block = np.ogrid[:repeats, :rows, :c1]
+    index = (repeat * step + block * pitch - first) // BLOCK + row
     if not transpose:
         return _padded(index, round_up(rows, N0), c1).transpose(1, 2, 0).copy()
     index = _padded(index, round_up(rows, c0), ceil_div(round_up(cols, N0), c0))

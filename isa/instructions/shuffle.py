@@ -88,15 +88,15 @@ class Vtranspose(VectorInstruction):
         source, target = (
             memories.region(r, SIZES[self.dtype]) for r in self.reads() + self.writes()
         )
-        turned = source[..., : self.cols].swapaxes(1, 2)
+        transposed = source[..., : self.cols].swapaxes(1, 2)
         rows, spare = target[..., : self.rows], target[..., self.rows :]
 
-        def turn() -> None:
-            rows[...] = turned
+        def transpose() -> None:
+            rows[...] = transposed
             if spare.size:
                 spare.fill(0)
 
-        return turn
+        return transpose
 
     @property
     def square(self) -> tuple[int, int]:

@@ -61,7 +61,7 @@ def repeat_cost(instruction: Instruction, chip: Chip, cycles_each: float) -> Cos
     lanes = VECTOR // BLOCK
     stall = max(bank_conflicts(chip, region.loops[1][1], min(blocks, lanes)) for region in regions)
     vectors = ceil_div(blocks, lanes)
-    # The hardware repeats over one loop; a second one costs the scalar unit an issue a turn.
+    # The hardware repeats over one loop; a second one costs the scalar unit an issue each time.
     cycles = repeats * vectors * cycles_each * stall
     return Cost(max(chip.vector.least_cycles, cycles), min(repeats, vectors))
 

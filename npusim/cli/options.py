@@ -21,7 +21,7 @@ Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into 
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 L2 = Annotated[str, Option("--l2", help="cold, or warm to start each op with its tensors in L2.")]
 Exact = Annotated[
-    bool, Option("--exact", help="Play every turn of every loop. Slower; cycles move by up to 1%.")
+    bool, Option("--exact", help="Time every loop iteration. Slower; cycles move by up to 1%.")
 ]
 Strict = Annotated[
     bool, Option("--strict", help="Also list what the simulator runs but the hardware would not.")

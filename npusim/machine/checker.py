@@ -113,32 +113,32 @@ def _deadlocks(streams: Streams) -> Iterator[Finding]:
                 "deadlock", f"these wait for ever{waits}\n  fix: put `{flag}` before the first"
             )
 
-    meetings = {
+    barriers = {
         core: [place for place, x in enumerate(stream) if isinstance(x, SyncAll)]
         for core, stream in streams.of.items()
         if streams.code.syncs
     }
-    if len(set(map(len, meetings.values()))) > 1:
-        few, many = (pick(meetings, key=lambda c: len(meetings[c])) for pick in (min, max))
-        where = streams.describe(stamp_of(many, meetings[many][len(meetings[few])]))
+    if len(set(map(len, barriers.values()))) > 1:
+        few, many = (pick(barriers, key=lambda c: len(barriers[c])) for pick in (min, max))
+        where = streams.describe(stamp_of(many, barriers[many][len(barriers[few])]))
         yield Finding("deadlock", f"core {few} never comes to\n  {where}\n  fix: add it there")
 
 
 def _cross_deadlocks(streams: Streams) -> Iterator[Finding]:
     """The first endless wait for another core, with the line at which that core falls short."""
     for cores in linked_cores(streams.code) if streams.code.syncs else ():
-        turns = Interleaving(streams.code, streams.in_order(cores))
-        for _ in turns:
+        order = Interleaving(streams.code, streams.in_order(cores))
+        for _ in order:
             pass
-        stuck = turns.stuck()
+        stuck = order.stuck()
         for core, at in stuck.items():
-            wait = turns.streams[core][at]
+            wait = order.streams[core][at]
             if isinstance(wait, WaitCrossFlag):
-                sender = turns.lacking(core, wait)[0]
+                sender = order.lacking(core, wait)[0]
                 yield Finding(
                     "deadlock",
                     f"core {core} waits for ever on flag {wait.id} (scope {wait.scope}): core "
-                    f"{sender} sets it only {turns.waits[core, wait.key]} times\n  "
+                    f"{sender} sets it only {order.waits[core, wait.key]} times\n  "
                     f"{streams.describe(stamp_of(core, streams.orders[core][at]))}\n  "
                     f"{_falls_short(streams, sender, stuck.get(sender), wait)}\n  fix: give each "
                     f"wait its `set_cross_flag id={wait.id} scope={wait.scope}` on core {sender}, "

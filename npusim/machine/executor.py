@@ -79,7 +79,7 @@ class _Launch:
         self.wide = lowered and _repays_widening(code, tensors)
         self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
         self.spare = spare[self.wide]
-        # NaNs show up a read of bytes that were never written. Like cores read the same bytes.
+        # NaNs show up a read of bytes that were never written. A group's first core does.
         self.firsts = {group[0] for group in code.groups}
 
     def run(self, core_done: Callable[[], None]) -> None:
@@ -108,13 +108,13 @@ class _Launch:
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
                 _join(*own[first : first + 1 + self.code.vectors])
-        # A core that waits for no other is spared the cost of finding its turns.
+        # A core that waits for no other is spared the cost of an interleaving.
         whole = [(core, range(len(stream))) for core, stream in streams.items()]
-        for turn in Interleaving(self.code, streams) if self.code.syncs else whole:
-            if turn is None:
+        for stretch in Interleaving(self.code, streams) if self.code.syncs else whole:
+            if stretch is None:
                 yield True
                 continue
-            core, places = turn
+            core, places = stretch
             memories = own[core - cores.start]
             prepared = memories.prepared.get  # spares most instructions the call of `execute`
             for instruction in streams[core][places.start : places.stop]:

@@ -18,10 +18,10 @@ from npusim.isa.memory import BUFFERS, Region
 
 from .findings import Finding, Streams, core_of, stamp_of
 from .order import Interleaving, linked_cores
-from .shadow import NOTHING, Lane, Shadow, Spans
+from .shadow import NOTHING, CorePipe, Shadow, Spans
 
 Accesses = dict[Instruction, list[tuple[str, Region]]]
-Clock = dict[Lane, int]  # the last instruction on each pipe that is known to have finished
+Clock = dict[CorePipe, int]  # the last instruction on each pipe that is known to have finished
 Found = Iterator[tuple[object, Finding]]  # each with what makes it the same as another
 _VERBS = {
     "read": "reads",
@@ -51,7 +51,7 @@ def hazards(
         iter(_Walk(streams, cores, shared, accesses, strict))
         for cores in linked_cores(streams.code)
     )
-    while walks:  # each in turn, up to the place where all the cores next meet
+    while walks:  # each in turn, up to the next barrier of all the cores
         paused = []
         for walk in walks:
             for found in walk:
@@ -64,7 +64,7 @@ def hazards(
             for shadow in tensors.values():
                 shadow.next_core()
         for shadow in tensors.values():
-            shadow.cores_met()
+            shadow.pass_barrier()
         walks = paused
     written |= {name: shadow.written_spans() for name, shadow in tensors.items()}
 
@@ -82,9 +82,9 @@ def _verb(kind: str) -> str:
 def _latest(*clocks: Clock) -> Clock:
     merged = dict(clocks[0])
     for clock in clocks[1:]:
-        for lane, stamp in clock.items():
-            if stamp > merged.get(lane, -1):
-                merged[lane] = stamp
+        for core_pipe, stamp in clock.items():
+            if stamp > merged.get(core_pipe, -1):
+                merged[core_pipe] = stamp
     return merged
 
 
@@ -101,7 +101,9 @@ class _Walk:
     ) -> None:
         self.streams, self.code, self.cores = streams, streams.code, cores
         self.tensors, self.accesses, self.strict = tensors, accesses, strict
-        self.finished: dict[Lane, Clock] = {(core, pipe): {} for core in cores for pipe in PIPES}
+        self.finished: dict[CorePipe, Clock] = {
+            (core, pipe): {} for core in cores for pipe in PIPES
+        }
         # By core and flag: the sets that no wait has taken yet, and the waits so far.
         self.flags: dict[tuple[int, tuple[str, str, int]], deque[Clock]] = defaultdict(deque)
         self.waits: dict[tuple[int, object], list[int]] = defaultdict(list)
@@ -126,13 +128,13 @@ class _Walk:
         return core, space
 
     def __iter__(self) -> Iterator[tuple[object, Finding] | None]:
-        for turn in Interleaving(self.code, self.streams.in_order(self.cores)):
-            if turn is None:
+        for stretch in Interleaving(self.code, self.streams.in_order(self.cores)):
+            if stretch is None:
                 yield None
                 for shadow in self.buffers.values():
-                    shadow.cores_met()
+                    shadow.pass_barrier()
                 continue
-            core, places = turn
+            core, places = stretch
             for place in self.streams.orders[core][places.start : places.stop]:
                 instruction, stamp = self.streams.of[core][place], stamp_of(core, place)
                 if not self.accesses[instruction]:
@@ -147,30 +149,36 @@ class _Walk:
         yield from self._left_set()
 
     def _synchronise(self, core: int, instruction: Instruction, stamp: int) -> Found:
-        lane, finished = (core, instruction.pipe), self.finished
+        core_pipe, finished = (core, instruction.pipe), self.finished
         if isinstance(instruction, SetFlag):
             if self.strict:
                 yield from self._set_twice(core, instruction, stamp)
-            self.flags[core, instruction.key].append(finished[lane] | {lane: stamp})
+            self.flags[core, instruction.key].append(finished[core_pipe] | {core_pipe: stamp})
         elif isinstance(instruction, WaitFlag):
-            finished[lane] = _latest(finished[lane], self.flags[core, instruction.key].popleft())
+            finished[core_pipe] = _latest(
+                finished[core_pipe], self.flags[core, instruction.key].popleft()
+            )
             self.waits[core, instruction.key].append(stamp)
         elif isinstance(instruction, SetCrossFlag):
             if self.strict:
                 yield from self._counts_too_far(core, instruction, stamp)
-            self.crossed[core, instruction.key].append((stamp, finished[lane] | {lane: stamp}))
+            self.crossed[core, instruction.key].append(
+                (stamp, finished[core_pipe] | {core_pipe: stamp})
+            )
         elif isinstance(instruction, WaitCrossFlag):
             waits = self.waits[core, instruction.key]
             senders = self.code.senders(core, instruction.scope)
             sets = (self.crossed[sender, instruction.key][len(waits)][1] for sender in senders)
-            known = _latest({lane: stamp}, *sets)
+            known = _latest({core_pipe: stamp}, *sets)
             waits.append(stamp)
             for pipe in PIPES:
                 finished[core, pipe] = _latest(finished[core, pipe], known)
         elif isinstance(instruction, Barrier):
-            lanes = [(core, pipe) for pipe in PIPES]
-            known = _latest(*(finished[own] for own in lanes)) | dict.fromkeys(lanes, stamp)
-            finished.update(dict.fromkeys(lanes, known))
+            core_pipes = [(core, pipe) for pipe in PIPES]
+            known = _latest(*(finished[own] for own in core_pipes)) | dict.fromkeys(
+                core_pipes, stamp
+            )
+            finished.update(dict.fromkeys(core_pipes, known))
 
     def _set_twice(self, core: int, flag: SetFlag, stamp: int) -> Found:
         pending, waits = self.flags[core, flag.key], self.waits[core, flag.key]
@@ -218,10 +226,10 @@ class _Walk:
     def _access(self, shadow: Shadow, kind: str, region: Region, stamp: int) -> Found:
         streams, cells = self.streams, shadow.cells(region)
         pipe = streams.instruction(stamp).pipe
-        lane = core_of(stamp), pipe
+        core_pipe = core_of(stamp), pipe
         space = streams.kernel.tensors.get(region.start.space, region.start.space)
         # A flag after the latest rival often orders the earlier ones too, so name only that one.
-        rivals = shadow.conflicts(cells, kind, lane, self.finished[lane])
+        rivals = shadow.conflicts(cells, kind, core_pipe, self.finished[core_pipe])
         for other, earlier, (low, high) in sorted(rivals, key=lambda rival: rival[1])[-1:]:
             first = streams.instruction(earlier).pipe
             message = (
@@ -236,7 +244,7 @@ class _Walk:
                 f"{pipe} {_verb(kind)} bytes {low} to {high} of {space}, which nothing has written"
             )
             yield (space, pipe), Finding("unwritten", f"{message}\n  {streams.describe(stamp)}")
-        shadow.record(cells, kind, lane, stamp)
+        shadow.record(cells, kind, core_pipe, stamp)
 
     def _fix(self, earlier: int, later: int) -> str:
         src, dst = (self.streams.instruction(stamp).pipe for stamp in (earlier, later))

@@ -51,7 +51,7 @@ def linked_cores(code: Code) -> list[range]:
 
 
 class Interleaving:
-    """Turns for linked cores, whose streams are each in a legal order.
+    """An order for linked cores, whose streams are each in a legal order.
 
     It yields a core with the places that it can run next, or None when all are at a sync_all.
     """

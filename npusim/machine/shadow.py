@@ -10,9 +10,9 @@ from npusim.isa.memory import Region
 
 Spans = tuple[Array, Array]  # starts and ends
 Cells = slice | Array
-Lane = tuple[int, str]  # a core and one of its pipes
+CorePipe = tuple[int, str]  # a core and one of its pipes
 NOTHING: Spans = (np.zeros(0, int), np.zeros(0, int))
-_EARLIER: Lane = (-1, "")  # stands for all the cores that were walked before
+_EARLIER: CorePipe = (-1, "")  # stands for all the cores that were walked before
 
 
 def spans(region: Region) -> Spans:
@@ -47,7 +47,7 @@ def fed_back(instruction: Instruction) -> int | None:
 
 
 def _bytes_within(region: Region, low: int, high: int) -> tuple[Array, Array]:
-    """Each byte's place from `low`, and the turn of the outermost loop that touches it."""
+    """Each byte's place from `low`, and the iteration of the outermost loop that touches it."""
     places = np.array(region.start.offset - low)
     for count, stride in (*region.loops, (region.nbytes, 1)):
         places = places[..., None] + np.arange(count) * stride
@@ -65,8 +65,8 @@ class Shadow:
         self._cells = {key: self._cover(runs) for key, runs in found.items()}
         self.written = np.zeros(max(len(self.edges) - 1, 0), bool)
         self.written[self._cover(written)] = True
-        # By (kind of access, lane): the stamp of the last such access to each cell.
-        self._last: dict[tuple[str, Lane], Array] = {}
+        # By (kind of access, core_pipe): the stamp of the last such access to each cell.
+        self._last: dict[tuple[str, CorePipe], Array] = {}
 
     def _cover(self, runs: Spans) -> Cells:
         low, high = (np.searchsorted(self.edges, edge) for edge in runs)
@@ -86,30 +86,30 @@ class Shadow:
         return int(self.edges[run[0]]), int(self.edges[run[-1] + 1])
 
     def conflicts(
-        self, cells: Cells, kind: str, lane: Lane, finished: Mapping[Lane, int]
+        self, cells: Cells, kind: str, core_pipe: CorePipe, finished: Mapping[CorePipe, int]
     ) -> Iterator[tuple[str, int, tuple[int, int]]]:
         """(kind, stamp, bytes) of earlier accesses that may not have finished by this one."""
-        for (other, other_lane), stamps in self._last.items():
-            if other_lane != lane and (other != kind or kind == "write"):
+        for (other, other_pipe), stamps in self._last.items():
+            if other_pipe != core_pipe and (other != kind or kind == "write"):
                 latest = int(stamps[cells].max())
-                if latest > finished.get(other_lane, -1):
+                if latest > finished.get(other_pipe, -1):
                     yield other, latest, self.bytes_of(cells, stamps[cells] == latest)
 
-    def record(self, cells: Cells, kind: str, lane: Lane, stamp: int) -> None:
-        if (kind, lane) not in self._last:
-            self._last[kind, lane] = np.full(len(self.written), -1)
-        self._last[kind, lane][cells] = stamp
+    def record(self, cells: Cells, kind: str, core_pipe: CorePipe, stamp: int) -> None:
+        if (kind, core_pipe) not in self._last:
+            self._last[kind, core_pipe] = np.full(len(self.written), -1)
+        self._last[kind, core_pipe][cells] = stamp
         if kind != "read":
             self.written[cells] = True
 
     def next_core(self) -> None:
         """No flag orders the next cores against these, so all that came before is unfinished."""
-        merged: dict[tuple[str, Lane], Array] = {}
+        merged: dict[tuple[str, CorePipe], Array] = {}
         for (kind, _), stamps in self._last.items():
             merged[kind, _EARLIER] = np.maximum(stamps, merged.get((kind, _EARLIER), -1))
         self._last = merged
 
-    def cores_met(self) -> None:
+    def pass_barrier(self) -> None:
         self._last = {}
 
     def written_spans(self) -> Spans:

@@ -15,7 +15,7 @@ from ..kernels import library
 from ..kernels.compiler.access import has_strides
 from ..kernels.compiler.partition import Target, read, write
 from ..kernels.cube.tiling import is_tuned, read_tiling
-from ..kernels.lowering import Lowering, Stopwatch
+from ..kernels.lowering import CostFunction, Lowering
 from ..kernels.strides import ordered_strides
 from ..kernels.tensor import Tensor
 from ..operators.op import Check, Op, defines, input_names, input_specs, output_names
@@ -45,12 +45,12 @@ def lower_op(
     chip: Chip,
     route: str | None,
     tiling: object,
-    stopwatch: Stopwatch,
+    cost_function: CostFunction,
 ) -> Program:
     specs = input_specs(op, specs)
     if route is not None and not op._routed:
         raise ArgumentError(f"route is {shown(route)}, but {type(op).__name__} has no routes")
-    lowering = Lowering(chip, stopwatch)
+    lowering = Lowering(chip, cost_function)
     lowering.route, lowering.tuned = route, is_tuned(tiling)
     if tiling is not None and not lowering.tuned:
         if isinstance(op, TileOp):
@@ -111,13 +111,13 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
 def lower_network(
     network: Network,
     chip: Chip,
-    stopwatch: Stopwatch,
+    cost_function: CostFunction,
     tuned: bool = False,
     step: Step | None = None,
 ) -> Lowered:
     """For timing; or with `step` for that run's numbers, which also keeps what its checks need."""
     fractal = network.fractal and "plain_layouts" not in chip.features
-    lowering = Lowering(chip, stopwatch, fractal=fractal, fuse=network.fuse)
+    lowering = Lowering(chip, cost_function, fractal=fractal, fuse=network.fuse)
     draft = draft_of(network)
     lowering.refuses_early, lowering.tuned = False, tuned
     draft.expand()

@@ -13,7 +13,7 @@ from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_
 from .compiler.access import access, has_strides
 from .compiler.expr import Expr
 from .compiler.partition import Target, can_pad, copy_takes_less, evaluate, read, write
-from .compiler.sections import join_in_turn
+from .compiler.sections import join_in_sequence
 from .loops import DoesNotFit
 from .lowering import Lowering
 from .strides import dense_strides
@@ -23,7 +23,9 @@ from .vector.dilation import dilation
 from .vector.relayout import relayout, relayout_cycles
 from .vector.tiled import transfer_cycles
 
-_GAIN = 2.5  # how many times faster a turned copy must promise to be, as both estimates are rough
+_GAIN = (
+    2.5  # how many times faster a transposed copy must promise to be, as both estimates are rough
+)
 
 
 def move(
@@ -45,9 +47,9 @@ def move(
     cycles = _crawl(lowering.chip, spec, planned)
     turnable = cycles and has_strides(src.spec) and has_strides(spec) and can_pad(access(target))
 
-    def launch(lowering: Lowering, turned: Tensor | None) -> None:
-        if turned:
-            write(lowering, name, read(turned), Target(target))
+    def launch(lowering: Lowering, transposed: Tensor | None) -> None:
+        if transposed:
+            write(lowering, name, read(transposed), Target(target))
         else:
             lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
 
@@ -132,7 +134,7 @@ def to_format(
         first = len(lowering.kernels)
         planes = _convert(lowering, name, source, TensorSpec(src.shape, src.dtype))
         moved = _convert(lowering, name, planes, spec)
-        join_in_turn(lowering, first)
+        join_in_sequence(lowering, first)
         return moved
 
     ways = (False, True) if _has_ragged_pixels(source.spec, spec) else (False,)
@@ -262,7 +264,7 @@ def plane_kernel(
     if lowering.has("plain_layouts") and not model.spec.is_fractal:
         try:
             return model.spec.format, make(model.spec.format)
-        except DoesNotFit:  # turning channels in UB takes room that a tiny one lacks
+        except DoesNotFit:  # transposing channels in UB takes room that a tiny one lacks
             pass
     format = ACTIVATION_FORMATS[len(model.shape)]
     return format, make(format)

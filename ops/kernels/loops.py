@@ -13,8 +13,8 @@ from npusim.isa.instructions import Copy
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
-Loop = tuple[int, int, int]  # count, destination stride, source stride
-ONCE: Loop = (1, 0, 0)
+CopyLoop = tuple[int, int, int]  # count, destination stride, source stride
+ONCE: CopyLoop = (1, 0, 0)
 
 
 class DoesNotFit(ArgumentError):
@@ -78,9 +78,9 @@ def _splits(choices: tuple[tuple[int, ...], ...], cores: int) -> Array:
 
 
 @cached(4096)
-def fuse(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
+def fuse(loops: tuple[CopyLoop, ...]) -> tuple[CopyLoop, ...]:
     """The same nest in the fewest loops, the longest first."""
-    fused: list[Loop] = []
+    fused: list[CopyLoop] = []
     for count, dst, src in sorted((x for x in loops if x[0] > 1), key=lambda x: abs(x[1])):
         if fused and (dst, src) == (fused[-1][0] * fused[-1][1], fused[-1][0] * fused[-1][2]):
             fused[-1] = (fused[-1][0] * count, *fused[-1][1:])
@@ -89,16 +89,16 @@ def fuse(loops: tuple[Loop, ...]) -> tuple[Loop, ...]:
     return tuple(sorted(fused, key=lambda loop: -loop[0]))
 
 
-def offsets(loops: Sequence[Loop]) -> list[tuple[int, int]]:
-    """The destination and source offset of every turn."""
-    turns = product(*([(i * dst, i * src) for i in range(count)] for count, dst, src in loops))
-    return [(sum(dst for dst, _ in turn), sum(src for _, src in turn)) for turn in turns]
+def offsets(loops: Sequence[CopyLoop]) -> list[tuple[int, int]]:
+    """The destination and source offset of every iteration."""
+    places = product(*([(i * dst, i * src) for i in range(count)] for count, dst, src in loops))
+    return [(sum(dst for dst, _ in place), sum(src for _, src in place)) for place in places]
 
 
 class CopyPlan:
     """Copies runs of `nbytes` over any nest of loops, in as few instructions as it takes."""
 
-    def __init__(self, nbytes: int, loops: tuple[Loop, ...]) -> None:
+    def __init__(self, nbytes: int, loops: tuple[CopyLoop, ...]) -> None:
         rest = list(fuse(loops))
         for loop in rest:
             if loop[1] == loop[2] == nbytes:
@@ -123,6 +123,11 @@ copy_plan = cached(4096)(CopyPlan)
 
 
 def strided_copy(
-    core: Core, dst: Address, src: Address, nbytes: int, loops: tuple[Loop, ...], atomic: str = ""
+    core: Core,
+    dst: Address,
+    src: Address,
+    nbytes: int,
+    loops: tuple[CopyLoop, ...],
+    atomic: str = "",
 ) -> None:
     copy_plan(nbytes, loops).emit(core, dst, src, atomic)

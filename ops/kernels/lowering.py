@@ -16,7 +16,7 @@ from .strides import Sizes
 from .tensor import Tensor
 
 # Times kernels on these tensors, some of them in L2. The machine is above the ops: it is handed in.
-Stopwatch = Callable[[Chip, Sequence[Kernel], Mapping[str, TensorSpec], Sequence[str]], int]
+CostFunction = Callable[[Chip, Sequence[Kernel], Mapping[str, TensorSpec], Sequence[str]], int]
 T = TypeVar("T")
 _TIMED = 8
 _RECENT = 8  # kernels whose tensors are taken to be in L2, as far as they fit
@@ -31,11 +31,11 @@ class Lowering:
     def __init__(
         self,
         chip: Chip,
-        stopwatch: Stopwatch | None = None,
+        cost_function: CostFunction | None = None,
         fractal: bool = False,
         fuse: bool = False,
     ) -> None:
-        self.chip, self._stopwatch = chip, stopwatch
+        self.chip, self._cost_function = chip, cost_function
         self.fractal, self.fuse = fractal, fuse
         self.route: str | None = None
         self.request = TilingRequest()  # for the tiles of the cube kernels being lowered
@@ -53,14 +53,14 @@ class Lowering:
 
     def trial(self) -> "Lowering":
         """One with the same tensors and no kernels, to try something out on."""
-        trial = Lowering(self.chip, self._stopwatch, self.fractal, self.fuse)
+        trial = Lowering(self.chip, self._cost_function, self.fractal, self.fuse)
         trial.tensors, trial.refuses_early = dict(self.tensors), False
         return trial
 
     def cycles(self, kernels: Sequence[Kernel], warm: Sequence[str] = ()) -> int:
         """What the kernels take by themselves, with only the `warm` tensors in L2."""
-        assert self._stopwatch is not None
-        return self._stopwatch(self.chip, kernels, self.tensors, warm)
+        assert self._cost_function is not None
+        return self._cost_function(self.chip, kernels, self.tensors, warm)
 
     @property
     def candidates(self) -> int:
@@ -82,7 +82,7 @@ class Lowering:
             except ArgumentError:
                 return inf
 
-        return min(ways, key=cycles) if len(ways) > 1 and self._stopwatch else ways[0]
+        return min(ways, key=cycles) if len(ways) > 1 and self._cost_function else ways[0]
 
     @contextmanager
     def part(self, name: str, deterministic: bool) -> Iterator[None]:

@@ -83,8 +83,8 @@ class _Attention(TileOp):
     def _factor(self, q: Slice) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
-    def _product(self, core: TileCore, *tiles: Any, **turned: Any) -> Expr:
-        return core.matmul(*tiles, hf32=self.cube_math_type == "use_hf32", **turned)
+    def _product(self, core: TileCore, *tiles: Any, **transposed: Any) -> Expr:
+        return core.matmul(*tiles, hf32=self.cube_math_type == "use_hf32", **transposed)
 
     def _masked(
         self, core: TileCore, scores: Expr, mask: Slice | None, place: tuple[Any, ...], hides: bool

@@ -15,7 +15,7 @@ from npusim.isa.spec import TensorSpec
 
 from ..kernels import library
 from ..kernels.compiler.partition import Target, read, write
-from ..kernels.compiler.sections import join_in_turn
+from ..kernels.compiler.sections import join_in_sequence
 from ..kernels.cube.bias import Bias
 from ..kernels.cube.matmul import matmul, sums_spec
 from ..kernels.lowering import Lowering
@@ -56,12 +56,20 @@ class MatMul(FloatOp):
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         (a, b, *bias), (dy,), found = call.x, call.dy, list[Any]([None] * len(call.x))
-        turn_a, turn_b = self.transpose_a, self.transpose_b
+        transpose_a, transpose_b = self.transpose_a, self.transpose_b
         product = partial(MatMul, cube_math_type=self.cube_math_type)
         if call.needed[0]:
-            found[0] = product(turn_b, True)(b, dy) if turn_a else product(False, not turn_b)(dy, b)
+            found[0] = (
+                product(transpose_b, True)(b, dy)
+                if transpose_a
+                else product(False, not transpose_b)(dy, b)
+            )
         if call.needed[1]:
-            found[1] = product(True, turn_a)(dy, a) if turn_b else product(not turn_a, False)(a, dy)
+            found[1] = (
+                product(True, transpose_a)(dy, a)
+                if transpose_b
+                else product(not transpose_a, False)(a, dy)
+            )
         if bias and call.needed[2]:
             found[2] = dy
         pairs = zip(found, call.x, strict=True)
@@ -80,16 +88,19 @@ class MatMul(FloatOp):
                 else c
             ]
         a, b = (library.cast(lowering, tensor, types.stored) for tensor in (a, b))
-        turned = self.transpose_a, self.transpose_b
-        c = multiply(lowering, a, b, turned, types.cube, types.stored, bias)
+        transposed = self.transpose_a, self.transpose_b
+        c = multiply(lowering, a, b, transposed, types.cube, types.stored, bias)
         return [library.result(lowering, c, model)]
 
 
-def product_shape(a: TensorSpec, b: TensorSpec, turned: tuple[bool, bool]) -> tuple[int, ...]:
+def product_shape(a: TensorSpec, b: TensorSpec, transposed: tuple[bool, bool]) -> tuple[int, ...]:
     left, right = a.shape, b.shape
     if min(len(left), len(right)) < 2:
         raise ArgumentError(f"a has shape {left} and b {right}, but each needs at least 2 axes")
-    (m, k), (other, n) = left[-2:][:: -1 if turned[0] else 1], right[-2:][:: -1 if turned[1] else 1]
+    (m, k), (other, n) = (
+        left[-2:][:: -1 if transposed[0] else 1],
+        right[-2:][:: -1 if transposed[1] else 1],
+    )
     if k != other:
         raise ArgumentError(
             f"a {left} gives {k} columns and b {right} gives {other} rows, which must be equal; "
@@ -107,21 +118,23 @@ def multiply(
     lowering: Lowering,
     a: Tensor,
     b: Tensor,
-    turned: tuple[bool, bool],
+    transposed: tuple[bool, bool],
     cube: str,
     dtype: str,
     bias: Tensor | None = None,
 ) -> Tensor:
     """The product in `dtype`: FRACTAL_NZ if the kernel's `a` is, else plain."""
     keep = a.spec.is_fractal or lowering.fractal
-    (a, turn_a), (b, turn_b) = map(partial(_operand, lowering), (a, b), turned)
-    shape = product_shape(a.spec, b.spec, (turn_a, turn_b))
+    (a, transpose_a), (b, transpose_b) = map(partial(_operand, lowering), (a, b), transposed)
+    shape = product_shape(a.spec, b.spec, (transpose_a, transpose_b))
     c = lowering.new(TensorSpec(shape, dtype, a.spec.format if a.spec.is_fractal else None))
     row = Bias(bias.dtype, shape[-1], shape[-1]) if bias else None
     row = row if row and row.fits(lowering.chip) else None
     operands = a._replace(name="a"), b._replace(name="b")
     request, count = lowering.request, lowering.candidates
-    codes = matmul(lowering.chip, cube, *operands, c.spec, (turn_a, turn_b), request, count, row)
+    codes = matmul(
+        lowering.chip, cube, *operands, c.spec, (transpose_a, transpose_b), request, count, row
+    )
     extra = {"bias": library.dense(lowering, bias)} if bias and row else {}
     launch = partial(_launch, c=c, operands={"a": a, "b": b, **extra})
     launch(lowering, lowering.fastest(codes, launch))
@@ -141,18 +154,18 @@ def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Te
     lowering.launch(code, **operands, c=sums)
     if sums is not c:
         write(lowering, "Cast", read(sums.view(flat)).to(c.dtype), Target(c.view(flat)))
-    join_in_turn(lowering, first, 1)
+    join_in_sequence(lowering, first, 1)
 
 
-def _operand(lowering: Lowering, tensor: Tensor, turned: bool) -> tuple[Tensor, bool]:
+def _operand(lowering: Lowering, tensor: Tensor, transposed: bool) -> tuple[Tensor, bool]:
     """As the kernel can load it. A view whose columns are dense is the transpose of one."""
     if tensor.spec.format == "FRACTAL_NZ" and tensor.spec.itemsize > 1:
-        return library.to_format(lowering, tensor, "FRACTAL_NZ"), turned
+        return library.to_format(lowering, tensor, "FRACTAL_NZ"), transposed
     tensor, rank = library.plain(lowering, tensor), len(tensor.shape)
     if tensor.strides is None:
         tensor = tensor.view(tensor.spec.shape)
     elif tensor.strides[-2] == 1 != tensor.strides[-1]:
-        tensor, turned = tensor.permuted((*range(rank - 2), rank - 1, rank - 2)), not turned
+        tensor, transposed = tensor.permuted((*range(rank - 2), rank - 1, rank - 2)), not transposed
     if not (lowering.has("nd2nz") and lowering.has("fixpipe")):
-        return library.to_format(lowering, tensor, "FRACTAL_NZ"), turned
-    return (tensor if tensor.steps[-1] == 1 else library.dense(lowering, tensor)), turned
+        return library.to_format(lowering, tensor, "FRACTAL_NZ"), transposed
+    return (tensor if tensor.steps[-1] == 1 else library.dense(lowering, tensor)), transposed

@@ -1,7 +1,7 @@
 """Average pools, resizing, mirrored padding and flips: each output is a weighted sum of inputs.
 
 They go one axis at a time. A table says which inputs each output takes and with what weights, and
-the gradient is the same with the table turned round.
+the gradient is the same with the table transposed.
 """
 
 from collections.abc import Sequence
@@ -45,17 +45,17 @@ class Taps(NamedTuple):
     places: Array
     weights: Array
 
-    def turned(self, inputs: int) -> "Taps":
+    def transposed(self, inputs: int) -> "Taps":
         outputs, _ = np.nonzero(self.weights)
         sources, weights = self.places[self.weights != 0], self.weights[self.weights != 0]
         order = np.argsort(sources, kind="stable")
         counts = np.bincount(sources, minlength=inputs)
         column = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
         shape = (inputs, counts.max(initial=1))
-        turned = Taps(np.zeros(shape, int), np.zeros(shape))
-        turned.places[sources[order], column] = outputs[order]
-        turned.weights[sources[order], column] = weights[order]
-        return turned
+        transposed = Taps(np.zeros(shape, int), np.zeros(shape))
+        transposed.places[sources[order], column] = outputs[order]
+        transposed.weights[sources[order], column] = weights[order]
+        return transposed
 
     def regular(self, inputs: int) -> tuple[int, int] | None:
         """If it only averages whole runs or repeats each input: a run's length, and the repeats."""
@@ -168,7 +168,7 @@ class ResamplingGrad(VectorOp):
 
     def compute(self, dy: Expr) -> Expr:
         tables = self.op.tables(self.shape)
-        return resampled(dy, {axis: t.turned(self.shape[axis]) for axis, t in tables.items()})
+        return resampled(dy, {axis: t.transposed(self.shape[axis]) for axis, t in tables.items()})
 
 
 def _spatial(shape: Sizes) -> Sizes:

@@ -10,7 +10,7 @@ from npusim.base.errors import whole
 from npusim.isa.code import STAND_IN
 from npusim.isa.spec import N0, TensorSpec, ceil_div, round_up
 
-from ..kernels.compiler.sections import join_in_turn
+from ..kernels.compiler.sections import join_in_sequence
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
 from ..kernels.vector.traffic import traffic
@@ -65,7 +65,7 @@ class Skipped(Op):
             **{f"out{place}": tensor for place, tensor in enumerate(outputs)},
         )
         if self.macs:
-            join_in_turn(lowering, first)
+            join_in_sequence(lowering, first)
         return results
 
     def _multiply(self, lowering: Lowering) -> None:

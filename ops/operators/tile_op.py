@@ -15,7 +15,7 @@ from npusim.isa.spec import TensorSpec
 
 from ..kernels import library
 from ..kernels.compiler.partition import Target, read, write
-from ..kernels.compiler.sections import join_in_turn
+from ..kernels.compiler.sections import join_in_sequence
 from ..kernels.loops import DoesNotFit
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
@@ -158,7 +158,7 @@ class TileOp(Op):
         for cast, target in casts:
             write(lowering, self.label, cast, target)
         if compiled.summed:
-            join_in_turn(lowering, first, len(compiled.summed))
+            join_in_sequence(lowering, first, len(compiled.summed))
 
     def _choices(self, asked: Sizes) -> Iterator[list[Sizes]]:
         """The sizes that give equally large tiles, from the largest down."""
@@ -169,8 +169,8 @@ class TileOp(Op):
                     'name but "cores"'
                 )
         choices = ([asked[name]] if name in asked else own for name, own in self.tunable.items())
-        for _, alike in groupby(sorted(product(*choices), key=prod, reverse=True), prod):
-            yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in alike]
+        for _, same in groupby(sorted(product(*choices), key=prod, reverse=True), prod):
+            yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in same]
 
     def _best(self, lowering: Lowering, source: Source, tensors: Mapping[str, Tensor]) -> Compiled:
         """Tiles shrink for as long as that is estimated to help."""

@@ -210,10 +210,10 @@ def test_a_turned_tile_sums_in_the_order_of_one_in_rows(m, n, k, monkeypatch):
     rng, tiling = np.random.default_rng(0), {"m": 64, "n": n, "k": k}
     a, b = h.normal(rng, (m, k), "float32"), h.normal(rng, (k, n), "float32")
     chip = npusim.load_chip("ascend910b2").replace({"l0a.size": "256KiB", "l0b.size": "256KiB"})
-    (turned,) = npusim.run(ops.MatMul(), a, b, chip=chip, tiling=tiling).outputs
+    (transposed,) = npusim.run(ops.MatMul(), a, b, chip=chip, tiling=tiling).outputs
     monkeypatch.setattr(cube, "_order_follows_layout", lambda *sides: True)
     (in_rows,) = npusim.run(ops.MatMul(), a, b, chip=chip, tiling=tiling).outputs
-    assert turned.tobytes() == in_rows.tobytes()
+    assert transposed.tobytes() == in_rows.tobytes()
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -69,7 +69,7 @@ class Offload:
         self._kernels: list[KernelResult] = []
         self._skipped: Counter[str] = Counter()
         self._last: tuple[Any, int] = (None, 0)
-        self._turned: tuple[Any, ...] = ()  # the last transposed view
+        self._transposed: tuple[Any, ...] = ()  # the last transposed view
         self._updating = False
         self._attention = ""  # the layer whose backward is being taken apart
         self._advice = ""
@@ -104,7 +104,7 @@ class Offload:
     def __exit__(self, *_: object) -> None:
         self._exits.close()
         self._updating = False
-        self._last, self._turned = (None, 0), ()  # a node keeps its whole graph alive
+        self._last, self._transposed = (None, 0), ()  # a node keeps its whole graph alive
 
     def _update(self, updating: bool) -> None:
         self._updating = updating
@@ -115,7 +115,7 @@ class Offload:
         if node is None and not self._step or _is_no_work(func, tensors):
             value = func(*args, **kwargs)
             if node and func in (aten.t.default, aten.transpose.int) and not is_sparse(value):
-                self._turned = node, value.shape, value.stride()
+                self._transposed = node, value.shape, value.stride()
             return value
         if func is aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
             self._attention = self._names.of(node)
@@ -171,7 +171,7 @@ class Offload:
             if func is aten.convolution_backward.default:
                 layout = torch._prims_common.suggest_memory_format(args[1])
                 found[place] = x.contiguous(memory_format=layout)
-            elif self._turned == (node, x.shape, x.stride()) and x.ndim > 1:
+            elif self._transposed == (node, x.shape, x.stride()) and x.ndim > 1:
                 found[place] = x.mT.contiguous().mT
             elif not func._schema.is_mutable:
                 found[place] = x.contiguous()

@@ -31,19 +31,21 @@ def matmul(site: Site, inputs: Sequence[Stored], output: Stored) -> None:
             for p, s in zip(padded, specs, strict=True)
         ]
     a, b, c = specs
-    for turn_a, turn_b in product((False, True), repeat=2):
-        m, k = a.shape[-2:][:: -1 if turn_a else 1]
-        other, n = b.shape[-2:][:: -1 if turn_b else 1]
+    for transpose_a, transpose_b in product((False, True), repeat=2):
+        m, k = a.shape[-2:][:: -1 if transpose_a else 1]
+        other, n = b.shape[-2:][:: -1 if transpose_b else 1]
         if k == other and (m, n) == c.shape[-2:]:
             break
     else:
         raise ArgumentError("its shapes do not multiply")
-    words = " and ".join(name for name, turn in (("a", turn_a), ("b", turn_b)) if turn)
+    words = " and ".join(
+        name for name, transposed in (("a", transpose_a), ("b", transpose_b)) if transposed
+    )
     site.notes.append(f"{words or 'neither'} transposed")
     lowering, first = site.lowering, len(site.lowering.kernels)
     types = precision(lowering.chip, [a.dtype, b.dtype], site.math_type)
     left, right = (lowering.new(TensorSpec(x.shape, types.stored, x.format)) for x in (a, b))
-    multiply(lowering, left, right, (turn_a, turn_b), types.cube, c.dtype)
+    multiply(lowering, left, right, (transpose_a, transpose_b), types.cube, c.dtype)
     lowering.kernels[first:] = [k for k in lowering.kernels[first:] if k.name.endswith("MatMul")]
 
 

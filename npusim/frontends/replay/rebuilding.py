@@ -9,7 +9,7 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.epilogues import RESULTS, join_epilogues
 from npusim.ops.kernels.compiler.partition import read
-from npusim.ops.kernels.compiler.sections import join_in_turn
+from npusim.ops.kernels.compiler.sections import join_in_sequence
 from npusim.ops.kernels.tensor import Tensor
 
 from . import products, vectors, windows
@@ -80,7 +80,7 @@ def rebuild(site: Site) -> None:
     join_epilogues(lowering, lowering.tensors.keys() - _unrecorded(site))
     on_cube = [place for place, k in enumerate(lowering.kernels) if k.code.unit != "vector"]
     if len(lowering.kernels) > 1 and len(on_cube) <= 1:
-        join_in_turn(lowering, 0, *on_cube)
+        join_in_sequence(lowering, 0, *on_cube)
 
 
 def _unrecorded(site: Site) -> set[str]:

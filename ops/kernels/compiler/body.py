@@ -1,4 +1,4 @@
-"""The instructions of one step for one shape of tile."""
+"""The instructions of one routine for one shape of tile."""
 
 from collections.abc import Callable, Sequence
 from math import prod
@@ -10,9 +10,9 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import strided_copy
-from .emit import FOLDS, Emitter, Loop, merged, turns
+from .emit import FOLDS, Emitter, VectorLoop, loop_offsets, merged
 from .forms import WORDS, Form, Geometry
-from .schedule import Action, Step, Value
+from .schedule import Action, Routine, Value
 from .space import Space, Tile
 
 
@@ -30,9 +30,9 @@ class Body:
         self.shape = tile.shape
         self.first = first  # the first tile of the inner loops, whose layout their totals have
 
-    def reads_gaps(self, step: Step) -> bool:
+    def reads_gaps(self, routine: Routine) -> bool:
         """Whether it works on bytes that no load has written."""
-        forms = {value.form for _, value in step.loads} | {a.dst.form for a in step.actions}
+        forms = {value.form for _, value in routine.loads} | {a.dst.form for a in routine.actions}
         geometry, shape = self.geometry, self.shape
         return shape != self.tile.valid or any(
             form.gap > 1
@@ -71,12 +71,12 @@ class Body:
             return
         picks = space.strides[operand.chooser]
         loops = sorted(merged((moved[d], (*pairs[d], picks[d])) for d in form.outer), reverse=True)
-        once: Loop = (1, (0, 0, 0))
+        once: VectorLoop = (1, (0, 0, 0))
         picked = next((loop for loop in loops if loop[1][2]), once)
         shared = next((loop for loop in loops if not loop[1][2]), once)
         rest = [loop for loop in loops if loop is not picked and loop is not shared]
         kind: type = Scatter if stored else Gather
-        for to, at, chooser in turns(rest, 3):
+        for to, at, chooser in loop_offsets(rest, 3):
             core.emit(
                 kind(
                     dst=ends[0] + to,
@@ -98,9 +98,9 @@ class Body:
                 )
             )
 
-    def compute(self, step: Step, address: Callable[[Value], Address]) -> list[Instruction]:
+    def compute(self, routine: Routine, address: Callable[[Value], Address]) -> list[Instruction]:
         found: list[Instruction] = []
-        for action in step.actions:
+        for action in routine.actions:
             at = [address(value) for value in (action.dst, *action.args)]
             scratch = [address(value) for value in action.scratch]
             found += getattr(self, f"_{action.op}", self._arithmetic)(action, at, scratch)
@@ -120,7 +120,7 @@ class Body:
         )
         return ceil_div(width * SIZES[form.dtype], BLOCK)
 
-    def _loops(self, action: Action) -> list[Loop]:
+    def _loops(self, action: Action) -> list[VectorLoop]:
         forms = [value.form for value in (action.dst, *action.args)]
         strides = [self.geometry.strides(form, self.shape) for form in forms]
         lanes = tuple(BLOCK * (form.kind == forms[0].kind) for form in forms)
@@ -153,7 +153,7 @@ class Body:
     def _row_bytes(self, form: Form) -> int:
         return self.geometry.pitch(form, self.shape) * SIZES[form.dtype]
 
-    def _turn(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
+    def _transpose(self, action: Action, at: list[Address], _: object) -> list[Instruction]:
         """Between bursts and lanes, either way."""
         new, old, geometry = action.dst.form, action.args[0].form, self.geometry
         rows, cols = geometry.length(new, self.shape), geometry.length(old, self.shape)
@@ -204,7 +204,7 @@ class Body:
         blocks = ceil_div(moved[lane] * SIZES[form.dtype], BLOCK)
         found: list[Instruction] = []
         for short in (digit for digit in form.outer if valid[digit] < moved[digit]):
-            loops: list[Loop] = [
+            loops: list[VectorLoop] = [
                 (moved[d] - valid[d] * (d == short), (strides[d],)) for d in form.outer
             ]
             start = at[0] + valid[short] * strides[short]
@@ -221,7 +221,7 @@ class Body:
             loops = self._loops(action._replace(args=(action.dst, *action.args)))
             return self.emit.arithmetic(FOLDS[op], form.dtype, (total, total, part), loops)
         to, source = (self.geometry.strides(form, tile.shape) for tile in (self.first, self.tile))
-        rows: list[Loop] = [(valid[d], (to[d], source[d])) for d in form.outer]
+        rows: list[VectorLoop] = [(valid[d], (to[d], source[d])) for d in form.outer]
         blocks, ragged = divmod(valid[form.inner[0]] if form.inner else WORDS, WORDS)
         found: list[Instruction] = []
         if blocks:
@@ -252,7 +252,7 @@ class Body:
             count = valid[source.inner[0]]
             return found + self.emit.across(op, form.dtype, dst, src, count, kept, scratch)
         dense = self.geometry.strides(form, self.shape)
-        loops: list[Loop] = [(self.shape[d], (dense[d], strides[d])) for d in form.outer]
+        loops: list[VectorLoop] = [(self.shape[d], (dense[d], strides[d])) for d in form.outer]
         blocks = self._blocks(form, source)
         return found + self.emit.copy(dst, src, [(blocks, (BLOCK, BLOCK)), *loops])
 

@@ -7,9 +7,9 @@ from npusim.isa.dtypes import SIZES
 
 from ..strides import Sizes
 from .forms import Form, Geometry
-from .schedule import Schedule, Step, Value
+from .schedule import Routine, Schedule, Value
 
-_NOT_IN_PLACE = ("cast", "copy", "turn", "spread", "pack", "reduce")
+_NOT_IN_PLACE = ("cast", "copy", "transpose", "spread", "pack", "reduce")
 
 
 class Places(NamedTuple):
@@ -23,23 +23,25 @@ class Places(NamedTuple):
 
 class Buffers:
     def __init__(self, schedule: Schedule) -> None:
-        self.steps = schedule.steps
+        self.routines = schedule.routines
         self.slots: list[Form] = []
         self.slot_of: dict[Value, int] = {}
         self._temporaries: dict[object, list[int]] = defaultdict(list)
-        self._totals = {a.dst for step in self.steps for a in step.actions if a.op == "accumulate"}
-        for step in self.steps:
-            self._assign(step)
+        self._totals = {
+            a.dst for routine in self.routines for a in routine.actions if a.op == "accumulate"
+        }
+        for routine in self.routines:
+            self._assign(routine)
         self._queued = [
-            [[value.form for _, value in getattr(step, side)] for step in self.steps]
+            [[value.form for _, value in getattr(routine, side)] for routine in self.routines]
             for side in ("loads", "stores")
         ]
         self._forms = set(self.slots).union(*self._queued[0], *self._queued[1])
 
-    def _assign(self, step: Step) -> None:
-        last = {arg: place for place, action in enumerate(step.actions) for arg in action.args}
+    def _assign(self, routine: Routine) -> None:
+        last = {arg: place for place, action in enumerate(routine.actions) for arg in action.args}
         busy: set[int] = set()
-        for place, action in enumerate(step.actions):
+        for place, action in enumerate(routine.actions):
             dying = [a for a in action.args if a.home == "temporary" and last[a] == place]
             # A reduction folds its source in place; an element-wise op writes over an operand.
             heir = action.scratch[0] if action.op == "reduce" else action.dst
@@ -60,13 +62,13 @@ class Buffers:
 
     def _slot(self, value: Value, busy: set[int]) -> int:
         form = value.form
-        alike = self._temporaries[form.kind, frozenset(form.outer), form.inner, form.gap]
+        same = self._temporaries[form.kind, frozenset(form.outer), form.inner, form.gap]
         if value.home == "temporary":
-            for slot in alike:
+            for slot in same:
                 if slot not in busy:
                     self.slots[slot] = max(self.slots[slot], form, key=lambda f: SIZES[f.dtype])
                     return slot
-            alike.append(len(self.slots))
+            same.append(len(self.slots))
         self.slots.append(form)
         return len(self.slots) - 1
 
@@ -82,8 +84,8 @@ class Buffers:
             starts.append(starts[-1] + geometry.nbytes(form, shape))
         offsets = {value: starts[slot] for value, slot in self.slot_of.items()}
         queued = [0, 0]
-        for step in self.steps:
-            for side, moves in enumerate((step.loads, step.stores)):
+        for routine in self.routines:
+            for side, moves in enumerate((routine.loads, routine.stores)):
                 used = 0
                 for _, value in moves:
                     offsets[value] = used

@@ -32,13 +32,13 @@ from ..loops import chunks
 from ..strides import Sizes
 from .forms import WORDS
 
-Loop = tuple[int, Sizes]
+VectorLoop = tuple[int, Sizes]
 FOLDS = {"sum": "add", "max": "max", "min": "min"}
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS
 
 
-class Sweep(NamedTuple):
+class NestPart(NamedTuple):
     """One instruction's part of a nest."""
 
     offsets: Sizes
@@ -48,9 +48,9 @@ class Sweep(NamedTuple):
     steps: Sizes
 
 
-def merged(loops: Iterable[Loop]) -> list[Loop]:
+def merged(loops: Iterable[VectorLoop]) -> list[VectorLoop]:
     """The same nest in the fewest loops, the destination's innermost first."""
-    result: list[Loop] = []
+    result: list[VectorLoop] = []
     for count, strides in sorted((x for x in loops if x[0] > 1), key=lambda x: abs(x[1][0])):
         if result and strides == tuple(result[-1][0] * stride for stride in result[-1][1]):
             result[-1] = result[-1][0] * count, result[-1][1]
@@ -59,27 +59,27 @@ def merged(loops: Iterable[Loop]) -> list[Loop]:
     return result
 
 
-def turns(loops: Sequence[Loop], operands: int) -> list[Sizes]:
-    """Each operand's offset at every turn of a nest."""
+def loop_offsets(loops: Sequence[VectorLoop], operands: int) -> list[Sizes]:
+    """Each operand's offset at every iteration of a nest."""
     found = [(0,) * operands]
     for count, strides in loops:
         found = [
-            tuple([at + turn * stride for at, stride in zip(start, strides, strict=True)])
+            tuple([at + iteration * stride for at, stride in zip(start, strides, strict=True)])
             for start in found
-            for turn in range(count)
+            for iteration in range(count)
         ]
     return found
 
 
 @cached(8192)
-def _sweeps(loops: tuple[Loop, ...], issue: float, bank_groups: int) -> list[Sweep]:
+def _nest_parts(loops: tuple[VectorLoop, ...], issue: float, bank_groups: int) -> list[NestPart]:
     """The cheapest choice of a loop for the blocks and one for the repeats."""
     operands = len(loops[0][1])
     once = (1, (0,) * operands)
     nest = merged(loops) or [(1, (BLOCK,) * operands)]
     total = prod(count for count, _ in nest)
 
-    def cycles(choice: tuple[Loop, Loop]) -> float:
+    def cycles(choice: tuple[VectorLoop, VectorLoop]) -> float:
         (blocks, strides), (repeats, _) = choice
         if repeats == 1:
             issues = ceil_div(blocks, _BLOCKS * MAX_REPEATS)
@@ -95,7 +95,7 @@ def _sweeps(loops: tuple[Loop, ...], issue: float, bank_groups: int) -> list[Swe
     rest = [loop for loop in nest if loop is not inner and loop is not outer]
     width = _BLOCKS * MAX_REPEATS if outer is once else _BLOCKS
     return [
-        Sweep(
+        NestPart(
             tuple(
                 at + blocks.start * stride + repeats.start * step
                 for at, stride, step in zip(start, inner[1], outer[1], strict=True)
@@ -106,7 +106,7 @@ def _sweeps(loops: tuple[Loop, ...], issue: float, bank_groups: int) -> list[Swe
             outer[1],
         )
         for start, blocks, repeats in product(
-            turns(rest, operands), chunks(inner[0], width), chunks(outer[0], MAX_REPEATS)
+            loop_offsets(rest, operands), chunks(inner[0], width), chunks(outer[0], MAX_REPEATS)
         )
     ]
 
@@ -118,17 +118,17 @@ class Emitter:
         self.chip = chip
 
     def _over(
-        self, operands: Sequence[Address], loops: Sequence[Loop]
-    ) -> Iterator[tuple[list[Address], Sweep]]:
-        for sweep in _sweeps(tuple(loops), _overhead(self.chip), self.chip.ub.bank_groups):
-            yield [start + at for start, at in zip(operands, sweep.offsets, strict=True)], sweep
+        self, operands: Sequence[Address], loops: Sequence[VectorLoop]
+    ) -> Iterator[tuple[list[Address], NestPart]]:
+        for part in _nest_parts(tuple(loops), _overhead(self.chip), self.chip.ub.bank_groups):
+            yield [start + at for start, at in zip(operands, part.offsets, strict=True)], part
 
     def arithmetic(
         self,
         op: str,
         dtype: str,
         operands: Sequence[Address],
-        loops: Sequence[Loop],
+        loops: Sequence[VectorLoop],
         scalar: float | None = None,
     ) -> list[Instruction]:
         """`op` is a mnemonic without its v."""
@@ -139,14 +139,14 @@ class Emitter:
             for at, s in self._over(operands, loops)
         ]
 
-    def copy(self, dst: Address, src: Address, loops: Sequence[Loop]) -> list[Instruction]:
+    def copy(self, dst: Address, src: Address, loops: Sequence[VectorLoop]) -> list[Instruction]:
         return [
             Vcopy(at[0], at[1], s.blocks, s.repeats, *s.strides, *s.steps)
             for at, s in self._over((dst, src), loops)
         ]
 
     def fill(
-        self, dst: Address, value: float, dtype: str, loops: Sequence[Loop]
+        self, dst: Address, value: float, dtype: str, loops: Sequence[VectorLoop]
     ) -> list[Instruction]:
         return [
             Vdup(at[0], float(value), dtype, s.blocks, s.repeats, *s.strides, *s.steps)
@@ -159,7 +159,7 @@ class Emitter:
         dtypes: tuple[str, str],
         operands: Sequence[Address],
         bits: Address,
-        loops: Sequence[Loop],
+        loops: Sequence[VectorLoop],
     ) -> list[Instruction]:
         """dst = x where a `mode` b, else y. `dtypes` are those of a and of dst."""
         found: list[Instruction] = []
@@ -252,7 +252,7 @@ class Emitter:
                 found += halved
                 src, count = target, ceil_div(count // WORDS, 2) * WORDS
         (height, (_, step)), *rest = _with_dense(rows, BLOCK) or [(1, (BLOCK, 0))]
-        for (to, at), part in product(turns(rest, 2), chunks(height, MAX_REPEATS)):
+        for (to, at), part in product(loop_offsets(rest, 2), chunks(height, MAX_REPEATS)):
             first = src + (at + part.start * step)
             found.append(Vreduce(packed, first, op, "repeat", dtype, count, len(part), step))
             found.append(Vbrcb(dst + (to + part.start * BLOCK), packed, dtype, len(part)))
@@ -275,14 +275,20 @@ class Emitter:
         return found
 
     def join_first(
-        self, op: str, dtype: str, dst: Address, src: Address, count: int, rows: Sequence[Loop]
+        self,
+        op: str,
+        dtype: str,
+        dst: Address,
+        src: Address,
+        count: int,
+        rows: Sequence[VectorLoop],
     ) -> list[Instruction]:
         """Fold the first `count` elements of a block of src into dst, for each row."""
         kind: type = MNEMONICS["v" + FOLDS[op]]
         (height, (to_step, step)), *rest = sorted(merged(rows), reverse=True) or [(1, (0, 0))]
         layout = BLOCK, BLOCK, BLOCK, to_step, to_step, step
         found = []
-        for (to, at), part in product(turns(rest, 2), chunks(height, MAX_REPEATS)):
+        for (to, at), part in product(loop_offsets(rest, 2), chunks(height, MAX_REPEATS)):
             total, tail = dst + (to + part.start * to_step), src + (at + part.start * step)
             found.append(kind(total, total, tail, dtype, 1, len(part), *layout, count))
         return found
@@ -311,7 +317,9 @@ class Emitter:
                 dtype,
                 len(part),
             )
-            for (to, at), part in product(turns(nest, 2), chunks(count, _LANES * MAX_REPEATS))
+            for (to, at), part in product(
+                loop_offsets(nest, 2), chunks(count, _LANES * MAX_REPEATS)
+            )
         ]
         return found, dense
 
@@ -325,7 +333,7 @@ def _overhead(chip: Chip) -> float:
     return max(chip.scalar.issue_cycles, chip.vector.dependent_cycles)
 
 
-def _with_dense(rows: Sequence[tuple[int, int]], pitch: int) -> list[Loop]:
+def _with_dense(rows: Sequence[tuple[int, int]], pitch: int) -> list[VectorLoop]:
     """Loops from `rows` to a destination whose rows lie `pitch` apart."""
     loops = []
     for count, stride in reversed(rows):

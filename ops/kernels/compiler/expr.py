@@ -344,7 +344,7 @@ def broadcast(*shapes: Sizes) -> Sizes:
     return tuple(result)
 
 
-def _alike(*values: Like) -> list[Expr]:
+def _promoted(*values: Like) -> list[Expr]:
     """The values in the one type that arithmetic on them is done in."""
     exprs = [value if isinstance(value, Expr) else constant(value) for value in values]
     kind = "int64" if any(expr.dtype == "int64" for expr in exprs) else "int32"
@@ -359,7 +359,7 @@ def unary(op: str, x: Expr, scalar: float | None = None) -> Expr:
 
 
 def binary(op: str, left: Like, right: Like) -> Expr:
-    a, b = _alike(left, right)
+    a, b = _promoted(left, right)
     if op in ("and", "or") and a.is_float:
         raise ArgumentError("bitwise ops take integers and booleans, not floats")
     if a.dtype == "int64":
@@ -372,7 +372,7 @@ def binary(op: str, left: Like, right: Like) -> Expr:
 
 
 def compare(mode: str, left: Like, right: Like) -> Expr:
-    a, b = _alike(left, right)
+    a, b = _promoted(left, right)
     if a.dtype == "int64":
         return int64.compare(mode, a, b)
     return Expr("compare", (a, b), broadcast(a.shape, b.shape), "bool", mode)
@@ -381,7 +381,7 @@ def compare(mode: str, left: Like, right: Like) -> Expr:
 def where(condition: Expr, chosen: Like, otherwise: Like) -> Expr:
     condition = condition if isinstance(condition, Expr) else constant(condition)
     test = condition if condition.op == "compare" else condition.to("float32").ne(0)
-    x, y = _alike(chosen, otherwise)
+    x, y = _promoted(chosen, otherwise)
     if x.dtype == "int64":
         return int64.where(test, x, y)
     shape = broadcast(test.shape, x.shape, y.shape)

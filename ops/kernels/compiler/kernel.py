@@ -21,7 +21,7 @@ from .body import Body, operand_name
 from .emit import Emitter
 from .forms import Form
 from .layout import Layout
-from .schedule import Step, Value
+from .schedule import Routine, Value
 from .space import Piece, Tile
 
 Place = tuple[Sequence[int], tuple[Piece, ...]]  # each operand's offset in GM; each dim's piece
@@ -79,8 +79,8 @@ class _Kernel:
         # The loads that may be of several runs that are not whole blocks.
         self.ragged = {
             number
-            for step in self.schedule.steps
-            for number, value in step.loads
+            for routine in self.schedule.routines
+            for number, value in routine.loads
             if value.form.outer and self.space.ends[number] and self._is_ragged(number, value.form)
         }
         self.computed, self.corner = cache(self._computed), cache(self._corner)
@@ -122,16 +122,16 @@ class _Kernel:
         return Body(self.emitter, self.space, self.layout.geometry, tile, first)
 
     def _computed(
-        self, step: Step, tile: Tile, first: Tile, starts: Sizes
+        self, routine: Routine, tile: Tile, first: Tile, starts: Sizes
     ) -> tuple[list[Instruction], bool]:
-        """A step's vector instructions, and whether they read gaps. `starts`: in, out, the rest."""
+        """Its vector instructions, and whether they read gaps. `starts`: in, out, the rest."""
         homes = {"in": starts[0], "out": starts[1]}
 
         def address(value: Value) -> Address:
             return Address("ub", homes.get(value.home, starts[2]) + self.places.offsets[value])
 
         body = self.body(tile, first)
-        return body.compute(step, address), body.reads_gaps(step)
+        return body.compute(routine, address), body.reads_gaps(routine)
 
 
 class _CoreProgram:
@@ -157,15 +157,15 @@ class _CoreProgram:
         def passes(place: Place) -> None:
             self.first = space.tile(place[1])
             for before, within in kernel.schedule.passes:
-                self._step(before, place)
+                self._routine(before, place)
                 if within.actions:
                     dims = [dim for dim in order if dim in inner]
-                    self._nest(dims, place, lambda at, step=within: self._step(step, at))  # type: ignore[misc]
+                    self._nest(dims, place, lambda at, routine=within: self._routine(routine, at))  # type: ignore[misc]
 
         self.first = space.tile(start[1])
         self.loads.prime()
         self.stores.prime()
-        self._step(kernel.schedule.setup, start)
+        self._routine(kernel.schedule.setup, start)
         self._nest([dim for dim in order if dim not in inner], start, passes)
         self.loads.drain()
         self.stores.drain()
@@ -190,45 +190,47 @@ class _CoreProgram:
             return
         number, (offsets, pieces) = dims[0], place
         dim, tile = self.kernel.space.dims[number], self.kernel.tile[number]
-        for start, turns, piece in dim.pieces(self.ranges[number], tile):
+        for start, iterations, piece in dim.pieces(self.ranges[number], tile):
             chosen = (*pieces[:number], piece, *pieces[number + 1 :])
 
-            def turn(count: int, start: int = start, chosen: tuple[Piece, ...] = chosen) -> None:
+            def iteration(
+                count: int, start: int = start, chosen: tuple[Piece, ...] = chosen
+            ) -> None:
                 further = dim.offsets(start + count * tile * dim.units[0])
                 self._nest(dims[1:], (list(map(int.__add__, offsets, further)), chosen), body)
 
-            # Turns that come within a block of a tensor's end differ, and stay out of the loop.
+            # Iterations within a block of a tensor's end differ, and stay out of the loop.
             steps = [tile * stride for stride in dim.strides[0]]
             least = min((steps[n] for n in self.kernel.ragged if steps[n]), default=BLOCK)
-            looped = max(turns - ceil_div(BLOCK, least), 0) if self.nears_end else turns
-            repeat(self.core, looped, {operand_name(n): s for n, s in enumerate(steps)}, turn)
-            for count in range(looped, turns):
-                turn(count)
+            looped = max(iterations - ceil_div(BLOCK, least), 0) if self.nears_end else iterations
+            repeat(self.core, looped, {operand_name(n): s for n, s in enumerate(steps)}, iteration)
+            for count in range(looped, iterations):
+                iteration(count)
 
-    def _step(self, step: Step, place: Place) -> None:
+    def _routine(self, routine: Routine, place: Place) -> None:
         kernel, (offsets, pieces) = self.kernel, place
         tile = kernel.space.tile(pieces)
         body, within = kernel.body(tile, self.first), kernel.places.offsets
         loaded = stored = self.rest
-        if step.loads:
+        if routine.loads:
             with self.loads.write() as buffer:
-                for number, value in step.loads:
+                for number, value in routine.loads:
                     end = kernel.space.ends[number] if number in kernel.ragged else 0
                     body.transfer(
                         self.core, number, value.form, buffer + within[value], offsets, end
                     )
             loaded = self.loads.pop()
-        if step.stores:
+        if routine.stores:
             stored = self.stores.alloc()
         computed, gaps = kernel.computed(
-            step, tile, self.first, (loaded.offset, stored.offset, self.rest.offset)
+            routine, tile, self.first, (loaded.offset, stored.offset, self.rest.offset)
         )
         self.stream += computed
         self.reads_gaps |= gaps
-        if step.loads:
+        if routine.loads:
             self.loads.free()
-        if step.stores:
+        if routine.stores:
             self.stores.push()
             with self.stores.read() as buffer:
-                for number, value in step.stores:
+                for number, value in routine.stores:
                     body.transfer(self.core, number, value.form, buffer + within[value], offsets)

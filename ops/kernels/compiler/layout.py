@@ -21,7 +21,7 @@ from .emit import Emitter
 from .forms import WORDS, Geometry
 from .formula import stages
 from .outline import Outline, outline_of
-from .schedule import Schedule, Step
+from .schedule import Routine, Schedule
 from .space import Space
 
 Fullness = Callable[[Sizes], float]  # how much of the room a tile takes; over 1 does not fit
@@ -245,7 +245,7 @@ def l2_rate(chip: Chip) -> float:
     return per_cycle(chip, chip.l2.read_bandwidth) / chip.vector.cores
 
 
-def _step_cycles(chip: Chip, body: Body, step: Step) -> dict[str, float]:
+def _step_cycles(chip: Chip, body: Body, step: Routine) -> dict[str, float]:
     core, offsets = Core(chip), [0] * len(body.space.sizes)
     for number, value in (*step.loads, *step.stores):
         body.transfer(

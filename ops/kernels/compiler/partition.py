@@ -19,7 +19,7 @@ from .body import operand_name
 from .expr import Expr, load, squeezed
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula, takes_less
-from .sections import join_in_turn
+from .sections import join_in_sequence
 
 
 class Target(NamedTuple):
@@ -110,7 +110,7 @@ class _Compiler:
         if self._shared_at is not None:
             later = self.lowering.kernels[self._shared_at :]
             if all(kernel.name == self.name and not kernel.code.syncs for kernel in later):
-                join_in_turn(self.lowering, self._shared_at)
+                join_in_sequence(self.lowering, self._shared_at)
 
     def store(self, exprs: Iterable[Expr]) -> None:
         roots = list(dict.fromkeys(exprs))

@@ -86,7 +86,7 @@ def _best_layout(chip: Chip, formula: Formula) -> tuple[Layout | None, float, in
 
 
 def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
-    """With lanes along GM's bursts first; then turned, which mends a ragged or tiny inner size."""
+    """With lanes along GM's bursts first; then transposed, for a ragged or tiny inner axis."""
     formula, large = space.formula, streamed(space)
     types = {term.dtype for term in formula.terms} | {o.dtype for o in formula.operands}
     align = max(WORDS, *(BLOCK // SIZES[dtype] for dtype in types))
@@ -103,7 +103,7 @@ def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
         elif digit == nearest[0]:
             continue
         if len(dim.units) == 1 and 1 < group <= dim.size // 2:
-            yield from _arrangements(chip, *space.turned(space.dim_of[digit], group), align)
+            yield from _arrangements(chip, *space.grouped(space.dim_of[digit], group), align)
         elif digit not in nearest:
             yield from _arrangements(chip, space, digit, align)
 
@@ -137,7 +137,9 @@ def _share(layout: Layout, cycles: float, nbytes: int, sharing: Sharing) -> Size
     work = cycles * (shares / totals).prod(axis=0) * (1 + _CRAMPED * cramped)
     launch = launch_cycles(chip, "vector", parts.prod(axis=0))
     times = launch + np.hypot(work, _COLD_SHARE * nbytes / per_cycle(chip, chip.hbm.bandwidth))
-    if sharing == "ask":  # the cores meet, one joins their parts, and each later pass reads again
+    if (
+        sharing == "ask"
+    ):  # after a barrier, one core joins their parts, and each later pass reads again
         join = 4 * (chip.gm_to_ub.startup + chip.ub_to_gm.startup)
         shared = parts[[dim.reduced for dim in dims]].prod(axis=0) > 1
         times = times + shared * (join * max(layout.stages) + (layout.passes - 1) * work / 4)

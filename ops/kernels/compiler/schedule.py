@@ -1,8 +1,8 @@
-"""A formula as steps on tiles: what each loads, computes and stores, and in which form.
+"""A formula as routines on tiles: what each loads, computes and stores, and in which form.
 
-Values that do not change in the inner loops are worked out in a step before them. A reduction over
-those loops adds its tiles into one, which is folded after them; what needs its result waits for
-another pass.
+Values that do not change in the inner loops are worked out in a routine before them. A reduction
+over those loops adds its tiles into one, which is folded after them; what needs its result waits
+for another pass.
 """
 
 from dataclasses import dataclass, field
@@ -22,10 +22,10 @@ _SMALL_INTEGERS = ("bool", "int8", "uint8")
 @dataclass(eq=False)
 class Value:
     form: Form
-    home: str = "temporary"  # or "kept" between steps, or the queue that holds it: "in" or "out"
+    home: str = "temporary"  # or "kept" between routines, or the queue that holds it: "in" or "out"
 
 
-_KINDS = {"turn": "transpose", "pack": "transpose"}
+_KINDS = {"pack": "transpose"}
 
 
 class Action(NamedTuple):
@@ -37,7 +37,7 @@ class Action(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class Routine:
     loads: list[tuple[int, Value]] = field(default_factory=list)  # with the operand's number
     actions: list[Action] = field(default_factory=list)
     stores: list[tuple[int, Value]] = field(default_factory=list)
@@ -54,39 +54,39 @@ def _term_digits(outline: Outline) -> list[frozenset[int]]:
 
 
 class Schedule:
-    """`passes` has, for each pass, the step before the inner loops and the step within them."""
+    """`passes` has, for each pass, the routine before the inner loops and that within them."""
 
     def __init__(self, outline: Outline) -> None:
         self.outline, self.terms, self._operands = outline, outline.terms, outline.operands
-        self.setup = Step()
-        self.passes: list[tuple[Step, Step]] = []
+        self.setup = Routine()
+        self.passes: list[tuple[Routine, Routine]] = []
         self._digits = _term_digits(outline)
         self._inner = outline.inner_digits
         self._carried = bool(self._inner & outline.reduced)
-        self._known: dict[tuple[int, Step | None], Value] = {}
+        self._known: dict[tuple[int, Routine | None], Value] = {}
         self._totals: dict[int, Value] = {}  # for a reduction over the inner loops, a tile so far
-        self._made_in: dict[Value, Step] = {}
+        self._made_in: dict[Value, Routine] = {}
         stage = stages(self.terms) if self._carried else [0] * len(self.terms)
         for number in range(max(stage) + 1):
             self._pass(number, stage)
 
     @property
-    def steps(self) -> list[Step]:
-        return [self.setup, *(step for pair in self.passes for step in pair)]
+    def routines(self) -> list[Routine]:
+        return [self.setup, *(routine for pair in self.passes for routine in pair)]
 
     @cached_property
     def work(self) -> set[tuple[str, str]]:
         """What its actions do, each with the type that it takes."""
-        actions = (action for step in self.steps for action in step.actions if action.args)
+        actions = (action for routine in self.routines for action in routine.actions if action.args)
         return {(_KINDS.get(a.op, a.op), a.args[0].form.dtype) for a in actions}
 
     def _pass(self, number: int, stage: list[int]) -> None:
-        before, within = Step(), Step()
+        before, within = Routine(), Routine()
         self.passes.append((before, within))
         for place, operand in enumerate(self._operands):
             if operand.term is not None and stage[operand.term] == number:
-                step = within if operand.varying & self._inner else before
-                self._store(step, place, operand.term)
+                routine = within if operand.varying & self._inner else before
+                self._store(routine, place, operand.term)
         for place, term in enumerate(self.terms):
             if term.op == "reduce" and stage[place] == number + 1:
                 part = self._summand(within, term)
@@ -105,7 +105,7 @@ class Schedule:
 
     def _act(
         self,
-        step: Step,
+        routine: Routine,
         op: str,
         form: Form,
         args: tuple[Value, ...],
@@ -113,23 +113,23 @@ class Schedule:
         scratch: tuple[Form, ...] = (),
     ) -> Value:
         for arg in args:
-            if self._made_in[arg] is not step:
+            if self._made_in[arg] is not routine:
                 arg.home = "kept"
         value = Value(form)
-        self._made_in[value] = step
-        step.actions.append(Action(op, value, args, detail, tuple(map(Value, scratch))))
+        self._made_in[value] = routine
+        routine.actions.append(Action(op, value, args, detail, tuple(map(Value, scratch))))
         return value
 
     def _value(self, number: int) -> Value:
         """A term's value. One in blocks is float32 or int32, whatever the term's type."""
         before, within = self.passes[-1]
-        step = within if self._digits[number] & self._inner else before
-        key = number, step if step is within else None
+        routine = within if self._digits[number] & self._inner else before
+        key = number, routine if routine is within else None
         if key not in self._known:
-            self._known[key] = self._compute(step, number)
+            self._known[key] = self._compute(routine, number)
         return self._known[key]
 
-    def _compute(self, step: Step, number: int) -> Value:
+    def _compute(self, routine: Routine, number: int) -> Value:
         term = self.terms[number]
         form = self._form(self._digits[number], term.dtype)
         if term.op == "const":
@@ -137,20 +137,22 @@ class Schedule:
             value.home = "kept"
             return value
         if term.op == "load":
-            return self._load(step, term.detail)
+            return self._load(routine, term.detail)
         if term.op == "reduce":
-            return self._reduce(step, term, self._totals.get(number) or self._summand(step, term))
+            return self._reduce(
+                routine, term, self._totals.get(number) or self._summand(routine, term)
+            )
         source = self.terms[term.args[0]]
         if source.op == "load" and source.dtype == "int64" and form.kind == "blocks":
-            return self._load(step, source.detail, term.dtype)  # int32 would lose the high word
+            return self._load(routine, source.detail, term.dtype)  # int32 would lose the high word
         args = tuple(map(self._value, term.args))
         if term.op == "cast" and not term.detail:
-            value = self._cast(step, args[0], term.dtype)
-            return self._cast(step, value, _wide(term.dtype)) if form.kind == "blocks" else value
+            value = self._cast(routine, args[0], term.dtype)
+            return self._cast(routine, value, _wide(term.dtype)) if form.kind == "blocks" else value
         bits = form._replace(kind="bits")
-        return self._act(step, term.op, form, args, term.detail, (bits,) * (term.op == "select"))
+        return self._act(routine, term.op, form, args, term.detail, (bits,) * (term.op == "select"))
 
-    def _cast(self, step: Step, value: Value, dtype: str) -> Value:
+    def _cast(self, routine: Routine, value: Value, dtype: str) -> Value:
         """By the casts that the hardware has: 8-bit integers go through float16."""
         while (old := value.form.dtype) != dtype:
             if (old in _SMALL_INTEGERS) or (dtype in _SMALL_INTEGERS and old == "float32"):
@@ -159,23 +161,23 @@ class Schedule:
                 new = dtype if old == "float16" else "float32"
             else:
                 new = dtype
-            value = self._act(step, "cast", value.form._replace(dtype=new), (value,), "")
+            value = self._act(routine, "cast", value.form._replace(dtype=new), (value,), "")
         return value
 
-    def _copy(self, step: Step, value: Value, form: Form) -> Value:
-        return value if value.form == form else self._act(step, "copy", form, (value,))
+    def _copy(self, routine: Routine, value: Value, form: Form) -> Value:
+        return value if value.form == form else self._act(routine, "copy", form, (value,))
 
-    def _summand(self, step: Step, term: Term) -> Value:
+    def _summand(self, routine: Routine, term: Term) -> Value:
         (number,) = term.args
         form = self._form(self._digits[number] | self.outline.reduced, term.dtype)
-        return self._copy(step, self._value(number), form)
+        return self._copy(routine, self._value(number), form)
 
-    def _reduce(self, step: Step, term: Term, source: Value) -> Value:
+    def _reduce(self, routine: Routine, term: Term, source: Value) -> Value:
         reduced = self.outline.reduced
         form = self._form(self._digits[term.args[0]] - reduced, term.dtype)
         sums = Form("sums", form.outer, source.form.inner, term.dtype)
         scratch = (source.form, sums, form) if self.outline.lane in reduced else (source.form,)
-        return self._act(step, "reduce", form, (source,), term.detail, scratch)
+        return self._act(routine, "reduce", form, (source,), term.detail, scratch)
 
     def _forms(self, operand: int) -> tuple[Form, Form, Form]:
         """As it is in GM, the same with the lanes innermost, and as it is computed on."""
@@ -189,46 +191,48 @@ class Schedule:
             form = form._replace(dtype=_wide(form.dtype))
         return raw, form._replace(outer=rest + run, gap=gap), form
 
-    def _load(self, step: Step, operand: int, dtype: str = "") -> Value:
-        raw, turned, form = self._forms(operand)
-        turned, form = (own._replace(dtype=dtype or own.dtype) for own in (turned, form))
+    def _load(self, routine: Routine, operand: int, dtype: str = "") -> Value:
+        raw, transposed, form = self._forms(operand)
+        transposed, form = (own._replace(dtype=dtype or own.dtype) for own in (transposed, form))
         value = Value(raw, "in")
-        self._made_in[value] = step
-        step.loads.append((operand, value))
-        if raw == form:  # the queue's buffer is given back at the end of the step
-            outlives = self._inner and step is self.passes[-1][0]
-            return self._act(step, "copy", form, (value,)) if outlives else value
+        self._made_in[value] = routine
+        routine.loads.append((operand, value))
+        if raw == form:  # the queue's buffer is given back at the end of the routine
+            outlives = self._inner and routine is self.passes[-1][0]
+            return self._act(routine, "copy", form, (value,)) if outlives else value
         if form.kind == "blocks":
-            value = self._act(step, "spread", turned, (self._cast(step, value, form.dtype),))
+            value = self._act(
+                routine, "spread", transposed, (self._cast(routine, value, form.dtype),)
+            )
         else:
-            value = self._act(step, "turn", turned, (value,))
-        return self._copy(step, value, form)
+            value = self._act(routine, "transpose", transposed, (value,))
+        return self._copy(routine, value, form)
 
-    def _store(self, step: Step, operand: int, number: int) -> None:
-        raw, turned, form = self._forms(operand)
+    def _store(self, routine: Routine, operand: int, number: int) -> None:
+        raw, transposed, form = self._forms(operand)
         term = self.terms[number]
         # Casts come last: only 4-byte values can be broadcast or packed.
         if term.op == "cast" and not term.detail and self.outline.lane not in self._digits[number]:
             number = term.args[0]
         value = self._value(number)
         if form.kind == "blocks":
-            value = self._copy(step, value, turned._replace(dtype=value.form.dtype))
-            value = self._act(step, "pack", raw._replace(dtype=value.form.dtype), (value,))
-            value = self._cast(step, value, raw.dtype)
+            value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
+            value = self._act(routine, "pack", raw._replace(dtype=value.form.dtype), (value,))
+            value = self._cast(routine, value, raw.dtype)
         else:
-            value = self._copy(step, value, turned._replace(dtype=value.form.dtype))
-            value = self._cast(step, value, raw.dtype)
-            if self._made_in[value] is not step or value.home == "in":
-                value = self._act(step, "copy", value.form, (value,))
+            value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
+            value = self._cast(routine, value, raw.dtype)
+            if self._made_in[value] is not routine or value.home == "in":
+                value = self._act(routine, "copy", value.form, (value,))
             if self._operands[operand].is_padded:
-                step.actions.append(Action("pad", value, (value,), operand))
-            if raw != turned:
-                value = self._act(step, "turn", raw, (value,))
-        shared = self._inner and step is self.passes[-1][0] and value in self._known.values()
+                routine.actions.append(Action("pad", value, (value,), operand))
+            if raw != transposed:
+                value = self._act(routine, "transpose", raw, (value,))
+        shared = self._inner and routine is self.passes[-1][0] and value in self._known.values()
         if value.home != "temporary" or shared:
-            value = self._act(step, "copy", value.form, (value,))
+            value = self._act(routine, "copy", value.form, (value,))
         value.home = "out"
-        step.stores.append((operand, value))
+        routine.stores.append((operand, value))
 
 
 def _wide(dtype: str) -> str:

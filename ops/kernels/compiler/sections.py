@@ -28,8 +28,8 @@ def one_kernel(lowering: Lowering, name: str) -> Iterator[None]:
         lowering.launch_on(code, _tensors(sections))
 
 
-def join_in_turn(lowering: Lowering, first: int, main: int = 0) -> None:
-    """Make the kernels from number `first` on one, whose cores meet between the sections.
+def join_in_sequence(lowering: Lowering, first: int, main: int = 0) -> None:
+    """Make the kernels from number `first` on one, with a barrier between the sections.
 
     Only section number `main` may use the cube. It gives the kernel its name and its tiling.
     """
@@ -37,7 +37,7 @@ def join_in_turn(lowering: Lowering, first: int, main: int = 0) -> None:
     codes = tuple(kernel.code for kernel in sections)
     mixes = codes[main].unit != "vector" and "coupled" not in chip.features
     vectors = (codes[main].vectors or vectors_per_cube(chip)) if mixes else 0
-    code = _in_turn(codes, main, vectors)
+    code = _in_sequence(codes, main, vectors)
     if all(len(code.cores_of(unit)) <= getattr(chip, unit).cores for unit in ("cube", "vector")):
         del lowering.kernels[first:]
         lowering.launch_on(code, _tensors(sections))
@@ -92,7 +92,7 @@ def _side_by_side(name: str, codes: tuple[Code, ...]) -> Code:
 
 
 @dataclass(frozen=True)
-class InTurn(Plan):
+class InSequence(Plan):
     """With a sync_all between the sections. With `vectors`, a mix kernel with so many a group."""
 
     sections: tuple[Code, ...]
@@ -149,8 +149,8 @@ class InTurn(Plan):
         ]
 
 
-def _in_turn(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
-    plan, plain = InTurn(codes, vectors), not main and codes[0].unit == "vector"
+def _in_sequence(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
+    plan, plain = InSequence(codes, vectors), not main and codes[0].unit == "vector"
     return Code(
         codes[main].name,
         "mix" if vectors else codes[main].unit,

@@ -43,11 +43,11 @@ class Dim(NamedTuple):
         return [sum(map(int.__mul__, digits, own)) for own in zip(*self.strides, strict=True)]
 
     def pieces(self, part: range, tile: int) -> Iterator[tuple[int, int, Piece]]:
-        """(start, turns, piece): whole tiles of `tile` top digits, then the rest digit by digit."""
+        """(start, iterations, piece): tiles of `tile` top digits, then the rest digit by digit."""
         start, radices = part.start, self.radices
-        if turns := len(part) // (tile * self.units[0]):
-            yield start, turns, Piece((tile, *radices[1:]))
-            start += turns * tile * self.units[0]
+        if iterations := len(part) // (tile * self.units[0]):
+            yield start, iterations, Piece((tile, *radices[1:]))
+            start += iterations * tile * self.units[0]
         for place, unit in enumerate(self.units):
             if count := (part.stop - start) // unit:
                 extents = (*[1] * place, count, *radices[place + 1 :])
@@ -151,7 +151,7 @@ class Space(ByArguments):
             for _, _, piece in dim.pieces(range(dim.size), 1)
         )
 
-    def turned(self, number: int, group: int) -> tuple["Space", int]:
+    def grouped(self, number: int, group: int) -> tuple["Space", int]:
         """With a dim cut into groups, and the digit that counts the groups."""
         dim = self.dims[number]
         (strides,) = dim.strides

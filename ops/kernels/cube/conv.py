@@ -19,8 +19,8 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 from ..conv_shape import ConvShape
 from ..loops import chunk, chunks, middle, ravel, unravel
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
-from .likeness import Likeness, last_differs, lengths
+from .equivalence import Equivalence, last_differs, lengths
+from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment, tile_sides
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .tiling import TilingRequest
@@ -32,7 +32,7 @@ from .windows import (
     forward,
     im2col,
     load_image,
-    pixel_likeness,
+    pixel_equivalence,
     rectangle,
     rectangles,
     span,
@@ -201,18 +201,18 @@ class _Convolution(Gemm):
     def typical(self) -> Sequence[int]:
         return 0, self.phases.fullest, 0, middle(self.grid), 0
 
-    def likeness(self) -> Sequence[Likeness]:
+    def equivalence(self) -> Sequence[Equivalence]:
         src, dst, weights, n = self.src, self.out, self.weights, self.n
         across = {
             weights.name: weights.across(n) if self.gradient else n * weights.filter,
             dst.name: dst.across(n),
         }
         return [
-            Likeness(last_differs(self.all_made, self.made)),
-            Likeness(self.phases.signature),
-            Likeness(steps={src.name: src.image, dst.name: dst.image}),
-            pixel_likeness(self.phases.slides, self.tile, self.taps, src, dst),
-            Likeness(partial(lengths, (self.made, self.all_made % self.made), n), across),
+            Equivalence(last_differs(self.all_made, self.made)),
+            Equivalence(self.phases.signature),
+            Equivalence(steps={src.name: src.image, dst.name: dst.image}),
+            pixel_equivalence(self.phases.slides, self.tile, self.taps, src, dst),
+            Equivalence(partial(lengths, (self.made, self.all_made % self.made), n), across),
         ]
 
     def _tile(self, place: Sequence[int]) -> _Tile:
@@ -229,7 +229,7 @@ class _Convolution(Gemm):
         (_, rows, width), stride = self.tile, self.phases.slides[2][0].stride
         cycles = super().feed_cycles(chip, blocks)
         cycles += _gathering(chip, self.src.dtype, rows, width, stride if width > 1 else 1)
-        if self.gradient and self.n > N0:  # each tap of the weights is turned on its own
+        if self.gradient and self.n > N0:  # each tap of the weights is transposed on its own
             cycles += chip.mte.transpose_startup / max(blocks // self.unit_blocks, 1)
         return cycles
 
@@ -276,7 +276,7 @@ class _Convolution(Gemm):
         else:
             self.weights.load_taps(core, dst, block, made, part, zs.start, ys, xs)
 
-    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
+    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
         down, across, _ = shape
         taps, c0 = down.taps * across.taps, self.unit
         whole = blocks._replace(most=blocks.most // taps)  # blocks of channels, with all their taps

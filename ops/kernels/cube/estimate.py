@@ -41,13 +41,15 @@ class Bound:
         self._feed = blocks_per_tile(gemm) * max(
             _overlapped(cube, mte1, plan.l0_depth), 3 * chip.scalar.issue_cycles / plan.blocks
         )
-        turns = prod([axis.tiles for axis in gemm.axes])
-        self._turns = turns * prod([axis.evenness for axis in gemm.axes])
+        iterations = prod([axis.tiles for axis in gemm.axes])
+        self._iterations = iterations * prod([axis.evenness for axis in gemm.axes])
         self._tiles = prod([axis.tiles for axis in gemm.axes if axis.varies != "k"])
-        self._cores, self._stores_in_turn = min(cores, turns), plan.l0c_depth == 1
+        self._cores, self._stores_in_order = min(cores, iterations), plan.l0c_depth == 1
         self._first = launch_cycles(chip, "cube", 1)
         self._each = launch_cycles(chip, "cube", 2) - self._first
-        self.unloaded = self._spread(self._feed * self._turns)  # if only the cube's feeding counted
+        self.unloaded = self._spread(
+            self._feed * self._iterations
+        )  # if only the cube's feeding counted
 
     def _spread(self, work: float) -> float:
         """Over the number of cores that repays its launch best."""
@@ -55,14 +57,14 @@ class Bound:
         return float(self._first + self._each * (used - 1) + work / used)
 
     def loaded(self, mte2: float, start: float, store: float, l2: tuple[float, float]) -> float:
-        """With the cycles of a turn's loads, of the first loads, and of a tile's store.
+        """With the cycles of an iteration's loads, of the first loads, and of a tile's store.
 
-        `l2` has those of L2, which all cores share, for a turn's loads and for a tile's store.
+        `l2` has those of the shared L2, for an iteration's loads and for a tile's store.
         """
         stores = store * max(self._tiles - self._cores, 0)
-        chain = self._feed * self._turns + stores * self._stores_in_turn
-        pipes = chain, mte2 * self._turns, stores
-        shared = l2[0] * self._turns + l2[1] * self._tiles
+        chain = self._feed * self._iterations + stores * self._stores_in_order
+        pipes = chain, mte2 * self._iterations, stores
+        shared = l2[0] * self._iterations + l2[1] * self._tiles
         others = (1 - _OVERLAP) * sum(pipes)
         busiest = max(
             self._spread(_OVERLAP * max(pipes) + others),
@@ -98,7 +100,7 @@ class _Splits:
                 evenness = evenness * np.where(parts == 1, axis.evenness, 1)
         self.distinct = {"a": along["a"] * along["ab"], "b": along["b"] * along["ab"]}
         self.tiles = self.distinct["a"] * along["b"]
-        self.turns = self.tiles * along["k"] * evenness
+        self.iterations = self.tiles * along["k"] * evenness
         self.cores = self.parts.prod(axis=0)
 
 
@@ -123,7 +125,7 @@ class Estimate:
         mte2 = start = wire = 0.0
         for operand, (units, _) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
-            count = 0 if plan.resident == operand else self._loads_per_turn(units)
+            count = 0 if plan.resident == operand else self._loads_per_iteration(units)
             mte2 += load.cycles * count
             wire += load.wire * count
             start += load.cycles
@@ -152,7 +154,7 @@ class Estimate:
             self._walks[key] = Walk(self.chip, self.gemm, self._splits.parts, resident)
         return self._walks[key].hbm_cycles
 
-    def _loads_per_turn(self, units: int) -> float:
+    def _loads_per_iteration(self, units: int) -> float:
         return self.gemm.segments_per_tile * max(1, self.gemm.length / (units * self.gemm.unit))
 
     def _around_split(self, gemm: Gemm) -> float:
@@ -201,7 +203,7 @@ class Estimate:
         if self.segment:
             size = min(stage * gemm.unit, self.segment.length)
             held = InL1(Address("l1"), 0, size)
-            k, loads = next(gemm.steps(self.segment.shape, held, held, size, plan.step(self.chip)))
+            k, loads = next(gemm.mmads(self.segment.shape, held, held, size, plan.step(self.chip)))
             mte1 = self._take(loads(Address("l0a"), Address("l0b")))
         somewhere = Address("l0c")
         cube = self._take([Mmad(somewhere, somewhere, somewhere, self.dtype, gemm.m, gemm.n, k)])
@@ -216,14 +218,14 @@ class Estimate:
     def best_split(self, plan: Tiling) -> tuple[float, list[int]]:
         gemm, ways, (fixed, store) = self.gemm, self._splits, self._fixed
         cube, mte1, issue, start = self._step(plan, plan.stage)
-        chain = ways.turns * _overlapped(cube, mte1, plan.l0_depth)
-        scalar = ways.turns * issue + ways.tiles * self.store.issue
+        chain = ways.iterations * _overlapped(cube, mte1, plan.l0_depth)
+        scalar = ways.iterations * issue + ways.tiles * self.store.issue
         l2 = ways.tiles * (self.store.wire / self._l2_writes)
         mte2: Any = 0
         for operand, (units, depth) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
-            turns = ways.distinct[operand] if plan.resident == operand else ways.turns
-            count = turns * self._loads_per_turn(units)
+            iterations = ways.distinct[operand] if plan.resident == operand else ways.iterations
+            count = iterations * self._loads_per_iteration(units)
             mte2 = mte2 + count * load.cycles
             scalar = scalar + count * load.issue
             l2 = l2 + count * (load.wire / self._l2_reads)
@@ -234,7 +236,7 @@ class Estimate:
         if plan.l0c_depth == 1:
             chain = chain + stores
         # The first loads, and the last stage and its store, overlap nothing.
-        stages = ways.turns * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit)
+        stages = ways.iterations * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit)
         tail = chain / np.maximum(stages, 1)
         busiest = total = np.maximum(l2 * ways.cores, self._hbm_cycles(plan.resident))
         for cycles in (chain + start, mte2 + tail, stores + start + tail, scalar):

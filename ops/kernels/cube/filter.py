@@ -16,8 +16,8 @@ from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
 
 from ..conv_shape import ConvShape
 from ..loops import DoesNotFit, balanced, chunk, chunks, middle, unravel
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, side_limits, tile_sides
-from .likeness import Likeness, last_differs, lengths
+from .equivalence import Equivalence, last_differs, lengths
+from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment, side_limits, tile_sides
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .tiling import TilingRequest
@@ -27,7 +27,7 @@ from .windows import (
     forward,
     im2col,
     load_image,
-    pixel_likeness,
+    pixel_equivalence,
     rectangle,
     span,
     tap_parts,
@@ -169,18 +169,18 @@ class _Filter(Gemm):
     def typical(self) -> Sequence[int]:
         return 0, 0, middle(self.columns[1:]), 0, middle(self.grid)
 
-    def likeness(self) -> Sequence[Likeness]:
+    def equivalence(self) -> Sequence[Equivalence]:
         shape, dw, dy, x, m = self.shape, self.out, self.dy, self.x, self.m
         in_block = partial(lengths, (dw.channels, shape.channels % dw.channels), self.channels)
         columns = partial(_column_signature, self.columns, in_block)
         down = {dy.name: dy.across(m), dw.name: m * dw.filter}
         across = {x.name: x.across(self.channels), dw.name: dw.across(self.channels)}
         return [
-            Likeness(last_differs(shape.filters, dw.filters)),
-            Likeness(partial(lengths, (dw.filters, shape.filters % dw.filters), m), down),
-            Likeness(columns, across, period=prod(self.columns[1:])),
-            Likeness(steps={x.name: x.image, dy.name: dy.image}),
-            pixel_likeness([[slide] for slide in self.slides], self.tile, self.taps, x, dy),
+            Equivalence(last_differs(shape.filters, dw.filters)),
+            Equivalence(partial(lengths, (dw.filters, shape.filters % dw.filters), m), down),
+            Equivalence(columns, across, period=prod(self.columns[1:])),
+            Equivalence(steps={x.name: x.image, dy.name: dy.image}),
+            pixel_equivalence([[slide] for slide in self.slides], self.tile, self.taps, x, dy),
         ]
 
     def _tile(self, place: Sequence[int]) -> tuple[range, range, list[range]]:
@@ -225,7 +225,7 @@ class _Filter(Gemm):
             across=across,
         )
 
-    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
+    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
         (down, across, filters, channels), dtype, c0 = shape, self.x.dtype, self.x.c0
         pixels = down.windows * across.windows
         columns = range(ceil_div(channels, c0) * down.taps * across.taps)

@@ -12,7 +12,7 @@ from npusim.isa.spec import BLOCK, N0, round_up
 from npusim.isa.stream import Offsets
 
 from ..loops import balanced
-from .likeness import Likeness
+from .equivalence import Equivalence
 from .views import View
 
 
@@ -29,7 +29,7 @@ class Segment(NamedTuple):
 
     a: Any  # what load_a needs; equal values mean equal data
     b: Any
-    shape: Any  # what `steps` needs, free of GM offsets
+    shape: Any  # what `mmads` needs, free of GM offsets
     length: int
 
 
@@ -53,7 +53,7 @@ class Blocks(NamedTuple):
 
 
 # The elements of the sum in one mmad, and the loads that put them in the given L0A and L0B.
-Step = tuple[int, Callable[[Address, Address], tuple[Instruction, Instruction]]]
+MmadLoads = tuple[int, Callable[[Address, Address], tuple[Instruction, Instruction]]]
 
 
 class Gemm(ByArguments):
@@ -64,7 +64,7 @@ class Gemm(ByArguments):
     axes: Sequence[Axis]  # the sums last
     operands: tuple[View, View]
     out: View
-    segments_per_tile: int  # for each turn of the summed axes
+    segments_per_tile: int  # for each iteration of the summed axes
     length: int  # of the longest segment
     unit: int  # elements by which a segment may be cut in L1
     unit_blocks: int  # L0 column blocks that a unit becomes
@@ -77,7 +77,7 @@ class Gemm(ByArguments):
         """The place of a full tile, for estimates."""
         return (0,) * len(self.axes)
 
-    def likeness(self) -> Sequence[Likeness]:
+    def equivalence(self) -> Sequence[Equivalence]:
         """For each axis."""
         raise NotImplementedError
 
@@ -108,7 +108,7 @@ class Gemm(ByArguments):
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         raise NotImplementedError
 
-    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
+    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
         """Cut `size` elements of the sum into mmads."""
         raise NotImplementedError
 

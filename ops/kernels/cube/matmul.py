@@ -19,8 +19,8 @@ from ..loops import chunk, chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
-from .gemm import Axis, Blocks, Gemm, InL1, Segment, Step, tile_sides
-from .likeness import Likeness, last_differs
+from .equivalence import Equivalence, last_differs
+from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment, tile_sides
 from .skeleton import cube_code
 from .tiler import choose, fits_l0
 from .tiling import TilingRequest
@@ -76,20 +76,20 @@ def sums_spec(c: TensorSpec) -> TensorSpec:
 
 
 class _Matrix(View):
-    """An operand as (side, k). `turned` says that GM has k along the rows."""
+    """An operand as (side, k). `transposed` says that GM has k along the rows."""
 
-    def __init__(self, tensor: Tensor, batch: Sequence[int], turned: bool) -> None:
+    def __init__(self, tensor: Tensor, batch: Sequence[int], transposed: bool) -> None:
         spec = tensor.spec
         *strides, self.row, channel = logical_strides(spec)
         if tensor.strides is not None:
             *strides, self.row, _ = (stride * spec.itemsize for stride in tensor.strides)
         super().__init__(tensor.name, spec, channel)
         self.start = tensor.offset * spec.itemsize
-        self.batch, self.turned = batch, turned
+        self.batch, self.transposed = batch, transposed
         self.strides = [
             stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=False)
         ]
-        self.side, self.k = spec.shape[-2:][:: -1 if turned else 1]
+        self.side, self.k = spec.shape[-2:][:: -1 if transposed else 1]
 
     def at(self, item: int, row: int, col: int) -> Address:
         digits = reversed(unravel(item, self.batch))
@@ -102,22 +102,22 @@ class _Matrix(View):
         return (0, *self.strides)[-1]
 
     def distance(self, side: int, k: int) -> int:
-        rows, cols = (k, side) if self.turned else (side, k)
+        rows, cols = (k, side) if self.transposed else (side, k)
         return rows * self.row + self.across(cols)
 
     def unit_bytes(self, side: int) -> int:
-        return (round_up(side, self.c0) if self.turned else side) * BLOCK
+        return (round_up(side, self.c0) if self.transposed else side) * BLOCK
 
     def load_tile(self, core: Core, dst: Address, what: Any, part: range) -> None:
         item, side, first = what
         part = range(first + part.start, first + part.stop)
-        rows, cols = (part, side) if self.turned else (side, part)
+        rows, cols = (part, side) if self.transposed else (side, part)
         src = self.at(item, rows.start, cols.start)
         self.load(core, dst, src, len(cols), len(rows) * BLOCK, ((len(rows), BLOCK, self.row),))
 
     def feed(self, dst: Address, held: InL1, side: int, part: range) -> Instruction:
         start = held.start + part.start
-        if self.turned:
+        if self.transposed:
             return Load2d(
                 dst,
                 held.address + start * BLOCK,
@@ -154,16 +154,16 @@ class _MatMul(Gemm):
         self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, length, a.c0, 1
         self.a_bytes, self.b_bytes = a.unit_bytes(m), b.unit_bytes(n)
 
-    def likeness(self) -> Sequence[Likeness]:
+    def equivalence(self) -> Sequence[Equivalence]:
         a, b, c, m, n = self.a, self.b, self.out, self.m, self.n
         items = {x.name: x.item_bytes for x in (a, b, c)}
         down = {a.name: a.distance(m, 0), c.name: c.distance(m, 0)}
         across = {b.name: b.distance(n, 0), c.name: c.distance(0, n)}
         return [
-            Likeness(steps=items, stretch=(1, *c.batch)[-1]),
-            Likeness(last_differs(a.side, m), down),
-            Likeness(last_differs(b.side, n), across),
-            *[Likeness(last_differs(a.k, self.length))] * self.must_split,
+            Equivalence(steps=items, stretch=(1, *c.batch)[-1]),
+            Equivalence(last_differs(a.side, m), down),
+            Equivalence(last_differs(b.side, n), across),
+            *[Equivalence(last_differs(a.k, self.length))] * self.must_split,
         ]
 
     def _sides(self, place: Sequence[int]) -> tuple[range, range]:
@@ -192,7 +192,7 @@ class _MatMul(Gemm):
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         self.b.load_tile(core, dst, what, part)
 
-    def steps(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[Step]:
+    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
         def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
             return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
 

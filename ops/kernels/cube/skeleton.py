@@ -22,8 +22,8 @@ from npusim.isa.stream import LEAST_ITERATIONS, Item, Offsets
 from ..legalise import legalised
 from ..loops import chunk, chunks, unravel
 from .bias import Bias
+from .equivalence import Equivalence, core_signatures, distance_between
 from .gemm import InL1, Segment
-from .likeness import Likeness, core_signatures, distance_between
 from .tiling import Tiling, staging_queue
 from .walk import Level, Walk
 
@@ -63,12 +63,12 @@ class CubePlan(Plan):
         return [chunks(axis.tiles, ceil_div(axis.tiles, parts)) for axis, parts in pairs]
 
     @cached_property
-    def _axes(self) -> list[Likeness]:
+    def _axes(self) -> list[Equivalence]:
         """Each column has its own place in the bias, which is on the chip."""
         gemm = self.tiling.gemm
         return [
             own._replace(steps=None) if self.bias and axis.varies == "b" else own
-            for axis, own in zip(gemm.axes, gemm.likeness(), strict=True)
+            for axis, own in zip(gemm.axes, gemm.equivalence(), strict=True)
         ]
 
     @cached_property
@@ -135,12 +135,12 @@ class _CoreProgram:
         chip: Chip,
         dtype: str,
         plan: Tiling,
-        likeness: Sequence[Likeness],
+        equivalence: Sequence[Equivalence],
         bias: Bias | None,
         blocks: Blocks,
     ) -> None:
         self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
-        self.likeness, self.step = likeness, plan.step(chip)
+        self.equivalence, self.step = equivalence, plan.step(chip)
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
         self.a, self.b = (
@@ -181,29 +181,29 @@ class _CoreProgram:
     def _nest(
         self, levels: Sequence[Level], ranges: list[range], body: Callable[[list[range]], None]
     ) -> None:
-        """Call `body` with the ranges cut down to one turn of each level."""
+        """Call `body` with the ranges cut down to one iteration of each level."""
         if not levels:
             body(ranges)
             return
-        (number, size), axis = levels[0], self.likeness[levels[0].axis]
+        (number, size), axis = levels[0], self.equivalence[levels[0].axis]
         whole = ranges[number]
 
-        def turn(first: int, count: int) -> None:
+        def iteration(first: int, count: int) -> None:
             start = (first + count) * size
             cut = [*ranges[:number], whole[start : start + size], *ranges[number + 1 :]]
             self._nest(levels[1:], cut, body)
 
         if axis.steps is None or len(whole) <= size * LEAST_ITERATIONS:
             for count in range(ceil_div(len(whole), size)):
-                turn(0, count)
+                iteration(0, count)
             return
-        for run in axis.turns(whole, size):
-            self._repeat(len(run), axis.distance(size), partial(turn, run.start))
+        for run in axis.iterations(whole, size):
+            self._repeat(len(run), axis.distance(size), partial(iteration, run.start))
 
-    def _repeat(self, turns: int, steps: Offsets, turn: Callable[[int], None]) -> None:
-        """The first turn is apart: it starts the sum, and loads what the others find in L1."""
-        turn(0)
-        repeat(self.core, turns - 1, steps, lambda count: turn(count + 1))
+    def _repeat(self, iterations: int, steps: Offsets, iteration: Callable[[int], None]) -> None:
+        """The first iteration is apart: it starts the sum, and loads what the others find in L1."""
+        iteration(0)
+        repeat(self.core, iterations - 1, steps, lambda count: iteration(count + 1))
 
     def _tile(self, ranges: list[range]) -> None:
         place = [part.start for part in ranges[: len(ranges) - len(self.sums)]]
@@ -238,16 +238,20 @@ class _CoreProgram:
 
     def _multiply(self, segment: Segment, acc: Address, m: int, n: int) -> None:
         stage, longer = sorted((self.a.length, self.b.length))
-        turns = 0 if longer % stage else segment.length // longer
-        steps = self.gemm.steps_in_sum(longer) if turns > LEAST_ITERATIONS else None
+        iterations = 0 if longer % stage else segment.length // longer
+        steps = self.gemm.steps_in_sum(longer) if iterations > LEAST_ITERATIONS else None
 
         def stages(first: int, stop: int) -> None:
             for start in range(first, stop, stage):
                 self._stage(segment, range(start, min(start + stage, stop)), acc, m, n)
 
         if steps:
-            self._repeat(turns, steps, lambda turn: stages(turn * longer, (turn + 1) * longer))
-        stages(turns * longer if steps else 0, segment.length)
+            self._repeat(
+                iterations,
+                steps,
+                lambda iteration: stages(iteration * longer, (iteration + 1) * longer),
+            )
+        stages(iterations * longer if steps else 0, segment.length)
 
     def _stage(self, segment: Segment, part: range, acc: Address, m: int, n: int) -> None:
         """As much of the sum as both operands have in L1."""
@@ -264,12 +268,12 @@ class _CoreProgram:
             l0.pushed = l0.freed = l0.pushed + known[1]
             return
         first, pushed = len(stream), l0.pushed
-        for k, loads in self.gemm.steps(segment.shape, a, b, size, self.step):
-            self._step(loads, acc, m, n, k, accumulate)
+        for k, loads in self.gemm.mmads(segment.shape, a, b, size, self.step):
+            self._mmad(loads, acc, m, n, k, accumulate)
             accumulate = True
         self.blocks[key] = stream[first:], l0.pushed - pushed
 
-    def _step(
+    def _mmad(
         self,
         loads: Callable[[Address, Address], Sequence[Instruction]],
         acc: Address,
@@ -299,4 +303,4 @@ class _CoreProgram:
         k = BLOCK // CUBE_SIZES[self.dtype]
         if self.bias:  # no load of operands may have come yet to order that of the bias
             self.core.emit(Barrier())
-        self._step(lambda l0a, l0b: (Clear(l0a, a), Clear(l0b, b)), acc, m, n, k, False)
+        self._mmad(lambda l0a, l0b: (Clear(l0a, a), Clear(l0b, b)), acc, m, n, k, False)

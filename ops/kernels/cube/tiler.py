@@ -51,8 +51,8 @@ def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> S
         return ()
     for free in product((True, False), repeat=len(request)):
         loose = request._replace(**dict.fromkeys(compress(TilingRequest._fields, free)))
-        alike = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (request.m, request.n))
-        for plan in _best(chip, dtype, alike, loose, sys.maxsize):
+        same = (gemm for gemm in gemms(loose) if (gemm.m, gemm.n) == (request.m, request.n))
+        for plan in _best(chip, dtype, same, loose, sys.maxsize):
             if plan.describe(dtype) == request._asdict():
                 return [plan]
     return ()

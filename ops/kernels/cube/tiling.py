@@ -81,13 +81,13 @@ class Tiling(NamedTuple):
     def counts(self) -> tuple[int, int]:
         """Roughly the busiest core's L1 stages and mmads."""
         gemm, stage = self.gemm, self.stage * self.gemm.unit
-        turns = prod(ceil_div(a.tiles, n) for a, n in zip(gemm.axes, self.parts, strict=True))
+        iterations = prod(ceil_div(a.tiles, n) for a, n in zip(gemm.axes, self.parts, strict=True))
         each = (
             gemm.segments_per_tile * ceil_div(gemm.length, stage),
             ceil_div(blocks_per_tile(gemm), self.blocks),
         )
         stages, mmads = (max(1, n * prod(axis.evenness for axis in gemm.axes)) for n in each)
-        return round(turns * stages), round(turns * mmads)
+        return round(iterations * stages), round(iterations * mmads)
 
     def step(self, chip: Chip) -> Blocks:
         return Blocks(self.blocks, ceil_div(cube_sides(chip)[2], N0))

@@ -9,7 +9,7 @@ from npusim.isa.instructions.vector import MAX_REPEATS
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div, packing, round_up
 
-from ..loops import ONCE, Loop, fuse, offsets, strided_copy
+from ..loops import ONCE, CopyLoop, fuse, offsets, strided_copy
 from ..strides import as_3d, dense_strides, logical_strides
 
 
@@ -37,7 +37,7 @@ class View(ByArguments):
         src: Address,
         channels: int,
         pitch: int,
-        rows: tuple[Loop, ...],
+        rows: tuple[CopyLoop, ...],
     ) -> None:
         """Into L1, with `pitch` between column blocks. `rows` has (count, L1 stride, GM stride)."""
         if self.blocked:
@@ -72,7 +72,7 @@ class View(ByArguments):
         dst: Address,
         src: Address,
         channels: int,
-        rows: tuple[Loop, ...],
+        rows: tuple[CopyLoop, ...],
         atomic: bool,
     ) -> None:
         """Out of L0C, through `staging` in UB if there is one.
@@ -112,7 +112,7 @@ class View(ByArguments):
         dst: Address,
         src: Address,
         channels: int,
-        rows: tuple[Loop, ...],
+        rows: tuple[CopyLoop, ...],
         atomic: bool,
     ) -> None:
         row, counts = self.c0 * self.size, [count for count, _, _ in rows]
@@ -139,8 +139,8 @@ class View(ByArguments):
 
 
 def _pick(
-    loops: tuple[Loop, ...], gm_side: int | None, size: int
-) -> tuple[Loop, Loop, Sequence[Loop]]:
+    loops: tuple[CopyLoop, ...], gm_side: int | None, size: int
+) -> tuple[CopyLoop, CopyLoop, Sequence[CopyLoop]]:
     """An instruction's rows, its repeats, and the rest.
 
     A transposing one needs rows dense in GM.

@@ -19,7 +19,7 @@ class Level(NamedTuple):
     """A loop along an axis."""
 
     axis: int
-    tiles: int = 1  # in a turn
+    tiles: int = 1  # in an iteration
 
 
 class Walk:

@@ -12,8 +12,8 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 
 from ..loops import balanced, chunk, chunks, unravel
+from .equivalence import Equivalence
 from .gemm import side_limits
-from .likeness import Likeness
 from .views import Activation
 
 
@@ -201,14 +201,14 @@ def tap_parts(height: int, width: int) -> Iterator[tuple[int, int]]:
             return
 
 
-def pixel_likeness(
+def pixel_equivalence(
     slides: Sequence[Sequence[SlidingWindow]],
     tile: Sequence[int],
     taps: Sequence[int],
     source: Activation,
     result: Activation,
-) -> Likeness:
-    """Of the tiles of a (depth, height, width) grid, those that meet the borders alike are like."""
+) -> Equivalence:
+    """Of the tiles of a (depth, height, width) grid, equivalent ones touch the same borders."""
     counts = [ceil_div(len(axis[0].outputs), size) for axis, size in zip(slides, tile, strict=True)]
     kinds: dict[Hashable, int] = {}
     known: dict[tuple[int, int], int] = {}
@@ -228,7 +228,7 @@ def pixel_likeness(
         source.name: size * slide.stride * source.strides[inner],
         result.name: size * slide.outputs.step * slide.spread * result.strides[inner],
     }
-    return Likeness(signature, steps, counts[inner], slide.spread)
+    return Equivalence(signature, steps, counts[inner], slide.spread)
 
 
 def _sides(slide: SlidingWindow, size: int, index: int, taps: int) -> Hashable:

@@ -47,7 +47,7 @@ class Operand(NamedTuple):
         return cls(getattr(x, name), getattr(x, f"{name}_stride"), getattr(x, f"{name}_step"))
 
 
-class Sweep(NamedTuple):
+class Extent(NamedTuple):
     """The blocks that an instruction goes over."""
 
     blocks: int
@@ -68,8 +68,8 @@ class Sweep(NamedTuple):
 
 def parts(
     x: Any, operands: Sequence[Operand], most: int, one_loop: bool = True
-) -> Iterator[tuple[Sweep, list[Operand]]]:
-    """The instruction's sweep in parts of at most `most` blocks."""
+) -> Iterator[tuple[Extent, list[Operand]]]:
+    """The instruction's extent in parts of at most `most` blocks."""
     width, height = _BLOCKS * MAX_REPEATS, MAX_REPEATS
     if one_loop and x.repeats >= ceil_div(x.blocks, _BLOCKS):
         width = _BLOCKS
@@ -82,7 +82,7 @@ def parts(
                 o._replace(start=o.start + (down.start * o.step + along.start * o.stride))
                 for o in operands
             ]
-            yield Sweep(len(along), len(down)), moved
+            yield Extent(len(along), len(down)), moved
 
 
 def cut(x: Any) -> list[Instruction]:

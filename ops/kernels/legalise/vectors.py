@@ -12,7 +12,7 @@ from npusim.isa.limits import lacking, loops_of
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div
 
-from .cutting import Operand, Scratch, Sweep, parts
+from .cutting import Extent, Operand, Scratch, parts
 
 _WORDS = BLOCK // 4
 _ANY = 2**31  # blocks, where a part needs no scratch
@@ -33,14 +33,14 @@ def _temporaries(scratch: Scratch, count: int) -> tuple[int, list[Address]]:
     return blocks, [scratch.take(blocks * BLOCK) for _ in range(count)]
 
 
-def _compare(sweep: Sweep, bits: Address, a: Operand, b: Operand, mode: str, dtype: str) -> Vcmp:
-    return Vcmp(bits, a.start, b.start, mode, dtype, *sweep, a.stride, b.stride, a.step, b.step)
+def _compare(extent: Extent, bits: Address, a: Operand, b: Operand, mode: str, dtype: str) -> Vcmp:
+    return Vcmp(bits, a.start, b.start, mode, dtype, *extent, a.stride, b.stride, a.step, b.step)
 
 
-def _select(sweep: Sweep, bits: Address, operands: Sequence[Operand], dtype: str) -> Vselect:
+def _select(extent: Extent, bits: Address, operands: Sequence[Operand], dtype: str) -> Vselect:
     (dst, *sources), strides, steps = zip(*operands, strict=True)
     kind: Any = Vselect
-    found: Vselect = kind(dst, bits, *sources, dtype, *sweep, *strides, *steps)
+    found: Vselect = kind(dst, bits, *sources, dtype, *extent, *strides, *steps)
     return found
 
 
@@ -56,9 +56,9 @@ def choice(test: Vcmp, select: Vselect, chip: Chip, scratch: Scratch) -> Iterato
     if lacking(test, chip):
         yield from _integer_choice(test, operands, select.dtype, chip, scratch.rest())
         return
-    for sweep, (a, b, *chosen) in parts(test, operands, _ANY):
-        yield _compare(sweep, test.dst, a, b, test.mode, test.dtype)
-        yield _select(sweep, test.dst, chosen, select.dtype)
+    for extent, (a, b, *chosen) in parts(test, operands, _ANY):
+        yield _compare(extent, test.dst, a, b, test.mode, test.dtype)
+        yield _select(extent, test.dst, chosen, select.dtype)
 
 
 def _integer_choice(
@@ -69,40 +69,40 @@ def _integer_choice(
     has_equality = chip.has("full_vector")
     zero = None if has_equality else (yield from _constant(0, "float32", scratch))
     most, (room,) = _temporaries(scratch, 1)
-    for sweep, (a, b, dst, x, y) in parts(test, operands, most if pick or zero else _ANY):
-        own = sweep.dense(room)
+    for extent, (a, b, dst, x, y) in parts(test, operands, most if pick or zero else _ANY):
+        own = extent.dense(room)
         if pick:
-            yield sweep.make(pick, (own, a, b), test.dtype)
+            yield extent.make(pick, (own, a, b), test.dtype)
             b = own
         if zero:
-            yield sweep.make(v.Vsub, (own, a, b), test.dtype)
-            yield Vcast(room, room, "float32", test.dtype, sweep.blocks * sweep.repeats * _WORDS)
+            yield extent.make(v.Vsub, (own, a, b), test.dtype)
+            yield Vcast(room, room, "float32", test.dtype, extent.blocks * extent.repeats * _WORDS)
             a, b = own, zero
-        yield _compare(sweep, test.dst, a, b, "eq", "float32" if zero else test.dtype)
-        yield _select(sweep, test.dst, (dst, x, y) if holds else (dst, y, x), dtype)
+        yield _compare(extent, test.dst, a, b, "eq", "float32" if zero else test.dtype)
+        yield _select(extent, test.dst, (dst, x, y) if holds else (dst, y, x), dtype)
 
 
 def _with_scalar(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
     if (x.mnemonic, x.value) == ("vmaxs", 0):
         ends = Operand.of(x, "dst"), Operand.of(x, "src")
-        yield replace(Sweep(x.blocks, x.repeats).make(v.Vrelu, ends, x.dtype), mask=x.mask)
+        yield replace(Extent(x.blocks, x.repeats).make(v.Vrelu, ends, x.dtype), mask=x.mask)
         return
     kind = v.Vmax if x.mnemonic == "vmaxs" else v.Vmin
     value = yield from _constant(x.value, x.dtype, scratch)
     operands = Operand.of(x, "dst"), Operand.of(x, "src"), value
-    yield replace(Sweep(x.blocks, x.repeats).make(kind, operands, x.dtype), mask=x.mask)
+    yield replace(Extent(x.blocks, x.repeats).make(kind, operands, x.dtype), mask=x.mask)
 
 
 def _absolute(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
     most, (room,) = _temporaries(scratch, 1)
-    for sweep, (dst, src) in parts(x, [Operand.of(x, "dst"), Operand.of(x, "src")], most):
-        yield sweep.make(v.Vmuls, (sweep.dense(room), src), -1.0, x.dtype)
-        yield sweep.make(v.Vmax, (dst, src, sweep.dense(room)), x.dtype)
+    for extent, (dst, src) in parts(x, [Operand.of(x, "dst"), Operand.of(x, "src")], most):
+        yield extent.make(v.Vmuls, (extent.dense(room), src), -1.0, x.dtype)
+        yield extent.make(v.Vmax, (dst, src, extent.dense(room)), x.dtype)
 
 
 def _shift_left(x: Any, *_: object) -> Iterator[Any]:
     operands = Operand.of(x, "dst"), Operand.of(x, "src")
-    yield Sweep(x.blocks, x.repeats).make(v.Vmuls, operands, 2.0**x.value, x.dtype)
+    yield Extent(x.blocks, x.repeats).make(v.Vmuls, operands, 2.0**x.value, x.dtype)
 
 
 def _shift_right(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
@@ -112,26 +112,26 @@ def _shift_right(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
         if kept:
             masks.append((yield from _constant(kept, x.dtype, scratch)))
     most, rooms = _temporaries(scratch, len(masks))
-    for sweep, (dst, src) in parts(x, [Operand.of(x, "dst"), Operand.of(x, "src")], most):
-        terms, count = list(map(sweep.dense, rooms)), sweep.blocks * sweep.repeats * _WORDS
+    for extent, (dst, src) in parts(x, [Operand.of(x, "dst"), Operand.of(x, "src")], most):
+        terms, count = list(map(extent.dense, rooms)), extent.blocks * extent.repeats * _WORDS
         for mask, term in zip(masks, terms, strict=True):
-            yield sweep.make(v.Vand, (term, src, mask), x.dtype)
+            yield extent.make(v.Vand, (term, src, mask), x.dtype)
             yield Vcast(term.start, term.start, "float32", x.dtype, count)
-            yield sweep.make(v.Vmuls, (term, term), 2.0**-bits, "float32")
+            yield extent.make(v.Vmuls, (term, term), 2.0**-bits, "float32")
             yield Vcast(term.start, term.start, x.dtype, "float32", count)
         if len(terms) == 2:
-            yield sweep.make(v.Vadd, (dst, *terms), x.dtype)
+            yield extent.make(v.Vadd, (dst, *terms), x.dtype)
         else:
-            yield sweep.make(Vcopy, (dst, *terms))
+            yield extent.make(Vcopy, (dst, *terms))
 
 
 def _where_not_zero(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
     zero = yield from _constant(0, x.dtype, scratch)
     most, (bits,) = _temporaries(scratch, 1)
     operands = [Operand.of(x, name) for name in ("dst", "a", "b")]
-    for sweep, (dst, a, b) in parts(x, operands, most * 8 * SIZES[x.dtype]):
-        yield _compare(sweep, bits, a, zero, "ne", x.dtype)
-        yield _select(sweep, bits, (dst, b, zero), x.dtype)
+    for extent, (dst, a, b) in parts(x, operands, most * 8 * SIZES[x.dtype]):
+        yield _compare(extent, bits, a, zero, "ne", x.dtype)
+        yield _select(extent, bits, (dst, b, zero), x.dtype)
 
 
 def _equal_or_nans(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
@@ -142,22 +142,22 @@ def _equal_or_nans(x: Any, _: Chip, scratch: Scratch) -> Iterator[Any]:
     equal, nans, other = (scratch.take(max(scratch.nbytes // 32, 1)) for _ in range(3))
     most, rooms = _temporaries(scratch, 2)
     operands = [Operand.of(x, name) for name in ("dst", "a", "b")]
-    for sweep, (dst, *sources) in parts(x, operands, most, one_loop=False):
-        flat, dense = Sweep(sweep.blocks * sweep.repeats, 1), []
+    for extent, (dst, *sources) in parts(x, operands, most, one_loop=False):
+        flat, dense = Extent(extent.blocks * extent.repeats, 1), []
         for source, room in zip(sources, rooms, strict=True):
-            if not sweep.is_dense(source):
-                yield sweep.make(Vcopy, (sweep.dense(room), source))
-            dense.append(Operand(source.start if sweep.is_dense(source) else room))
+            if not extent.is_dense(source):
+                yield extent.make(Vcopy, (extent.dense(room), source))
+            dense.append(Operand(source.start if extent.is_dense(source) else room))
         (a, b), words = dense, ceil_div(flat.blocks, 8 * SIZES[x.dtype])
         yield _compare(flat, equal, a, b, "eq", x.dtype)
         yield _compare(flat, nans, a, a, "ne", x.dtype)
         yield _compare(flat, other, b, b, "ne", x.dtype)
         yield v.Vand(nans, nans, other, "int16", words)
         yield v.Vor(equal, equal, nans, "int16", words)
-        target = dst.start if sweep.is_dense(dst) else rooms[0]
+        target = dst.start if extent.is_dense(dst) else rooms[0]
         yield _select(flat, equal, (Operand(target), one, zero), x.dtype)
-        if not sweep.is_dense(dst):
-            yield sweep.make(Vcopy, (dst, sweep.dense(target)))
+        if not extent.is_dense(dst):
+            yield extent.make(Vcopy, (dst, extent.dense(target)))
 
 
 RULES: dict[str, Callable[..., Iterator[Any]]] = {

@@ -48,13 +48,13 @@ def can_follow(epilogue: Epilogue) -> bool:
 
 
 def _kind(operand: Operand, epilogue: Epilogue) -> str:
-    """How it lies beside the result: "alike", one "row" for all, one "number", or none of these."""
+    """How it lies beside the result: "same", one "row" for all, one "number", or none of these."""
     axes, spec = epilogue.formula.operands[epilogue.source].axes, epilogue.spec
     varying = [(own, its) for own, its in zip(operand.axes, axes, strict=True) if own.stride]
     if operand.chooser is not None or operand.part:
         return ""
     if operand.axes == axes:
-        return "alike"
+        return "same"
     if operand.term is not None or len(varying) > 1:
         return ""
     if not varying:
@@ -169,7 +169,7 @@ class _Team:
         ends = (getattr(x, name) for x in moves for name in gm_operands(x))
         steps, spec = {end.space: end.steps[-1] for end in ends}, self.epilogue.spec
         elements = steps[self.epilogue.result] // spec.itemsize
-        moved = {"alike": elements, "row": elements % spec.shape[-1], "number": 0}
+        moved = {"same": elements, "row": elements % spec.shape[-1], "number": 0}
         for number, operand in enumerate(self.epilogue.formula.operands):
             steps[operand_name(number)] = moved[self.kinds[number]] * SIZES[operand.dtype]
         return steps

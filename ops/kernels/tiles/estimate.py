@@ -21,11 +21,11 @@ def estimate(
 ) -> Estimate:
     """The schedule is of `probed` items, out of `items` that at most so many teams share."""
     chip, busy = schedule.chip, Counter[tuple[str, str]]()
-    turns: dict[tuple[str, str], set[int]] = defaultdict(set)
+    iterations: dict[tuple[str, str], set[int]] = defaultdict(set)
     l2 = 0.0  # cycles of the whole L2's bandwidth
     for task in schedule.work.tasks:
         core = "" if "coupled" in chip.features else task.side
-        turns[core, task.pipe].add(task.iteration)
+        iterations[core, task.pipe].add(task.iteration)
         weight = weights[task.iteration]
         for instruction in schedule.legalise(task.emit(0)):
             cost = instruction.cost(chip)
@@ -34,8 +34,10 @@ def estimate(
             rate = chip.l2.read_bandwidth if task.pipe == "mte2" else chip.l2.write_bandwidth
             cores = schedule.work.cores if task.side == "vector" else 1
             l2 += cost.wire_bytes * cores * weight / per_cycle(chip, rate)
-    one_turn = {lane: busy[lane] / sum(weights[n] for n in own) for lane, own in turns.items()}
-    filling = sum(one_turn.values()) - max(one_turn.values(), default=0)
+    one_iteration = {
+        lane: busy[lane] / sum(weights[n] for n in own) for lane, own in iterations.items()
+    }
+    filling = sum(one_iteration.values()) - max(one_iteration.values(), default=0)
     item = max(busy.values(), default=0) / probed + (0 if schedule.placed.overlaps else filling)
     unit = "cube" if "cube" in schedule.sides else "vector"
     return min(

@@ -17,8 +17,8 @@ from npusim.isa.instructions.sync import CROSS_COUNT
 
 from .tasks import Buffer, Task
 
-Lane = tuple[str, str]  # a core and a pipe
-Clock = dict[Lane, int]  # the last batch of each lane that is known to have finished
+CorePipe = tuple[str, str]  # a core and a pipe
+Clock = dict[CorePipe, int]  # the last batch of each core_pipe that is known to have finished
 
 
 class Flags:
@@ -34,13 +34,13 @@ class Flags:
         self.before: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self.after: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self._lanes = [(b[0].side if is_mixed else "", b[0].pipe) for b in batches]
-        self._known: dict[Lane, Clock] = defaultdict(dict)
+        self._known: dict[CorePipe, Clock] = defaultdict(dict)
         self._clocks: list[Clock] = []  # what each batch knew as it ran
-        self._waits: dict[tuple[Lane, object], list[int]] = defaultdict(list)
+        self._waits: dict[tuple[CorePipe, object], list[int]] = defaultdict(list)
         writers: dict[Buffer, int] = {}
         users: dict[Buffer, Clock] = defaultdict(dict)
         for now, batch in enumerate(batches):
-            lane, needs = self._lanes[now], []
+            core_pipe, needs = self._lanes[now], []
             for task in batch:
                 needs += [writers[b.owner] for b in task.reads if b.owner in writers]
                 for buffer in task.writes:
@@ -48,12 +48,12 @@ class Flags:
                         needs += users[earlier].values()
                     writers[buffer.owner] = now
                 for buffer in (*task.reads, *task.writes):
-                    users[buffer.owner][lane] = now
+                    users[buffer.owner][core_pipe] = now
             for source in sorted(set(needs), reverse=True):
                 other = self._lanes[source]
-                if other != lane and self._known[lane].get(other, -1) < source:
+                if other != core_pipe and self._known[core_pipe].get(other, -1) < source:
                     self._join(source, now)
-            self._clocks.append(self._known[lane])
+            self._clocks.append(self._known[core_pipe])
 
     def _join(self, source: int, now: int) -> None:
         src, dst = self._lanes[source], self._lanes[now]
@@ -77,9 +77,11 @@ class Flags:
         self.before[now].append((self._sides[now], receive))
         waits.append(now)
         learnt = self._clocks[source] | {src: source}
-        for lane in [(dst[0], pipe) for pipe in PIPES] if crosses else [dst]:
-            known = self._known[lane]
-            self._known[lane] = known | {k: n for k, n in learnt.items() if n > known.get(k, -1)}
+        for core_pipe in [(dst[0], pipe) for pipe in PIPES] if crosses else [dst]:
+            known = self._known[core_pipe]
+            self._known[core_pipe] = known | {
+                k: n for k, n in learnt.items() if n > known.get(k, -1)
+            }
 
 
 @cache

@@ -16,16 +16,16 @@ from npusim.base.errors import ArgumentError
 
 
 class Scope:
-    """Item `at` is being traced. `alike` says which items have so far gone the same way."""
+    """Item `at` is being traced. `equivalent` says which items have so far gone the same way."""
 
     def __init__(self, at: int) -> None:
         self.at = at
-        self.alike: Any = True
+        self.equivalent: Any = True
         self.counts: list[Any] = []  # of each loop, by its number
 
     def fix(self, values: Any) -> int:
         if np.ndim(values):
-            self.alike = self.alike & (values == values[self.at])
+            self.equivalent = self.equivalent & (values == values[self.at])
         return int(values[self.at] if np.ndim(values) else values)
 
 

@@ -26,7 +26,7 @@ class _Move(NamedTuple):
     how: Load | Store
 
 
-class _Loop(NamedTuple):
+class _TracedLoop(NamedTuple):
     number: int
     body: list[Any]
 
@@ -55,7 +55,7 @@ class _Surveyor(TileCore):
         # Only the loops right inside an item may differ between the items of one kind.
         varies = isinstance(count, Index) and self._body is self.of_item
         counts = values_of(count) if varies and count >= 0 else whole("count", count, 0)
-        loop, outer = _Loop(len(self.scope.counts), []), self._body
+        loop, outer = _TracedLoop(len(self.scope.counts), []), self._body
         self.scope.counts.append(counts)
         outer.append(loop)
         if self.scope.fix(counts > 0):
@@ -67,7 +67,7 @@ class _Surveyor(TileCore):
         self._body.append(_Move(part, how))
 
     def counts(self, item: int) -> tuple[int, ...]:
-        loops = (entry for entry in self.of_item if isinstance(entry, _Loop))
+        loops = (entry for entry in self.of_item if isinstance(entry, _TracedLoop))
         return tuple(_at(self.scope.counts[loop.number], item) for loop in loops)
 
 
@@ -93,7 +93,7 @@ class Outline:
             run_kernel(kernel, core)
             if not self._kinds:
                 self._kind_of = np.full(core.grid_items, -1)
-            self._kind_of[(self._kind_of < 0) & core.scope.alike] = len(self._kinds)
+            self._kind_of[(self._kind_of < 0) & core.scope.equivalent] = len(self._kinds)
             self._kinds.append(core)
         self.is_individual = any(core._is_individual for core in self._kinds)
 
@@ -109,7 +109,7 @@ class Outline:
     def other_iterations(self) -> int:
         """Of the loops that lie outside the grid, or inside another loop."""
         own = self._kinds[0]
-        outer = {entry.number for entry in own.of_item if isinstance(entry, _Loop)}
+        outer = {entry.number for entry in own.of_item if isinstance(entry, _TracedLoop)}
         return sum(int(n) for at, n in enumerate(own.scope.counts) if at not in outer)
 
     def _parts(self, core: int) -> Iterator[tuple[_Surveyor, Sequence[Any], int]]:
@@ -126,7 +126,7 @@ class Outline:
         together = ceil_div(total, _MOST_LISTED) or 1
 
         def listed(own: _Surveyor, entry: Any, item: int, loops: tuple[int, ...]) -> Item:
-            if isinstance(entry, _Loop):
+            if isinstance(entry, _TracedLoop):
                 body = tuple(listed(own, x, item, (entry.number, *loops)) for x in entry.body)
                 count = _at(own.scope.counts[entry.number], item)
                 return Repeat(body, count if loops else ceil_div(count, together))
@@ -153,7 +153,7 @@ class Outline:
             own: _Surveyor, body: Sequence[Any], item: int, at: dict[int, int]
         ) -> Iterator[Store]:
             for entry in body:
-                if isinstance(entry, _Loop):
+                if isinstance(entry, _TracedLoop):
                     count = _at(own.scope.counts[entry.number], item)
                     for number in range(count if _stores_plainly(entry) else min(count, 1)):
                         yield from listed(own, entry.body, item, at | {entry.number: number})
@@ -169,7 +169,7 @@ def _at(values: Any, item: int) -> int:
 
 
 def _stores_plainly(entry: Any) -> bool:
-    if isinstance(entry, _Loop):
+    if isinstance(entry, _TracedLoop):
         return any(map(_stores_plainly, entry.body))
     return isinstance(entry.how, Store) and not entry.how.adds
 

@@ -102,7 +102,7 @@ class StripWork:
     def _window(self, number: int) -> Window:
         operand, strip = self._epilogue.formula.operands[number], self._strip
         start, rows, cols = {
-            "alike": (strip.offset, strip.rows, strip.cols),
+            "same": (strip.offset, strip.rows, strip.cols),
             "row": (strip.offset % self._epilogue.spec.shape[-1], 1, strip.cols),
             "number": (0, 1, 1),
         }[self._kinds[number]]

@@ -11,7 +11,7 @@ Side = Literal["cube", "vector"]
 # On a chip without direct paths, tiles cross through these tensors in GM. There is one for each
 # way, so that the vector cores of a group never touch each other's bytes without the cube between.
 WORKSPACES = {"vector": "tile.to_vector", "cube": "tile.to_cube"}
-MOST_LAG = 3  # turns by which the end of a turn's work may follow its start
+MOST_LAG = 3  # iterations by which the end of an iteration's work may follow its start
 
 
 @dataclass(slots=True, eq=False)
@@ -45,7 +45,7 @@ class Task:
     born: int  # its place in the source's order
     iteration: int
     origin: str
-    site: Hashable = None  # tasks of one site take turns with two buffers, if there is room
+    site: Hashable = None  # tasks of one site alternate between two buffers, if there is room
     late: bool = False  # it only fetches, and so goes in the slot of its first reader
     in_place: Sequence[Buffer] = ()  # those that the first of `writes` may take over
     slot: int = field(default=0, init=False)
@@ -59,7 +59,7 @@ def in_order(tasks: Sequence[Task], lag: int) -> list[list[Task]]:
     writer: dict[Buffer, Task] = {}
     sources: list[list[Task]] = []
     after_cube: set[Task] = set()
-    shift = 0  # grows if a turn needs the last one's results, so that nothing runs far ahead
+    shift = 0  # grows if an iteration needs the last one's results, so that nothing runs far ahead
     for task in tasks:
         sources.append([writer[buffer] for buffer in task.reads if buffer in writer])
         task.slot = task.iteration + shift

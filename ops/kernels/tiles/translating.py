@@ -28,13 +28,13 @@ _VIEWS = ("view", "squeeze", "take", "table")
 
 
 class _Operand(NamedTuple):
-    """A matmul's tile in L1, in column blocks. `turned` says that k runs down its rows."""
+    """A matmul's tile in L1, in column blocks. `transposed` says that k runs down its rows."""
 
     buffer: Buffer
     rows: int
     cols: int
     dtype: str
-    turned: bool
+    transposed: bool
 
 
 def is_rounded_product(node: Expr) -> bool:
@@ -102,9 +102,9 @@ class Translation:
         origin: str,
         **more: Any,
     ) -> None:
-        born, turn = self.work.born, self.work.iteration
+        born, iteration = self.work.born, self.work.iteration
         self.tasks.append(
-            Task("cube", pipe, lambda _: emit(), reads, writes, born, turn, origin, **more)
+            Task("cube", pipe, lambda _: emit(), reads, writes, born, iteration, origin, **more)
         )
 
     def _into_ub(self, node: Expr) -> UbTile:
@@ -250,7 +250,7 @@ class Translation:
         sides = round_up(m, N0), round_up(n, N0)
         acc = self._l0c[start[0]] if start else Buffer("l0c", sides[0] * sides[1] * 4, origin)
         self._l0c[node] = acc
-        k, c0 = a.rows if a.turned else a.cols, BLOCK // SIZES[a.dtype]
+        k, c0 = a.rows if a.transposed else a.cols, BLOCK // SIZES[a.dtype]
         blocks = min(self.chip.l0a.size // sides[0], self.chip.l0b.size // sides[1]) // (2 * BLOCK)
         weight = self.trace.weights[self.work.iteration]
         self.macs += m * n * k * weight
@@ -299,10 +299,10 @@ def _feed(l0: Sequence[Buffer], operands: Sequence[_Operand], part: range) -> li
 
 @cached(4096)
 def _load2d(
-    memory: str, to: int, at: int, rows: int, cols: int, dtype: str, turned: bool, part: range
+    memory: str, to: int, at: int, rows: int, cols: int, dtype: str, transposed: bool, part: range
 ) -> Instruction:
     dst, src, pitch = Address(memory, to), Address("l1", at), rows * BLOCK
-    if turned:
+    if transposed:
         return Load2d(dst, src + part.start * BLOCK, dtype, len(part), cols, pitch, True)
     return Load2d(
         dst, src + part.start * SIZES[dtype] // BLOCK * pitch, dtype, rows, len(part), pitch

@@ -10,7 +10,7 @@ from npusim.isa.instructions import Instruction, Vtranspose
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
-from ..compiler.emit import Emitter, Loop
+from ..compiler.emit import Emitter, VectorLoop
 from ..compiler.expr import Expr
 from ..compiler.forms import WORDS
 from ..legalise import needs_scratch
@@ -60,7 +60,7 @@ class VectorCode:
         found: Sequence[Instruction] = getattr(self, f"_{action}")(detail, *parts)
         return found
 
-    def _loops(self, dst: Part, *sources: Part) -> list[Loop]:
+    def _loops(self, dst: Part, *sources: Part) -> list[VectorLoop]:
         parts = (dst, *sources)
         along = tuple(BLOCK * (part.form == dst.form) for part in parts)
         down = tuple(part.pitch * (part.rows == dst.rows) for part in parts)
@@ -215,13 +215,13 @@ class VectorWork:
     def _elementwise(self, node: Expr) -> UbTile:
         sources = [self._operand(arg) for arg in node.args]
         result = self._result(node.shape, node.dtype, sources)
-        alike = [held.buffer for held in sources if held[1:3] == result[1:3]]
+        same = [held.buffer for held in sources if held[1:3] == result[1:3]]
         if node.op == "select":
             bits = Buffer("ub", round_up(result.buffer.nbytes // 32, BLOCK), result.buffer.origin)
             results = [result, result._replace(buffer=bits)]
-            self._run("select", node.detail, results, *sources, in_place=alike)
+            self._run("select", node.detail, results, *sources, in_place=same)
         else:
-            self._run("arithmetic", (node.op, node.detail), [result], *sources, in_place=alike)
+            self._run("arithmetic", (node.op, node.detail), [result], *sources, in_place=same)
         return result
 
     def _expand(self, node: Expr) -> UbTile:

@@ -15,12 +15,12 @@ from npusim.isa.spec import (
     round_up,
 )
 
-from ..loops import Loop
+from ..loops import CopyLoop
 from ..strides import dense_strides, logical_strides
 
 
 class Box(NamedTuple):
-    """Copies one element for each turn of the loops, or writes the fill value if `src` is None.
+    """Copies an element in each iteration of the loops, or writes the fill value if `src` is None.
 
     With `pad` = (before, after), the last loop is dense in the result and has zeros around it.
     With `blocked`, each dense run of the source starts a block, and may be read to its end.
@@ -28,7 +28,7 @@ class Box(NamedTuple):
 
     dst: int
     src: int | None
-    loops: tuple[Loop, ...]
+    loops: tuple[CopyLoop, ...]
     pad: tuple[int, int] = (0, 0)
     blocked: bool = False
 
@@ -96,12 +96,17 @@ def _packing(plain: TensorSpec, fractal: TensorSpec) -> Iterator[Box]:
         yield from _channels(0, 0, (loops[0], *loops[2:]), loops[1], 0, fractal)
 
 
-def _zeros(dst: int, loops: tuple[Loop, ...], fractal: TensorSpec) -> Box:
+def _zeros(dst: int, loops: tuple[CopyLoop, ...], fractal: TensorSpec) -> Box:
     return Box(dst, None, (*loops, (fractal.c0, fractal.itemsize, 0)))
 
 
 def _channels(
-    dst: int, src: int, outer: tuple[Loop, ...], channels: Loop, first: int, fractal: TensorSpec
+    dst: int,
+    src: int,
+    outer: tuple[CopyLoop, ...],
+    channels: CopyLoop,
+    first: int,
+    fractal: TensorSpec,
 ) -> Iterator[Box]:
     """Channels placed from number `first` on: a partial block, whole blocks, a partial block."""
     (count, pitch, stride), c0, done = channels, fractal.c0, 0
@@ -122,7 +127,7 @@ def _channels(
         done += blocks * width
 
 
-def _grouped(loops: list[Loop], fractal: TensorSpec) -> Iterator[Box]:
+def _grouped(loops: list[CopyLoop], fractal: TensorSpec) -> Iterator[Box]:
     (filters, row, src_row), channels, *taps = loops
     e, blocks, c1, n1 = packing(fractal)
     co = filters // fractal.groups
@@ -143,7 +148,7 @@ def _grouped(loops: list[Loop], fractal: TensorSpec) -> Iterator[Box]:
     yield _zeros(e * co * row, spare, fractal)
 
 
-def _c04(loops: list[Loop], fractal: TensorSpec) -> Iterator[Box]:
+def _c04(loops: list[CopyLoop], fractal: TensorSpec) -> Iterator[Box]:
     (co, row, src_row), (ci, _, src_channel), (height, _, _), (width, pitch, src_tap) = loops
     size, slots, taps = fractal.itemsize, fractal.c0 // 4, height * width
     blocks = ceil_div(taps, slots)

@@ -14,7 +14,7 @@ from .boxes import Box
 from .tiled import transfer_cycles
 
 
-class Layout(NamedTuple):
+class UbLayout(NamedTuple):
     nbytes: int
     strides: Sizes
 
@@ -44,18 +44,18 @@ class Nest(ByArguments):
         )
         self.src_order = (self.across, *others)
         self.key = (self.dst, self.src, self.pad, self.is_fill, self.blocked)
-        self._layouts: dict[Sizes, tuple[Layout, Layout]] = {}
+        self._layouts: dict[Sizes, tuple[UbLayout, UbLayout]] = {}
 
-    def layouts(self, tile: Sizes) -> tuple[Layout, Layout]:
+    def layouts(self, tile: Sizes) -> tuple[UbLayout, UbLayout]:
         """How a tile lies in UB as it is loaded, and as it is stored."""
         if tile not in self._layouts:
-            turned, padded = self.across != 0, (tile[0] + self.pad[0], *tile[1:])
-            loaded = self._layout(self.src_order, padded, 0 if turned else -1)
-            stored = self._layout(self.dst_order, padded, self.across if turned else -1)
-            self._layouts[tile] = Layout(0, ()) if self.is_fill else loaded, stored
+            transposed, padded = self.across != 0, (tile[0] + self.pad[0], *tile[1:])
+            loaded = self._layout(self.src_order, padded, 0 if transposed else -1)
+            stored = self._layout(self.dst_order, padded, self.across if transposed else -1)
+            self._layouts[tile] = UbLayout(0, ()) if self.is_fill else loaded, stored
         return self._layouts[tile]
 
-    def _layout(self, order: Sizes, tile: Sizes, spread: int) -> Layout:
+    def _layout(self, order: Sizes, tile: Sizes, spread: int) -> UbLayout:
         strides = [self.size] * len(tile)
         nbytes = round_up(tile[order[0]] * self.size, BLOCK)
         for axis in order[1:]:
@@ -63,7 +63,7 @@ class Nest(ByArguments):
                 nbytes |= BLOCK  # an odd number of blocks keeps the rows in different bank groups
             strides[axis] = nbytes
             nbytes *= tile[axis]
-        return Layout(nbytes, tuple(strides))
+        return UbLayout(nbytes, tuple(strides))
 
     def burst(self, tile: Sizes) -> int:
         """The bytes of a load's run.

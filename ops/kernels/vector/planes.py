@@ -7,7 +7,7 @@ from npusim.isa.instructions import Vtranspose
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, CHANNELS_LAST, TensorSpec, ceil_div, logical_shape, round_up
 
-from ..loops import Loop, strided_copy
+from ..loops import CopyLoop, strided_copy
 from ..strides import as_3d, logical_strides
 
 
@@ -27,7 +27,7 @@ class Patch(NamedTuple):
 class Planes:
     """Kernels compute on [rows][cols][C0].
 
-    A channels-first tensor is turned on its way through UB.
+    A channels-first tensor is transposed on its way through UB.
     """
 
     def __init__(self, name: str, spec: TensorSpec) -> None:
@@ -37,9 +37,9 @@ class Planes:
         self.sizes, self.strides = as_3d(sizes, 1), as_3d(strides, 0)
         self.c1 = ceil_div(self.channels, spec.c0)
         self.count = images * self.c1
-        self.turned = not spec.is_fractal and spec.format not in CHANNELS_LAST
-        alike = spec.is_fractal or self.turned and not self.channels % self.c0
-        self.period = 1 if alike else self.c1  # planes that lie a fixed distance from the next ones
+        self.transposed = not spec.is_fractal and spec.format not in CHANNELS_LAST
+        even = spec.is_fractal or self.transposed and not self.channels % self.c0
+        self.period = 1 if even else self.c1  # planes that lie a fixed distance from the next ones
 
     def distance(self, planes: int) -> int:
         """The bytes from a plane to one that is a multiple of the period further on."""
@@ -55,15 +55,15 @@ class Planes:
 
     def buffer_bytes(self, rows: int, cols: int) -> int:
         """What a patch takes as it is loaded or stored."""
-        return self.c0 * rows * self._pitch(cols) if self.turned else rows * cols * BLOCK
+        return self.c0 * rows * self._pitch(cols) if self.transposed else rows * cols * BLOCK
 
     def scratch_bytes(self, rows: int, cols: int) -> int:
-        return rows * cols * BLOCK if self.turned else 0
+        return rows * cols * BLOCK if self.transposed else 0
 
     def _pitch(self, cols: int) -> int:
         return round_up(cols * self.spec.itemsize, BLOCK)
 
-    def _burst(self, patch: Patch) -> tuple[Address, int, tuple[Loop, ...]]:
+    def _burst(self, patch: Patch) -> tuple[Address, int, tuple[CopyLoop, ...]]:
         """The patch in GM: its address, a run, and loops of (count, UB stride, GM stride)."""
         image, block = divmod(patch.plane, self.c1)
         rows, cols = (len(patch.rows), len(patch.cols))
@@ -73,7 +73,7 @@ class Planes:
             self.name, start + patch.depth * depth + patch.rows.start * row + patch.cols.start * col
         )
         lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
-        if self.turned:
+        if self.transposed:
             return (
                 address,
                 cols * self.spec.itemsize,
@@ -91,7 +91,7 @@ class Planes:
 
     def pixels_of(self, core: Core, buffer: Address, scratch: Address, patch: Patch) -> Address:
         """Where the pixels of a loaded patch are."""
-        if not self.turned:
+        if not self.transposed:
             return buffer
         rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
         lanes = self.lanes(patch.plane)
@@ -113,10 +113,10 @@ class Planes:
 
     def pixels_for(self, buffer: Address, scratch: Address) -> Address:
         """Where to compute a patch. `settle` then readies it for `store`."""
-        return scratch if self.turned else buffer
+        return scratch if self.transposed else buffer
 
     def settle(self, core: Core, buffer: Address, scratch: Address, patch: Patch) -> None:
-        if self.turned:
+        if self.transposed:
             rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
             lanes = self.lanes(patch.plane)
             core.emit(

@@ -1,7 +1,7 @@
 """The kernel behind TransData, Transpose, Tile and Fill: boxes moved through UB.
 
-A tile is loaded in the source's order, turned or reordered by the vector unit, and stored in the
-result's order, so that both sides of GM see long bursts.
+A tile is loaded in the source's order, transposed or reordered by the vector unit, and stored in
+the result's order, so that both sides of GM see long bursts.
 """
 
 import heapq
@@ -36,7 +36,7 @@ from .nest import Nest
 from .tiled import overlap_bytes, worthwhile_cores
 
 
-class _Piece(NamedTuple):
+class _Portion(NamedTuple):
     """One core's part of one box."""
 
     nest: Nest
@@ -66,7 +66,7 @@ def relayout(name: str, chip: Chip, dtype: str, boxes: tuple[Box, ...], value: s
     room = size // (2 * depth) if 2 * least <= size else 0
     work = _deal(chip, boxes, nests, room)
     plan = RelayoutPlan(chip, dtype, value, depth, scratch, tuple(map(tuple, work)))
-    tiles = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in pieces) for pieces in work)
+    tiles = max(sum(prod(map(ceil_div, p.counts, p.tile)) for p in portions) for portions in work)
     tiling = {"tile_bytes": max(plan.buffer_bytes)}
     return Code(name, "vector", len(work), plan, tiling=tiling, tiles=tiles)
 
@@ -78,12 +78,12 @@ class RelayoutPlan(Plan):
     value: str
     depth: int  # of the queues
     scratch: int
-    work: tuple[tuple[_Piece, ...], ...]  # by core
+    work: tuple[tuple[_Portion, ...], ...]  # by core
 
     @cached_property
     def buffer_bytes(self) -> list[int]:
         """Of a load and of a store."""
-        layouts = [piece.nest.layouts(piece.tile) for own in self.work for piece in own]
+        layouts = [portion.nest.layouts(portion.tile) for own in self.work for portion in own]
         return [max(layout.nbytes for layout in side) for side in zip(*layouts, strict=True)]
 
     @cached_property
@@ -94,40 +94,47 @@ class RelayoutPlan(Plan):
         own = Core(self.chip)
         loads = own.queue("ub", self.buffer_bytes[0], "mte2", "vector", self.depth)
         stores = own.queue("ub", self.buffer_bytes[1], "vector", "mte3", self.depth)
-        for piece in self.work[core]:
-            _emit(own, loads, stores, self._move, piece, len(piece.counts) - 1)
+        for portion in self.work[core]:
+            _emit(own, loads, stores, self._move, portion, len(portion.counts) - 1)
         return legalised(finished(own), self.chip, self.scratch)
 
     def signatures(self) -> Sequence[Hashable]:
-        return [tuple((p.nest.key, p.counts, p.tile) for p in pieces) for pieces in self.work]
+        return [tuple((p.nest.key, p.counts, p.tile) for p in portions) for portions in self.work]
 
     def offsets(self, first: int, core: int) -> Offsets | None:
         pairs = zip(self.work[first], self.work[core], strict=True)
-        (dst, src), *others = {(own.dst - piece.dst, own.src - piece.src) for piece, own in pairs}
+        (dst, src), *others = {
+            (own.dst - portion.dst, own.src - portion.src) for portion, own in pairs
+        }
         return None if others else {"dst": dst, "src": src}
 
 
 def _emit(
-    core: Core, loads: Queue, stores: Queue, move: Callable[..., "_Move"], piece: _Piece, axis: int
+    core: Core,
+    loads: Queue,
+    stores: Queue,
+    move: Callable[..., "_Move"],
+    portion: _Portion,
+    axis: int,
 ) -> None:
     """The axes above `axis` are cut down to one tile already."""
-    nest, dst, src, counts, tile = piece
+    nest, dst, src, counts, tile = portion
     while axis >= 0 and counts[axis] <= tile[axis]:
         axis -= 1
     if axis < 0:
         move(nest, counts, tile).emit(core, loads, stores, dst, src)
         return
-    turns, rest = divmod(counts[axis], tile[axis])
+    iterations, rest = divmod(counts[axis], tile[axis])
     to, at = tile[axis] * nest.dst[axis], tile[axis] * nest.src[axis]
 
-    def turn(number: int, size: int = tile[axis]) -> None:
+    def iteration(number: int, size: int = tile[axis]) -> None:
         part = (*counts[:axis], size, *counts[axis + 1 :])
-        own = _Piece(nest, dst + number * to, src + number * at, part, tile)
+        own = _Portion(nest, dst + number * to, src + number * at, part, tile)
         _emit(core, loads, stores, move, own, axis - 1)
 
-    repeat(core, turns, {"dst": to, "src": at}, turn)
+    repeat(core, iterations, {"dst": to, "src": at}, iteration)
     if rest:
-        turn(turns, rest)
+        iteration(iterations, rest)
 
 
 def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:
@@ -135,12 +142,14 @@ def relayout_cycles(chip: Chip, dtype: str, boxes: Sequence[Box]) -> float:
     return sum(Nest(box, SIZES[dtype]).cycles(chip) for box in boxes)
 
 
-def _deal(chip: Chip, boxes: Sequence[Box], nests: Sequence[Nest], room: int) -> list[list[_Piece]]:
+def _deal(
+    chip: Chip, boxes: Sequence[Box], nests: Sequence[Nest], room: int
+) -> list[list[_Portion]]:
     """Cut each box in proportion to its work, and give each piece to the least loaded core."""
     costs = [nest.cycles(chip) for nest in nests]
     total = sum(costs)
     cores = worthwhile_cores(chip, total + len(boxes) * chip.ub_to_gm.startup)
-    work: list[list[_Piece]] = [[] for _ in range(cores)]
+    work: list[list[_Portion]] = [[] for _ in range(cores)]
     loads = [(0.0, core) for core in range(cores)]
     for index in sorted(range(len(boxes)), key=lambda i: -costs[i]):
         box, nest = boxes[index], nests[index]
@@ -148,10 +157,10 @@ def _deal(chip: Chip, boxes: Sequence[Box], nests: Sequence[Nest], room: int) ->
         tile = nest.grow(share, min(room, overlap_bytes(chip, nest.footprint(share))))
         for dst, src, counts in nest.parts(nest.counts, share):
             load, core = loads[0]
-            work[core].append(_Piece(nest, box.dst + dst, (box.src or 0) + src, counts, tile))
+            work[core].append(_Portion(nest, box.dst + dst, (box.src or 0) + src, counts, tile))
             cost = costs[index] * prod(counts) / prod(nest.counts) + chip.ub_to_gm.startup
             heapq.heapreplace(loads, (load + cost + 1e-9, core))
-    return [pieces for pieces in work if pieces]
+    return [portions for portions in work if portions]
 
 
 class _Move:
@@ -168,7 +177,7 @@ class _Move:
         self.load = None if nest.is_fill else CopyPlan(nest.burst(part), tuple(loops))
         loops = list(zip(part, nest.dst, self.stored, strict=True))
         self.store = CopyPlan((part[0] + sum(nest.pad)) * nest.size, tuple(loops[1:]))
-        self._turns: dict[tuple[int, int], list[Instruction]] = {}
+        self._reordered: dict[tuple[int, int], list[Instruction]] = {}
 
     def emit(self, core: Core, loads: Queue, stores: Queue, dst: int, src: int) -> None:
         if self.load:
@@ -177,9 +186,9 @@ class _Move:
             )
             loads.push()
             source, target = loads.pop(), stores.alloc()
-            if (target.offset, source.offset) not in self._turns:
-                self._turns[target.offset, source.offset] = list(self._turn(target, source))
-            core.stream += self._turns[target.offset, source.offset]
+            if (target.offset, source.offset) not in self._reordered:
+                self._reordered[target.offset, source.offset] = list(self._reorder(target, source))
+            core.stream += self._reordered[target.offset, source.offset]
             loads.free()
         else:
             fill = Vdup(stores.alloc(), self.value, self.dtype, self.nbytes // BLOCK)
@@ -188,18 +197,18 @@ class _Move:
         self.store.emit(core, Address("dst", dst), stores.pop())
         stores.free()
 
-    def _turn(self, target: Address, source: Address) -> Iterator[Instruction]:
+    def _reorder(self, target: Address, source: Address) -> Iterator[Instruction]:
         """From the order in which the tile was loaded to that in which it is stored."""
         part, across, before = self.part, self.nest.across, self.nest.pad[0]
         loops = enumerate(zip(part, self.stored, self.loaded, strict=True))
-        turns = tuple(loop for axis, loop in loops if axis not in (0, across))
+        others = tuple(loop for axis, loop in loops if axis not in (0, across))
         blocks = ceil_div(part[across] * self.nest.size, BLOCK)
         if across == 0:
-            inner, outer, *rest = (*fuse((*turns, (blocks, BLOCK, BLOCK))), ONCE, ONCE)
+            inner, outer, *rest = (*fuse((*others, (blocks, BLOCK, BLOCK))), ONCE, ONCE)
             for to, at in offsets(rest):
                 yield Vcopy(target + to, source + at, inner[0], outer[0], *inner[1:], *outer[1:])
             return
-        outer, *rest = (*fuse(turns), ONCE)
+        outer, *rest = (*fuse(others), ONCE)
         shape = before + part[0], part[across], self.stored[across], self.loaded[0]
         for to, at in offsets(rest):
             for block in range(blocks if before else 0):

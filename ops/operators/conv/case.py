@@ -11,7 +11,7 @@ from npusim.isa.spec import (
     packing,
 )
 from npusim.ops.kernels import library
-from npusim.ops.kernels.compiler.sections import join_in_turn
+from npusim.ops.kernels.compiler.sections import join_in_sequence
 from npusim.ops.kernels.conv_shape import ConvShape
 from npusim.ops.kernels.cube.bias import Bias
 from npusim.ops.kernels.cube.conv import convolution
@@ -179,7 +179,7 @@ class ConvCase:
 
         launch(lowering, lowering.fastest(codes, launch))
         if packed:
-            join_in_turn(lowering, first, len(lowering.kernels) - first - 1)
+            join_in_sequence(lowering, first, len(lowering.kernels) - first - 1)
 
     def filter_gradient(
         self, shape: ConvShape, dy: Tensor, x: Tensor, model: TensorSpec | None
@@ -217,7 +217,7 @@ class ConvCase:
         if packed:
             first = len(lowering.kernels) - 1
             dw = library.to_format(lowering, dw, spec.format)
-            join_in_turn(lowering, first)
+            join_in_sequence(lowering, first)
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
             lowering.launch(

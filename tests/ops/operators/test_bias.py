@@ -30,17 +30,17 @@ def test_a_convolution_with_a_bias_and_its_gradients(seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_matmul_of_any_views_with_a_bias_and_its_gradients(seed):
     rng = np.random.default_rng(seed)
-    chip, turned = c.some_chip(rng), rng.integers(0, 2, 2).astype(bool).tolist()
+    chip, transposed = c.some_chip(rng), rng.integers(0, 2, 2).astype(bool).tolist()
     m, n, k = (h.pick(rng, [1, 5, 16, 40, 300 if chip.ub.size > 5000 else 0]) for _ in range(3))
     batch, dtype = h.pick(rng, [(), (), (3,), (2, 3)]), h.some_dtype(rng, chip)
-    a = (*batch, *((m, k)[:: -1 if turned[0] else 1]))
-    b = (*c.broadcastable(rng, batch), *((k, n)[:: -1 if turned[1] else 1]))
+    a = (*batch, *((m, k)[:: -1 if transposed[0] else 1]))
+    b = (*c.broadcastable(rng, batch), *((k, n)[:: -1 if transposed[1] else 1]))
     arrays = [h.integers(rng, shape, dtype) for shape in (a, b, (n,))]
 
     def expected(a, b, bias):
-        return (a.mT if turned[0] else a) @ (b.mT if turned[1] else b) + bias
+        return (a.mT if transposed[0] else a) @ (b.mT if transposed[1] else b) + bias
 
-    c.check(rng, ops.MatMul(*turned), expected, arrays, slack=16, chip=chip)
+    c.check(rng, ops.MatMul(*transposed), expected, arrays, slack=16, chip=chip)
 
 
 @pytest.mark.parametrize("chip", h.GENERATIONS)

@@ -9,14 +9,14 @@ from tests import helpers as h
 @pytest.mark.parametrize("seed", range(70))
 def test_matmul_matches_pytorch(seed):
     rng = np.random.default_rng(seed)
-    chip, turned = h.some_chip(rng), (rng.random(2) < 0.5).tolist()
+    chip, transposed = h.some_chip(rng), (rng.random(2) < 0.5).tolist()
     m, k, n = rng.choice([1, 5, 16, 33, 70], 3).tolist()
     batches = h.pick(rng, [((), ()), ((), ()), ((3,), (3,)), ((2,), ()), ((2, 1), (3,))])
     dtype, make = h.some_dtype(rng, chip), h.integers if seed % 2 else h.normal
     a, b = make(rng, (*batches[0], m, k), dtype), make(rng, (*batches[1], k, n), dtype)
-    given = [x.swapaxes(-1, -2) if t else x for x, t in zip((a, b), turned, strict=True)]
+    given = [x.swapaxes(-1, -2) if t else x for x, t in zip((a, b), transposed, strict=True)]
     formats = [h.pick(rng, [None, None, "FRACTAL_NZ"]) for _ in range(2)]
-    (c,), result = h.run(ops.MatMul(*turned), *given, chip=chip, formats=formats)
+    (c,), result = h.run(ops.MatMul(*transposed), *given, chip=chip, formats=formats)
     expected = (h.double(a) @ h.double(b)).numpy()
     assert c.dtype == a.dtype and sum(kernel.macs for kernel in result.kernels) == c.size * k
     if make is h.integers:

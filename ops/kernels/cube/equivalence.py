@@ -11,11 +11,11 @@ from npusim.isa.stream import Offsets
 from ..loops import chunk
 
 
-class Likeness(NamedTuple):
+class Equivalence(NamedTuple):
     """Of the tiles along one axis."""
 
-    signature: Callable[[int], Hashable] | None = None  # like tiles have the same one
-    # How far the tensors' addresses move in `period` tiles, if they move evenly between like tiles.
+    signature: Callable[[int], Hashable] | None = None  # equivalent tiles have the same one
+    # How far the tensors' addresses move in `period` tiles, if evenly between equivalent ones.
     # With a `stretch`, that holds only among each so many tiles.
     steps: Offsets | None = None
     stretch: int = 0
@@ -32,15 +32,15 @@ class Likeness(NamedTuple):
     def kind(self, tiles: range) -> Hashable:
         return tuple(map(self.signature, tiles)) if self.signature else len(tiles)
 
-    def turns(self, tiles: range, size: int) -> Iterator[range]:
-        """The turns of `size` tiles, in runs of like ones."""
+    def iterations(self, tiles: range, size: int) -> Iterator[range]:
+        """The iterations of `size` tiles, in runs of equivalent ones."""
         whole, count = len(tiles) // size, ceil_div(len(tiles), size)
         if not self.signature and not self.stretch:
             yield from filter(None, (range(whole), range(whole, count)))
             return
 
-        def kind(turn: int) -> Hashable:
-            own = tiles[turn * size : (turn + 1) * size]
+        def kind(iteration: int) -> Hashable:
+            own = tiles[iteration * size : (iteration + 1) * size]
             ends = (own[0] // self.stretch, own[-1] // self.stretch) if self.stretch else ()
             return self.kind(own), ends
 
@@ -49,7 +49,9 @@ class Likeness(NamedTuple):
             yield range(first, first + 1 + len(others))
 
 
-def core_signatures(axes: Sequence[Likeness], shares: Sequence[Sequence[range]]) -> list[Hashable]:
+def core_signatures(
+    axes: Sequence[Equivalence], shares: Sequence[Sequence[range]]
+) -> list[Hashable]:
     """Each core has one of every axis's shares."""
     kinds = []
     for axis, own in zip(axes, shares, strict=True):
@@ -59,9 +61,9 @@ def core_signatures(axes: Sequence[Likeness], shares: Sequence[Sequence[range]])
 
 
 def distance_between(
-    axes: Sequence[Likeness], first: Sequence[range], second: Sequence[range]
+    axes: Sequence[Equivalence], first: Sequence[range], second: Sequence[range]
 ) -> Offsets | None:
-    """From one core's tiles to a like core's."""
+    """From one core's tiles to an equivalent core's."""
     total: Counter[str] = Counter()
     for axis, one, other in zip(axes, first, second, strict=True):
         if one != other:
