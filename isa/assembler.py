@@ -37,6 +37,8 @@ def load_program(path: PathLike) -> Program:
             parser.feed(line, f"{name}, line {number}")
         return parser.finish()
     except ArgumentError as error:
+        if str(error).startswith(f"{name}, line "):  # of an earlier instruction
+            raise
         raise ArgumentError(f"{path}, line {number}: {error}") from None
 
 
@@ -92,7 +94,8 @@ def _expect(bare: list[str], count: int, named: Named, allowed: tuple[str, ...],
 
 def _is_statement(words: list[str], directives: Iterable[str]) -> bool:
     """A title may well start with one of these words of plain English."""
-    return words[0] in {*directives, *MNEMONICS} - {"constant", "data", "gather", "scatter"}
+    english = {"constant", "data", "gather", "loop", "scatter"}
+    return words[0] in {*directives, *MNEMONICS} - english
 
 
 class _Parser:

@@ -10,8 +10,9 @@ from npusim.base.files import PathLike
 from .chip import Chip, vectors_per_cube
 from .chipfile import load_chip
 from .code import Code, Kernel
+from .control_flow import require_structure
 from .dtypes import Array
-from .instructions import CrossFlag, SyncAll
+from .instructions import Control, CrossFlag, SyncAll
 from .memory import BUFFERS, Address
 from .plan import Written
 from .program import Program
@@ -127,8 +128,9 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         unclaimed = set(core._unclaimed_places())
         streams.append([x for i, x in enumerate(core.stream) if i not in unclaimed])
         origins.append([x for i, x in enumerate(core.origins) if i not in unclaimed])
+        require_structure(core.stream, core.origins)
         for instruction in core.stream:
-            ends = (getattr(instruction, name, None) for name in ("src", "dst", "index"))
+            ends = (getattr(instruction, name, None) for name in ("src", "dst", "index", "tensor"))
             used.update(end.space for end in ends if isinstance(end, Address))
     syncs = [x for stream in streams for x in stream if isinstance(x, SyncAll | CrossFlag)]
     code = Code(
@@ -141,5 +143,6 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         syncs=bool(syncs or kernel.vectors),
         vectors=kernel.vectors,
         flags_reach_all=any(isinstance(x, CrossFlag) and x.scope == "all" for x in syncs),
+        reads_control=any(isinstance(x, Control) for stream in streams for x in set(stream)),
     )
     return Kernel(code, {name: name for name in tensors if name in used}, kernel.layer)

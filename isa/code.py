@@ -9,6 +9,7 @@ from npusim.base.errors import ArgumentError
 from npusim.base.frozen import Frozen
 
 from .chip import Chip
+from .control_flow import Reader, nominal, resolved
 from .dtypes import Array
 from .instructions import Instruction
 from .plan import Plan
@@ -42,6 +43,7 @@ class Code(Frozen):
     barriers: int = 0  # the sync_alls of each core, if it was lowered
     vectors: int = 0  # in a mix kernel, the vector cores that follow each cube core
     flags_reach_all: bool = False  # whether a cross-core flag has the scope "all"
+    reads_control: bool = False  # whether its addresses or trip counts come from GM
     halves: tuple[str, ...] = ()  # the tensors that go to L1, if all are float16 and go only there
 
     def __hash__(self) -> int:
@@ -52,10 +54,26 @@ class Code(Frozen):
         return hash((self.name, self.plan))
 
     def items(self, core: int) -> Sequence[Item]:
-        return self.plan.items(core)
+        """What is timed, with the nominal values for all that the scalar unit reads from GM."""
+        return self.stream(core) if self.reads_control else self.plan.items(core)
 
-    def stream(self, core: int) -> list[Instruction]:
+    def sample(self, core: int) -> Sequence[Item]:
+        return self.stream(core) if self.reads_control else self.plan.sample(core)
+
+    def text(self, core: int) -> list[Instruction]:
+        """The instructions as assembly text has them."""
         return unrolled(self.plan.items(core))
+
+    def stream(self, core: int, read: Reader = nominal) -> list[Instruction]:
+        """The instructions that the core runs."""
+        return resolved(self.text(core), read).stream if self.reads_control else self.text(core)
+
+    def origins(self, core: int, read: Reader = nominal) -> Sequence[str] | None:
+        """For each instruction of `stream`, the line of the user's source that it comes from."""
+        lines = self.plan.origins(core)
+        if lines and self.reads_control:
+            return [lines[place] for place in resolved(self.text(core), read).places]
+        return lines
 
     @cached_property
     def groups(self) -> Sequence[Sequence[int]]:

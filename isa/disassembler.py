@@ -82,5 +82,5 @@ def _kernel_lines(kernel: Kernel) -> Iterator[str]:
         yield "tiling " + " ".join(f"{key}={json.dumps(v)}" for key, v in code.tiling.items())
     for index in range(code.cores):
         yield f"core {index}"
-        for instruction in code.stream(index):
+        for instruction in code.text(index):
             yield instruction_text(instruction, kernel.tensors)

@@ -18,6 +18,7 @@ from .instructions import (
     SetFlag,
     arithmetic,
     compare,
+    control,
     cube,
     indexed,
     load,
@@ -138,22 +139,26 @@ class UserCore(Core):
         raise AttributeError(str(unknown("instruction", mnemonic, MNEMONICS)))
 
     # Spelt out, so that an editor can offer them.
+    add_base = _method(control.AddBase)
     barrier = _method(sync.Barrier)
     clear = _method(transfer.Clear)
     copy = _method(transfer.Copy)
     copy_tail = _method(transfer.CopyTail)
     dn2nz = _method(transfer.Dn2Nz)
+    end_loop = _method(control.EndLoop)
     fixpipe = _method(cube.Fixpipe)
     gather = _method(indexed.Gather)
     gather_tail = _method(indexed.GatherTail)
     load2d = _method(load.Load2d)
     load3d = _method(load.Load3d)
     load_bias = _method(cube.LoadBias)
+    loop = _method(control.Loop)
     mmad = _method(cube.Mmad)
     nd2nz = _method(transfer.Nd2Nz)
     scalar_transpose = _method(shuffle.ScalarTranspose)
     scatter = _method(indexed.Scatter)
     scatter_tail = _method(indexed.ScatterTail)
+    set_base = _method(control.SetBase)
     set_cross_flag = _method(sync.SetCrossFlag)
     set_flag = _method(sync.SetFlag)
     sync_all = _method(sync.SyncAll)

@@ -115,7 +115,7 @@ class KernelResult:
     def _instructions(self) -> Iterator[Instruction]:
         code = launched(self).code
         for group in code.groups:
-            yield from set(written(code.plan.sample(group[0])))
+            yield from set(written(code.sample(group[0])))
 
 
 def launched(result: KernelResult) -> Kernel:

@@ -132,7 +132,7 @@ def _group_data(
 ) -> dict[str, Any]:
     """By pipe: its busy cycles, and a flat list of (start, cycles, text number) for the first."""
     places, launch = group.work(), launched(kernel)
-    origins = launch.code.plan.origins(group.cores[0])
+    origins = launch.code.origins(group.cores[0])
     starts, lengths = group.start.tolist(), (group.end - group.start).tolist()
     written: dict[Instruction, str] = {}
     busy = {"scalar": sum(end - start for start, end in group.issuing)}

@@ -3,6 +3,7 @@
 from .arithmetic import Vadd, Veq, Vgt, Vmax, Vmul, Vsel, Vsub
 from .base import MNEMONICS, PIPES, Cost, Instruction, Seat
 from .compare import Vcmp, Vselect
+from .control import AddBase, Control, EndLoop, Loop, ScalarRead, SetBase
 from .cube import Fixpipe, LoadBias, Mmad, Vdrain
 from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
@@ -13,9 +14,9 @@ from .transfer import Clear, Copy, Dn2Nz, Nd2Nz
 from .vector import Vcopy, Vdup
 
 __all__ = [
-    "MNEMONICS", "PIPES", "Barrier", "Clear", "Copy", "Cost", "CrossFlag", "Dn2Nz", "Fixpipe",
-    "Flag", "Gather", "Instruction", "Load2d", "Load3d", "LoadBias", "Mmad", "Nd2Nz", "Scatter",
-    "Seat", "SetCrossFlag", "SetFlag", "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy",
-    "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmul", "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum",
-    "Vtranspose", "WaitCrossFlag", "WaitFlag",
+    "MNEMONICS", "PIPES", "AddBase", "Barrier", "Clear", "Control", "Copy", "Cost", "CrossFlag",
+    "Dn2Nz", "EndLoop", "Fixpipe", "Flag", "Gather", "Instruction", "Load2d", "Load3d", "LoadBias",
+    "Loop", "Mmad", "Nd2Nz", "ScalarRead", "Scatter", "Seat", "SetBase", "SetCrossFlag", "SetFlag",
+    "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax",
+    "Vmul", "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitCrossFlag", "WaitFlag",
 ]  # fmt: skip

@@ -18,5 +18,7 @@ NODES = 300_000
 # In one lowered kernel. With its loads and flags, each is about 7 instructions.
 MMADS_PER_CORE = 5_000_000
 TILES_PER_CORE = 250_000
+INSTRUCTIONS_IN_LOOPS = 5_000_000  # of a core whose loops read their counts from GM
+LOOP_DEPTH = 8
 SWEEP_POINTS = 100_000
 TILE_CALLS_PER_CORE = 200_000  # loads, stores and matmuls of a tile kernel

@@ -7,14 +7,16 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
+from npusim.isa.code import Kernel
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.instructions import SetCrossFlag, SyncAll, WaitCrossFlag
 from npusim.isa.program import Program
 
+from .control import TRIED_COUNTS, control_faults, with_count
 from .findings import CheckError, Finding, Streams, stamp_of
 from .hazards import hazards
 from .order import Interleaving, legal_order, linked_cores
-from .shadow import NOTHING, fed_back
+from .shadow import NOTHING, Spans, fed_back
 from .strict import beyond_hardware
 
 MOST_FINDINGS = 20
@@ -53,18 +55,15 @@ def faults(program: Program, chip: Chip, strict: bool = False) -> Iterator[Findi
         written[name] = np.array([0]), np.array([program.tensors[name].nbytes])
     for kernel in program.kernels:
         streams = Streams(kernel, chip, range(kernel.cores))
-        fatal = (
-            list(islice(_operands(program, streams), MOST_FINDINGS))
-            or list(_deadlocks(streams))
-            or list(_cross_deadlocks(streams))
-        )
-        if fatal:
+        if fatal := _fatal(program, streams):
             yield from fatal
             return
-        yield from _chained_repeats(streams)
-        yield from hazards(streams, given, written, strict)
-        if strict:
-            yield from beyond_hardware(streams)
+        found = False
+        for finding in _unordered(streams, given, written, strict):
+            found = True
+            yield finding
+        if kernel.code.reads_control and not found:
+            yield from _at_other_counts(program, kernel, chip, strict)
     for output in filter(None, program.output_names):
         (starts, ends), size = written[output], program.tensors[output].nbytes
         if missing := size - int((ends - starts).sum()):
@@ -75,9 +74,47 @@ def faults(program: Program, chip: Chip, strict: bool = False) -> Iterator[Findi
             )
 
 
-def _operands(program: Program, streams: Streams) -> Iterator[Finding]:
+def _fatal(program: Program, streams: Streams) -> list[Finding]:
+    return (
+        list(islice(_operands(program, streams), MOST_FINDINGS))
+        or list(control_faults(streams.kernel) if streams.code.reads_control else ())
+        or list(_deadlocks(streams))
+        or list(_cross_deadlocks(streams))
+    )
+
+
+def _unordered(
+    streams: Streams, given: set[str], written: dict[str, Spans], strict: bool
+) -> Iterator[Finding]:
+    yield from _chained_repeats(streams)
+    yield from hazards(streams, given, written, strict)
+    if strict:
+        yield from beyond_hardware(streams)
+
+
+def _at_other_counts(
+    program: Program, kernel: Kernel, chip: Chip, strict: bool
+) -> Iterator[Finding]:
+    """What is on the chip must be in order however often a loop runs. GM is left to the values."""
+    for count in TRIED_COUNTS:
+        streams = Streams(kernel, chip, range(kernel.cores), with_count(count))
+        found = (
+            list(_operands(program, streams, bounded=False))
+            or list(_deadlocks(streams))
+            or list(_cross_deadlocks(streams))
+            or list(_unordered(streams, set(program.tensors), {}, strict))
+        )
+        for finding in found:
+            yield Finding(finding.kind, f"with a trip count of {count}, {finding.message}")
+        if found:
+            return
+
+
+def _operands(program: Program, streams: Streams, bounded: bool = True) -> Iterator[Finding]:
+    """Unless `bounded`, an access may pass the end of its tensor."""
     tensors, given = streams.kernel.tensors, program.given
     sizes = {local: program.tensors[name].nbytes for local, name in tensors.items()}
+    sizes = sizes if bounded else dict.fromkeys(sizes, 2**62)
     for instruction, stamp in streams.distinct():
         try:
             instruction.validate(streams.chip, streams.seat(stamp), sizes)

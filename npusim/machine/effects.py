@@ -1,14 +1,16 @@
 """Each core's instructions that act on memory. Equivalent cores share theirs where they can."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, partial
 
 from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
+from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Instruction, SetFlag, WaitFlag
 from npusim.isa.stream import Offsets
 
+from .control import real_stream
 from .order import legal_order
 
 _FLAGS = frozenset((SetFlag, WaitFlag))  # most of a stream, and without effect on memory
@@ -34,8 +36,8 @@ def _short_stream(chip: Chip, code: Code, core: int) -> list[Instruction]:
 class Effects:
     """Those of one launch."""
 
-    def __init__(self, code: Code, chip: Chip, lowered: bool) -> None:
-        self.code, self.lowered = code, lowered
+    def __init__(self, code: Code, chip: Chip, lowered: bool, gm: Mapping[str, Array]) -> None:
+        self.code, self.chip, self.lowered, self.gm = code, chip, lowered, gm
         steps = code.tiles + code.mmads
         self._emit: Callable[[Code, int], list[Instruction]] = partial(_short_stream, chip)
         if steps > _SHORT_STEPS:
@@ -44,8 +46,9 @@ class Effects:
     def of(self, core: int) -> tuple[list[Instruction], Offsets]:
         """With the byte of each tensor that its addresses count from, if that is not the first."""
         code = self.code
-        if not self.lowered:
-            stream = code.stream(core)
+        if code.reads_control or not self.lowered:
+            real = code.reads_control
+            stream = real_stream(code, core, self.chip, self.gm) if real else code.stream(core)
             return _effects(stream[place] for place in legal_order(stream)[0]), {}
         source, starts = code.shares[core]
         return self._emit(code, source), starts

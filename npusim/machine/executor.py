@@ -16,6 +16,7 @@ from npusim.isa.program import Program
 from npusim.isa.wide import widened
 
 from .effects import Effects
+from .findings import CheckError
 from .order import Interleaving, linked_cores
 
 _MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, of sets of buffers, of wide operands
@@ -75,7 +76,7 @@ class _Launch:
     def __init__(
         self, code: Code, chip: Chip, lowered: bool, tensors: dict[str, Array], spare: _Spare
     ) -> None:
-        self.code, self.chip, self.effects = code, chip, Effects(code, chip, lowered)
+        self.code, self.chip, self.effects = code, chip, Effects(code, chip, lowered, tensors)
         self.wide = lowered and _repays_widening(code, tensors)
         self.tensors = tensors | {name: widened(tensors[name]) for name in code.halves if self.wide}
         self.spare = spare[self.wide]
@@ -110,7 +111,8 @@ class _Launch:
                 _join(*own[first : first + 1 + self.code.vectors])
         # A core that waits for no other is spared the cost of an interleaving.
         whole = [(core, range(len(stream))) for core, stream in streams.items()]
-        for stretch in Interleaving(self.code, streams) if self.code.syncs else whole:
+        order = Interleaving(self.code, streams) if self.code.syncs else None
+        for stretch in order or whole:
             if stretch is None:
                 yield True
                 continue
@@ -122,6 +124,11 @@ class _Launch:
                     effect()
                 else:
                     instruction.execute(memories)
+        if order and (stuck := order.stuck()):  # the checker has tried only equal trip counts
+            raise CheckError(
+                f"deadlock: with these values, core {min(stuck)} of {self.code.name} waits for "
+                "ever on another core; give both the same trip counts"
+            )
         for memories, spaces in zip(own, before, strict=True):
             memories.spaces, memories.partners = spaces, []
             core_done()

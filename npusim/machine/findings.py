@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from npusim.base.errors import Error
 from npusim.isa.chip import Chip
 from npusim.isa.code import Kernel
+from npusim.isa.control_flow import Reader, nominal
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.instructions import Instruction, Seat
 
@@ -37,9 +38,11 @@ def core_of(stamp: int) -> int:
 class Streams:
     """The instructions of some cores of a kernel."""
 
-    def __init__(self, kernel: Kernel, chip: Chip, cores: Iterable[int]) -> None:
-        self.kernel, self.code, self.chip = kernel, kernel.code, chip
-        self.of = {core: kernel.code.stream(core) for core in cores}
+    def __init__(
+        self, kernel: Kernel, chip: Chip, cores: Iterable[int], read: Reader = nominal
+    ) -> None:
+        self.kernel, self.code, self.chip, self._read = kernel, kernel.code, chip, read
+        self.of = {core: kernel.code.stream(core, read) for core in cores}
         self.orders: dict[int, list[int]] = {}  # each core's places, in an order that could run
 
     def instruction(self, stamp: int) -> Instruction:
@@ -53,7 +56,7 @@ class Streams:
 
     def describe(self, stamp: int) -> str:
         core, place, code = core_of(stamp), stamp & 0xFFFFFFFF, self.code
-        origins = code.plan.origins(core)
+        origins = code.origins(core, self._read)
         origin = origins[place] if origins else f"instruction {place}"
         text = instruction_text(self.instruction(stamp), self.kernel.tensors)
         return f"{origin} ({code.name}, core {core}): {text}"

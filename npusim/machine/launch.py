@@ -42,7 +42,7 @@ class KernelWork:
         self.works: list[CoreWork] = []
         firsts: dict[str, tuple[int, Sequence[Item]]] = {}
         for group in self.groups:
-            items = code.items(group[0]) if whole else code.plan.sample(group[0])
+            items = code.items(group[0]) if whole else code.sample(group[0])
             firsts.setdefault(code.unit_of(group[0]), (group[0], items))
             self.works.append(CoreWork(items, self.prices))
             self.moved.update({key: n * len(group) for key, n in self.works[-1].moved.items()})

@@ -13,7 +13,7 @@ from npusim.isa.instructions import PIPES, Cost
 
 from .bandwidth import Flow, SharedMemory
 from .cursor import Cursor, Team
-from .prices import CROSS_SET, GATE, RUN, SET, WAIT
+from .prices import CROSS_SET, GATE, READ, RUN, SET, WAIT
 from .skipping import Pace
 from .work import CoreWork, Stretch, TimedLoop
 
@@ -96,8 +96,8 @@ class CoreRun:
         self._team, self._shared = team, shared
         team.shared[self.core] = work.shared
         self._cross_waits: dict[object, int] = defaultdict(int)
-        # At the phase's start and after each cross-core wait: the time, and the stall so far.
-        self._gates: list[tuple[int, int]] = []
+        # At the phase's start and after each hold-up: the time, the stall so far, and its cause.
+        self._gates: list[tuple[int, int, int]] = []
         self._at_gates: list[Iterator[None]] = []
         self.end: int | None = None
         self.busy = dict(work.busy)
@@ -170,7 +170,7 @@ class CoreRun:
         setup, start = 0 if self.issuing else self.work.setup, self._time - self._skipped
         self.issuing.append((self._time, setup + phase.issue))
         self._issued = 0 if 0 in phase.pipes else self._time + setup + phase.issue
-        self._gates, self._marks = [(0, 0)], []
+        self._gates, self._marks = [(0, 0, _UNISSUED)], []
         self._weights = [p.weight for p in phase.body if isinstance(p, Stretch) and p.weight]
         for pipe in sorted(phase.pipes):
             cursor = Cursor(
@@ -185,7 +185,7 @@ class CoreRun:
             )
             cursor.origin += setup
             self._marks.append(cursor.marks)
-            self._pipes[pipe] = (self._run if pipe else self._wait_for_others)(cursor, phase)
+            self._pipes[pipe] = (self._run if pipe else self._run_scalar)(cursor, phase)
         self._ready.extend(self._pipes.values())
 
     def _wake(self, pipe: int) -> None:
@@ -200,25 +200,29 @@ class CoreRun:
         self._ready.append(pipe)
         self._advance()
 
-    def _wait_for_others(self, cursor: Cursor, phase: TimedLoop) -> Iterator[None]:
-        """The scalar unit, from one cross-core wait to the next."""
+    def _run_scalar(self, cursor: Cursor, phase: TimedLoop) -> Iterator[None]:
+        """The scalar unit, from one cross-core wait or read from GM to the next."""
         resume, cross, stall = partial(self._resume, self._pipes[0]), self._shared.cross, 0
         for actions in cursor.walk(phase.body):
             if actions is None:
                 yield
                 continue
-            for (_, (flag, latency)), issued in actions:
-                number = self._cross_waits[flag]
-                while (at := cross.set_at(self.core, flag, number, resume)) is None:
-                    yield
-                self._cross_waits[flag] += 1
+            for (kind, (flag, latency)), issued in actions:
                 came = cursor.origin + stall + issued
-                cursor.now = max(came, at + latency)
+                if kind == READ:
+                    cursor.now = came + latency
+                else:
+                    number = self._cross_waits[flag]
+                    while (at := cross.set_at(self.core, flag, number, resume)) is None:
+                        yield
+                    self._cross_waits[flag] += 1
+                    cursor.now = max(came, at + latency)
                 stall += cursor.now - came
-                cursor.spent[_OTHER_CORES] += cursor.now - came
+                cursor.spent[_MOVING if kind == READ else _OTHER_CORES] += cursor.now - came
                 if self._record:
                     self._record_stall(came, cursor.now)
-                self._gates.append((cursor.now, stall))
+                cause = _UNISSUED if kind == READ else _OTHER_CORES
+                self._gates.append((cursor.now, stall, cause))
                 self._ready += self._at_gates
                 self._at_gates.clear()
         self._issued = cursor.origin + stall + cursor.skipped
@@ -259,10 +263,10 @@ class CoreRun:
                     while len(gates) <= cursor.waits + what:
                         self._at_gates.append(me)
                         yield
-                    opened, stall = gates[cursor.waits + what]
+                    opened, stall, cause = gates[cursor.waits + what]
                     origin = cursor.origin + stall
                     if opened > now:
-                        spent[_OTHER_CORES] += opened - now
+                        spent[cause] += opened - now
                         now = opened
                     continue
                 elif kind == CROSS_SET:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from npusim.isa.chip import Chip
 from npusim.isa.instructions import (
     PIPES,
+    Control,
     Cost,
     CrossFlag,
     Flag,
@@ -20,8 +21,8 @@ from npusim.isa.instructions.base import Path
 from npusim.isa.memory import Address
 from npusim.isa.operands import operands
 
-# A cross-core wait holds the scalar unit: each other pipe has a gate there, which it opens.
-RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, GATE = range(7)
+# A cross-core wait or a read holds the scalar unit, and each other pipe at a gate there.
+RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, READ, GATE = range(8)
 Action = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
 _UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
@@ -100,6 +101,8 @@ class Prices:
         elif isinstance(instruction, CrossFlag):
             kind = CROSS_SET if isinstance(instruction, SetCrossFlag) else CROSS_WAIT
             action, issue = (kind, (instruction.key, ceil(cost.cycles))), 0
+        elif isinstance(instruction, Control):
+            action = READ, (None, ceil(cost.cycles))
         return Price(pipe, action, issue, len(self.list), cost)
 
     def setup_cycles(self, counts: Mapping[int, int]) -> int:

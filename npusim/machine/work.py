@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from npusim.isa.instructions import PIPES, Barrier, CrossFlag, SyncAll
+from npusim.isa.instructions import PIPES, Barrier, Control, CrossFlag, SyncAll
 from npusim.isa.instructions.base import Path
 from npusim.isa.stream import NESTS, Item, Repeat, Weighted, unrolled, written
 
 from .prices import GATE, RUN, Action, Prices, Spans
 
 Actions = list[tuple[Action, int]]  # each with the cycle of its stretch at which it is issued
+_HOLDING = CrossFlag, Control  # with these, the scalar unit can be held up
 _NOTHING = (0, 0)  # a span of no bytes
 
 
@@ -44,7 +45,7 @@ class Phase(NamedTuple):
 
     whole: TimedLoop  # of one iteration
     sync_cycles: int | None  # those of the barrier that starts it, if all the cores wait there
-    crosses: bool  # whether it has cross-core flags
+    crosses: bool  # whether it has cross-core flags, or reads of the scalar unit
 
 
 def _loop(body: Sequence[Part], count: int, shared: int | None = None) -> TimedLoop:
@@ -67,7 +68,7 @@ class CoreWork:
         self._crosses = False
         kinds = _kinds(items)
         self.phases = [
-            self._phase(barrier, part, _has(kinds, CrossFlag) and _has(_kinds(part), CrossFlag))
+            self._phase(barrier, part, _has(kinds, _HOLDING) and _has(_kinds(part), _HOLDING))
             for barrier, part in (
                 _between_barriers(items) if _has(kinds, Barrier) else [(None, items)]
             )
@@ -179,7 +180,7 @@ def _kinds(items: Sequence[Any]) -> set[type]:
     return kinds.union(*(_kinds(item.body) for item in items if type(item) in NESTS))
 
 
-def _has(kinds: set[type], kind: type) -> bool:
+def _has(kinds: set[type], kind: type | tuple[type, ...]) -> bool:
     return any(issubclass(own, kind) for own in kinds)
 
 
