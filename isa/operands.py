@@ -52,6 +52,15 @@ def values_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
 
 
 @cache
+def shape_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
+    """Gets everything but the offsets: all that its cost, or its being legal, may depend on."""
+    own = operands(mnemonic).values()
+    return attrgetter(
+        "mnemonic", *(f"{f.name}.space" if f.type is Address else f.name for f in own)
+    )
+
+
+@cache
 def _all_of(mnemonic: str) -> Callable[[Instruction], Any]:
     return attrgetter(*operands(mnemonic))
 

@@ -36,8 +36,8 @@ class KernelWork:
 
     def __init__(self, chip: Chip, code: Code, tensors: Tensors, whole: bool) -> None:
         self.chip, self.code, self.groups = chip, code, code.groups
-        self.prices = Prices(chip)
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
+        self.prices = Prices(chip, self.number)
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
         self.works: list[CoreWork] = []
         firsts: dict[str, tuple[int, Sequence[Item]]] = {}

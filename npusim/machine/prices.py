@@ -1,9 +1,7 @@
 """What a kernel's instructions cost on a chip, worked out once for each shape."""
 
-from collections.abc import Callable, Hashable, Mapping
-from functools import cache
+from collections.abc import Hashable, Mapping
 from math import ceil
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from npusim.isa.chip import Chip
@@ -18,8 +16,7 @@ from npusim.isa.instructions import (
     SetFlag,
 )
 from npusim.isa.instructions.base import Path
-from npusim.isa.memory import Address
-from npusim.isa.operands import operands
+from npusim.isa.operands import shape_of
 
 # A cross-core wait or a read holds the scalar unit, and each other pipe at a gate there.
 RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, READ, GATE = range(8)
@@ -47,18 +44,10 @@ class Spans(NamedTuple):
 Priced = tuple[Price, Spans | None, tuple[Action, int] | None]
 
 
-@cache
-def _shape_of(mnemonic: str) -> Callable[[Instruction], Hashable]:
-    """Gets all that an instruction's cost may depend on: everything but its offsets."""
-    fields = operands(mnemonic).values()
-    return attrgetter(
-        "mnemonic", *(f"{f.name}.space" if f.type is Address else f.name for f in fields)
-    )
-
-
 class Prices:
-    def __init__(self, chip: Chip) -> None:
-        self.chip = chip
+    def __init__(self, chip: Chip, tensors: Mapping[str, int]) -> None:
+        """`tensors` has the same number for the code's names of one tensor."""
+        self.chip, self._tensors = chip, tensors
         self.flags: dict[tuple[str, str, int], int] = {}
         self.list: list[Price] = []
         self.samples: list[Instruction] = []  # an instruction of each shape
@@ -67,7 +56,7 @@ class Prices:
         self._waiting: dict[int, Price] = {}
 
     def of(self, x: Instruction) -> Priced:
-        shape = _shape_of(x.mnemonic)(x)
+        shape = shape_of(x.mnemonic)(x)
         price = self._by_shape.get(shape)
         if price is None:
             price = self._by_shape[shape] = self._add(self._price(x), x)
@@ -112,7 +101,7 @@ class Prices:
         """
         own = ((self.samples[place], self.list[place].cost) for place in counts)
         issued = [(x, cost) for x, cost in own if cost.issues]
-        tensors = {cost.tensor for _, cost in issued if cost.tensor}
+        tensors = {self._tensors[cost.tensor] for _, cost in issued if cost.tensor}
         strided = any(
             _is_strided(x) for x, cost in issued if x.pipe == "vector" or cost.path in _UB_PATHS
         )
@@ -121,6 +110,6 @@ class Prices:
 
 
 def _is_strided(x: Instruction) -> bool:
-    """A loop that stays in place, as over a constant, needs no working out."""
+    """A loop that leaves no gap, as over a constant, needs no working out."""
     regions = (region.merged() for region in (*x.writes(), *x.reads()))
-    return any(stride for region in regions for _, stride in region.loops)
+    return any(stride > region.nbytes for region in regions for _, stride in region.loops)

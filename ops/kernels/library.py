@@ -1,102 +1,52 @@
 """The vector kernels as functions on tensors. One with nothing to do launches nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from math import prod
 
-from npusim.base.caches import cached
-from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
-from npusim.isa.spec import ACTIVATION_FORMATS, CHANNELS_LAST, TensorSpec, from_logical
+from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
 
-from .compiler.access import access, has_strides
+from .compiler.access import Access, Axis, access, has_strides
+from .compiler.copying import Copy, launch_copies, launch_fill
+from .compiler.dilation import launch_dilation
 from .compiler.expr import Expr
-from .compiler.partition import Target, can_pad, copy_takes_less, evaluate, read, write
+from .compiler.formats import convert
+from .compiler.partition import Target, can_pad, evaluate, read, write
 from .compiler.sections import join_in_sequence
 from .loops import DoesNotFit
 from .lowering import Lowering
 from .strides import dense_strides
 from .tensor import Tensor
-from .vector import boxes
-from .vector.dilation import dilation
-from .vector.relayout import relayout, relayout_cycles
-from .vector.tiled import transfer_cycles
-
-_GAIN = (
-    2.5  # how many times faster a transposed copy must promise to be, as both estimates are rough
-)
-
-
-def move(
-    lowering: Lowering,
-    name: str,
-    src: Tensor,
-    spec: TensorSpec,
-    plan: Callable[[], tuple[boxes.Box, ...]],
-    view: Tensor | None = None,
-) -> Tensor:
-    """By the relayout kernel. If that would crawl through short runs, the compiler may do better.
-
-    `view` is src with the axes of the result, if there is such a view.
-    """
-    dst = lowering.new(spec)
-    if dst.is_empty:
-        return dst
-    planned, target = plan(), dst.logical()
-    cycles = _crawl(lowering.chip, spec, planned)
-    turnable = cycles and has_strides(src.spec) and has_strides(spec) and can_pad(access(target))
-
-    def launch(lowering: Lowering, transposed: Tensor | None) -> None:
-        if transposed:
-            write(lowering, name, read(transposed), Target(target))
-        else:
-            lowering.launch(relayout(name, lowering.chip, spec.dtype, planned), src=src, dst=dst)
-
-    ways: Sequence[Tensor | None] = [None]
-    if turnable and view and copy_takes_less(lowering, view, target, cycles / _GAIN):
-        ways = [view]
-    elif turnable and view and spec.format in CHANNELS_LAST:  # neither estimate is good for these
-        ways = [None, view]
-    launch(lowering, lowering.fastest(ways, launch))
-    return dst
-
-
-@cached(512)
-def _crawl(chip: Chip, spec: TensorSpec, planned: tuple[boxes.Box, ...]) -> float:
-    """One core's cycles, if the short runs make them many times those of the bytes; else 0."""
-    cycles = relayout_cycles(chip, spec.dtype, planned)
-    least = transfer_cycles(chip, spec.nbytes, spec.nbytes) + launch_cycles(chip, "vector", 1)
-    return cycles if cycles > _GAIN * least else 0
 
 
 def gather(
     lowering: Lowering,
     name: str,
     src: Tensor,
-    shape: Sequence[int],
-    strides: Sequence[int],
+    spec: TensorSpec,
+    axes: Iterable[tuple[int, int]],
     offset: int = 0,
 ) -> Tensor:
-    """A dense tensor from a strided reading of a plain one."""
-    spec = TensorSpec(tuple(shape), src.dtype)
-    return move(
-        lowering, name, src, spec, lambda: boxes.strided(shape, strides, spec.itemsize, offset)
+    """A tensor of `spec`, from a reading of src along axes of (size, stride in elements)."""
+    dst, source = (
+        lowering.new(spec),
+        Access(src.name, src.dtype, tuple(starmap(Axis, axes)), offset),
     )
+    if not dst.is_empty:
+        dense = map(Axis, source.shape, dense_strides(source.shape, 1))
+        target = Access(dst.name, dst.dtype, tuple(dense))
+        launch_copies(lowering, name, dst, [Copy(target, source)])
+    return dst
 
 
 def fresh(lowering: Lowering, name: str, tensor: Tensor, source: Tensor) -> Tensor:
     """`tensor`, copied if it is still `source`: an output is never an input."""
     if tensor.name != source.name:
         return tensor
-    size = tensor.spec.itemsize
-    return move(
-        lowering,
-        name,
-        tensor,
-        tensor.spec,
-        lambda: boxes.strided([tensor.spec.nbytes // size], [size], size),
-    )
+    return gather(lowering, name, tensor, tensor.spec, [(prod(tensor.spec.storage_shape), 1)])
 
 
 def fill(lowering: Lowering, spec: TensorSpec, value: float = 0.0) -> Tensor:
@@ -107,9 +57,7 @@ def fill(lowering: Lowering, spec: TensorSpec, value: float = 0.0) -> Tensor:
 
 def write_constant(lowering: Lowering, name: str, dst: Tensor, value: float = 0.0) -> None:
     if not dst.is_empty:
-        size = dst.spec.itemsize
-        whole = (boxes.Box(0, None, ((dst.spec.nbytes // size, size, 0),)),)
-        lowering.launch(relayout(name, lowering.chip, dst.dtype, whole, repr(value)), dst=dst)
+        launch_fill(lowering, name, dst, value)
 
 
 def to_format(
@@ -128,7 +76,7 @@ def to_format(
         return lowering.converted[src, spec]
     source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
 
-    def convert(lowering: Lowering, by_planes: bool) -> Tensor:
+    def launch(lowering: Lowering, by_planes: bool) -> Tensor:
         if not by_planes:
             return _convert(lowering, name, source, spec)
         first = len(lowering.kernels)
@@ -138,11 +86,14 @@ def to_format(
         return moved
 
     ways = (False, True) if _has_ragged_pixels(source.spec, spec) else (False,)
-    return lowering.remember(src, convert(lowering, lowering.fastest(ways, convert)))
+    return lowering.remember(src, launch(lowering, lowering.fastest(ways, launch)))
 
 
 def _convert(lowering: Lowering, name: str, src: Tensor, spec: TensorSpec) -> Tensor:
-    return move(lowering, name, src, spec, lambda: boxes.between(src.spec, spec), src.logical())
+    dst = lowering.new(spec)
+    if not dst.is_empty:
+        convert(lowering, name, src, dst)
+    return dst
 
 
 def _has_ragged_pixels(src: TensorSpec, dst: TensorSpec) -> bool:
@@ -234,17 +185,17 @@ def add_bias(lowering: Lowering, src: Tensor, bias: Tensor, axis: int) -> Tensor
 
 
 def transpose(lowering: Lowering, src: Tensor, perm: Sequence[int]) -> Tensor:
-    view, size = src.permuted(perm), src.spec.itemsize
-    plan = partial(boxes.strided, view.shape, [step * size for step in view.steps], size)
-    return move(lowering, "Transpose", src, view.spec, plan, view)
+    view = src.permuted(perm)
+    axes = zip(view.spec.shape, view.steps, strict=True)
+    return gather(lowering, "Transpose", src, view.spec, axes, view.offset)
 
 
 def tile(lowering: Lowering, src: Tensor, reps: Sequence[int]) -> Tensor:
-    shape, size = src.spec.shape, src.spec.itemsize
-    counts = [n for pair in zip(reps, shape, strict=True) for n in pair]
-    strides = [n for stride in dense_strides(shape, size) for n in (0, stride)]
+    shape = src.spec.shape
+    pairs = zip(reps, shape, src.steps, strict=True)
+    axes = [axis for times, size, step in pairs for axis in ((times, 0), (size, step))]
     spec = TensorSpec([r * n for r, n in zip(reps, shape, strict=True)], src.dtype)
-    return move(lowering, "Tile", src, spec, lambda: boxes.strided(counts, strides, size))
+    return gather(lowering, "Tile", src, spec, axes, src.offset)
 
 
 def sum_over(lowering: Lowering, src: Tensor, axes: Sequence[int]) -> Tensor:
@@ -282,14 +233,9 @@ def dilate(
     if src.is_empty or not prod(sizes):
         return fill(lowering, from_logical(shape, src.dtype, src.spec.format))
 
-    def make(format: str) -> Code:
-        specs = from_logical(src.shape, src.dtype, format), from_logical(shape, src.dtype, format)
-        return dilation(lowering.chip, *specs, tuple(spacing), tuple(before))
-
-    format, code = plane_kernel(lowering, src, make)
-    src, dst = (
-        to_format(lowering, src, format),
-        lowering.new(from_logical(shape, src.dtype, format)),
-    )
-    lowering.launch(code, src=src, dst=dst)
+    keeps = lowering.has("plain_layouts") and not src.spec.is_fractal
+    format = src.spec.format if keeps else ACTIVATION_FORMATS[len(shape)]
+    src = to_format(lowering, src, format)
+    dst = lowering.new(from_logical(shape, src.dtype, format))
+    launch_dilation(lowering, src, dst, spacing, before)
     return dst

@@ -36,6 +36,12 @@ def chunks(total: int, size: int) -> list[range]:
     return [range(start, min(total, start + size)) for start in range(0, total, size)]
 
 
+def landing(count: int, stride: int, offset: int, within: range) -> range:
+    """Those i of range(count) for which i * stride + offset lies `within`."""
+    first = max(0, ceil_div(within.start - offset, stride))
+    return range(first, max(first, min(count, ceil_div(within.stop - offset, stride))))
+
+
 def unravel(index: int, counts: Sequence[int]) -> list[int]:
     digits = []
     for count in reversed(counts):

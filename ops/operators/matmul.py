@@ -164,7 +164,8 @@ def _operand(lowering: Lowering, tensor: Tensor, transposed: bool) -> tuple[Tens
     tensor, rank = library.plain(lowering, tensor), len(tensor.shape)
     if tensor.strides is None:
         tensor = tensor.view(tensor.spec.shape)
-    elif tensor.strides[-2] == 1 != tensor.strides[-1]:
+    is_column = tensor.shape[-1] == 1 < tensor.shape[-2]  # which loads in one burst as a row
+    if tensor.steps[-2] == 1 and (tensor.steps[-1] != 1 or is_column):
         tensor, transposed = tensor.permuted((*range(rank - 2), rank - 1, rank - 2)), not transposed
     if not (lowering.has("nd2nz") and lowering.has("fixpipe")):
         return library.to_format(lowering, tensor, "FRACTAL_NZ"), transposed

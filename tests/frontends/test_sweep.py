@@ -147,11 +147,12 @@ def test_kept_points_never_serve_another_workload_chip_or_version(table, tmp_pat
 
 
 def test_an_impossible_point_is_a_row_with_its_error(table, tmp_path):
+    table.write_text(models.SMALL_TABLE.replace("float32", "bfloat16"))
     result = npusim.sweep(
         table, {"chip": ["ascend910a", "ascend950"], "l1.size": ["=1", "1MiB"]}, out=tmp_path
     )
     assert [bool(row["error"]) for row in result.rows] == [True, True, True, False]
-    assert result.rows[1]["cycles"] is None and "not float32" in str(result)
+    assert result.rows[1]["cycles"] is None and "not bfloat16" in str(result)
     assert "ascend950,'=1,,," in (tmp_path / "sweep.csv").read_text()
     result.plot(tmp_path / "heat.png")
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")

@@ -180,7 +180,7 @@ def test_a_tooltip_names_the_core_and_the_pipe_and_agrees_with_the_axis(show):
     page.mouse.move(x, y)
     cycles, start = re.search(
         r"cube core 0, mte2: ([\d,]+) cycles from ([\d.]+) µs\nnd2nz", page.inner_text("#tooltip")
-    ).groups
+    ).groups()
     at = page.evaluate("x => timelines[0].cycleAt(x - timelines[0].gutter - 16)", x)
     assert -10 <= at - float(start) * 1800 <= int(cycles.replace(",", "")) + 10
 

@@ -32,13 +32,19 @@ class Body:
 
     def reads_gaps(self, routine: Routine) -> bool:
         """Whether it works on bytes that no load has written."""
-        forms = {value.form for _, value in routine.loads} | {a.dst.form for a in routine.actions}
         geometry, shape = self.geometry, self.shape
-        return shape != self.tile.valid or any(
-            form.gap > 1
-            or geometry.rows(form, shape) > 1
-            and geometry.length(form, shape) != geometry.pitch(form, shape)
-            for form in forms
+        # A transpose goes by each row's length, and the others by its pitch.
+        whole_rows = (action for action in routine.actions if action.op != "transpose")
+        forms = {value.form for action in whole_rows for value in (action.dst, *action.args)}
+        varying, moved = self.space.varying, self.tile.moved
+        return (
+            any(moved[n][digit] < shape[digit] for n, _ in routine.loads for digit in varying[n])
+            or any(value.form.gap > 1 for _, value in routine.loads)
+            or any(
+                geometry.rows(form, shape) > 1
+                and geometry.length(form, shape) != geometry.pitch(form, shape)
+                for form in forms
+            )
         )
 
     def transfer(

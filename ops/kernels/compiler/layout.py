@@ -10,7 +10,7 @@ from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip, per_cycle
 from npusim.isa.core import Core
 from npusim.isa.memory import Address
-from npusim.isa.spec import ceil_div
+from npusim.isa.spec import N0, ceil_div, round_up
 
 from ..legalise import legalised, needs_scratch, scratch_bytes
 from ..loops import balanced
@@ -29,8 +29,8 @@ _FULL_ENOUGH = 0.97
 _LONG_BURST = 4  # L2 lines
 
 
-def streamed(space: Space) -> list[int]:
-    """The operands that make most of the traffic, the largest first."""
+def streamed(space: Space, part: int = 4) -> list[int]:
+    """The operands that have at least that `part` of the largest one's size, the largest first."""
     indices = {operand.chooser for operand in space.formula.operands}
     sizes = {
         number: prod(space.radices[digit] for digit in digits)
@@ -38,7 +38,7 @@ def streamed(space: Space) -> list[int]:
         if number not in indices
     }
     largest = sorted(sizes, key=lambda number: -sizes[number])
-    return [number for number in largest if 4 * sizes[number] >= sizes[largest[0]]]
+    return [number for number in largest if part * sizes[number] >= sizes[largest[0]]]
 
 
 class Layout(ByArguments):
@@ -102,7 +102,7 @@ class Layout(ByArguments):
         space, dims = self.space, range(len(tile))
         single = tuple(space.top[dim] for dim in dims if tile[dim] == 1)
         whole = tuple(dim for dim in dims if tile[dim] == self.everything[dim])
-        looped = tuple(d for d in dims if tile[d] < share[d] or len(space.dims[d].units) > 1)
+        looped = tuple(d for d in dims if tile[d] < share[d] or space.dims[d].is_ragged)
         if (single, whole, looped) not in self._schedules:
             order = tuple(digit for digit in self.order if digit not in single)
             outline = outline_of(space, self.lane, order, whole, self._inner(looped))
@@ -134,7 +134,7 @@ class Layout(ByArguments):
         tile, dim = (1,) * len(share), self.space.dim_of[self.lane]
         if self.lane == self.space.top[dim]:
             tile = self._grown(tile, dim, min(share[dim], self.geometry.align), fullness)
-        return self._lengthened(tile, share, self.chip.l2.line, fullness)
+        return self._lengthened(streamed(self.space, N0), tile, share, self.chip.l2.line, fullness)
 
     def tile(self, share: Sizes, most_moved: float = inf) -> Sizes:
         fullness = partial(self.fullness, share=share, most_moved=most_moved)
@@ -145,7 +145,9 @@ class Layout(ByArguments):
             rows = tuple(share[dim] if dim in reduced else n for dim, n in enumerate(tile))
             tile = rows if self.fits(rows, share) else tile  # one pass is worth any size of tile
         burst = _LONG_BURST * self.chip.l2.line
-        tile = _mostly_fitting(partial(self._lengthened, tile, share, burst), fullness)
+        tile = _mostly_fitting(
+            partial(self._lengthened, self.streamed, tile, share, burst), fullness
+        )
         for dim in dict.fromkeys((*reduced, *inward)):
             tile = self._grown(tile, dim, share[dim], fullness)
         even = tuple(map(self._even, range(len(tile)), tile, share))
@@ -173,9 +175,11 @@ class Layout(ByArguments):
             low, high = (guess, high) if fullness(sized(guess)) <= 1 else (low, guess)
         return sized(low)
 
-    def _lengthened(self, tile: Sizes, share: Sizes, nbytes: int, fullness: Fullness) -> Sizes:
+    def _lengthened(
+        self, operands: Sequence[int], tile: Sizes, share: Sizes, nbytes: int, fullness: Fullness
+    ) -> Sizes:
         """Grow the shortest burst, until every one has `nbytes` or can grow no more."""
-        operands = list(self.streamed)
+        operands = list(operands)
         while operands:
             (length, dim), operand = min((self._burst(n, tile, share), n) for n in operands)
             if length >= nbytes:
@@ -263,9 +267,13 @@ def _step_cycles(chip: Chip, body: Body, step: Routine) -> dict[str, float]:
     return pipes
 
 
-def element_counts(space: Space, operands: Sequence[int]) -> list[int]:
-    """How many elements each of the operands has within the domain."""
+def element_counts(space: Space) -> list[int]:
+    """How many elements each operand moves, with its padding."""
     return [
-        prod(dim.size for dim, top in zip(space.dims, space.top, strict=True) if top in varying)
-        for varying in (space.varying[number] for number in operands)
+        prod(
+            round_up(dim.size, dim.blocks and dim.blocks[number] or 1)
+            for dim, top in zip(space.dims, space.top, strict=True)
+            if top in varying
+        )
+        for number, varying in enumerate(space.varying)
     ]

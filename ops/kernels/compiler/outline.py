@@ -6,7 +6,8 @@ from ..strides import Sizes
 from .formula import Term
 from .space import Space
 
-_WIDEST_GAP = 16  # a burst takes in the elements between those wanted, up to so many
+# A burst takes in the elements between those wanted, up to so many: a fractal's diagonal.
+_WIDEST_GAP = 33
 
 
 class OperandOutline(NamedTuple):

@@ -11,14 +11,13 @@ from ..loops import DoesNotFit
 from ..lowering import Lowering
 from ..strides import Sizes, ordered_strides
 from ..tensor import Tensor
-from ..vector.boxes import between
-from ..vector.relayout import relayout
 from . import int64
 from .access import FIXED, Access, Axis, access
 from .body import operand_name
 from .expr import Expr, load, squeezed
+from .formats import convert
 from .formula import Domain, Placement, domain_of, stages
-from .planner import Sharing, compile_formula, takes_less
+from .planner import Sharing, compile_formula
 from .sections import join_in_sequence
 
 
@@ -79,15 +78,6 @@ def write(lowering: Lowering, name: str, expr: Expr, target: Target) -> None:
 def _as_words(tensor: Tensor) -> Tensor:
     buffer, steps = Tensor(tensor.name, TensorSpec((), "int32")), [2 * n for n in tensor.steps]
     return buffer.strided((*tensor.spec.shape, 2), (*steps, 1), 2 * tensor.offset)
-
-
-def copy_takes_less(lowering: Lowering, source: Tensor, target: Tensor, cycles: float) -> bool:
-    """Whether one core would, to copy a tensor into another of the same shape."""
-    placement = Placement(Domain(squeezed(source.spec.shape)), lambda expr: expr)
-    axes = placement.domain.kept
-    term = placement.place(read(source), axes)
-    placement.number(target.name, placement.operand(access(target), axes)._replace(term=term))
-    return takes_less(lowering.chip, placement.formula()[0], cycles)
 
 
 class _Compiler:
@@ -301,8 +291,7 @@ class _Compiler:
 
 def unpacked(lowering: Lowering, tensor: Tensor) -> Tensor:
     plain = lowering.new(TensorSpec(tensor.shape, tensor.dtype))
-    code = relayout("TransData", lowering.chip, tensor.dtype, between(tensor.spec, plain.spec))
-    lowering.launch(code, src=tensor, dst=plain)
+    convert(lowering, "TransData", tensor, plain)
     return plain
 
 

@@ -14,7 +14,6 @@ from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import DoesNotFit, splits
 from ..strides import Sizes
-from ..vector.tiled import overlap_bytes
 from .forms import WORDS, Geometry
 from .formula import Formula
 from .kernel import vector_code
@@ -43,19 +42,20 @@ def compile_formula(name: str, chip: Chip, formula: Formula, sharing: Sharing) -
     ):
         return None
     cores = prod(map(ceil_div, layout.everything, share))
-    return vector_code(name, layout, share, layout.tile(share, overlap_bytes(chip, nbytes / cores)))
+    return vector_code(name, layout, share, layout.tile(share, _most_moved(layout, nbytes / cores)))
 
 
-@cached(512)
-def takes_less(chip: Chip, formula: Formula, cycles: float) -> bool:
-    """Whether it does on one core, by the estimate."""
-    return _floor(chip, space_of(formula))[0] < cycles and _best_layout(chip, formula)[1] < cycles
+def _most_moved(layout: Layout, per_core: float) -> float:
+    """A tile's bytes: few enough for loads, work and stores to overlap, yet worth a start-up."""
+    link, terms = layout.chip.gm_to_ub, layout.space.formula.terms
+    start_ups = 1.5 if len(terms) > 1 else 6  # a mere copy has little work to hide
+    return max(per_core / 3, start_ups * link.startup * link.rate)
 
 
 def _floor(chip: Chip, space: Space) -> tuple[float, int]:
     """What the operands' bytes alone take on one core, and those bytes."""
     operands = space.formula.operands
-    sizes = list(map(int.__mul__, element_counts(space, range(len(operands))), space.sizes))
+    sizes = list(map(int.__mul__, element_counts(space), space.sizes))
     stored = sum(n for n, o in zip(sizes, operands, strict=True) if o.term is not None)
     cycles = max(
         (sum(sizes) - stored) / chip.gm_to_ub.rate,

@@ -209,30 +209,33 @@ class Schedule:
         return self._copy(routine, value, form)
 
     def _store(self, routine: Routine, operand: int, number: int) -> None:
-        raw, transposed, form = self._forms(operand)
         term = self.terms[number]
         # Casts come last: only 4-byte values can be broadcast or packed.
         if term.op == "cast" and not term.detail and self.outline.lane not in self._digits[number]:
             number = term.args[0]
-        value = self._value(number)
-        if form.kind == "blocks":
-            value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
-            value = self._act(routine, "pack", raw._replace(dtype=value.form.dtype), (value,))
-            value = self._cast(routine, value, raw.dtype)
+        if term.op == "const" and not self._operands[operand].is_padded:
+            value = self._act(routine, "fill", self._forms(operand)[0], (), term.detail)
         else:
-            value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
-            value = self._cast(routine, value, raw.dtype)
-            if self._made_in[value] is not routine or value.home == "in":
-                value = self._act(routine, "copy", value.form, (value,))
-            if self._operands[operand].is_padded:
-                routine.actions.append(Action("pad", value, (value,), operand))
-            if raw != transposed:
-                value = self._act(routine, "transpose", raw, (value,))
+            value = self._as_stored(routine, operand, self._value(number))
         shared = self._inner and routine is self.passes[-1][0] and value in self._known.values()
         if value.home != "temporary" or shared:
             value = self._act(routine, "copy", value.form, (value,))
         value.home = "out"
         routine.stores.append((operand, value))
+
+    def _as_stored(self, routine: Routine, operand: int, value: Value) -> Value:
+        (raw, transposed, form), is_padded = self._forms(operand), self._operands[operand].is_padded
+        value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
+        if form.kind == "blocks":
+            value = self._act(routine, "pack", raw._replace(dtype=value.form.dtype), (value,))
+            return self._cast(routine, value, raw.dtype)
+        value = self._cast(routine, value, raw.dtype)
+        has_other_readers = value.home == "in" and len(self.terms) > 1
+        if self._made_in[value] is not routine or is_padded and has_other_readers:
+            value = self._act(routine, "copy", value.form, (value,))
+        if is_padded:
+            routine.actions.append(Action("pad", value, (value,), operand))
+        return value if raw == transposed else self._act(routine, "transpose", raw, (value,))
 
 
 def _wide(dtype: str) -> str:

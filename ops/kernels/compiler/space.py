@@ -34,6 +34,11 @@ class Dim(NamedTuple):
     def radices(self) -> Sizes:
         return (-(-self.size // self.units[0]), *(a // b for a, b in pairwise(self.units)))
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its end may come in further pieces."""
+        return len(self.units) > 1 and self.size > 1
+
     def digits(self, index: int) -> Sizes:
         return (index // self.units[0], *(index % a // b for a, b in pairwise(self.units)))
 

@@ -47,9 +47,8 @@ class Bound:
         self._cores, self._stores_in_order = min(cores, iterations), plan.l0c_depth == 1
         self._first = launch_cycles(chip, "cube", 1)
         self._each = launch_cycles(chip, "cube", 2) - self._first
-        self.unloaded = self._spread(
-            self._feed * self._iterations
-        )  # if only the cube's feeding counted
+        # If only the cube's feeding counted:
+        self.unloaded = self._spread(self._feed * self._iterations)
 
     def _spread(self, work: float) -> float:
         """Over the number of cores that repays its launch best."""

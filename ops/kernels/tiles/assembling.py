@@ -1,7 +1,6 @@
 """Tasks as the streams of a core, or of a cube core and its vector cores."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
@@ -10,7 +9,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK
 from npusim.isa.stream import Item, Weighted
 
-from ..legalise import Legaliser, scratch_bytes
+from ..legalise import legaliser, scratch_bytes
 from ..loops import DoesNotFit
 from .flags import Flags
 from .placing import Placed, place
@@ -56,12 +55,9 @@ class Schedule:
         loops = [(self.placed.used["ub"] // BLOCK, (BLOCK,))]
         return self.work.code.emit.fill(Address("ub"), 0, "float32", loops)
 
-    @cached_property
-    def legalise(self) -> Legaliser:
-        return Legaliser(self.chip, self.scratch)
-
     def streams(self, is_mixed: bool, weights: Sequence[int]) -> Streams:
         """`weights` are those of the iterations."""
+        legalised = legaliser(self.chip, self.scratch)
         flags = Flags(self.batches, self.chip, is_mixed)
         count = 1 + self.work.cores if is_mixed else 1
         cores = {"cube": [0], "vector": list(range(1, count)) or [0]}
@@ -83,7 +79,7 @@ class Schedule:
             add_flags(flags.before.get(now, ()), batch[0].origin)
             for task in batch:
                 for member, core in enumerate(cores[task.side]):
-                    add(core, self.legalise(task.emit(member)), task.origin)
+                    add(core, legalised(task.emit(member)), task.origin)
             add_flags(flags.after.get(now, ()), batch[-1].origin)
         if max(weights) == 1:
             return Streams(rolled(blocks or [[[]] * count]), origins)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from npusim.isa.chip import launch_cycles, per_cycle
 from npusim.isa.spec import ceil_div
 
+from ..legalise import legaliser
 from .assembling import Schedule
 
 
@@ -22,12 +23,13 @@ def estimate(
     """The schedule is of `probed` items, out of `items` that at most so many teams share."""
     chip, busy = schedule.chip, Counter[tuple[str, str]]()
     iterations: dict[tuple[str, str], set[int]] = defaultdict(set)
+    legalised = legaliser(chip, schedule.scratch)
     l2 = 0.0  # cycles of the whole L2's bandwidth
     for task in schedule.work.tasks:
         core = "" if "coupled" in chip.features else task.side
         iterations[core, task.pipe].add(task.iteration)
         weight = weights[task.iteration]
-        for instruction in schedule.legalise(task.emit(0)):
+        for instruction in legalised(task.emit(0)):
             cost = instruction.cost(chip)
             busy[core, task.pipe] += round(cost.cycles) * weight
             busy[core, "scalar"] += round(cost.issues * chip.scalar.issue_cycles) * weight
@@ -35,7 +37,7 @@ def estimate(
             cores = schedule.work.cores if task.side == "vector" else 1
             l2 += cost.wire_bytes * cores * weight / per_cycle(chip, rate)
     one_iteration = {
-        lane: busy[lane] / sum(weights[n] for n in own) for lane, own in iterations.items()
+        pipe: busy[pipe] / sum(weights[n] for n in own) for pipe, own in iterations.items()
     }
     filling = sum(one_iteration.values()) - max(one_iteration.values(), default=0)
     item = max(busy.values(), default=0) / probed + (0 if schedule.placed.overlaps else filling)
@@ -43,9 +45,8 @@ def estimate(
     return min(
         Estimate(
             launch_cycles(chip, unit, teams)
-            + hypot(
-                ceil_div(items, teams) * item, items * l2 / probed
-            )  # they overlap, but not wholly
+            # They overlap, but not wholly.
+            + hypot(ceil_div(items, teams) * item, items * l2 / probed)
             + filling,
             teams,
         )

@@ -18,7 +18,7 @@ from npusim.isa.instructions.sync import CROSS_COUNT
 from .tasks import Buffer, Task
 
 CorePipe = tuple[str, str]  # a core and a pipe
-Clock = dict[CorePipe, int]  # the last batch of each core_pipe that is known to have finished
+Clock = dict[CorePipe, int]  # the last batch of each pipe that is known to have finished
 
 
 class Flags:
@@ -33,14 +33,14 @@ class Flags:
         self._sides = [batch[0].side for batch in batches]
         self.before: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self.after: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
-        self._lanes = [(b[0].side if is_mixed else "", b[0].pipe) for b in batches]
+        self._pipes = [(b[0].side if is_mixed else "", b[0].pipe) for b in batches]
         self._known: dict[CorePipe, Clock] = defaultdict(dict)
         self._clocks: list[Clock] = []  # what each batch knew as it ran
         self._waits: dict[tuple[CorePipe, object], list[int]] = defaultdict(list)
         writers: dict[Buffer, int] = {}
         users: dict[Buffer, Clock] = defaultdict(dict)
         for now, batch in enumerate(batches):
-            core_pipe, needs = self._lanes[now], []
+            core_pipe, needs = self._pipes[now], []
             for task in batch:
                 needs += [writers[b.owner] for b in task.reads if b.owner in writers]
                 for buffer in task.writes:
@@ -50,26 +50,26 @@ class Flags:
                 for buffer in (*task.reads, *task.writes):
                     users[buffer.owner][core_pipe] = now
             for source in sorted(set(needs), reverse=True):
-                other = self._lanes[source]
+                other = self._pipes[source]
                 if other != core_pipe and self._known[core_pipe].get(other, -1) < source:
                     self._join(source, now)
             self._clocks.append(self._known[core_pipe])
 
     def _join(self, source: int, now: int) -> None:
-        src, dst = self._lanes[source], self._lanes[now]
+        src, dst = self._pipes[source], self._pipes[now]
         crosses = src[0] != dst[0]
         waits = self._waits[src, dst[0] if crosses else dst]
         room = CROSS_COUNT if crosses else self.chip.scalar.flags // 2
         id = 0 if crosses else len(waits) % room  # and answers take ids from the highest down
         send, receive, answer, answered = (
-            _across(src[1], self._lanes[waits[-room]][1] if len(waits) >= room else dst[1])
+            _across(src[1], self._pipes[waits[-room]][1] if len(waits) >= room else dst[1])
             if crosses
             else _within(src[1], dst[1], id, self.chip.scalar.flags - 1 - id)
         )
         place = self.after[source]
         if len(waits) >= room:
             cleared = waits[-room]
-            if self._clocks[source].get(self._lanes[cleared], -1) < cleared:
+            if self._clocks[source].get(self._pipes[cleared], -1) < cleared:
                 self.before[cleared].append((self._sides[cleared], answer))
                 place = self.before[cleared] if cleared > source else place
                 place.append((self._sides[source], answered))

@@ -133,9 +133,3 @@ class Planes:
                     src_step=cols * BLOCK,
                 )
             )
-
-
-def landing(count: int, stride: int, offset: int, within: range) -> range:
-    """Those i of range(count) for which i * stride + offset lies `within`."""
-    first = max(0, ceil_div(within.start - offset, stride))
-    return range(first, max(first, min(count, ceil_div(within.stop - offset, stride))))

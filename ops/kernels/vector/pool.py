@@ -21,8 +21,8 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
 
 from ..legalise import scratch_bytes
-from ..loops import balanced, chunk, chunks, strided_copy
-from .planes import Patch, Planes, landing
+from ..loops import balanced, chunk, chunks, landing, strided_copy
+from .planes import Patch, Planes
 from .tiled import TiledKernel, fit_ub, worthwhile_cores
 
 

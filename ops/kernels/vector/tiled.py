@@ -27,15 +27,6 @@ def worthwhile_cores(chip: Chip, cycles: float) -> int:
     return max(1, min(chip.vector.cores, round(sqrt(cycles / max(each, 1)))))
 
 
-def transfer_cycles(chip: Chip, loaded: float, stored: float) -> float:
-    return max(loaded / chip.gm_to_ub.rate, stored / chip.ub_to_gm.rate)
-
-
-def overlap_bytes(chip: Chip, per_core: float) -> float:
-    """A tile small enough that loads overlap stores, and large enough to pay for its start-up."""
-    return max(per_core / 3, 1.5 * chip.gm_to_ub.startup * chip.gm_to_ub.rate)
-
-
 def fit_ub(
     name: str, chip: Chip, sizes: Sequence[int], footprint: Callable[[Sequence[int], int], int]
 ) -> tuple[list[int], int]:

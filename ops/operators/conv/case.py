@@ -11,6 +11,7 @@ from npusim.isa.spec import (
     packing,
 )
 from npusim.ops.kernels import library
+from npusim.ops.kernels.compiler.formats import keep_diagonal
 from npusim.ops.kernels.compiler.sections import join_in_sequence
 from npusim.ops.kernels.conv_shape import ConvShape
 from npusim.ops.kernels.cube.bias import Bias
@@ -18,8 +19,6 @@ from npusim.ops.kernels.cube.conv import convolution
 from npusim.ops.kernels.cube.filter import filter_gradient
 from npusim.ops.kernels.lowering import Lowering
 from npusim.ops.kernels.tensor import Tensor
-from npusim.ops.kernels.vector.boxes import off_diagonal
-from npusim.ops.kernels.vector.relayout import relayout
 
 from ..precision import precision
 
@@ -220,7 +219,5 @@ class ConvCase:
             join_in_sequence(lowering, first)
         if model and model.is_fractal and dw.spec.is_fractal and packing(dw.spec).per_block > 1:
             # The kernel fills whole blocks, products between groups included.
-            lowering.launch(
-                relayout("MemSet", lowering.chip, "float32", off_diagonal(dw.spec)), dst=dw
-            )
+            dw = keep_diagonal(lowering, "MemSet", dw)
         return library.cast(lowering, dw, model.dtype) if model and early else dw

@@ -4,7 +4,6 @@ from math import prod
 
 from npusim.isa.spec import TensorSpec
 from npusim.ops.kernels import library
-from npusim.ops.kernels.strides import dense_strides
 from npusim.ops.kernels.tensor import Tensor
 
 from ..matmul import multiply
@@ -122,17 +121,11 @@ def composed_dx(case: ConvCase, model: TensorSpec) -> Tensor:
         channels=shape.filters, filters=shape.channels
     )
     w, taps = library.channels_first(lowering, case.cast("w")), prod(shape.kernel)
-    co, ci, size = shape.filters // groups, shape.channels // groups, w.spec.itemsize
-    group, filter, channel, _ = dense_strides((groups, co, ci, taps), size)
-    flipped = library.gather(
-        lowering,
-        "Transpose",
-        w,
-        (groups, ci, co, taps),
-        (group, channel, filter, -size),
-        (taps - 1) * size,
-    )
-    return case.forward(swapped, dy, case.lay_out(flipped.view(swapped.w), groups), model)
+    co, ci = shape.filters // groups, shape.channels // groups
+    axes = (groups, co * ci * taps), (ci, taps), (co, ci * taps), (taps, -1)
+    spec = TensorSpec(swapped.w, w.dtype)
+    flipped = library.gather(lowering, "Transpose", w, spec, axes, taps - 1)
+    return case.forward(swapped, dy, case.lay_out(flipped, groups), model)
 
 
 def composed_dw(case: ConvCase, model: TensorSpec) -> Tensor:
