@@ -21,6 +21,11 @@ def operands(mnemonic: str) -> dict[str, Field[Any]]:
     return {field.name: field for field in fields(MNEMONICS[mnemonic])}
 
 
+@cache
+def address_operands(mnemonic: str) -> tuple[str, ...]:
+    return tuple(name for name, field in operands(mnemonic).items() if field.type is Address)
+
+
 def convert(operand: Field[Any], value: Any) -> Any:
     """`value` as the operand's type, or an error that says what it takes."""
     name, kind = operand.name, operand.type

@@ -1,12 +1,11 @@
 """Streams with loops, so that emitting and timing can cost less than the work does."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
 from .instructions import Instruction
 from .memory import Address
-from .operands import copied, operands
+from .operands import address_operands, copied
 
 Offsets = Mapping[str, int]  # bytes, by GM tensor
 
@@ -131,13 +130,8 @@ def _moved(items: Iterable[Any], move: Callable[[Address], Address]) -> list[Ite
     ]
 
 
-@cache
-def _addresses(mnemonic: str) -> tuple[str, ...]:
-    return tuple(name for name, field in operands(mnemonic).items() if field.type is Address)
-
-
 def gm_operands(x: Instruction) -> list[str]:
-    return [name for name in _addresses(x.mnemonic) if getattr(x, name).memory == "gm"]
+    return [name for name in address_operands(x.mnemonic) if getattr(x, name).memory == "gm"]
 
 
 def _relocated(instruction: Instruction, move: Callable[[Address], Address]) -> Instruction:

@@ -68,12 +68,8 @@ class KernelWork:
                 counts[place] += count * len(group)
         done: dict[tuple[str, str], int] = defaultdict(int)
         for place, count in sorted(counts.items()):
-            instruction, cost = self.prices.samples[place], self.prices.list[place].cost
-            if cost.issues:
-                for memory, nbytes in instruction.traffic():
-                    done["bytes", memory] += nbytes * count
-                dtype, operations = instruction.operations()
-                done[instruction.pipe, dtype] += (cost.macs or operations) * count
+            for key, amount in self.prices.list[place].shape.activity:
+                done[key] += amount * count
         return {key: count for key, count in done.items() if count}
 
     def _traffic(self, names: Sequence[str], size: int) -> Traffic:

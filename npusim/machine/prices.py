@@ -1,14 +1,14 @@
 """What a kernel's instructions cost on a chip, worked out once for each shape."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from math import ceil
 from typing import Any, NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.instructions import (
     PIPES,
     Control,
-    Cost,
     CrossFlag,
     Flag,
     Instruction,
@@ -16,12 +16,15 @@ from npusim.isa.instructions import (
     SetFlag,
 )
 from npusim.isa.instructions.base import Path
-from npusim.isa.operands import shape_of
+from npusim.isa.memory import Address, Region
+from npusim.isa.operands import address_operands, copied, shape_of
 
 # A cross-core wait or a read holds the scalar unit, and each other pipe at a gate there.
 RUN, WAIT, SET, MOVE, CROSS_SET, CROSS_WAIT, READ, GATE = range(8)
 Action = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
+_APART = 2**40  # bytes, more than any instruction reaches
+_MOST_SHAPES = 20_000
 _UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
 
 
@@ -30,18 +33,65 @@ class Price(NamedTuple):
     action: Action
     issue: int  # the scalar unit's cycles
     place: int  # in the list of prices
-    cost: Cost
+    shape: "Shape"
 
 
 class Spans(NamedTuple):
     """The bytes of UB that a vector instruction touches."""
 
     written: tuple[int, int]
-    read: tuple[tuple[int, int], ...]
+    read: Sequence[tuple[int, int]]
 
 
 # For a flag, the last is its entry among a pipe's actions, which is the same wherever it stands.
 Priced = tuple[Price, Spans | None, tuple[Action, int] | None]
+
+
+class Shape:
+    """What follows from an instruction's operands but its offsets. Kernels have many in common."""
+
+    __slots__ = ("activity", "cost", "is_strided", "issue", "pipe", "spans")
+
+    def __init__(self, x: Instruction, chip: Chip) -> None:
+        self.pipe, self.cost = PIPES.index(x.pipe), x.cost(chip)
+        self.issue = round(self.cost.issues * chip.scalar.issue_cycles)
+        self.activity: list[tuple[tuple[str, str], int]] = []
+        self.is_strided = False
+        # For a vector instruction: each address, the written one first, and its bytes from there.
+        self.spans: list[tuple[str, int, int]] = []
+        if not self.cost.issues:
+            return
+        dtype, operations = x.operations()
+        self.activity = [(("bytes", memory), nbytes) for memory, nbytes in x.traffic()]
+        self.activity.append(((x.pipe, dtype), self.cost.macs or operations))
+        if self.pipe == _VECTOR or self.cost.path in _UB_PATHS:
+            regions = *x.writes(), *x.reads()
+            self.is_strided = any(map(_leaves_gaps, regions))
+            if self.pipe == _VECTOR and chip.vector.dependent_cycles:
+                self.spans = _spans(x)
+
+
+def _leaves_gaps(region: Region) -> bool:
+    _, nbytes, loops = region.merged()
+    return any(stride > nbytes for _, stride in loops)
+
+
+def _spans(x: Instruction) -> list[tuple[str, int, int]]:
+    """From a copy whose addresses all differ, to tell which operand each region is of."""
+    apart, names = copied(x), address_operands(x.mnemonic)
+    for number, name in enumerate(names):
+        setattr(apart, name, Address(getattr(x, name).space, number * _APART))
+    found = []
+    for region in (apart.writes()[0], *(r for r in apart.reads() if r.start.memory == "ub")):
+        number = round(region.start.offset / _APART)
+        low, high = region.span
+        found.append((names[number], low - number * _APART, high - number * _APART))
+    return found
+
+
+@cached(1)
+def _shapes(chip: Chip) -> dict[Hashable, Shape]:
+    return {}
 
 
 class Prices:
@@ -50,66 +100,58 @@ class Prices:
         self.chip, self._tensors = chip, tensors
         self.flags: dict[tuple[str, str, int], int] = {}
         self.list: list[Price] = []
-        self.samples: list[Instruction] = []  # an instruction of each shape
         self.known: dict[Instruction, Priced] = {}  # streams use the same objects again and again
         self._by_shape: dict[Hashable, Price] = {}
         self._waiting: dict[int, Price] = {}
+        self._shapes = _shapes(chip)
+        if len(self._shapes) > _MOST_SHAPES:
+            self._shapes.clear()
 
     def of(self, x: Instruction) -> Priced:
-        shape = shape_of(x.mnemonic)(x)
-        price = self._by_shape.get(shape)
+        key = shape_of(x.mnemonic)(x)
+        price = self._by_shape.get(key)
         if price is None:
-            price = self._by_shape[shape] = self._add(self._price(x), x)
-        spans = None
-        if price.pipe == _VECTOR and price.action[0] == RUN and self.chip.vector.dependent_cycles:
-            read = [region.span for region in x.reads() if region.start.memory == "ub"]
-            spans = Spans(x.writes()[0].span, tuple(read))
-        self.known[x] = priced = price, spans, (price.action, 0) if isinstance(x, Flag) else None
+            shape = self._shapes.get(key) or self._shapes.setdefault(key, Shape(x, self.chip))
+            price = self._by_shape[key] = self._price(x, shape)
+            self.list.append(price)
+        spans = []
+        for name, low, high in price.shape.spans:
+            start = getattr(x, name).offset
+            spans.append((start + low, start + high))
+        self.known[x] = priced = (
+            price,
+            Spans(spans[0], spans[1:]) if spans else None,
+            (price.action, 0) if price.action[0] in (SET, WAIT) else None,
+        )
         return priced
 
     def waiting(self, price: Price) -> Price:
         """That of a vector instruction that needs the result of the one before it."""
         if price.place not in self._waiting:
             cycles = price.action[1] + ceil(self.chip.vector.dependent_cycles)
-            longer = price._replace(action=(RUN, cycles), place=len(self.list))
-            self._waiting[price.place] = self._add(longer, self.samples[price.place])
+            self._waiting[price.place] = price._replace(action=(RUN, cycles), place=len(self.list))
+            self.list.append(self._waiting[price.place])
         return self._waiting[price.place]
 
-    def _add(self, price: Price, sample: Instruction) -> Price:
-        self.list.append(price)
-        self.samples.append(sample)
-        return price
-
-    def _price(self, instruction: Instruction) -> Price:
-        pipe, cost = PIPES.index(instruction.pipe), instruction.cost(self.chip)
+    def _price(self, instruction: Instruction, shape: Shape) -> Price:
+        cost = shape.cost
         action: Action = (MOVE, cost) if cost.tensor else (RUN, ceil(cost.cycles))
-        issue = round(cost.issues * self.chip.scalar.issue_cycles)
         if isinstance(instruction, Flag):
             flag = self.flags.setdefault(instruction.key, len(self.flags))
-            action, issue = (SET if isinstance(instruction, SetFlag) else WAIT, flag), 0
+            action = SET if isinstance(instruction, SetFlag) else WAIT, flag
         elif isinstance(instruction, CrossFlag):
             kind = CROSS_SET if isinstance(instruction, SetCrossFlag) else CROSS_WAIT
-            action, issue = (kind, (instruction.key, ceil(cost.cycles))), 0
+            action = kind, (instruction.key, ceil(cost.cycles))
         elif isinstance(instruction, Control):
             action = READ, (None, ceil(cost.cycles))
-        return Price(pipe, action, issue, len(self.list), cost)
+        return Price(shape.pipe, action, shape.issue, len(self.list), shape)
 
     def setup_cycles(self, counts: Mapping[int, int]) -> int:
         """Before its first instruction, a core works out its place in each tensor.
 
         Unless all its work on UB is flat, it also works out the tiles' counts and strides.
         """
-        own = ((self.samples[place], self.list[place].cost) for place in counts)
-        issued = [(x, cost) for x, cost in own if cost.issues]
-        tensors = {self._tensors[cost.tensor] for _, cost in issued if cost.tensor}
-        strided = any(
-            _is_strided(x) for x, cost in issued if x.pipe == "vector" or cost.path in _UB_PATHS
-        )
-        scalar = self.chip.scalar
+        shapes, scalar = [self.list[place].shape for place in counts], self.chip.scalar
+        tensors = {self._tensors[shape.cost.tensor] for shape in shapes if shape.cost.tensor}
+        strided = any(shape.is_strided for shape in shapes)
         return round(len(tensors) * scalar.setup_cycles + strided * scalar.tiling_cycles)
-
-
-def _is_strided(x: Instruction) -> bool:
-    """A loop that leaves no gap, as over a constant, needs no working out."""
-    regions = (region.merged() for region in (*x.writes(), *x.reads()))
-    return any(stride > region.nbytes for region in regions for _, stride in region.loops)

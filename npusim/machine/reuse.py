@@ -69,9 +69,10 @@ def _accesses(
             outer = np.delete(repeated.reshape(-1, width + 1), 3, axis=1)
             parts += [np.array(rows, np.int64).reshape(-1, width), outer]
             rows = []
-        elif (
-            item.reaches_gm and (cost := (prices.known.get(item) or prices.of(item))[0].cost).tensor
-        ):
+        elif item.reaches_gm:
+            cost = (prices.known.get(item) or prices.of(item))[0].shape.cost
+            if not cost.tensor:
+                continue
             end = item.src if item.src.memory == "gm" else item.dst
             rows.append((numbers[cost.tensor], end.offset, cost.nbytes, *end.steps))
     return np.concatenate([*parts, np.array(rows, np.int64).reshape(-1, width)])

@@ -78,7 +78,8 @@ class CoreWork:
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by (path, tensor)
         self.macs = self.useful_macs = 0
         for place, count in self.counts.items():
-            pipe, (kind, cycles), issue, _, cost = prices.list[place]
+            pipe, (kind, cycles), issue, _, shape = prices.list[place]
+            cost = shape.cost
             if not cost.issues:
                 continue
             self.busy["scalar"] += issue * count

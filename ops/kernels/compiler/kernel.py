@@ -3,9 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from math import prod
+from operator import getitem
 from typing import cast
 
+from npusim.base.caches import cached
 from npusim.isa.code import Code
 from npusim.isa.core import Core, repeat
 from npusim.isa.instructions import Instruction
@@ -15,7 +18,7 @@ from npusim.isa.spec import BLOCK, ceil_div
 from npusim.isa.stream import Item, Offsets
 
 from ..legalise import legalised
-from ..loops import chunk, unravel
+from ..loops import chunks, unravel
 from ..strides import Sizes
 from .body import Body, operand_name
 from .emit import Emitter
@@ -43,10 +46,8 @@ class VectorPlan(Plan):
 
     def signatures(self) -> Sequence[Hashable]:
         kernel = self.kernel
-        return [
-            (*map(len, kernel.ranges(core)), kernel.nears_end(core) and core + 1)
-            for core in range(prod(kernel.parts))
-        ]
+        lengths = product(*([len(part) for part in parts] for parts in kernel.shares))
+        return [(own, kernel.nears_end(core) and core + 1) for core, own in enumerate(lengths)]
 
     def offsets(self, first: int, core: int) -> Offsets:
         pairs = zip(self.kernel.corner(first), self.kernel.corner(core), strict=True)
@@ -73,6 +74,8 @@ class _Kernel:
     def __init__(self, layout: Layout, share: Sizes, tile: Sizes) -> None:
         self.layout, self.share, self.tile, self.space = layout, share, tile, layout.space
         self.parts = list(map(ceil_div, layout.everything, share))
+        pairs = zip(self.space.dims, share, strict=True)
+        self.shares = [chunks(dim.size, n * dim.units[0]) for dim, n in pairs]  # of each dim
         self.schedule, buffers = layout.schedule(tile, share)
         self.places = buffers.places(layout.geometry, self.space.largest(tile))
         self.emitter, self.scratch = Emitter(layout.chip), layout.scratch(self.schedule)
@@ -83,7 +86,6 @@ class _Kernel:
             for number, value in routine.loads
             if value.form.outer and self.space.ends[number] and self._is_ragged(number, value.form)
         }
-        self.computed, self.corner = cache(self._computed), cache(self._corner)
 
     def _is_ragged(self, number: int, form: Form) -> bool:
         shape, radices = self.space.largest(self.tile), self.space.radices
@@ -91,8 +93,7 @@ class _Kernel:
         return form.gap > 1 or any(run * self.space.sizes[number] % BLOCK for run in runs)
 
     def ranges(self, core: int) -> list[range]:
-        places = zip(self.space.dims, self.share, unravel(core, self.parts), strict=True)
-        return [chunk(dim.size, n * dim.units[0], index) for dim, n, index in places]
+        return list(map(getitem, self.shares, unravel(core, self.parts)))
 
     def offsets(self, core: int) -> list[int]:
         """Where each operand starts. Cores that share a reduction each have a part of it."""
@@ -104,7 +105,7 @@ class _Kernel:
         operands = zip(space.formula.operands, space.sizes, strict=True)
         return [(operand.offset + part * operand.part) * size for operand, size in operands]
 
-    def _corner(self, core: int) -> list[int]:
+    def corner(self, core: int) -> list[int]:
         """The offset of the core's first element in each operand."""
         places = zip(self.space.dims, self.ranges(core), strict=True)
         along = [dim.offsets(part.start) for dim, part in places]
@@ -112,16 +113,26 @@ class _Kernel:
 
     def nears_end(self, core: int) -> bool:
         """Whether a load of whole blocks could run off the end of a tensor on this core."""
-        last = [part.stop - 1 for part in self.ranges(core)]
         return any(
-            self.space.reach(number, last) + BLOCK > self.space.ends[number]
-            for number in self.ragged
+            sum(map(getitem, reaches, unravel(core, self.parts))) > room
+            for reaches, room in self._reaches
         )
+
+    @cached_property
+    def _reaches(self) -> list[tuple[list[list[int]], int]]:
+        """For each ragged load: how far into it each share of each dim goes, and may go."""
+        space, found = self.space, []
+        for number in self.ragged:
+            pairs = zip(space.dims, self.shares, strict=True)
+            reaches = [[dim.offsets(part[-1])[number] for part in parts] for dim, parts in pairs]
+            start = (space.formula.operands[number].offset + 1) * space.sizes[number]
+            found.append((reaches, space.ends[number] - BLOCK - start))
+        return found
 
     def body(self, tile: Tile, first: Tile) -> Body:
         return Body(self.emitter, self.space, self.layout.geometry, tile, first)
 
-    def _computed(
+    def computed(
         self, routine: Routine, tile: Tile, first: Tile, starts: Sizes
     ) -> tuple[list[Instruction], bool]:
         """Its vector instructions, and whether they read gaps. `starts`: in, out, the rest."""
@@ -134,6 +145,12 @@ class _Kernel:
         return body.compute(routine, address), body.reads_gaps(routine)
 
 
+@cached(2)
+def _computed(kernel: _Kernel) -> Callable[..., tuple[list[Instruction], bool]]:
+    """Its cores share those instructions. A plan lives long, and so does not hold them."""
+    return cache(kernel.computed)
+
+
 class _CoreProgram:
     def __init__(self, kernel: _Kernel, index: int) -> None:
         self.kernel, self.index, self.ranges = kernel, index, kernel.ranges(index)
@@ -142,6 +159,7 @@ class _CoreProgram:
         self.loads = self.core.queue("ub", places.loaded, "mte2", "vector", depth)
         self.stores = self.core.queue("ub", places.stored, "vector", "mte3", depth)
         self.rest = self.core.alloc("ub", places.other)
+        self.computed = _computed(kernel)
         self.reads_gaps, self.nears_end = False, kernel.nears_end(index)
 
     def items(self) -> list[Item]:
@@ -222,7 +240,7 @@ class _CoreProgram:
             loaded = self.loads.pop()
         if routine.stores:
             stored = self.stores.alloc()
-        computed, gaps = kernel.computed(
+        computed, gaps = self.computed(
             routine, tile, self.first, (loaded.offset, stored.offset, self.rest.offset)
         )
         self.stream += computed

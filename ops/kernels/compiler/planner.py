@@ -27,6 +27,7 @@ _GOOD_ENOUGH = 1.15  # times what the bytes alone take; no other layout is tried
 _CLEARLY_LESS = 0.97  # for a later layout to win, as the earlier ones are the plainer
 _CRAMPED = 0.05  # more time for each dim along which a core's share is less than a tile
 _COLD_SHARE = 0.5  # of a kernel's bytes are taken to come from HBM, as L2 is not known yet
+_LONG_ROW = 512  # lanes along a burst, with which no transpose repays itself
 _GAPPED_GROUP = 64  # elements of a strided run that make a burst worth its start
 
 
@@ -93,6 +94,9 @@ def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
     nearest = [space.by_stride[number][0] for number in large if space.by_stride[number]]
     for lane in dict.fromkeys(nearest or [len(space.radices) - 1]):
         yield from _arrangements(chip, space, lane, align)
+    is_long = len(set(nearest)) == 1 and space.radices[nearest[0]] >= _LONG_ROW
+    if is_long and not any(space.is_gapped(number, nearest[0]) for number in large):
+        return
     others = dict.fromkeys(d for number in large for d in space.by_stride[number][:3])
     for digit in list(others)[:4]:
         dim = space.dims[space.dim_of[digit]]

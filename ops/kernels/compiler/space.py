@@ -98,12 +98,6 @@ class Space(ByArguments):
         nearest = self.by_stride[operand][:1] == [digit]
         return nearest and self.strides[operand][digit] > self.sizes[operand]
 
-    def reach(self, operand: int, indices: Sequence[int]) -> int:
-        """One past the operand's bytes at an index of each dim."""
-        places = zip(self.dims, indices, strict=True)
-        start = (self.formula.operands[operand].offset + 1) * self.sizes[operand]
-        return start + sum(dim.offsets(index)[operand] for dim, index in places)
-
     def _end(self, operand: int) -> int:
         """How far a load may read past what it needs; 0 if that is not simply its last byte."""
         own = self.formula.operands[operand]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue, finished, repeat
@@ -43,7 +44,7 @@ class CubePlan(Plan):
     def emit(self, core: int) -> list[Item]:
         """Before the pass for the chip's limits."""
         program = _CoreProgram(
-            self.chip, self.dtype, self.tiling, self._axes, self.bias, self._blocks
+            self.chip, self.dtype, self.tiling, self._axes, self.bias, _blocks(self)
         )
         return program.emit(self._walk, self._ranges(core))
 
@@ -76,9 +77,11 @@ class CubePlan(Plan):
         tiling = self.tiling
         return Walk(self.chip, tiling.gemm, np.array(tiling.parts)[:, None], tiling.resident)
 
-    @cached_property
-    def _blocks(self) -> Blocks:
-        return {}
+
+@cached(2)
+def _blocks(plan: CubePlan) -> Blocks:
+    """What its cores have emitted on the chip. A plan lives long, and so does not hold them."""
+    return {}
 
 
 def cube_code(

@@ -8,7 +8,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, CHANNELS_LAST, TensorSpec, ceil_div, logical_shape, round_up
 
 from ..loops import CopyLoop, strided_copy
-from ..strides import as_3d, logical_strides
+from ..strides import logical_strides
 
 
 class Patch(NamedTuple):
@@ -17,7 +17,6 @@ class Patch(NamedTuple):
     plane: int
     rows: range
     cols: range
-    depth: int = 0
 
     @property
     def pixels(self) -> int:
@@ -32,9 +31,8 @@ class Planes:
 
     def __init__(self, name: str, spec: TensorSpec) -> None:
         self.name, self.spec, self.c0 = name, spec, spec.c0
-        images, self.channels, *sizes = logical_shape(spec)
-        self.image, self.channel, *strides = logical_strides(spec)
-        self.sizes, self.strides = as_3d(sizes, 1), as_3d(strides, 0)
+        images, self.channels, _, _ = logical_shape(spec)
+        self.image, self.channel, *self.strides = logical_strides(spec)
         self.c1 = ceil_div(self.channels, spec.c0)
         self.count = images * self.c1
         self.transposed = not spec.is_fractal and spec.format not in CHANNELS_LAST
@@ -63,15 +61,15 @@ class Planes:
     def _pitch(self, cols: int) -> int:
         return round_up(cols * self.spec.itemsize, BLOCK)
 
+    def offset(self, plane: int, row: int, col: int) -> int:
+        image, block = divmod(plane, self.c1)
+        start = image * self.image + block * (1 if self.spec.is_fractal else self.c0) * self.channel
+        return start + row * self.strides[0] + col * self.strides[1]
+
     def _burst(self, patch: Patch) -> tuple[Address, int, tuple[CopyLoop, ...]]:
         """The patch in GM: its address, a run, and loops of (count, UB stride, GM stride)."""
-        image, block = divmod(patch.plane, self.c1)
-        rows, cols = (len(patch.rows), len(patch.cols))
-        depth, row, col = self.strides
-        start = image * self.image + block * (1 if self.spec.is_fractal else self.c0) * self.channel
-        address = Address(
-            self.name, start + patch.depth * depth + patch.rows.start * row + patch.cols.start * col
-        )
+        rows, cols, (row, col) = len(patch.rows), len(patch.cols), self.strides
+        address = Address(self.name, self.offset(patch.plane, patch.rows.start, patch.cols.start))
         lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
         if self.transposed:
             return (

@@ -19,6 +19,7 @@ from npusim.isa.instructions.arithmetic import Binary, Vsub
 from npusim.isa.limits import vector_types
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
+from npusim.isa.stream import Offsets
 
 from ..legalise import scratch_bytes
 from ..loops import balanced, chunk, chunks, landing, strided_copy
@@ -175,6 +176,15 @@ class _MaxPool(PoolKernel):
             for a, w in zip(self.axes, (tile.rows, tile.cols), strict=True)
         ]
         return self.x.lanes(tile.plane), *edges
+
+    def corners(self, *place: int) -> Offsets:
+        tile, (down, across) = self._patch(*place), self.axes
+        row, col = tile.rows.start, tile.cols.start
+        return {
+            "x": self.x.offset(tile.plane, row * down.stride, col * across.stride),
+            "y": self.y.offset(tile.plane, row, col),
+            "mask": mask_rows(self.axes, tile, (0, 0)).offset,
+        }
 
     def _parts(self, tile: Patch) -> list[tuple[Patch, Sequence[range]]]:
         """The taps in row-major parts, each with the pixels that it reaches."""

@@ -11,6 +11,7 @@ from npusim.isa.instructions import Vadd, Vcast, Vdup, Veq, Vsel
 from npusim.isa.instructions.arithmetic import Vmuls
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, TensorSpec, ceil_div
+from npusim.isa.stream import Offsets
 
 from ..loops import chunks, strided_copy
 from .planes import Patch, Planes
@@ -91,11 +92,22 @@ class _MaxPoolGrad(PoolKernel):
             (
                 len(pixels),
                 pixels.start % a.stride,
-                *(len(a.windows(tap, pixels)) for tap in range(a.kernel)),
+                *(
+                    _from(a.windows(tap, pixels), pixels.start // a.stride)
+                    for tap in range(a.kernel)
+                ),
             )
             for a, pixels in zip(self.axes, (tile.rows, tile.cols), strict=True)
         ]
         return self.dx.lanes(tile.plane), *sides
+
+    def corners(self, *place: int) -> Offsets:
+        tile, (down, across) = self._patch(*place), self.axes
+        large = self.dx.offset(tile.plane, tile.rows.start, tile.cols.start)
+        row, col = tile.rows.start // down.stride, tile.cols.start // across.stride
+        small = self.dy.offset(tile.plane, row, col)
+        mask = mask_rows(self.axes, Patch(tile.plane, range(row, row), range(col, col)), (0, 0))
+        return {"dx": large, "x": large, "dy": small, "y": small, "mask": mask.offset}
 
     def _parts(self, tile: Patch) -> Iterator[tuple[Patch, list[Tap]]]:
         """The taps in parts, each with all the windows that it needs."""
@@ -203,3 +215,7 @@ class _MaxPoolGrad(PoolKernel):
                 self.dx.store(core, buffer, tile)
 
         return emit
+
+
+def _from(windows: range, first: int) -> range:
+    return range(windows.start - first, windows.stop - first)

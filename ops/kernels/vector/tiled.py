@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import prod, sqrt
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from npusim.base.frozen import ByArguments
 from npusim.isa.chip import Chip, launch_cycles
 from npusim.isa.code import Code
 from npusim.isa.core import Core, finished, repeat
+from npusim.isa.instructions import Instruction
 from npusim.isa.plan import Plan
 from npusim.isa.spec import ceil_div, round_up
-from npusim.isa.stream import Item
+from npusim.isa.stream import Item, Offsets, shifted
 
 from ..legalise import legalised
 from ..loops import DoesNotFit, balanced, chunk, chunks, unravel
@@ -59,6 +61,10 @@ class TiledKernel(ByArguments):
         """Equal for tiles whose instructions differ only in their GM offsets."""
         raise NotImplementedError
 
+    def corners(self, *place: int) -> Offsets:
+        """Where the tile lies in each tensor. Only the distance to an equivalent tile counts."""
+        raise NotImplementedError
+
     @property
     def period(self) -> int:
         """The planes after which the tiles repeat, further on in GM."""
@@ -74,6 +80,14 @@ class TiledKernel(ByArguments):
             each = round_up(each, period)
         plan, cores = GridPlan(self, each), ceil_div(total, each)
         return Code(self.name, "vector", cores, plan, tiling=tiling, tiles=each * self.steps)
+
+
+class _Emitted(NamedTuple):
+    """A tile."""
+
+    items: Sequence[Item]
+    corners: Offsets
+    uses: Sequence[tuple[int, int]]  # the buffers that it pushes and frees, by queue
 
 
 @dataclass(frozen=True)
@@ -93,11 +107,31 @@ class GridPlan(Plan):
 
         def emit_period(number: int) -> None:
             for tile in tiles[number * period : (number + 1) * period]:
-                emit(*unravel(tile, kernel.grid))
+                self._add(own, emit, unravel(tile, kernel.grid))
 
         repeat(own, len(tiles) // period, kernel.period_bytes(), emit_period)
         emit_period(len(tiles) // period)
-        return legalised(finished(own), kernel.chip, kernel.scratch)
+        return finished(own)
+
+    @cached_property
+    def _emitted(self) -> dict[Hashable, "_Emitted"]:
+        return {}
+
+    def _add(self, core: Core, emit: Callable[..., None], place: Sequence[int]) -> None:
+        """Equivalent tiles that find the queues in one state are emitted once."""
+        kernel, queues, start = self.kernel, core._queues, len(core.stream)
+        key = kernel.signature(*place), *(queue.phase for queue in queues)
+        corners, counts = kernel.corners(*place), [(q.pushed, q.freed) for q in queues]
+        if key not in self._emitted:
+            emit(*place)
+            items = legalised(core.stream[start:], kernel.chip, kernel.scratch)
+            uses = [(q.pushed - a, q.freed - b) for q, (a, b) in zip(queues, counts, strict=True)]
+            self._emitted[key] = _Emitted(items, corners, uses)
+        first = self._emitted[key]
+        for queue, (pushed, freed), more in zip(queues, counts, first.uses, strict=True):
+            queue.pushed, queue.freed = pushed + more[0], freed + more[1]
+        distance = {name: at - first.corners[name] for name, at in corners.items()}
+        core.stream[start:] = cast(list[Instruction], shifted(first.items, distance))
 
     def signatures(self) -> Sequence[Hashable]:
         kernel, period, kinds = self.kernel, self._period, dict[Hashable, int]()
