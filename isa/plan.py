@@ -27,6 +27,11 @@ class Plan(Frozen):
         """Whether the sample is less than the whole."""
         return False
 
+    @property
+    def drifts(self) -> bool:
+        """Whether it is sampled, and the loops of its cores differ in length."""
+        return False
+
     def transfers(self, core: int) -> Sequence[Item]:
         """A stream with all its transfers from and to GM, if the rest costs too much to emit."""
         return self.items(core)

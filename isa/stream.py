@@ -24,8 +24,19 @@ class Weighted(NamedTuple):
     weight: int
 
 
-Item = Instruction | Repeat | Weighted
-NESTS = (Repeat, Weighted)
+class Steady(NamedTuple):
+    """In a sample: `count` more iterations of work on the chip, which the last ones have begun."""
+
+    body: tuple["Item", ...]
+    count: int  # type: ignore[assignment]
+
+    @property
+    def reaches_gm(self) -> bool:
+        return False
+
+
+Item = Instruction | Repeat | Weighted | Steady
+NESTS = (Repeat, Weighted, Steady)
 LEAST_ITERATIONS = 4  # a shorter loop is written out
 
 

@@ -107,6 +107,8 @@ class CoreRun:
         self._record = record
         self.waiting: dict[str, dict[str, int]] = {pipe: defaultdict(int) for pipe in PIPES}
         flags = work.prices.flags
+        for (pipe, flag), cycles in work.waits.items():
+            self.waiting[PIPES[pipe]][list(flags)[flag][0]] += cycles
         self._set: list[deque[int]] = [deque() for _ in flags]
         self._held: list[Iterator[None] | None] = [None] * len(flags)
         self._phases = deque(work.phases)

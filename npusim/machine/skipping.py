@@ -49,6 +49,13 @@ class Pace:
         if more > 0 and not any(_may_collide(*pair, more) for pair in combinations(best, 2)):
             self.skipped = agreed
 
+    def lower(self, loops: Mapping[int, TimedLoop], skipped: int, left: int) -> None:
+        """An earlier offer holds only for the iterations that are left."""
+        for core, loop in loops.items():
+            if offer := self._offers.get(core, {}).get(loop):
+                most = min(offer.skipped, skipped + left * offer.period)
+                self._offers[core][loop] = offer._replace(skipped=most)
+
     def change(self, cores: int) -> None:
         """So many more cores are running."""
         self._running += cores
@@ -114,6 +121,8 @@ class Visit:
             is_long = self._window * self._size >= _LONG_WINDOW * self._count
             watched = inf if is_long else self._window * self._period
             pace.offer(self._loops, _Offer(offer, self._period, watched))
+        else:
+            pace.lower(self._loops, skipped, left - 1)
         count = min(left, round((pace.skipped - skipped) / self._period))
         if count > 0:
             self.skips[iteration] = Skip(count, round(count * self._period), self._window)

@@ -100,8 +100,8 @@ class Timer:
 
 
 def _is_better_whole(code: Code, run: KernelRun) -> bool:
-    """Where unequal cores crowd the memory, how they drift apart counts, which a sample misses."""
-    if not code.plan.is_sampled or run.memory.crowded < _CROWDED * run.memory.now:
+    """Where cores crowd the memory, how they drift apart counts, which a sample misses."""
+    if not code.plan.drifts or run.memory.crowded < _CROWDED * run.memory.now:
         return False
     kinds = sum(code.group_of(group[0])[0] == group[0] for group in code.groups)
     return kinds > 1 and kinds * code.tiles <= _MOST_WHOLE_TILES

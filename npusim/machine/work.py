@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from npusim.isa.instructions import PIPES, Barrier, Control, CrossFlag, SyncAll
 from npusim.isa.instructions.base import Path
-from npusim.isa.stream import NESTS, Item, Repeat, Weighted, unrolled, written
+from npusim.isa.stream import NESTS, Item, Repeat, Steady, Weighted, unrolled, written
 
 from .prices import GATE, RUN, Action, Prices, Spans
+from .steady import period_of
 
 Actions = list[tuple[Action, int]]  # each with the cycle of its stretch at which it is issued
 _HOLDING = CrossFlag, Control  # with these, the scalar unit can be held up
@@ -63,6 +64,7 @@ class CoreWork:
     def __init__(self, items: Sequence[Item], prices: Prices) -> None:
         self.prices = prices
         self.counts: dict[int, int] = defaultdict(int)  # of each price
+        self.waits: Counter[tuple[int, int]] = Counter()  # in steady loops, by pipe and flag
         self.shared: list[TimedLoop] = []
         self._written = _NOTHING  # by the last vector instruction
         self._crosses = False
@@ -109,11 +111,22 @@ class CoreWork:
             item, start = items[place], place + 1
             if type(item) is Weighted:
                 parts.append(self._stretch(item.body, item.weight)._replace(weight=item.weight))
+            elif type(item) is Steady:
+                parts.append(self._steady(item, times))
             else:
                 parts += self._iterations(item, times)
         if start < len(items):
             parts.append(self._stretch(items[start:], times))
         return parts
+
+    def _steady(self, loop: Steady, times: int) -> Stretch:
+        """Each of its pipes is held for so many periods."""
+        one = self._stretch(loop.body, times * loop.count)
+        period = period_of([self.prices.known[x][0] for x in written(loop.body)])
+        for cause, cycles in period.waits.items():
+            self.waits[cause] += cycles * times * loop.count
+        held: Actions = [((RUN, period.cycles * loop.count), 0)]
+        return Stretch([own and held for own in one.actions], one.issue * loop.count, one.size)
 
     def _iterations(self, loop: Repeat, times: int) -> list[Part]:
         """The first is apart if its first vector instruction waits unlike the others'."""

@@ -52,7 +52,7 @@ def test_timing_one_core_of_each_group_equals_timing_them_all(seed):
     assert summary(npusim.run(h.written_out(program))) == summary(npusim.run(program))
 
 
-def test_like_cores_are_grouped():
+def test_equivalent_cores_are_grouped():
     specs = [
         TensorSpec(s, "float16") for s in ((32, 256, 14, 14), (32, 256, 14, 14), (256, 256, 3, 3))
     ]

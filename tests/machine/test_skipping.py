@@ -1,4 +1,4 @@
-"""Skipping ahead in steady loops stays within 1% of playing every turn."""
+"""Skipping ahead in steady loops stays within 1% of timing every iteration."""
 
 import numpy as np
 import pytest
@@ -40,10 +40,10 @@ def large_program(seed):
 
 def assert_close_to_exact(program):
     quick, exact = (npusim.run(program, exact=exact) for exact in (False, True))
-    for ours, played in zip(quick.kernels, exact.kernels, strict=True):
-        assert ours.cycles == pytest.approx(played.cycles, rel=0.01)
-        assert ours.busy == pytest.approx(played.busy, abs=0.03 * played.cycles)
-        assert (ours.bytes, ours.hbm_bytes) == (played.bytes, played.hbm_bytes)
+    for ours, timed in zip(quick.kernels, exact.kernels, strict=True):
+        assert ours.cycles == pytest.approx(timed.cycles, rel=0.01)
+        assert ours.busy == pytest.approx(timed.busy, abs=0.03 * timed.cycles)
+        assert (ours.bytes, ours.hbm_bytes) == (timed.bytes, timed.hbm_bytes)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -64,12 +64,12 @@ def test_cores_that_only_seem_steady_are_watched_for_longer(chip, op, specs):
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_a_small_kernel_is_played_whole(seed):
+def test_a_small_kernel_is_timed_whole(seed):
     program = some_program(seed)
     assert summary(npusim.run(program)) == summary(npusim.run(program, exact=True))
 
 
-def transfers_played(monkeypatch, batch, exact):
+def transfers_timed(monkeypatch, batch, exact):
     flows, flow = [], pipes.Flow
     with monkeypatch.context() as patch:
         patch.setattr(pipes, "Flow", lambda *args: flows.append(args) or flow(*args))
@@ -79,9 +79,9 @@ def transfers_played(monkeypatch, batch, exact):
 
 
 def test_a_larger_batch_plays_few_more_transfers_unless_it_is_exact(monkeypatch):
-    small, large = (transfers_played(monkeypatch, batch, False) for batch in (96, 3072))
+    small, large = (transfers_timed(monkeypatch, batch, False) for batch in (96, 3072))
     assert large < 4 * small  # for 32 times the work
-    assert transfers_played(monkeypatch, 3072, True) > 5 * large
+    assert transfers_timed(monkeypatch, 3072, True) > 5 * large
 
 
 def test_a_trace_ends_where_the_skipping_run_does():
@@ -92,7 +92,7 @@ def test_a_trace_ends_where_the_skipping_run_does():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_loops_unroll_to_the_stream_that_is_emitted_turn_by_turn(seed, monkeypatch):
+def test_loops_unroll_to_the_stream_that_is_emitted_one_iteration_at_a_time(seed, monkeypatch):
     rng = np.random.default_rng(seed)
     batch, size = int(rng.integers(20, 40)), int(rng.integers(9, 20))
     op, specs = [
@@ -123,10 +123,41 @@ def test_a_loop_over_bands_steps_through_a_spread_dy_by_whole_pixels():
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_playing_a_loop_equals_playing_it_written_out(seed):
+def test_timing_a_loop_equals_timing_it_written_out(seed):
     program = large_program(seed)
     chip = program.chip.replace({"l2.size": "64GiB"})  # the reuse model samples a loop's turns
     looped, written_out = (
         npusim.run(own, chip=chip, exact=True) for own in (program, h.written_out(program))
     )
     assert summary(looped) == summary(written_out)
+
+
+def test_a_core_does_not_skip_to_its_end_while_another_cannot_follow():
+    sizes = {"l1.size": "64KiB", "l0a.size": "8KiB", "l0c.size": "16KiB", "l2.size": "256KiB"}
+    chip = npusim.load_chip("ascend910b2").replace(sizes | {"hbm.bandwidth": "50GB/s"})
+    assert_close_to_exact(npusim.lower(ops.MatMul(), *halves(*[(4096, 4096)] * 2), chip=chip))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_long_run_of_mmads_is_timed_by_its_period(seed):
+    rng = np.random.default_rng(seed)
+    changes = {
+        "l0a.size": h.pick(rng, ["4KiB", "8KiB"]),
+        "l0b.size": h.pick(rng, ["512B", "8KiB"]),
+        "scalar.issue_cycles": h.pick(rng, [1, 40]),
+        "cube.macs_16bit": h.pick(rng, [512, 4096]),
+    }
+    chip = npusim.load_chip(h.pick(rng, h.GENERATIONS)).replace(changes)
+    channels = h.pick(rng, [40, 128])
+    x, w = halves((2, channels, 30, 30), (16, channels, 15, 15))
+    program = npusim.lower(ops.Convolution(), x, w, chip=chip, tiling={"m": 128})
+    (code,) = (kernel.code for kernel in program.kernels if kernel.name == "Conv2D")
+    assert len(list(stream.written(code.sample(0)))) < len(list(stream.written(code.items(0)))) / 4
+    assert_close_to_exact(program)
+
+
+def test_a_convolution_with_huge_patches_is_timed_from_few_instructions():
+    specs = halves((32, 768, 7, 7), (32, 3, 224, 224), (768, 3, 32, 32))
+    kernels = npusim.lower(ops.ConvolutionBackward(stride=32), *specs).kernels
+    code = max((kernel.code for kernel in kernels), key=lambda code: code.mmads)
+    assert len(list(stream.written(code.sample(0)))) < code.mmads / 20

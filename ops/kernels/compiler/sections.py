@@ -133,6 +133,10 @@ class InSequence(Plan):
     def is_sampled(self) -> bool:
         return any(code.plan.is_sampled for code in self.sections)
 
+    @property
+    def drifts(self) -> bool:
+        return any(code.plan.drifts for code in self.sections)
+
     def transfers(self, core: int) -> list[Item]:
         return self._joined(core, lambda plan, own: plan.transfers(own))
 

@@ -15,6 +15,7 @@ from npusim.isa.core import Core, Queue
 from npusim.isa.instructions import Instruction, Load2d, Load3d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+from npusim.isa.stream import Offsets
 
 from ..conv_shape import ConvShape
 from ..loops import chunk, chunks, middle, ravel, unravel
@@ -232,6 +233,11 @@ class _Convolution(Gemm):
         if self.gradient and self.n > N0:  # each tap of the weights is transposed on its own
             cycles += chip.mte.transpose_startup / max(blocks // self.unit_blocks, 1)
         return cycles
+
+    def steps_in_sum(self, elements: int) -> Offsets:
+        src, weights = self.src, self.weights
+        summed = elements * weights.filter if self.gradient else weights.across(elements)
+        return {src.name: src.across(elements), weights.name: summed}
 
     def bias_place(self, place: Sequence[int]) -> tuple[int, int]:
         return place[0], place[4] * self.n

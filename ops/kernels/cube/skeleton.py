@@ -3,9 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import groupby
 from math import prod
-from operator import getitem
-from typing import Any
+from operator import getitem, itemgetter
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from npusim.isa.instructions import Barrier, Clear, Instruction, LoadBias, Mmad
 from npusim.isa.memory import BIAS_TABLE, Address
 from npusim.isa.plan import Plan
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
-from npusim.isa.stream import LEAST_ITERATIONS, Item, Offsets
+from npusim.isa.stream import LEAST_ITERATIONS, Item, Offsets, Steady
 
 from ..legalise import legalised
 from ..loops import chunk, chunks, unravel
@@ -28,7 +29,9 @@ from .gemm import InL1, Segment
 from .tiling import Tiling, staging_queue
 from .walk import Level, Walk
 
+Loads = Callable[[Address, Address], Sequence[Instruction]]  # of an mmad, into L0A and L0B
 Blocks = dict[Hashable, tuple[list[Instruction], int]]
+_LONG_RUN = 64  # equal mmads in one stage
 
 
 @dataclass(frozen=True)
@@ -41,12 +44,12 @@ class CubePlan(Plan):
     def items(self, core: int) -> list[Item]:
         return legalised(self.emit(core), self.chip)
 
-    def emit(self, core: int) -> list[Item]:
-        """Before the pass for the chip's limits."""
-        program = _CoreProgram(
-            self.chip, self.dtype, self.tiling, self._axes, self.bias, _blocks(self)
-        )
-        return program.emit(self._walk, self._ranges(core))
+    def sample(self, core: int) -> list[Item]:
+        return legalised(self.emit(core, is_sample=True), self.chip)
+
+    def emit(self, core: int, is_sample: bool = False) -> list[Item]:
+        """Before the pass for the chip's limits. A sample has only the ends of a run of mmads."""
+        return _CoreProgram(self, self._axes, is_sample).emit(self._walk, self._ranges(core))
 
     def signatures(self) -> Sequence[Hashable]:
         return core_signatures(self._axes, self._shares)
@@ -79,7 +82,7 @@ class CubePlan(Plan):
 
 
 @cached(2)
-def _blocks(plan: CubePlan) -> Blocks:
+def _blocks(plan: CubePlan, is_sample: bool) -> Blocks:
     """What its cores have emitted on the chip. A plan lives long, and so does not hold them."""
     return {}
 
@@ -133,16 +136,10 @@ class _Operand:
 
 
 class _CoreProgram:
-    def __init__(
-        self,
-        chip: Chip,
-        dtype: str,
-        plan: Tiling,
-        equivalence: Sequence[Equivalence],
-        bias: Bias | None,
-        blocks: Blocks,
-    ) -> None:
-        self.dtype, self.plan, self.gemm, self.blocks = dtype, plan, plan.gemm, blocks
+    def __init__(self, whole: CubePlan, equivalence: Sequence[Equivalence], is_sample: bool):
+        chip, plan, bias = whole.chip, whole.tiling, whole.bias
+        self.dtype, self.plan, self.gemm = whole.dtype, plan, plan.gemm
+        self.is_sample, self.blocks = is_sample, _blocks(whole, is_sample)
         self.equivalence, self.step = equivalence, plan.step(chip)
         core = self.core = Core(chip)
         gemm, m, n = plan.gemm, round_up(plan.gemm.m, N0), round_up(plan.gemm.n, N0)
@@ -271,14 +268,31 @@ class _CoreProgram:
             l0.pushed = l0.freed = l0.pushed + known[1]
             return
         first, pushed = len(stream), l0.pushed
-        for k, loads in self.gemm.mmads(segment.shape, a, b, size, self.step):
-            self._mmad(loads, acc, m, n, k, accumulate)
+        mmads = self.gemm.mmads(segment.shape, a, b, size, self.step)
+        for k, run in groupby(mmads, itemgetter(0)):
+            self._run([loads for _, loads in run], (acc, m, n, k), accumulate)
             accumulate = True
         self.blocks[key] = stream[first:], l0.pushed - pushed
 
+    def _run(self, run: Sequence[Loads], tile: tuple[Address, int, int, int], adds: bool) -> None:
+        """Mmads of one size. Of a long run, a sample has two periods and the last mmads."""
+        depth, stream = self.l0.depth, cast(list[Item], self.core.stream)
+        is_long = self.is_sample and len(run) >= _LONG_RUN and self._cost_the_same(run[0], run[-1])
+        periods = len(run) // depth - 3 if is_long else 0
+        for number, loads in enumerate([*run[: 2 * depth], *run[(2 + periods) * depth :]]):
+            if number == depth:
+                start = len(stream)
+            if number == 2 * depth and periods:
+                stream.append(Steady(tuple(stream[start:]), periods))
+            self._mmad(loads, *tile, adds or number > 0)
+
+    def _cost_the_same(self, *ends: Loads) -> bool:
+        somewhere = Address("l0a"), Address("l0b")
+        return len({tuple(x.cost(self.core.chip) for x in own(*somewhere)) for own in ends}) == 1
+
     def _mmad(
         self,
-        loads: Callable[[Address, Address], Sequence[Instruction]],
+        loads: Loads,
         acc: Address,
         m: int,
         n: int,

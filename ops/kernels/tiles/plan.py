@@ -132,6 +132,11 @@ class TilePlan(Plan):
     def is_sampled(self) -> bool:
         return self.teams.clip is not None
 
+    @cached_property
+    def drifts(self) -> bool:
+        works = (self.teams.outline(team).work(team) for team in range(self.teams.count))
+        return self.is_sampled and len({item.counts for work in works for item in work}) > 1
+
     def transfers(self, core: int) -> Sequence[Item]:
         team, member = divmod(core, self.size)
         return () if member else self.teams.outline(team).transfers(team)
