@@ -9,8 +9,9 @@ demo: .venv/.core
 		--arg padding=1 --numbers --out out/demo
 	$(BIN)/npusim run resnet50 --batch 32 --step
 
+# Nothing is compiled on installing, so the tests' many processes share what the first compiles.
 test: .venv/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 --dist loadgroup
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

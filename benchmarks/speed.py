@@ -56,7 +56,7 @@ def in_child(*command: object, root: Path = ROOT) -> Figures:
     done = subprocess.run(
         list(map(str, command)),
         cwd=root,
-        env=os.environ | ONE_THREAD | {"PYTHONPATH": str(root)},
+        env=os.environ | ONE_THREAD | {"PYTHONPATH": str(root), "PYTHONDONTWRITEBYTECODE": ""},
         stdout=subprocess.PIPE,
         check=True,
     )

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError
@@ -19,13 +20,19 @@ VERSION = 1
 
 def instruction_text(instruction: Instruction, tensors: Mapping[str, str]) -> str:
     words = [instruction.mnemonic]
-    for name, operand in operands(instruction.mnemonic).items():
+    for name, default in _defaults(instruction.mnemonic):
         value = getattr(instruction, name)
-        if isinstance(value, Address):
+        if type(value) is Address:
             words.append(f"{name}={tensors.get(value.space, value.space)}[{value.offset}]")
-        elif value != operand.default or name == "id":
-            words.append(f"{name}={str(value).lower()}")
+        elif value != default:
+            words.append(f"{name}={value}".lower())
     return " ".join(words)
+
+
+@cache
+def _defaults(mnemonic: str) -> list[tuple[str, object]]:
+    """The value of each operand that is left out. A flag's id never is."""
+    return [(name, None if name == "id" else f.default) for name, f in operands(mnemonic).items()]
 
 
 def program_lines(program: Listing) -> Iterator[str]:

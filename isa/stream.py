@@ -91,8 +91,12 @@ def written(items: Iterable[Any]) -> Iterator[Instruction]:
 
 
 def unrolled(items: Iterable[Any]) -> list[Instruction]:
+    """What a sample has weighted comes once."""
     stream: list[Instruction] = []
     for item in items:
+        if type(item) is Weighted:
+            stream += item.body  # type: ignore[arg-type]
+            continue
         if type(item) is not Repeat:
             stream.append(item)
             continue

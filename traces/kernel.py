@@ -1,15 +1,16 @@
 """What one kernel did, and what bounds it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from npusim.isa.code import Code, Kernel
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Barrier, CrossFlag, Flag, Instruction
-from npusim.isa.stream import written
+from npusim.isa.stream import Item, written
 
+_INSTANT = Flag, CrossFlag, Barrier
 _PATHS_OF = {
     "mte1": ("l1>",),
     "mte2": ("gm>",),
@@ -30,14 +31,14 @@ class CoreEvents(NamedTuple):
 
     def work(self) -> list[int]:
         """The places of the instructions that take time, which flags and barriers do not."""
-        return [
-            i for i, x in enumerate(self.stream) if not isinstance(x, Flag | CrossFlag | Barrier)
-        ]
+        return [i for i, x in enumerate(self.stream) if not isinstance(x, _INSTANT)]
 
 
 class Events(NamedTuple):
     groups: list[CoreEvents]
     hbm_load: list[tuple[int, float]]  # (cycle, bytes per cycle from then on)
+    # Of a kernel too long to record, this is a sample of its loops, so many times shorter.
+    shortened: float = 1.0
 
     @property
     def slowest(self) -> list[CoreEvents]:
@@ -76,6 +77,7 @@ class KernelResult:
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)
     _events: Callable[[Code], Events] | None = field(default=None, repr=False, compare=False)
+    _keeps_events: bool = field(default=False, repr=False, compare=False)
 
     @property
     def energy_j(self) -> float:
@@ -114,8 +116,12 @@ class KernelResult:
 
     def _instructions(self) -> Iterator[Instruction]:
         code = launched(self).code
-        for group in code.groups:
-            yield from set(written(code.sample(group[0])))
+        if self._keeps_events:  # which spares emitting it again
+            streams: Iterable[Sequence[Item]] = (group.stream for group in events(self).groups)
+        else:
+            streams = (code.sample(group[0]) for group in code.groups)
+        for stream in streams:
+            yield from set(written(stream))
 
 
 def launched(result: KernelResult) -> Kernel:
@@ -133,6 +139,12 @@ def replays(kernels: Sequence[KernelResult]) -> tuple[list[KernelResult], list[i
 def events(result: KernelResult) -> Events:
     assert result._events is not None
     return result._events(launched(result).code)
+
+
+def recording_once(kernels: Sequence[KernelResult]) -> list[KernelResult]:
+    """The same, keeping their events, for several views in a row."""
+    kept = {kernel._events: kernel._events and cache(kernel._events) for kernel in kernels}
+    return [replace(kernel, _events=kept[kernel._events], _keeps_events=True) for kernel in kernels]
 
 
 def as_dict(result: KernelResult) -> dict[str, Any]:

@@ -130,6 +130,7 @@ class _Trace:
             yield _event(ph="C", pid=0, name="HBM in use", ts=ts, args=sample)
         for (start, kernel), index in zip(with_starts(self.result), self.which, strict=True):
             whole = kernel.layer in self.chosen or self.sizes[index] <= self.allowance
+            whole &= self.recorded[index].shortened == 1
             yield from self._kernel(kernel, start, self.recorded[index], whole)
         if self.cut:
             yield _event(
@@ -179,6 +180,7 @@ class _Trace:
                 f"core {group.cores[0]}: {most[group.cores]} of {len(group.stream)} instructions"
                 for group in slowest
             )
+            shown += " in a sample of its loops" * (recorded.shortened != 1)
         ts, dur = self._nested(origin, origin + kernel.cycles)
         args = {
             "layer": kernel.layer,
@@ -251,7 +253,7 @@ class _Trace:
         for place, (x, start, end) in enumerate(
             zip(stream, group.start.tolist(), group.end.tolist(), strict=False)
         ):
-            if isinstance(x, Flag | CrossFlag):  # an instant: the time spent waiting is not busy
+            if isinstance(x, (Flag, CrossFlag)):  # an instant: the time spent waiting is not busy
                 yield slice_(x.pipe, x.mnemonic, end, end, f',"id":{x.id}')
                 ts = self._times(origin + end, origin + end)[0]
                 where = f'"pid":{pid},"tid":{tids[x.pipe]},"ts":{ts}'

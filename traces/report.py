@@ -120,7 +120,7 @@ def _details(result: Record, budget: int) -> dict[str, Any]:
             "where": cores_text(kernel),
             "facts": facts(kernel, result.chip),
             "waits": [waits_text(kernel, pipe) for pipe in PIPE_COLOURS],
-            "groups": [_group_data(kernel, group, most, texts) for group in own.groups],
+            "groups": [_group_data(kernel, g, own.shortened, most, texts) for g in own.groups],
         }
         for kernel, own in zip(distinct, recorded, strict=True)
     ]
@@ -128,11 +128,11 @@ def _details(result: Record, budget: int) -> dict[str, Any]:
 
 
 def _group_data(
-    kernel: KernelResult, group: CoreEvents, most: int, texts: dict[str, int]
+    kernel: KernelResult, group: CoreEvents, shortened: float, most: int, texts: dict[str, int]
 ) -> dict[str, Any]:
     """By pipe: its busy cycles, and a flat list of (start, cycles, text number) for the first."""
     places, launch = group.work(), launched(kernel)
-    origins = launch.code.origins(group.cores[0])
+    origins = launch.code.origins(group.cores[0]) if shortened == 1 else None
     starts, lengths = group.start.tolist(), (group.end - group.start).tolist()
     written: dict[Instruction, str] = {}
     busy = {"scalar": sum(end - start for start, end in group.issuing)}
@@ -146,10 +146,11 @@ def _group_data(
             text = written[x] + (f"\n{origins[place]}" if origins else "")
             own = starts[place], lengths[place], texts.setdefault(text, len(texts))
             slices.setdefault(x.pipe, []).extend(own)
+    end = int(group.end.max(initial=0))
     return {
         "unit": group.unit,
         "cores": [launch.code.number_of(core) for core in group.cores],
-        "end": int(group.end.max(initial=0)),
-        "busy": busy,
+        "end": round((end - kernel.launch_cycles) * shortened) + kernel.launch_cycles,
+        "busy": {pipe: round(cycles * shortened) for pipe, cycles in busy.items()},
         "slices": slices,
     }

@@ -76,15 +76,21 @@ def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:
     """Rows of (start, end, level), for each pipe of each kind of core, and for the HBM."""
     found: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
     for core in recorded.slowest:
+        starts, ends = core.start.tolist(), core.end.tolist()
         for place in core.work():
-            span = core.start[place], core.end[place], 1
+            span = starts[place], ends[place], 1
             found[core.unit, core.stream[place].pipe].append(span)
         found[core.unit, "scalar"] = [(start, end, 1) for start, end in core.issuing]
     found["", "hbm"] = [
         (at, until, rate)
         for (at, rate), (until, _) in zip(recorded.hbm_load, recorded.hbm_load[1:], strict=False)
     ]
-    return {pipe: np.array(rows, float) for pipe, rows in found.items() if rows}
+    scale = recorded.shortened, recorded.shortened, 1  # a sample stands for the whole kernel
+    start = min((core.issuing[0][0] for core in recorded.groups if core.issuing), default=0)
+    launch = np.array([start, start, 0])
+    return {
+        pipe: (np.array(rows) - launch) * scale + launch for pipe, rows in found.items() if rows
+    }
 
 
 def _mean_level(spans: list[Array], edges: Array) -> Array:

@@ -1,5 +1,6 @@
 """The command's entry point, and its smaller subcommands."""
 
+import gc
 import json
 import sys
 import warnings
@@ -12,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 import npusim.running
+from npusim.base.collector import fewer_collections
 from npusim.base.csvfile import has_last_columns
 from npusim.base.errors import Error
 from npusim.base.files import files_read, reason, write_text
@@ -138,6 +140,7 @@ def chips(
     say(f"# area: {chip.area_mm2:.0f} mm2 ({parts})")
 
 
+@fewer_collections()
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     if hasattr(sys.stdout, "reconfigure"):
@@ -152,6 +155,8 @@ def main() -> None:
         _fail("this computer ran out of memory; use a smaller batch, or time without numbers")
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # the process ends, so a last search for cycles would be wasted
 
 
 def _fail(message: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,7 @@ from npusim.base.files import is_among, real, replacing, require_writable, write
 from npusim.base.folder import RESERVED, Folder
 from npusim.isa.dtypes import Array
 from npusim.traces import Result
+from npusim.traces.kernel import recording_once
 from npusim.traces.tables import kernel_csv
 
 from .terminal import tell
@@ -36,6 +38,7 @@ def require_savable(flag: str, path: Path, inputs: Collection[Path], folder: Fol
 def save_views(
     result: Result, other: Result | None, folder: Path, full: Sequence[str] | None
 ) -> None:
+    result = replace(result, kernels=recording_once(result.kernels))
     result.save_trace(folder / "trace.json", "all" in (full or ()) or full or ())
     result.plot_timeline(folder / "timeline.png")
     result.save_report(folder / "report.html", other)

@@ -14,7 +14,7 @@ from npusim.isa.chip import Chip, launch_cycles, per_cycle
 from npusim.isa.code import Code
 from npusim.isa.instructions import PIPES, Cost
 from npusim.isa.instructions.base import Path
-from npusim.isa.stream import Item
+from npusim.isa.stream import Item, unrolled
 from npusim.traces.kernel import CoreEvents, Events, KernelResult
 
 from .bandwidth import SharedMemory
@@ -35,7 +35,7 @@ class KernelWork:
     """What a kernel's cores do, whatever L2 holds when it starts. Of its sample, unless `whole`."""
 
     def __init__(self, chip: Chip, code: Code, tensors: Tensors, whole: bool) -> None:
-        self.chip, self.code, self.groups = chip, code, code.groups
+        self.chip, self.code, self.groups, self.whole = chip, code, code.groups, whole
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
         self.prices = Prices(chip, self.number)
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
@@ -201,15 +201,16 @@ class KernelRun:
         return busy, {pipe: causes for pipe, causes in waiting.items() if causes}
 
     def events(self, cycles: int) -> Events:
-        """Of a run that was recorded, stretched to the `cycles` that one with skips found."""
-        stretch = (cycles - self.launch) / (max(run.end or 0 for run in self.runs) or 1)
+        """Of a run that was recorded, stretched to the `cycles` reported, unless it is a sample."""
+        ratio = (cycles - self.launch) / (max(run.end or 0 for run in self.runs) or 1)
+        stretch, shortened = (ratio, 1.0) if self.work.whole else (1.0, ratio)
 
         def cycle(at: Any) -> Any:
             return self.launch + np.rint(at * stretch).astype(np.int64)
 
         cores = []
         for group, run in zip(self.groups, self.runs, strict=True):
-            stream = self.code.stream(group[0])
+            stream = unrolled(run.work.items)
             logs = dict(zip(PIPES, map(iter, run.times), strict=True))
             times = [next(logs[instruction.pipe]) for instruction in stream]
             start, end = cycle(np.array(times).reshape(-1, 2).T)
@@ -219,7 +220,7 @@ class KernelRun:
             cores.append(CoreEvents(tuple(group), unit, stream, start, end, issuing))
         changes, shares = np.array(self.memory.hbm_load).reshape(-1, 2).T
         load = zip(cycle(changes).tolist(), (shares * self.hbm.rate).tolist(), strict=True)
-        return Events(cores, list(load))
+        return Events(cores, list(load), shortened)
 
 
 def _mean(runs: Sequence[CoreRun], cycles: Sequence[Mapping[str, int]]) -> dict[str, float]:

@@ -173,7 +173,8 @@ class CoreRun:
         self.issuing.append((self._time, setup + phase.issue))
         self._issued = 0 if 0 in phase.pipes else self._time + setup + phase.issue
         self._gates, self._marks = [(0, 0, _UNISSUED)], []
-        self._weights = [p.weight for p in phase.body if isinstance(p, Stretch) and p.weight]
+        stretches = (p for p in phase.body if isinstance(p, Stretch) and not self._record)
+        self._weights = [stretch.weight for stretch in stretches if stretch.weight]
         for pipe in sorted(phase.pipes):
             cursor = Cursor(
                 (self.core, pipe),

@@ -103,8 +103,16 @@ def _is_better_whole(code: Code, run: KernelRun) -> bool:
     """Where cores crowd the memory, how they drift apart counts, which a sample misses."""
     if not code.plan.drifts or run.memory.crowded < _CROWDED * run.memory.now:
         return False
-    kinds = sum(code.group_of(group[0])[0] == group[0] for group in code.groups)
-    return kinds > 1 and kinds * code.tiles <= _MOST_WHOLE_TILES
+    return _kinds(code) > 1 and not _is_long(code)
+
+
+def _kinds(code: Code) -> int:
+    """Of its cores, or of a mix kernel's groups."""
+    return sum(code.group_of(group[0])[0] == group[0] for group in code.groups)
+
+
+def _is_long(code: Code) -> bool:
+    return code.plan.is_sampled and _kinds(code) * code.tiles > _MOST_WHOLE_TILES
 
 
 def cycles_alone(
@@ -125,6 +133,7 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
 
 
 def _events(chip: Chip, tensors: Tensors, misses: Misses, cycles: int, code: Code) -> Events:
-    """Per-instruction times are not kept: a trace times the kernel again."""
-    run = KernelRun(KernelWork(chip, code, tensors, whole=True), misses, exact=True, record=True)
+    """Per-instruction times are not kept: a trace times the kernel, or its sample, again."""
+    work = KernelWork(chip, code, tensors, whole=not _is_long(code))
+    run = KernelRun(work, misses, exact=True, record=True)
     return run.events(cycles)

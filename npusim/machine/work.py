@@ -62,7 +62,7 @@ def _loop(body: Sequence[Part], count: int, shared: int | None = None) -> TimedL
 
 class CoreWork:
     def __init__(self, items: Sequence[Item], prices: Prices) -> None:
-        self.prices = prices
+        self.items, self.prices = items, prices
         self.counts: dict[int, int] = defaultdict(int)  # of each price
         self.waits: Counter[tuple[int, int]] = Counter()  # in steady loops, by pipe and flag
         self.shared: list[TimedLoop] = []

@@ -4,6 +4,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec
+from tests import helpers as h
 from tests.frontends.test_cli import cli
 
 
@@ -24,10 +25,10 @@ def program(emit, chip="ascend910b2", unit="vector"):
 
 
 def flag_twice(core, *_, answered=False):
-    for turn in range(2):
+    for iteration in range(2):
         core.set_flag("mte2", "vector")
         core.wait_flag("mte2", "vector")
-        if answered and not turn:
+        if answered and not iteration:
             core.set_flag("vector", "mte2")
             core.wait_flag("vector", "mte2")
 
@@ -111,3 +112,52 @@ def test_the_command_line_takes_strict(tmp_path):
     assert "one bit" in cli("check", path, "--strict", code=1).stdout
     ran = cli("run", path, "--strict")
     assert "total on" in ran.stdout and "one bit" in ran.stderr
+
+
+def compare(dtype, mode):
+    return lambda core, ub, _: core.vcmp(ub + 512, ub, ub + 256, mode, dtype, 8)
+
+
+def reduce(op, span, dtype):
+    return lambda core, ub, _: core.vreduce(ub + 512, ub, op, span, dtype, 64)
+
+
+def transpose(dtype):
+    return lambda core, ub, _: core.vtranspose(ub + 4096, ub, dtype, 16, 16, 128, 128)
+
+
+# With the first generation that has it: 0 is the 910A, 1 the 910B and 2 the 950.
+BY_GENERATION = {
+    "max with a scalar": (lambda core, ub, _: core.vmaxs(ub, ub, 1, "float32", 8), 1),
+    "vbrcb": (lambda core, ub, _: core.vbrcb(ub + 512, ub, "float32", 8), 1),
+    "a shift": (lambda core, ub, _: core.vshr(ub, ub, 1, "int32", 8), 1),
+    "int32 sums": (add("int32"), 0),
+    "int16 sums": (add("int16"), 1),
+    "int64 sums": (add("int64"), 2),
+    "the order of floats": (compare("float32", "lt"), 0),
+    "equal int32": (compare("int32", "eq"), 1),
+    "the order of int32": (compare("int32", "lt"), 2),
+    "abs of integers": (lambda core, ub, _: core.vabs(ub, ub, "int32", 8), 2),
+    "a repeat's max in float16": (reduce("max", "repeat", "float16"), 0),
+    "a repeat's max in float32": (reduce("max", "repeat", "float32"), 1),
+    "each block's sum in float32": (reduce("sum", "block", "float32"), 1),
+    "a 16-bit transpose": (transpose("float16"), 0),
+    "a 32-bit transpose": (transpose("float32"), 1),
+    "a ragged copy": (lambda core, ub, x: core.copy(ub, x, 20, pad=True), 1),
+    "compare and select in one": (lambda core, ub, _: core.veq(ub, ub, ub, "float32", 8), 3),
+}
+
+
+@pytest.mark.parametrize("name", BY_GENERATION)
+def test_a_generation_has_its_own_instructions_whatever_the_chip_is_called(name):
+    emit, first = BY_GENERATION[name]
+    for number, preset in enumerate(h.GENERATIONS):
+        renamed = npusim.load_chip(preset).model_copy(update={"name": "mine", "base": preset})
+        kinds = [finding.kind for finding in npusim.check(program(emit, renamed), strict=True)]
+        assert kinds == ["strict"] * (number < first)
+
+
+def test_a_feature_gives_a_chip_the_instructions_of_a_later_one():
+    chip = npusim.load_chip("ascend910a")
+    later = chip.replace({"features": [*chip.features, "full_vector"]})
+    assert npusim.check(program(BY_GENERATION["vbrcb"][0], later), strict=True) == []

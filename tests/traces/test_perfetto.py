@@ -128,3 +128,16 @@ def test_each_kernel_lies_within_its_layer_and_each_layer_within_its_phase(tmp_p
         assert (layer["name"], around(layer, phases)["name"]) == (kernel.layer, kernel.phase)
     held = [event["args"]["MiB"] for event in events if event["name"] == "HBM in use"]
     assert max(held) == pytest.approx(result.peak_hbm_bytes / 2**20, abs=1e-3)
+
+
+def test_a_kernel_too_long_to_record_shows_a_sample_at_its_true_speed(tmp_path):
+    x = npusim.TensorSpec((1, 2, 32768, 64), "float16")
+    result = npusim.run(npusim.ops.Attention(causal=True), x, x, x)
+    result.save_trace(tmp_path / "trace.json")
+    found = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    (kernel,) = (event for event in found if event.get("cat") == "kernel")
+    assert kernel["args"]["shown"].endswith("in a sample of its loops")
+    longest = max(event["args"]["cycles"] for event in found if event.get("name") == "mmad")
+    assert 16 <= longest <= 2048
+    result.plot_timeline(tmp_path / "timeline.png")
+    result.save_report(tmp_path / "report.html")

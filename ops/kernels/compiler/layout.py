@@ -15,6 +15,7 @@ from npusim.isa.spec import N0, ceil_div, round_up
 from ..legalise import legalised, needs_scratch, scratch_bytes
 from ..loops import balanced
 from ..strides import Sizes
+from ..usage import usage
 from .body import Body
 from .buffers import Buffers
 from .emit import Emitter
@@ -221,8 +222,8 @@ class Layout(ByArguments):
         outer = prod(n for dim, n in enumerate(counts) if dim not in schedule.outline.inner)
         pipes: dict[str, float] = defaultdict(float)
         for pair in schedule.passes:
-            for step, count in zip(pair, (outer, prod(counts)), strict=True):
-                for pipe, cycles in _step_cycles(chip, body, step).items():
+            for routine, count in zip(pair, (outer, prod(counts)), strict=True):
+                for pipe, cycles in _routine_cycles(chip, body, routine).items():
                     pipes[pipe] += cycles * count
         busiest = max(pipes.values())
         overlap = 1 / prod(counts) if self.depth > 1 else 1
@@ -249,22 +250,18 @@ def l2_rate(chip: Chip) -> float:
     return per_cycle(chip, chip.l2.read_bandwidth) / chip.vector.cores
 
 
-def _step_cycles(chip: Chip, body: Body, step: Routine) -> dict[str, float]:
+def _routine_cycles(chip: Chip, body: Body, routine: Routine) -> dict[str, float]:
     core, offsets = Core(chip), [0] * len(body.space.sizes)
-    for number, value in (*step.loads, *step.stores):
+    for number, value in (*routine.loads, *routine.stores):
         body.transfer(
             core, number, value.form, Address("ub"), offsets, body.space.ends[number] and inf
         )
     places: dict[object, int] = {}
-    computed = body.compute(step, lambda v: Address("ub", places.setdefault(v, len(places) << 24)))
-    pipes = dict.fromkeys(("mte2", "mte3", "vector", "scalar", "l2"), 0.0)
-    l2_share = l2_rate(chip)
-    for instruction in legalised([*core.stream, *computed], chip, scratch_bytes(chip)):
-        cost = instruction.cost(chip)
-        pipes[instruction.pipe] += cost.cycles + chip.vector.dependent_cycles * (not cost.path)
-        pipes["scalar"] += cost.issues * chip.scalar.issue_cycles
-        pipes["l2"] += cost.wire_bytes / l2_share
-    return pipes
+    computed = body.compute(
+        routine, lambda v: Address("ub", places.setdefault(v, len(places) << 24))
+    )
+    used = usage(legalised([*core.stream, *computed], chip, scratch_bytes(chip)), chip)
+    return used.pipes | {"scalar": used.issue, "l2": used.wire_bytes / l2_rate(chip)}
 
 
 def element_counts(space: Space) -> list[int]:

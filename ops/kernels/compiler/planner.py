@@ -27,7 +27,7 @@ _GOOD_ENOUGH = 1.15  # times what the bytes alone take; no other layout is tried
 _CLEARLY_LESS = 0.97  # for a later layout to win, as the earlier ones are the plainer
 _CRAMPED = 0.05  # more time for each dim along which a core's share is less than a tile
 _COLD_SHARE = 0.5  # of a kernel's bytes are taken to come from HBM, as L2 is not known yet
-_LONG_ROW = 512  # lanes along a burst, with which no transpose repays itself
+_LONG_ROW = 1024  # lanes along a burst, with which no transpose repays itself
 _GAPPED_GROUP = 64  # elements of a strided run that make a burst worth its start
 
 

@@ -1,13 +1,13 @@
-"""What a plan would take: the costs of one real load, step and store, scaled up."""
+"""What a plan would take: the costs of one real load, mmad and store, scaled up."""
 
 from collections.abc import Sequence
 from functools import cached_property
 from math import inf, prod, sqrt
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from npusim.isa.chip import Chip, cube_sides, launch_cycles, macs_per_cycle, per_cycle
+from npusim.isa.chip import Chip, cube_sides, launch_cycles, macs_per_cycle
 from npusim.isa.core import Core
 from npusim.isa.dtypes import CUBE_SIZES
 from npusim.isa.instructions import Instruction, Mmad
@@ -15,6 +15,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..loops import splits
+from ..usage import Usage, usage
 from ..vector.tiled import worthwhile_cores
 from .gemm import Gemm, InL1, Segment
 from .tiling import Tiling, TilingRequest, blocks_per_tile, staging_queue
@@ -73,12 +74,6 @@ class Bound:
         return store + busiest + (1 - _OVERLAP) * (shared + 2 * start)
 
 
-class _Sample(NamedTuple):
-    cycles: float  # on the busiest pipe
-    issue: float
-    wire: float
-
-
 class _Splits:
     """The ways to cut the tiles over the cores. Each array has an element for each way."""
 
@@ -115,21 +110,18 @@ class Estimate:
         self.segment: Segment | None = next(gemm.segments(place), None)
         gemm.store(self.core, staging_queue(self.core, gemm), Address("l0c"), place, False)
         self.store = self._take()
-        self._loads: dict[tuple[str, int], _Sample] = {}
+        self._loads: dict[tuple[str, int], Usage] = {}
         self._walks: dict[bool, Walk] = {}
-        self._l2_reads = per_cycle(chip, chip.l2.read_bandwidth)
-        self._l2_writes = per_cycle(chip, chip.l2.write_bandwidth)
 
     def at_least(self, plan: Tiling, bound: Bound) -> float:
-        mte2 = start = wire = 0.0
+        mte2 = start = l2 = 0.0
         for operand, (units, _) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
             count = 0 if plan.resident == operand else self._loads_per_iteration(units)
-            mte2 += load.cycles * count
-            wire += load.wire * count
-            start += load.cycles
-        l2 = wire / self._l2_reads, self.store.wire / self._l2_writes
-        return bound.loaded(mte2, start, self.store.cycles, l2)
+            mte2 += load.busiest * count
+            l2 += load.l2 * count
+            start += load.busiest
+        return bound.loaded(mte2, start, self.store.busiest, (l2, self.store.l2))
 
     @cached_property
     def _splits(self) -> _Splits:
@@ -141,11 +133,11 @@ class Estimate:
         gemm, split = self.gemm, self._splits.of_sum
         launch = launch_cycles(self.chip, "cube", self._splits.cores)
         if gemm.axes[-1].varies != "k":
-            return launch, self.store.cycles
+            return launch, self.store.busiest
         allowed = (split <= (self.request.split_k or inf)) & (split > gemm.must_split)
         return (
             launch + np.where(allowed, (split > 1) * self._around_split(gemm), inf),
-            np.where(split > 1, self.chip.mte.atomic_factor, 1) * self.store.cycles,
+            np.where(split > 1, self.chip.mte.atomic_factor, 1) * self.store.busiest,
         )
 
     def _hbm_cycles(self, resident: str) -> Any:
@@ -167,18 +159,13 @@ class Estimate:
             for cycles, n in zip(passes, cores, strict=True)
         )
 
-    def _take(self, instructions: Sequence[Instruction] | None = None) -> _Sample:
+    def _take(self, instructions: Sequence[Instruction] | None = None) -> Usage:
         """The cost of what was just emitted."""
-        pipes: dict[str, float] = {}
-        issues = wire = 0
-        for instruction in instructions or self.core.stream:
-            cost, pipe = instruction.cost(self.chip), instruction.pipe
-            pipes[pipe] = pipes.get(pipe, 0) + cost.cycles
-            issues, wire = issues + cost.issues, wire + cost.wire_bytes
+        used = usage(instructions or self.core.stream, self.chip)
         self.core.stream.clear()
-        return _Sample(max(pipes.values(), default=0), issues * self.chip.scalar.issue_cycles, wire)
+        return used
 
-    def _load(self, operand: str, units: int) -> _Sample:
+    def _load(self, operand: str, units: int) -> Usage:
         gemm = self.gemm
         if (operand, units) not in self._loads:
             if self.segment:
@@ -196,9 +183,9 @@ class Estimate:
             self._loads[operand, units] = self._take()
         return self._loads[operand, units]
 
-    def _step(self, plan: Tiling, stage: int) -> tuple[float, float, float, float]:
-        """For one tile: the cycles of the cube, MTE1 and the scalar unit; and those of one step."""
-        gemm, k, mte1 = plan.gemm, plan.blocks * BLOCK // CUBE_SIZES[self.dtype], _Sample(0, 0, 0)
+    def _mmads(self, plan: Tiling, stage: int) -> tuple[float, float, float, float]:
+        """For one tile: the cycles of the cube, MTE1 and the scalar unit; and of one's loads."""
+        gemm, k, mte1 = plan.gemm, plan.blocks * BLOCK // CUBE_SIZES[self.dtype], Usage({}, 0, 0, 0)
         if self.segment:
             size = min(stage * gemm.unit, self.segment.length)
             held = InL1(Address("l1"), 0, size)
@@ -208,29 +195,29 @@ class Estimate:
         cube = self._take([Mmad(somewhere, somewhere, somewhere, self.dtype, gemm.m, gemm.n, k)])
         steps = blocks_per_tile(gemm) / ceil_div(k * CUBE_SIZES[self.dtype], BLOCK)
         return (
-            steps * cube.cycles,
-            steps * mte1.cycles,
+            steps * cube.busiest,
+            steps * mte1.busiest,
             steps * (cube.issue + mte1.issue),
-            mte1.cycles,
+            mte1.busiest,
         )
 
     def best_split(self, plan: Tiling) -> tuple[float, list[int]]:
         gemm, ways, (fixed, store) = self.gemm, self._splits, self._fixed
-        cube, mte1, issue, start = self._step(plan, plan.stage)
+        cube, mte1, issue, start = self._mmads(plan, plan.stage)
         chain = ways.iterations * _overlapped(cube, mte1, plan.l0_depth)
         scalar = ways.iterations * issue + ways.tiles * self.store.issue
-        l2 = ways.tiles * (self.store.wire / self._l2_writes)
+        l2 = ways.tiles * self.store.l2
         mte2: Any = 0
         for operand, (units, depth) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
             iterations = ways.distinct[operand] if plan.resident == operand else ways.iterations
             count = iterations * self._loads_per_iteration(units)
-            mte2 = mte2 + count * load.cycles
+            mte2 = mte2 + count * load.busiest
             scalar = scalar + count * load.issue
-            l2 = l2 + count * (load.wire / self._l2_reads)
-            start += load.cycles
+            l2 = l2 + count * load.l2
+            start += load.busiest
             if depth == 1:
-                chain = chain + (count - 1) * load.cycles
+                chain = chain + (count - 1) * load.busiest
         stores = ways.tiles * store - store  # all but the last
         if plan.l0c_depth == 1:
             chain = chain + stores

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from math import hypot
 from typing import NamedTuple
 
-from npusim.isa.chip import launch_cycles, per_cycle
+from npusim.isa.chip import launch_cycles
 from npusim.isa.spec import ceil_div
 
 from ..legalise import legaliser
+from ..usage import usage
 from .assembling import Schedule
 
 
@@ -29,13 +30,10 @@ def estimate(
         core = "" if "coupled" in chip.features else task.side
         iterations[core, task.pipe].add(task.iteration)
         weight = weights[task.iteration]
-        for instruction in legalised(task.emit(0)):
-            cost = instruction.cost(chip)
-            busy[core, task.pipe] += round(cost.cycles) * weight
-            busy[core, "scalar"] += round(cost.issues * chip.scalar.issue_cycles) * weight
-            rate = chip.l2.read_bandwidth if task.pipe == "mte2" else chip.l2.write_bandwidth
-            cores = schedule.work.cores if task.side == "vector" else 1
-            l2 += cost.wire_bytes * cores * weight / per_cycle(chip, rate)
+        used = usage(legalised(task.emit(0)), chip)
+        busy[core, task.pipe] += round(used.busiest) * weight
+        busy[core, "scalar"] += round(used.issue) * weight
+        l2 += used.l2 * weight * (schedule.work.cores if task.side == "vector" else 1)
     one_iteration = {
         pipe: busy[pipe] / sum(weights[n] for n in own) for pipe, own in iterations.items()
     }

@@ -1,0 +1,38 @@
+"""From instructions to the cycles of each pipe: what every generator's estimate starts from."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from npusim.isa.chip import Chip, per_cycle
+from npusim.isa.instructions import Instruction
+
+
+class Usage(NamedTuple):
+    """With the chip to itself and all in L2."""
+
+    pipes: dict[str, float]  # cycles
+    issue: float  # cycles of the scalar unit
+    l2: float  # cycles of the whole L2's bandwidth
+    wire_bytes: int  # whole lines of L2
+
+    @property
+    def busiest(self) -> float:
+        return max(self.pipes.values(), default=0)
+
+
+def usage(instructions: Iterable[Instruction], chip: Chip) -> Usage:
+    """Each vector instruction is taken to need the result of the one before it."""
+    pipes: dict[str, float] = {}
+    issues = read = written = 0
+    for instruction in instructions:
+        cost, pipe = instruction.cost(chip), instruction.pipe
+        waits = chip.vector.dependent_cycles if pipe == "vector" and not cost.path else 0
+        pipes[pipe] = pipes.get(pipe, 0) + cost.cycles + waits
+        issues += cost.issues
+        if pipe == "mte2":
+            read += cost.wire_bytes
+        else:
+            written += cost.wire_bytes
+    l2 = read / per_cycle(chip, chip.l2.read_bandwidth)
+    l2 += written / per_cycle(chip, chip.l2.write_bandwidth)
+    return Usage(pipes, issues * chip.scalar.issue_cycles, l2, read + written)
