@@ -86,6 +86,9 @@ class NetworkOptions:
     fuse: Annotated[
         bool, Option("--fuse", help="Join the vector ops of a step or of inference.")
     ] = False
+    cube_math_type: Annotated[
+        str, Option(help="How a network's cube ops take float32, such as keep_dtype or use_hf32.")
+    ] = "torch_npu"
 
     def given(self) -> dict[str, object]:
         """Whether each flag was given, but for --dtype, which an op takes too."""
@@ -108,6 +111,7 @@ class NetworkOptions:
             fuse=self.fuse,
             inference=self.inference,
             sizes=sizes_from(self.size),
+            cube_math_type=self.cube_math_type,
         )
 
 

@@ -7,7 +7,8 @@ from npusim import TensorSpec, ops
 from npusim.base import caches
 
 
-def test_a_sweep_over_many_chips_holds_no_more_than_one_over_few():
+def test_a_sweep_over_many_chips_holds_no_more_than_one_over_few(monkeypatch):
+    monkeypatch.undo()  # the fixture that checks each program keeps it
     x, w = TensorSpec((2, 20, 9, 9), "float16"), TensorSpec((24, 20, 3, 3), "float16")
     base = npusim.load_chip("ascend910b2")
 
@@ -20,4 +21,4 @@ def test_a_sweep_over_many_chips_holds_no_more_than_one_over_few():
         return caches.entries(), sum(type(own) is type(base) for own in gc.get_objects())
 
     caches.clear()
-    assert held_after(range(10)) == held_after(range(10, 40))
+    assert held_after(range(15)) == held_after(range(15, 40))

@@ -36,3 +36,10 @@ def test_each_command_loads_for_inference_at_the_given_sizes(tmp_path, monkeypat
 def test_a_bad_size_or_mode_is_refused(words, message):
     with pytest.raises(npusim.Error, match=message):
         command(words)
+
+
+def test_the_cubes_math_type_has_a_flag(tmp_path):
+    (tmp_path / "fc.csv").write_text("name,m,n,k\nfc,64,64,64\n")
+    words = "run", tmp_path / "fc.csv", "--dtype", "float32", "--chip", "ascend910a"
+    assert "total on" in cli(*words).stdout
+    assert "not float32" in cli(*words, "--cube-math-type", "keep_dtype", code=1).stderr

@@ -143,7 +143,7 @@ def _tiles(
             return
 
 
-@cached(256)
+@cached(32)
 def _gathering(room: Chip, dtype: str, rows: int, width: int, stride: int) -> float:
     """What a column block of so many rows of windows takes more by load3d than by load2d."""
     ends = Address("l0a"), Address("l1"), dtype
