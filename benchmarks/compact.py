@@ -6,8 +6,8 @@ from collections import defaultdict
 from statistics import median
 
 import npusim
+from npusim.frontends.replay.history import with_warmth
 from npusim.frontends.replay.profile import Launch, Stored, read_profile
-from npusim.frontends.replay.replaying import with_warmth
 
 PIPES = {"mac": "cube", "vec": "vector"} | {
     pipe: pipe for pipe in ("scalar", "mte1", "mte2", "mte3", "fixpipe")

@@ -6,6 +6,7 @@ import pytest
 import npusim
 from tests.cli.test_files import command
 from tests.frontends.onnx_files import normal, written
+from tests.frontends.test_cli import cli
 
 MODEL = "g (float[batch, sequence, 2] x) => (float[] y) { y = MatMul(x, w) }"
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import NamedTuple
 
+from npusim.isa.chip import Chip
 from npusim.machine.l2 import L2, Lines, Traffic
 
 from .profile import Launch, Stored
@@ -80,3 +81,26 @@ class History:
 
 def _rounded(share: float) -> float:
     return round(share * _STEPS) / _STEPS
+
+
+def with_warmth(launches: Sequence[Launch], chip: Chip) -> list[tuple[Launch, Warmth]]:
+    history = History(chip.l2.size)
+    completed = (
+        _completed(launch, launches[place + 1 : place + 200])
+        for place, launch in enumerate(launches)
+    )
+    return [(launch, history.next(launch)) for launch in completed]
+
+
+def _completed(launch: Launch, later: Sequence[Launch]) -> Launch:
+    """A kernel that prepares another's tensor has no shapes of its own, or not the right ones."""
+    if later and launch.type.lower().endswith(("memset", "atomicaddrclean")):
+        outputs = later[0].outputs
+        smallest = min((tensor.size for tensor in outputs), default=0)
+        return launch._replace(inputs=(), outputs=tuple(t for t in outputs if t.size == smallest))
+    if launch.inputs or launch.outputs:
+        return launch
+    if "genmask" in launch.type.lower():
+        users = (other for other in later if "domask" in other.type.lower())
+        return launch._replace(outputs=next(users, launch).inputs[1:2])
+    return launch

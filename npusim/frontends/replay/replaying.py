@@ -1,7 +1,7 @@
 """Simulating each known kernel of a profile, beside its measured time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,7 @@ from npusim.machine.timing import Timer
 from npusim.progress import progress
 from npusim.traces.tables import csv_text, printable, text_table
 
-from .history import History, Warmth
+from .history import Warmth, with_warmth
 from .profile import Launch, read_profile
 from .rebuilding import uses_cube
 from .simulating import Rebuilder, timed
@@ -135,29 +135,6 @@ def _times(row: dict[str, Any]) -> list[str]:
 
 def _short(inputs: str) -> str:
     return inputs if len(inputs) <= 50 else f"{inputs[:47]}..."
-
-
-def with_warmth(launches: Sequence[Launch], chip: Chip) -> list[tuple[Launch, Warmth]]:
-    history = History(chip.l2.size)
-    completed = (
-        _completed(launch, launches[place + 1 : place + 200])
-        for place, launch in enumerate(launches)
-    )
-    return [(launch, history.next(launch)) for launch in completed]
-
-
-def _completed(launch: Launch, later: Sequence[Launch]) -> Launch:
-    """A kernel that prepares another's tensor has no shapes of its own, or not the right ones."""
-    if later and launch.type.lower().endswith(("memset", "atomicaddrclean")):
-        outputs = later[0].outputs
-        smallest = min((tensor.size for tensor in outputs), default=0)
-        return launch._replace(inputs=(), outputs=tuple(t for t in outputs if t.size == smallest))
-    if launch.inputs or launch.outputs:
-        return launch
-    if "genmask" in launch.type.lower():
-        users = (other for other in later if "domask" in other.type.lower())
-        return launch._replace(outputs=next(users, launch).inputs[1:2])
-    return launch
 
 
 def replay(
