@@ -1,6 +1,7 @@
 """The chip schema: every size, rate and feature that lowering and timing may depend on."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import cache, cached_property
 from math import prod
@@ -174,13 +175,14 @@ class Scalar(_Part):
     flags: Annotated[int, _Number, Field(ge=4, le=64)]
     cross_flag_cycles: Delay = 150
     setup_cycles: Delay = 0
-    tiling_cycles: Delay = 0
+    address_list_cycles: Delay = 0
 
 
 class Launch(_Part):
     base_ns: Delay
     cube_core_ns: Delay
     vector_core_ns: Delay
+    cold_core_ns: Delay = 0
 
 
 class Energy(_Part):
@@ -269,8 +271,8 @@ class Chip(_Part):
         """A copy with some keys changed, such as `{"l1.size": "1MiB"}`."""
         if not isinstance(changes, Mapping):
             raise ArgumentError(f"changes is {shown(changes)}, but must map chip keys to values")
-        values = parameters(self) | {chip_key(key): value for key, value in changes.items()}
-        return make_chip(self.name, self.base, values)
+        own = {chip_key(key): value for key, value in changes.items() if not is_dropped(key)}
+        return make_chip(self.name, self.base, parameters(self) | own)
 
 
 def _fields() -> Iterator[tuple[str, FieldInfo]]:
@@ -286,6 +288,18 @@ _FIELDS = dict(_fields())
 KEYS = tuple(_FIELDS)
 # Where the default comes from, for each key that no preset sets.
 DEFAULT_SOURCES = {key: field.description for key, field in _FIELDS.items() if field.description}
+
+
+def is_dropped(key: object, where: str = "") -> bool:
+    """Whether it is the key that stored chips may have and the model lacks. If so, it says so."""
+    dropped = str(key).strip().lower() == "scalar.tiling_cycles"
+    if dropped:
+        warnings.warn(
+            f"{where}scalar.tiling_cycles is left out: tiling costs a core nothing. See "
+            "launch.cold_core_ns, scalar.address_list_cycles and mte.ragged_burst_cycles",
+            stacklevel=3,
+        )
+    return dropped
 
 
 def chip_key(key: object) -> str:
@@ -341,10 +355,14 @@ def per_cycle(chip: Chip, bandwidth: float) -> float:
     return bandwidth / (chip.clock_mhz * 1e6)
 
 
-def launch_cycles(chip: Chip, unit: str, cores: Any) -> Any:
-    """What starting a kernel on `cores` cores (a number or an array of them) costs."""
+def launch_cycles(chip: Chip, unit: str, cores: Any, cold: bool = True) -> Any:
+    """What starting a kernel on `cores` cores (a number or an array of them) costs.
+
+    It is `cold` unless its code is in L2. The cores then fetch that code, and take turns.
+    """
     each = chip.launch.vector_core_ns if unit == "vector" else chip.launch.cube_core_ns
-    return (chip.launch.base_ns + each * (cores - 1)) * chip.clock_mhz / 1000
+    fetching = cold * chip.launch.cold_core_ns * cores
+    return (chip.launch.base_ns + each * (cores - 1) + fetching) * chip.clock_mhz / 1000
 
 
 def vectors_per_cube(chip: Chip) -> int:

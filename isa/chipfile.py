@@ -12,7 +12,7 @@ from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike, as_path, read_lines
 
-from .chip import DEFAULT_SOURCES, KEYS, Chip, chip_key, make_chip, parameters
+from .chip import DEFAULT_SOURCES, KEYS, Chip, chip_key, is_dropped, make_chip, parameters
 
 VERSION = 1
 _FOLDER = Path(__file__).parent / "presets"
@@ -72,8 +72,9 @@ def _read(path: Path, parents: tuple[Path, ...]) -> Chip:
             parent = _base(str(base), path, parents)
             values = parameters(parent)
             preset = str(base).lower() if str(base).lower() in PRESETS else parent.base
-        for key, (value, line) in entries.items():  # noqa: B007 (the error below reads `line`)
-            values[chip_key(key)] = value
+        for key, (value, line) in entries.items():
+            if not is_dropped(key, f"{path}, line {line}: "):
+                values[chip_key(key)] = value
     except ArgumentError as error:
         raise ArgumentError(f"{path}, line {line}: {error}") from None
     try:

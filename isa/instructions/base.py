@@ -44,6 +44,11 @@ class Cost(NamedTuple):
     wire_bytes: int = 0  # whole L2 lines moved
     macs: int = 0  # padding included
     useful_macs: int = 0
+    address_lists: int = 0  # that the scalar unit fills for it
+
+    def scalar_cycles(self, chip: Chip) -> float:
+        scalar = chip.scalar
+        return self.issues * scalar.issue_cycles + self.address_lists * scalar.address_list_cycles
 
 
 @dataclass(slots=True, eq=False)
@@ -188,6 +193,12 @@ def require_dtype(dtype: str, name: str = "dtype") -> None:
         raise ArgumentError(f"{name} is {shown(dtype)}, but must be one of {', '.join(SIZES)}")
 
 
+def _ragged_ends(region: Region) -> float:
+    """How many bursts meet inside a block, as a mean over the alignments that they allow."""
+    grain = gcd(BLOCK, region.nbytes, *(stride for count, stride in region.loops if count > 1))
+    return (region.runs - 1) * (1 - grain / BLOCK)
+
+
 def gm_cost(
     chip: Chip, link: str, path: Path, region: Region, issues: int, atomic: bool = False
 ) -> Cost:
@@ -208,6 +219,6 @@ def gm_cost(
     wire = max(nbytes, runs * (round_up(run, align) + line - align))
     port = getattr(chip, link)
     cycles = max(wire / port.rate, bursts) * (chip.mte.atomic_factor if atomic else 1)
-    if region.nbytes % BLOCK and bursts > 1 and "ub" in link:  # the others convert as they move
-        cycles += bursts * chip.mte.ragged_burst_cycles
+    if "ub" in link:  # the others convert as they move
+        cycles += _ragged_ends(region) * chip.mte.ragged_burst_cycles
     return Cost(port.startup + cycles, issues, path, nbytes, region.start.space, wire)

@@ -120,9 +120,8 @@ class Vtranspose(VectorInstruction):
         )
         halves = 2 if SIZES[self.dtype] == 1 and min(self.rows, self.cols) > N0 else 1
         cycles = passes * halves * max(chip.vector.transpose_cycles, stall)
-        return Cost(
-            max(chip.vector.least_cycles, cycles), passes // max(down, across, self.repeats)
-        )
+        issues = passes // max(down, across, self.repeats)
+        return Cost(max(chip.vector.least_cycles, cycles), issues, address_lists=issues)
 
     def operations(self) -> tuple[str, int]:
         return self.dtype, 0

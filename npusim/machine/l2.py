@@ -1,6 +1,6 @@
 """L2 as a write-back cache: what it holds of each tensor, and what a kernel sends to HBM."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
@@ -38,7 +38,7 @@ class L2:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.lines: dict[str, Lines] = {}  # the least recently used first
+        self.lines: dict[Hashable, Lines] = {}  # the least recently used first
         self._used = 0.0
 
     def preload(self, sizes: Mapping[str, int]) -> None:
@@ -52,7 +52,13 @@ class L2:
             self.lines[name] = lines
             self._used += lines.nbytes
 
-    def drop(self, name: str) -> Lines:
+    def fetch(self, code: Hashable) -> bool:
+        """Whether a kernel's code was there. It ages like any line, but takes no room."""
+        was_held = self.lines.pop(code, None) is not None
+        self.lines[code] = Lines()
+        return was_held
+
+    def drop(self, name: Hashable) -> Lines:
         """A dead tensor's memory is handed out again, so its lines take new writes for nothing."""
         lines = self.lines.pop(name, Lines())
         self._used -= lines.nbytes
@@ -86,7 +92,7 @@ class L2:
         written_back = 0.0
         while self.lines and (excess := self._used + nbytes - self.capacity) >= 1:
             name, lines = next(iter(self.lines.items()))
-            share = min(1.0, excess / lines.nbytes)
+            share = excess / max(lines.nbytes, excess)
             written_back += lines.dirty * share
             if share == 1:
                 self.drop(name)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from math import ceil
 from operator import itemgetter
@@ -126,9 +127,9 @@ class _Hbm:
 
 class KernelRun:
     def __init__(self, work: KernelWork, misses: Misses, exact: bool, record: bool = False) -> None:
-        code, chip = self.code, self.chip = work.code, work.chip
+        code = self.code = work.code
+        self.chip = work.chip
         self.work, self.groups = work, work.groups
-        self.launch = round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors)))
         self.hbm = _Hbm(work, misses)
         self.memory = SharedMemory(simpy.Environment(), record)
         shared = Shared(
@@ -154,12 +155,13 @@ class KernelRun:
         return self.code.representatives[self.code.group_of(core)[0]]
 
     def summary(self) -> KernelResult:
-        code, runs = self.code, self.runs
+        """With its code in L2."""
+        code, runs, launch = self.code, self.runs, _launch(self.chip, self.code, cold=False)
         busy, waiting = self._pipes()
         paths: Counter[str] = Counter()
         for (path, _), nbytes in self.work.moved.items():
             paths[str(path)] += nbytes
-        cycles = self.launch + max(run.end or 0 for run in runs)
+        cycles = launch + max(run.end or 0 for run in runs)
         issued = sum(run.work.macs * run.cores for run in runs)
         useful = sum(run.work.useful_macs * run.cores for run in runs)
         read = sum(traffic.read for traffic in self.work.traffic)
@@ -178,7 +180,7 @@ class KernelRun:
             hbm_bytes=hbm_bytes,
             l2_hit_rate=max(0.0, 1 - self.hbm.read / read) if read else 1.0,
             tiling=dict(code.tiling),
-            launch_cycles=self.launch,
+            launch_cycles=launch,
             energy=energy_of(self.chip, activity, hbm_bytes, cycles / self.chip.clock_mhz),
             _activity=activity,
             _setup_cycles=max(run.work.setup for run in runs),
@@ -200,13 +202,13 @@ class KernelRun:
             waiting[pipe] = {cause: cycles for cause, cycles in sorted(causes.items()) if cycles}
         return busy, {pipe: causes for pipe, causes in waiting.items() if causes}
 
-    def events(self, cycles: int) -> Events:
+    def events(self, launch: int, cycles: int) -> Events:
         """Of a run that was recorded, stretched to the `cycles` reported, unless it is a sample."""
-        ratio = (cycles - self.launch) / (max(run.end or 0 for run in self.runs) or 1)
+        ratio = (cycles - launch) / (max(run.end or 0 for run in self.runs) or 1)
         stretch, shortened = (ratio, 1.0) if self.work.whole else (1.0, ratio)
 
         def cycle(at: Any) -> Any:
-            return self.launch + np.rint(at * stretch).astype(np.int64)
+            return launch + np.rint(at * stretch).astype(np.int64)
 
         cores = []
         for group, run in zip(self.groups, self.runs, strict=True):
@@ -221,6 +223,19 @@ class KernelRun:
         changes, shares = np.array(self.memory.hbm_load).reshape(-1, 2).T
         load = zip(cycle(changes).tolist(), (shares * self.hbm.rate).tolist(), strict=True)
         return Events(cores, list(load), shortened)
+
+
+def _launch(chip: Chip, code: Code, cold: bool) -> int:
+    return round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors), cold))
+
+
+def started_cold(result: KernelResult, chip: Chip, code: Code) -> KernelResult:
+    """The same run, after its cores have fetched their code from HBM."""
+    launch = _launch(chip, code, cold=True)
+    cycles = result.cycles - result.launch_cycles + launch
+    time_us = cycles / chip.clock_mhz
+    energy = energy_of(chip, result._activity, result.hbm_bytes, time_us)
+    return replace(result, cycles=cycles, time_us=time_us, launch_cycles=launch, energy=energy)
 
 
 def _mean(runs: Sequence[CoreRun], cycles: Sequence[Mapping[str, int]]) -> dict[str, float]:

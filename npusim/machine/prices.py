@@ -15,8 +15,7 @@ from npusim.isa.instructions import (
     SetCrossFlag,
     SetFlag,
 )
-from npusim.isa.instructions.base import Path
-from npusim.isa.memory import Address, Region
+from npusim.isa.memory import Address
 from npusim.isa.operands import address_operands, copied, shape_of
 
 # A cross-core wait or a read holds the scalar unit, and each other pipe at a gate there.
@@ -25,7 +24,6 @@ Action = tuple[int, Any]  # its kind, and its cycles, flag or cost
 _VECTOR = PIPES.index("vector")
 _APART = 2**40  # bytes, more than any instruction reaches
 _MOST_SHAPES = 20_000
-_UB_PATHS = (Path("gm", "ub"), Path("ub", "gm"))
 
 
 class Price(NamedTuple):
@@ -50,13 +48,12 @@ Priced = tuple[Price, Spans | None, tuple[Action, int] | None]
 class Shape:
     """What follows from an instruction's operands but its offsets. Kernels have many in common."""
 
-    __slots__ = ("activity", "cost", "is_strided", "issue", "pipe", "spans")
+    __slots__ = ("activity", "cost", "issue", "pipe", "spans")
 
     def __init__(self, x: Instruction, chip: Chip) -> None:
         self.pipe, self.cost = PIPES.index(x.pipe), x.cost(chip)
-        self.issue = round(self.cost.issues * chip.scalar.issue_cycles)
+        self.issue = round(self.cost.scalar_cycles(chip))
         self.activity: list[tuple[tuple[str, str], int]] = []
-        self.is_strided = False
         # For a vector instruction: each address, the written one first, and its bytes from there.
         self.spans: list[tuple[str, int, int]] = []
         if not self.cost.issues:
@@ -64,16 +61,8 @@ class Shape:
         dtype, operations = x.operations()
         self.activity = [(("bytes", memory), nbytes) for memory, nbytes in x.traffic()]
         self.activity.append(((x.pipe, dtype), self.cost.macs or operations))
-        if self.pipe == _VECTOR or self.cost.path in _UB_PATHS:
-            regions = *x.writes(), *x.reads()
-            self.is_strided = any(map(_leaves_gaps, regions))
-            if self.pipe == _VECTOR and chip.vector.dependent_cycles:
-                self.spans = _spans(x)
-
-
-def _leaves_gaps(region: Region) -> bool:
-    _, nbytes, loops = region.merged()
-    return any(stride > nbytes for _, stride in loops)
+        if self.pipe == _VECTOR and chip.vector.dependent_cycles:
+            self.spans = _spans(x)
 
 
 def _spans(x: Instruction) -> list[tuple[str, int, int]]:
@@ -147,11 +136,7 @@ class Prices:
         return Price(shape.pipe, action, shape.issue, len(self.list), shape)
 
     def setup_cycles(self, counts: Mapping[int, int]) -> int:
-        """Before its first instruction, a core works out its place in each tensor.
-
-        Unless all its work on UB is flat, it also works out the tiles' counts and strides.
-        """
-        shapes, scalar = [self.list[place].shape for place in counts], self.chip.scalar
-        tensors = {self._tensors[shape.cost.tensor] for shape in shapes if shape.cost.tensor}
-        strided = any(shape.is_strided for shape in shapes)
-        return round(len(tensors) * scalar.setup_cycles + strided * scalar.tiling_cycles)
+        """Before its first instruction, a core works out its place in each tensor."""
+        costs = (self.list[place].shape.cost for place in counts)
+        tensors = {self._tensors[cost.tensor] for cost in costs if cost.tensor}
+        return round(len(tensors) * self.chip.scalar.setup_cycles)

@@ -16,7 +16,7 @@ from npusim.isa.spec import TensorSpec
 from npusim.traces.kernel import Events, KernelResult
 
 from .l2 import L2, Misses, Traffic
-from .launch import KernelRun, KernelWork, Tensors
+from .launch import KernelRun, KernelWork, Tensors, started_cold
 
 _CROWDED = 0.02  # of the time
 _MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
@@ -24,7 +24,8 @@ _MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
 
 class _Timed(NamedTuple):
     traffic: list[Traffic]
-    results: dict[tuple[Misses, bool], KernelResult]  # the second is `exact`
+    # By the misses and `exact`: with the kernel's code in L2, and without.
+    results: dict[tuple[Misses, bool], tuple[KernelResult, KernelResult]]
 
 
 @cached(1)
@@ -85,15 +86,17 @@ class Timer:
     def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
         code, (names, tensors) = kernel.code, _tensors(kernel, specs)
         traffic, results = self._known(code, tensors)
+        cold = not l2.fetch(code)
         misses = l2.serve(dict(zip(names, traffic, strict=True)))
         if (misses, self.exact) not in results:
             run = KernelRun(self._work(code, tensors), misses, self.exact)
             if not self.exact and _is_better_whole(code, run):
                 run = KernelRun(KernelWork(self.chip, code, tensors, whole=True), misses, False)
-            results[misses, self.exact] = run.summary()
-        result = results[misses, self.exact]
-        replay = partial(_events, self.chip, tensors, misses, result.cycles)
-        events = self._replays.setdefault((code, tensors, misses), replay)
+            warm = run.summary()
+            results[misses, self.exact] = warm, started_cold(warm, self.chip, code)
+        result = results[misses, self.exact][cold]
+        replay = partial(_events, self.chip, tensors, misses, result.launch_cycles, result.cycles)
+        events = self._replays.setdefault((code, tensors, misses, cold), replay)
         return replace(
             result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
         )
@@ -132,8 +135,10 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
     return list(aliases), tuple((tuple(own), specs[name].nbytes) for name, own in aliases.items())
 
 
-def _events(chip: Chip, tensors: Tensors, misses: Misses, cycles: int, code: Code) -> Events:
+def _events(
+    chip: Chip, tensors: Tensors, misses: Misses, launch: int, cycles: int, code: Code
+) -> Events:
     """Per-instruction times are not kept: a trace times the kernel, or its sample, again."""
     work = KernelWork(chip, code, tensors, whole=not _is_long(code))
     run = KernelRun(work, misses, exact=True, record=True)
-    return run.events(cycles)
+    return run.events(launch, cycles)

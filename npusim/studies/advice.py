@@ -35,7 +35,7 @@ def advise(network: Network, chip: Chip, **options: Any) -> list[dict[str, Any]]
     m, n, k = cube_sides(chip)
     changes: list[dict[str, Any]] = [{key: 2 * chip[key] for key in keys} for keys in _RESOURCES]
     changes.append({"cube.shape": f"{2 * m}x{n}x{k}"})
-    changes.append({"scalar.tiling_cycles": chip.scalar.tiling_cycles / 2})
+    changes.append({"launch.cold_core_ns": chip.launch.cold_core_ns / 2})
     found = sweep(network, [{}, *changes], chip=chip, **options).rows
     rows = [
         {"change": change} | {name: row[name] for name in (*_FIGURES, "error")}

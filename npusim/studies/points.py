@@ -10,7 +10,7 @@ import numpy as np
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.frontends.loading import varied
-from npusim.isa.chip import KEYS, Chip
+from npusim.isa.chip import KEYS, Chip, is_dropped
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network, with_options
 from npusim.ops.operators.arguments import flag
@@ -80,7 +80,7 @@ def _require_few(points: int) -> None:
 def _require_keys(keys: Iterable[str]) -> None:
     seen = set()
     for key in keys:
-        if key_name(key) not in _KEYS:
+        if key_name(key) not in _KEYS and not is_dropped(key):
             raise unknown("sweep key", key, _KEYS)
         if key_name(key) in seen:
             raise ArgumentError(f"{key} is swept twice")

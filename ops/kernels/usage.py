@@ -23,16 +23,16 @@ class Usage(NamedTuple):
 def usage(instructions: Iterable[Instruction], chip: Chip) -> Usage:
     """Each vector instruction is taken to need the result of the one before it."""
     pipes: dict[str, float] = {}
-    issues = read = written = 0
+    issue, read, written = 0.0, 0, 0
     for instruction in instructions:
         cost, pipe = instruction.cost(chip), instruction.pipe
         waits = chip.vector.dependent_cycles if pipe == "vector" and not cost.path else 0
         pipes[pipe] = pipes.get(pipe, 0) + cost.cycles + waits
-        issues += cost.issues
+        issue += cost.scalar_cycles(chip)
         if pipe == "mte2":
             read += cost.wire_bytes
         else:
             written += cost.wire_bytes
     l2 = read / per_cycle(chip, chip.l2.read_bandwidth)
     l2 += written / per_cycle(chip, chip.l2.write_bandwidth)
-    return Usage(pipes, issues * chip.scalar.issue_cycles, l2, read + written)
+    return Usage(pipes, issue, l2, read + written)
