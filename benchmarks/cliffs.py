@@ -11,6 +11,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -77,10 +78,11 @@ def network_of(draw: Draw) -> npusim.Network:
     call, x = CALLS[draw.name], torch.empty(draw.shape, dtype=draw.dtype, device="meta")
     function, inputs = call.function, [x, *call.more(x)]
     if draw.backward and x.is_floating_point():
-        y = tree_leaves(function(x.detach().requires_grad_(), *inputs[1:]))[0]
-        if y.requires_grad:
-            function = partial(_with_gradients, call, len(inputs))
-            inputs.append(torch.empty(y.shape, dtype=y.dtype, device="meta"))
+        y = tree_leaves(function(*inputs))[0]
+        dy = torch.empty(y.shape, dtype=y.dtype, device="meta")
+        with suppress(RuntimeError):  # it has no gradient
+            _with_gradients(call, len(inputs), *inputs, dy)
+            function, inputs = partial(_with_gradients, call, len(inputs)), [*inputs, dy]
     return npusim.pytorch.capture(function, inputs, backward=False)
 
 
