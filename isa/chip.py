@@ -61,6 +61,7 @@ Feature = Literal[
     "conv3d",
     "vector_bf16",  # the vector unit computes in bfloat16, and casts between it and float16
     "saturate",  # casts clamp to the largest finite value
+    "random_engine",  # dropout masks are drawn beside the cores
     "full_vector",  # the vector unit's shifts, broadcasts, 32-bit transposes and more
     "ragged_ub",  # copies between GM and UB need not be whole blocks
     "vector_integers",  # it computes, compares and selects in every integer type
@@ -122,6 +123,7 @@ class Vector(_Part):
     block_cycles_16bit: Rate = 7
     block_cycles_fp32: Rate = 1
     max_cycles: Rate = 7
+    sort_elements: Rate = 2
     dependent_cycles: Delay = 0
 
 
@@ -185,6 +187,10 @@ class Launch(_Part):
     cold_core_ns: Delay = 0
 
 
+class Random(_Part):
+    bandwidth: Bandwidth = 16e9  # of a mask with a bit for each element
+
+
 class Energy(_Part):
     mac_fp16_pj: Amount = 0.78
     mac_bf16_pj: Amount = 0.64
@@ -239,6 +245,7 @@ class Chip(_Part):
     mte: Mte
     scalar: Scalar
     launch: Launch
+    random: Random = Random()
     energy: Energy = Energy()
     area: Area = Area()
 

@@ -178,6 +178,11 @@ class Listing:
         """The tensors that hold their values before the first kernel."""
         return {*self.input_names, *self.constants}
 
+    @property
+    def read_only(self) -> set[str]:
+        """Those that are given, but for the inputs that are outputs too: they may be updated."""
+        return {*self.input_names}.difference(self.output_names).union(self.constants)
+
 
 def lifetimes(program: Listing) -> Iterator[tuple[Kernel, set[str], set[str]]]:
     """Each kernel, with the workspace tensors that it is the first and the last to use."""

@@ -15,7 +15,7 @@ from .spec import BLOCK, ceil_div
 MAX_SIDE = 4095  # of an mmad
 MAX_ND2NZ_STRIDE = 65535  # elements
 _BLOCKS = VECTOR // BLOCK
-_OF_FULL_VECTOR = ("vmaxs", "vmins", "vbrcb", "vshl", "vshr", "vgather")
+_OF_FULL_VECTOR = ("vmaxs", "vmins", "vbrcb", "vshl", "vshr", "vgather", "vsort", "vmerge")
 _TWO_IN_ONE = ("veq", "vgt", "vsel")
 _ON_BITS = ("vand", "vor", "vnot")
 

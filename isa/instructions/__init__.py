@@ -7,8 +7,10 @@ from .control import AddBase, Control, EndLoop, Loop, ScalarRead, SetBase
 from .cube import Fixpipe, LoadBias, Mmad, Vdrain
 from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
+from .random import RandomMask
 from .reduce import Vbrcb, Vreduce, Vsum
 from .shuffle import Vcast, Vtranspose
+from .sort import Vmerge, Vsort
 from .sync import Barrier, CrossFlag, Flag, SetCrossFlag, SetFlag, SyncAll, WaitCrossFlag, WaitFlag
 from .transfer import Clear, Copy, Dn2Nz, Nd2Nz
 from .vector import Vcopy, Vdup
@@ -16,7 +18,8 @@ from .vector import Vcopy, Vdup
 __all__ = [
     "MNEMONICS", "PIPES", "AddBase", "Barrier", "Clear", "Control", "Copy", "Cost", "CrossFlag",
     "Dn2Nz", "EndLoop", "Fixpipe", "Flag", "Gather", "Instruction", "Load2d", "Load3d", "LoadBias",
-    "Loop", "Mmad", "Nd2Nz", "ScalarRead", "Scatter", "Seat", "SetBase", "SetCrossFlag", "SetFlag",
-    "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax",
-    "Vmul", "Vreduce", "Vsel", "Vselect", "Vsub", "Vsum", "Vtranspose", "WaitCrossFlag", "WaitFlag",
+    "Loop", "Mmad", "Nd2Nz", "RandomMask", "ScalarRead", "Scatter", "Seat", "SetBase",
+    "SetCrossFlag", "SetFlag", "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain",
+    "Vdup", "Veq", "Vgt", "Vmax", "Vmerge", "Vmul", "Vreduce", "Vsel", "Vselect", "Vsort", "Vsub",
+    "Vsum", "Vtranspose", "WaitCrossFlag", "WaitFlag",
 ]  # fmt: skip

@@ -2,21 +2,17 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from math import inf, nan, prod
+from math import prod
 from typing import Any
 
 from npusim import ops
-from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.arguments import inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.indexing import index_update
 from npusim.ops.operators.op import Value
-from npusim.ops.operators.selection import Rank, SortStage
-
-# Within either, comparing all pairs is quicker than the many kernels of a bitonic sort.
-_SHORT_ROW, _FEW_COMPARISONS = 512, 2**28
+from npusim.ops.operators.sorting import Sort
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Any:
@@ -85,36 +81,8 @@ def product_over(x: Value, axis: int) -> Any:
 def sort(x: Value, axis: int, descending: bool, count: int | None = None) -> tuple[Any, Any]:
     """The first `count` values, and where they were."""
     rows = swap(x, axis, -1)
-    length = rows.shape[-1]
-    is_short = length <= _SHORT_ROW or prod(rows.shape) * length <= _FEW_COMPARISONS
-    order = (order_by_ranks if is_short else order_by_stages)(rows, descending)
-    order = ops.Slice(-1, 0, count)(order)
-    return swap(ops.Gather(-1)(rows, order), axis, -1), swap(order, axis, -1)
-
-
-def order_by_ranks(rows: Value, descending: bool) -> Any:
-    places = positions(rows.draft, rows.shape, -1)
-    return ops.Scatter(-1)(places, Rank(descending)(rows), places)
-
-
-def order_by_stages(rows: Value, descending: bool) -> Any:
-    """Rows are padded to a power of two, with values that are sorted last."""
-    length, bits = rows.shape[-1], (rows.shape[-1] - 1).bit_length()
-    keys = cast_to(rows, "float32" if rows.dtype in FLOATS else rows.dtype)
-    keys = cast_to(keys, "int32") if SIZES[keys.dtype] < 4 else keys
-    ends = (-inf, nan) if keys.dtype in FLOATS else _range_of(keys.dtype)
-    pads = [0] * (2 * len(rows.shape) - 1) + [2**bits - length]
-    keys = ops.Pad(pads, ends[not descending])(keys)
-    places = positions(rows.draft, keys.shape, -1, "int32")
-    for run in range(1, bits + 1):
-        for reach in reversed(range(run)):
-            keys, places = SortStage(2**run, 2**reach, descending)(keys, places)
-    return cast_to(ops.Slice(-1, 0, length)(places), "int64")
-
-
-def _range_of(dtype: str) -> tuple[int, int]:
-    half = 1 << 8 * SIZES[dtype] - 1
-    return -half, half - 1
+    found = Sort(descending, rows.shape[-1] if count is None else min(count, rows.shape[-1]))(rows)
+    return swap(found[0], axis, -1), swap(found[1], axis, -1)
 
 
 class Indexing:

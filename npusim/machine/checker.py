@@ -50,8 +50,8 @@ def faults(program: Program, chip: Chip, strict: bool = False) -> Iterator[Findi
     if program.chip is not chip and (unfit := list(islice(misfits(program, chip), MOST_FINDINGS))):
         yield from unfit
         return
-    written, given = dict.fromkeys(program.tensors, NOTHING), program.given
-    for name in given:
+    written, read_only = dict.fromkeys(program.tensors, NOTHING), program.read_only
+    for name in program.given:
         written[name] = np.array([0]), np.array([program.tensors[name].nbytes])
     for kernel in program.kernels:
         streams = Streams(kernel, chip, range(kernel.cores))
@@ -59,7 +59,7 @@ def faults(program: Program, chip: Chip, strict: bool = False) -> Iterator[Findi
             yield from fatal
             return
         found = False
-        for finding in _unordered(streams, given, written, strict):
+        for finding in _unordered(streams, read_only, written, strict):
             found = True
             yield finding
         if kernel.code.reads_control and not found:
@@ -84,10 +84,10 @@ def _fatal(program: Program, streams: Streams) -> list[Finding]:
 
 
 def _unordered(
-    streams: Streams, given: set[str], written: dict[str, Spans], strict: bool
+    streams: Streams, read_only: set[str], written: dict[str, Spans], strict: bool
 ) -> Iterator[Finding]:
     yield from _chained_repeats(streams)
-    yield from hazards(streams, given, written, strict)
+    yield from hazards(streams, read_only, written, strict)
     if strict:
         yield from beyond_hardware(streams)
 
@@ -112,14 +112,14 @@ def _at_other_counts(
 
 def _operands(program: Program, streams: Streams, bounded: bool = True) -> Iterator[Finding]:
     """Unless `bounded`, an access may pass the end of its tensor."""
-    tensors, given = streams.kernel.tensors, program.given
+    tensors, read_only = streams.kernel.tensors, program.read_only
     sizes = {local: program.tensors[name].nbytes for local, name in tensors.items()}
     sizes = sizes if bounded else dict.fromkeys(sizes, 2**62)
     for instruction, stamp in streams.distinct():
         try:
             instruction.validate(streams.chip, streams.seat(stamp), sizes)
             for region in instruction.writes():
-                if tensors.get(region.start.space) in given:
+                if tensors.get(region.start.space) in read_only:
                     raise ArgumentError(f"{region.start.space} is an input: read-only")
         except ArgumentError as error:
             kind, _, message = str(error).partition(": ")

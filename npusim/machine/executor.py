@@ -28,10 +28,14 @@ def execute(
     program: Program, chip: Chip, inputs: Sequence[Array], core_done: Callable[[], None]
 ) -> tuple[Array | None, ...]:
     gm: dict[str, Array] = {}
+    read_only = program.read_only
     for name, array in (*zip(program.input_names, inputs, strict=True), *program.constants.items()):
         dense = np.ascontiguousarray(array, numpy_dtype(program.tensors[name].dtype))
         gm[name] = dense.reshape(-1).view(np.uint8)
-        gm[name].flags.writeable = False
+        if name in read_only:
+            gm[name].flags.writeable = False
+        else:  # the caller's array stays as it is
+            gm[name] = gm[name].copy()
     outputs = {name for name in program.output_names if name} - program.given
     heap = _Heap()
     gm |= {name: heap.take(program.tensors[name].nbytes) for name in outputs}

@@ -34,7 +34,7 @@ _VERBS = {
 
 
 def hazards(
-    streams: Streams, given: set[str], written: dict[str, Spans], strict: bool
+    streams: Streams, read_only: set[str], written: dict[str, Spans], strict: bool
 ) -> Iterator[Finding]:
     """`written` has what earlier kernels wrote of each tensor, and is brought up to date."""
     accesses = {x: _accesses(x) for x in {x for stream in streams.of.values() for x in stream}}
@@ -42,7 +42,7 @@ def hazards(
     by_tensor: dict[str, list[Region]] = defaultdict(list)  # one may go by several names
     for pairs in accesses.values():
         for _, region in pairs:
-            if region.start.space not in BUFFERS and names[region.start.space] not in given:
+            if region.start.space not in BUFFERS and names[region.start.space] not in read_only:
                 by_tensor[names[region.start.space]].append(region)
     tensors = {name: Shadow(regions, written[name]) for name, regions in by_tensor.items()}
     shared = {local: tensors[name] for local, name in names.items() if name in tensors}

@@ -226,7 +226,8 @@ class KernelRun:
 
 
 def _launch(chip: Chip, code: Code, cold: bool) -> int:
-    return round(launch_cycles(chip, code.unit, code.cores // (1 + code.vectors), cold))
+    cycles: float = launch_cycles(chip, code.unit, code.cores // (1 + code.vectors), cold)
+    return round(cycles)
 
 
 def started_cold(result: KernelResult, chip: Chip, code: Code) -> KernelResult:

@@ -27,6 +27,8 @@ def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
         local = next((name for name in RESULTS if name in cube.tensors), None)
         if local is None or not isinstance(cube.code.plan, CubePlan):
             continue
+        if not lowering.reused.isdisjoint(cube.tensors.values()):  # so it cannot run any later
+            continue
         result = cube.tensors[local]
         first, *readers = users[result]
         vector = kernels.get(readers[0]) if first == place and readers else None

@@ -3,13 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
+from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec
 
 from ..kernels.compiler.expr import Expr, nodes_of, squeezed
 from ..kernels.compiler.formula import Domain, domain_of
-from ..operators.copies import Reshape
+from ..kernels.compiler.joining import MOST_PARTS, by_parts, side_by_side
+from ..operators.copies import Concat, Reshape
 from ..operators.vector_op import VectorOp
 from .draft import Draft, Node
 
@@ -26,22 +29,31 @@ class Fused(VectorOp):
 
     @property
     def label(self) -> str:
-        labels = [node.op.label for node in self.members if isinstance(node.op, VectorOp)]
+        labels = [node.op.label for node in self.members if not isinstance(node.op, Reshape)]
         return labels[0] if len(labels) == 1 else "_".join(["FusionOp", *dict.fromkeys(labels)])
 
     def compute(self, *inputs: Expr) -> Any:
         known: dict[Any, Any] = dict(zip(self.reads, inputs, strict=True))
+        joins: list[Expr] = []
         for node in self.members:
             given: list[Any] = [
                 known[name] if isinstance(name, str) else name for name in node.inputs
             ]
             if isinstance(node.op, Reshape):
                 results: Sequence[Any] = [given[0].reshape(node.op.sizes(given[0].shape))]
+            elif isinstance(node.op, Concat):
+                *rows, width = given[0].shape
+                joins.append(side_by_side(given, len(rows)))
+                results = [joins[-1].reshape((*rows, len(given) * width))]
             else:
                 assert isinstance(node.op, VectorOp)
                 results = node.op.results(*given)
             known.update(zip(node.outputs, results, strict=True))
-        return [known[name] for name in self.writes]
+        roots = [known[name] for name in self.writes]
+        if joins and joins[-1].shape[-1] > 1:
+            length = prod(joins[-1].shape[-2:])
+            return [by_parts(x, joins[-1]) if x.shape[-1:] == (length,) else x for x in roots]
+        return roots
 
 
 @dataclass(eq=False)
@@ -81,7 +93,7 @@ def fuse(draft: Draft, phase: str | None = None) -> None:
         renames = isinstance(node.op, Reshape)
         group = None if domain is None or renames and not sources else _Group(domain, {place: node})
         for source in sources:
-            joined = group and _joined(source, group)
+            joined = group and _joined(source, group, _part_domain(draft, node))
             if group and joined:
                 group.domain = joined
                 group.members |= source.members
@@ -105,7 +117,13 @@ def _main(members: Sequence[Node]) -> Node:
     return next((node for node in members if node.op.label != "Cast"), members[0])
 
 
-def _joined(source: _Group, group: _Group) -> Domain | None:
+def _part_domain(draft: Draft, node: Node) -> Domain | None:
+    """For a concatenation, that of the kernels which compute its parts."""
+    is_concat = isinstance(node.op, Concat)
+    return Domain(squeezed(draft.specs[node.reads[0]].shape)) if is_concat else None
+
+
+def _joined(source: _Group, group: _Group, of_parts: Domain | None) -> Domain | None:
     """The domain of one kernel that does the work of both, if there is such a kernel."""
     members = [*source.members.values(), *group.members.values()]
     tensors = {name for node in members for name in node.reads}
@@ -115,6 +133,12 @@ def _joined(source: _Group, group: _Group) -> Domain | None:
     if len({node.phase for node in members}) > 1:
         return None
     first, second = source.domain, group.domain
+    if sum(isinstance(node.op, Concat) for node in members) > 1:
+        return None
+    if of_parts:
+        return second if first == of_parts else None
+    if any(isinstance(node.op, Concat) for node in members) and (first.reduced or second.reduced):
+        return None
     if first.sizes == second.sizes and (first == second or not (first.reduced and second.reduced)):
         return max(first, second)
     # What follows a reduction may work on its few results.
@@ -137,6 +161,10 @@ def _domains(draft: Draft) -> list[Domain | None]:
 def _domain(node: Node, specs: Sequence[Any], result: TensorSpec) -> Domain | None:
     if isinstance(node.op, Reshape) and squeezed(specs[0].shape) == squeezed(result.shape):
         return Domain(squeezed(result.shape))
+    if isinstance(node.op, Concat):  # of equal parts along the last axis, as rotary embeddings have
+        is_last = node.op.axis in (-1, len(result.shape) - 1)
+        alike = len(set(specs)) == 1 and result.dtype in FLOATS and 1 < len(specs) <= MOST_PARTS
+        return Domain(squeezed(result.shape)) if is_last and alike else None
     if not isinstance(node.op, VectorOp):
         return None
     roots = [e for e, name in zip(node.op.trace(specs), node.outputs, strict=True) if name]

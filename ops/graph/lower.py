@@ -25,6 +25,7 @@ from .draft import Draft, Node, logical
 from .epilogues import join_epilogues
 from .fusion import fuse
 from .host import Step, settle
+from .in_place import LastReads
 from .layouts import fractal_weights, handed
 from .network import Network, draft_of
 
@@ -142,13 +143,14 @@ def lower_network(
         for own in (draft.outputs, draft.state)
     )
     new = outputs | state
+    changed = [tensor for tensor in given.values() if tensor.name in lowering.reused]
     if network.fuse:
         join_epilogues(lowering, {tensor.name for tensor in new.values()})
     program = Program(
         chip,
         lowering.tensors,
         tuple(tensor.name for tensor in given.values()),
-        tuple(dict.fromkeys(tensor.name for tensor in new.values())),
+        tuple(dict.fromkeys(tensor.name for tensor in (*new.values(), *changed))),
         tuple(lowering.kernels),
         lowered=True,
         constants=lowering.constants,
@@ -191,12 +193,14 @@ def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor
 def _lower_nodes(
     lowering: Lowering, draft: Draft, given: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    found = dict(given)
-    for node in draft.nodes:
+    found, reads = dict(given), LastReads(draft, given)
+    for place, node in enumerate(draft.nodes):
         lowering.layer, lowering.phase = node.layer, node.phase
+        lowering.spare = reads.spare(place, found, lowering.constants)
         with in_layer(node.layer):
             results = _lower_node(lowering, draft, node, found)
         found |= {name: t for name, t in zip(node.outputs, results, strict=True) if name and t}
+        reads.note(node, found)
     return found
 
 

@@ -49,6 +49,8 @@ class Lowering:
         self.converted: dict[tuple[Tensor, TensorSpec], Tensor] = {}
         self.refuses_early = True  # a network goes on, so as to say what all of it needs
         self.layer = self.phase = ""  # of the op being lowered
+        self.spare = ""  # the buffer of an input of that op which nothing will read again
+        self.reused: set[str] = set()  # the buffers that have been updated in place
         self._tables: dict[tuple[Sizes, str, bytes], Tensor] = {}
 
     def trial(self) -> "Lowering":
@@ -101,6 +103,15 @@ class Lowering:
         name = name or f"t{len(self.tensors)}"
         self.tensors[name] = spec
         return Tensor(name, spec)
+
+    def overwritten(self, tensor: Tensor) -> Tensor | None:
+        """The tensor, if the op may update it in place, which it then must."""
+        if tensor.name != self.spare or not tensor.fills(self.tensors[tensor.name]):
+            return None
+        self.reused.add(tensor.name)
+        pairs = self.converted.items()
+        self.converted = {k: new for k, new in pairs if tensor.name not in (k[0].name, new.name)}
+        return tensor
 
     def launch(self, code: Code, **tensors: Tensor) -> None:
         self.launch_on(code, {local: tensor.name for local, tensor in tensors.items()})

@@ -35,6 +35,12 @@ class Tensor(NamedTuple):
         """The stride of each axis of a plain tensor's `spec.shape`."""
         return dense_strides(self.spec.shape, 1) if self.strides is None else self.strides
 
+    def fills(self, buffer: TensorSpec) -> bool:
+        """Whether it is plain, and has each element of the buffer once."""
+        order = sorted(range(len(self.steps)), key=lambda axis: -self.steps[axis])
+        is_whole = not self.spec.is_fractal and self.spec.nbytes == buffer.nbytes
+        return is_whole and self.permuted(order).strides is None
+
     def view(self, shape: Sequence[int], format: str | None = None) -> "Tensor":
         """The same bytes of a dense tensor under another plain shape."""
         assert self.strides is None

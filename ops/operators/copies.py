@@ -15,8 +15,8 @@ from npusim.isa.spec import TensorSpec, logical_shape
 from ..kernels import library
 from ..kernels.compiler import maths
 from ..kernels.compiler.expr import Expr, broadcast, full, where
+from ..kernels.compiler.joining import assemble, concatenate
 from ..kernels.compiler.partition import Target, read, write
-from ..kernels.compiler.sections import one_kernel
 from ..kernels.lowering import Lowering
 from ..kernels.strides import ordered_strides, reshaped_strides
 from ..kernels.tensor import Tensor
@@ -266,13 +266,9 @@ class Concat(Op):
         return [TensorSpec(joined, result_type(*specs))]
 
     def _lower(self, lowering: Lowering, *parts: Tensor) -> Sequence[Tensor]:
-        (spec,), start = self.infer(*(part.spec for part in parts)), 0
+        (spec,) = self.infer(*(part.spec for part in parts))
         joined, axis = _ordered_like(lowering, spec, parts[0]), self.axis % len(spec.shape)
-        with one_kernel(lowering, self.label):
-            for part in parts:
-                place = joined.sliced(axis, range(start, start + part.shape[axis]))
-                write(lowering, self.label, read(part).to(spec.dtype), Target(place))
-                start += part.shape[axis]
+        concatenate(lowering, self.label, [read(p).to(spec.dtype) for p in parts], axis, joined)
         return [joined]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
@@ -299,10 +295,12 @@ class Pad(Op):
         return [TensorSpec(shape, spec.dtype)]
 
     def _lower(self, lowering: Lowering, a: Tensor) -> Sequence[Tensor]:
-        (spec,), inside = self.infer(a.spec), read(a)
-        padded = rest = _ordered_like(lowering, spec, a)
-        with one_kernel(lowering, self.label):
-            for axis, before in enumerate(pad_pairs("pads", self.pads, len(a.shape))[0]):
+        (spec,), pairs = self.infer(a.spec), pad_pairs("pads", self.pads, len(a.shape))
+        padded = _ordered_like(lowering, spec, a)
+
+        def writer(lowering: Lowering, rest: Tensor) -> None:
+            inside = read(a)
+            for axis, before in enumerate(pairs[0]):
                 size = spec.shape[axis]
                 low, high = (min(max(at, 0), size) for at in (before, before + a.shape[axis]))
                 for border in (rest.sliced(axis, part) for part in (range(low), range(high, size))):
@@ -311,6 +309,10 @@ class Pad(Op):
                 rest = rest.sliced(axis, range(low, high))
                 inside = inside.slice(axis, low - before, high - before)
             write(lowering, self.label, inside, Target(rest))
+
+        borders = [(axis, n) for side in pairs for axis, n in enumerate(side) if n > 0]
+        narrowest = min(borders, key=lambda own: own[1] * padded.steps[own[0]], default=None)
+        assemble(lowering, self.label, padded, writer, narrowest)
         return [padded]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
@@ -323,6 +325,7 @@ class SliceScatter(Op):
 
     inputs = ("base", "part")
     _takes = "views"
+    _updates = True
     axis: int
     start: int | None = None
     stop: int | None = None
@@ -340,26 +343,46 @@ class SliceScatter(Op):
 
     def _lower(self, lowering: Lowering, base: Tensor, part: Tensor) -> Sequence[Tensor]:
         (spec,), old, new = self.infer(base.spec, part.spec), read(base), read(part).to(base.dtype)
-        result, axis = lowering.new(spec), self.axis % len(spec.shape)
-        places = range(spec.shape[axis])[self.start : self.stop : self.step]
-        # The last element of the part ends the stretch; those before it each lead `step` elements.
-        start, woven = places.start, max(len(places) - 1, 0) * (self.step > 1)
+        axis = self.axis % len(spec.shape)
+        size, places = spec.shape[axis], range(spec.shape[axis])[self.start : self.stop : self.step]
+        is_dense = self.step == 1 or len(places) < 2
+        row = prod(spec.shape[axis + 1 :]) * spec.itemsize * (len(places) if is_dense else 1)
+        # Short bursts repay themselves only if they are a small part of the base.
+        is_cheap = max(row, lowering.chip.l2.line) * new.size * spec.itemsize <= row * spec.nbytes
+        if is_cheap and (reused := lowering.overwritten(base)):
+            write(lowering, self.label, new, Target(reused.sliced(axis, places)))
+            return [reused]
+        result = lowering.new(spec)
+        if is_dense:
+            start = min(places.start, size)
+            parts = old.slice(axis, 0, start), new, old.slice(axis, start + len(places), size)
+            concatenate(lowering, self.label, parts, axis, result)
+        else:
+            self._weave(lowering, old, new, axis, places, result)
+        return [result]
+
+    def _weave(
+        self, lowering: Lowering, old: Expr, new: Expr, axis: int, places: range, result: Tensor
+    ) -> None:
+        """Each element of the part leads `step` of the result, but perhaps for the last."""
+        size, start = old.shape[axis], places.start
+        woven = min(len(places), (size - start) // self.step)
         middle = start + woven * self.step
         end = middle + len(places) - woven
-        with one_kernel(lowering, self.label):
+
+        def writer(lowering: Lowering, target: Tensor) -> None:
             for low, high, values in (
                 (0, start, old.slice(axis, 0, start)),
                 (middle, end, new.slice(axis, woven, len(places))),
-                (end, spec.shape[axis], old.slice(axis, end, spec.shape[axis])),
+                (end, size, old.slice(axis, end, size)),
             ):
-                write(lowering, self.label, values, Target(result.sliced(axis, range(low, high))))
-            if woven:
-                stretch = result.sliced(axis, range(start, middle))
-                values = self._woven(
-                    old.slice(axis, start, middle), new.slice(axis, 0, woven), axis
-                )
-                write(lowering, self.label, values, Target(stretch.split(axis, self.step)))
-        return [result]
+                write(lowering, self.label, values, Target(target.sliced(axis, range(low, high))))
+            stretch = target.sliced(axis, range(start, middle))
+            values = self._woven(old.slice(axis, start, middle), new.slice(axis, 0, woven), axis)
+            write(lowering, self.label, values, Target(stretch.split(axis, self.step)))
+
+        ends = [n for n in (start, end - middle, size - end) if n]
+        assemble(lowering, self.label, result, writer, (axis, min(ends)) if ends else None)
 
     def _woven(self, old: Expr, new: Expr, axis: int) -> Expr:
         lead, trail = new.shape[: axis + 1], new.shape[axis + 1 :]

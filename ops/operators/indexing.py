@@ -145,6 +145,7 @@ class Scatter(Op):
     inputs = ("base", "index", "source")
     outputs = ("y",)
     _takes = "views"
+    _updates = True
     axis: int
     adds: bool = False
 
@@ -177,11 +178,13 @@ class Scatter(Op):
 
 
 def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, values: Expr) -> Tensor:
-    """A new tensor that begins as `start`, and takes the values in the way that `target` says."""
+    """A tensor that begins as `start`, and takes the values in the way that `target` says."""
     assert target.places is not None
     dtype = start.wide().dtype if target.adds else start.dtype
-    result = part = lowering.new(TensorSpec(start.shape, dtype))
-    write(lowering, "TensorMove", start.to(dtype), Target(result))
+    reused = lowering.overwritten(target.tensor) if dtype == start.dtype else None
+    result = part = reused or lowering.new(TensorSpec(start.shape, dtype))
+    if not reused:
+        write(lowering, "TensorMove", start.to(dtype), Target(result))
     for axis, size in enumerate(values.shape):
         part = part if axis == target.axis else part.sliced(axis, range(size))
     index = as_index(target.places)

@@ -10,8 +10,9 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.dtypes import Array
 
 from ..kernels.strides import Sizes
+from ..kernels.taps import Taps
 from .arguments import as_tuple, choice, flag, ints, number
-from .resampling import Resampling, Taps, cubic_weights, require_short
+from .resampling import Resampling, cubic_weights, require_short
 
 _COORDINATES = (
     "half_pixel",

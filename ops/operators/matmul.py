@@ -144,14 +144,17 @@ def multiply(
 
 
 def _launch(lowering: Lowering, code: Code, c: Tensor, operands: Mapping[str, Tensor]) -> None:
-    """Cores that share a sum add to zeros in float32, which are then rounded: all in one launch."""
+    """Cores that share a sum add to the bias in float32, which is then rounded, in one launch."""
     if code.tiling["split_k"] == 1:
         lowering.launch(code, **operands, c=c)
         return
     first, flat = len(lowering.kernels), (prod(c.spec.storage_shape),)
     sums = c if c.dtype == "float32" else lowering.new(sums_spec(c.spec))
-    library.write_constant(lowering, "MemSet", sums)
-    lowering.launch(code, **operands, c=sums)
+    if bias := operands.get("bias"):
+        write(lowering, "MemSet", read(bias).to("float32").expand(c.shape), Target(sums))
+    else:
+        library.write_constant(lowering, "MemSet", sums)
+    lowering.launch(code, a=operands["a"], b=operands["b"], c=sums)
     if sums is not c:
         write(lowering, "Cast", read(sums.view(flat)).to(c.dtype), Target(c.view(flat)))
     join_in_sequence(lowering, first, 1)

@@ -66,6 +66,7 @@ class Op:
     optional: ClassVar[tuple[str, ...]] = ()  # inputs after the others, which may be left out
     variadic: ClassVar[bool] = False  # whether the last input may be given many times
     _routed: ClassVar[bool] = False
+    _updates: ClassVar[bool] = False  # whether its result may take the place of its first input
     _types: ClassVar[Sequence[str]] = tuple(SIZES)
     # What `_lower` takes: "views", with any strides and channels first; the same but with the
     # axes "as stored"; "dense" tensors; or "images", which are dense and may be channels last.

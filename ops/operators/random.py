@@ -7,20 +7,21 @@ from typing import Any
 
 from npusim.base.errors import whole
 from npusim.isa.dtypes import canonical
+from npusim.isa.instructions.random import BITS, FIRST, GOLDEN, SECOND
+from npusim.isa.spec import TensorSpec
 
 from ..kernels.compiler import int64, maths
 from ..kernels.compiler.expr import Expr, constant, where
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
+from ..kernels.vector.random import random_mask
 from .arguments import Ints, as_tuple, axes_of, choice, ints, number
 from .op import Call, Op, Value
 from .vector_op import Elementwise, VectorOp
 
-_BITS = 24  # that a float32 holds exactly
-# The multipliers of MurmurHash3's finaliser (Appleby, public domain), and 2**32 / the golden ratio.
-_FIRST, _SECOND, _GOLDEN = (n - 2**32 for n in (0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9))
-
 
 def mixed(x: Expr) -> Expr:
-    for shift, multiplier in ((16, _FIRST), (13, _SECOND)):
+    for shift, multiplier in ((16, FIRST), (13, SECOND)):
         x = (x ^ (x >> shift & (1 << 32 - shift) - 1)) * multiplier
     return x  # its high bits depend on every bit that came in
 
@@ -29,12 +30,12 @@ def _hashed(count: int, seed: int) -> Expr:
     """A grid of at least `count` int32."""
     rows, row = maths.ramps(count)
     keys = mixed(mixed(rows + 1) + seed % 2**31)
-    return mixed(keys + row * _GOLDEN)
+    return mixed(keys + row * GOLDEN)
 
 
 def _uniform(count: int, seed: int) -> Expr:
     """Such a grid of numbers in [0, 1)."""
-    return (_hashed(count, seed) >> 32 - _BITS).to("float32") * 2.0**-_BITS + 0.5
+    return (_hashed(count, seed) >> 32 - BITS).to("float32") * 2.0**-BITS + 0.5
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,15 @@ class DropoutGenMask(VectorOp):
 
     def compute(self) -> Expr:
         return maths.first(_uniform(math.prod(self.shape), self.seed) < self.keep, self.shape)
+
+    def launch(
+        self, lowering: Lowering, inputs: Sequence[Any], wanted: Sequence[object] = ()
+    ) -> list[Tensor | None]:
+        if not lowering.has("random_engine") or not (count := math.prod(self.shape)):
+            return super().launch(lowering, inputs, wanted)
+        mask = lowering.new(TensorSpec(self.shape, "bool"))
+        lowering.launch(random_mask(self.label, count, self.keep, self.seed % 2**31), mask=mask)
+        return [mask]
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,18 @@ the gradient is the same with the table transposed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.dtypes import Array
 
-from ..kernels.compiler import maths
-from ..kernels.compiler.expr import Expr, full, where
+from ..kernels.compiler.expr import Expr
+from ..kernels.lowering import Lowering
 from ..kernels.strides import Sizes
+from ..kernels.taps import Taps, on_planes, picks, resampled
+from ..kernels.tensor import Tensor
 from .arguments import (
     Ints,
     Padding,
@@ -25,7 +26,6 @@ from .arguments import (
     choice,
     flag,
     ints,
-    inverse,
     number,
     pad_pairs,
     padding,
@@ -34,41 +34,8 @@ from .arguments import (
 from .op import Call, Value
 from .vector_op import VectorOp
 
-_LONG_ROW = 64  # elements after an axis that make gathering along it as it lies worth a burst each
 _CUBIC = -0.75  # PyTorch's constant in Keys's cubic convolution
 _LONGEST_TABLE = 2**24
-
-
-class Taps(NamedTuple):
-    """[output][tap]. A weight of 0 marks a tap that is not there."""
-
-    places: Array
-    weights: Array
-
-    def transposed(self, inputs: int) -> "Taps":
-        outputs, _ = np.nonzero(self.weights)
-        sources, weights = self.places[self.weights != 0], self.weights[self.weights != 0]
-        order = np.argsort(sources, kind="stable")
-        counts = np.bincount(sources, minlength=inputs)
-        column = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-        shape = (inputs, counts.max(initial=1))
-        transposed = Taps(np.zeros(shape, int), np.zeros(shape))
-        transposed.places[sources[order], column] = outputs[order]
-        transposed.weights[sources[order], column] = weights[order]
-        return transposed
-
-    def regular(self, inputs: int) -> tuple[int, int] | None:
-        """If it only averages whole runs or repeats each input: a run's length, and the repeats."""
-        outputs, width = self.places.shape
-        repeats = max(outputs // inputs, 1)
-        even = np.arange(inputs).repeat(repeats)
-        if np.array_equal(self.places.ravel(), even) and np.ptp(self.weights) == 0:
-            return (width, repeats) if 1 in (width, repeats) else None
-        return None
-
-
-def _picks(places: Array) -> Taps:
-    return Taps(places[:, None], np.ones((len(places), 1)))
 
 
 def _runs(starts: Array, stops: Array, divisors: Array) -> Taps:
@@ -92,71 +59,31 @@ def require_short(outputs: int, taps: int = 1) -> None:
         )
 
 
-def resampled(x: Expr, tables: dict[int, Taps]) -> Expr:
-    dtype = x.dtype
-    shape = tuple(len(tables[a].places) if a in tables else n for a, n in enumerate(x.shape))
-    if not x.size or not prod(shape):
-        return full(shape, 0, dtype)
-    regular = {axis: found for axis, t in tables.items() if (found := t.regular(x.shape[axis]))}
-    rest = sorted(tables.keys() - regular.keys(), reverse=True)
-    if regular:
-        scale = prod(float(tables[axis].weights[0, 0]) for axis in regular)
-        x = _by_views(x, regular, scale, "" if rest else dtype)
-    for axis in rest:
-        x = _gathered(x, axis, tables[axis], dtype if axis == rest[-1] else "")
-    return x.dense() if rest else x
-
-
-def _by_views(x: Expr, regular: dict[int, tuple[int, int]], scale: float, dtype: str) -> Expr:
-    """Without indices: runs are an axis that is summed, and repeats one that is broadcast."""
-    split: list[int] = []
-    spread: list[int] = []
-    summed, shape = [], []
-    for axis, size in enumerate(x.shape):
-        run, repeats = regular.get(axis, (1, 1))
-        shape.append(size // run * repeats)
-        split += [size // run] + [run] * (axis in regular)
-        spread += [size // run] + [repeats] * (axis in regular)
-        summed += [len(split) - 1] * (run > 1)
-    parts = x.reshape(split)
-    parts = parts.sum(summed) if summed else parts
-    parts = parts if scale == 1 else parts * scale
-    return parts.to(dtype or parts.dtype).expand(spread).reshape(shape)
-
-
-def _gathered(x: Expr, axis: int, taps: Taps, dtype: str) -> Expr:
-    order = list(range(x.rank))
-    if prod(x.shape[axis + 1 :]) < _LONG_ROW:  # with the axis outermost, the rows are long
-        order.insert(0, order.pop(axis))
-    x, at = x.permute(order).dense(), order.index(axis)
-    before, after = x.shape[:at], x.shape[at + 1 :]
-    rows = x.reshape((prod(before), x.shape[at], 1, prod(after)))
-    shape = (1, *taps.places.shape, 1)
-    found = rows.take(1, maths.table(taps.places.astype(np.int32).reshape(shape)))
-    if (taps.weights != 1).any():
-        weights = maths.table(taps.weights.astype(np.float32).reshape(shape))
-        found = where(weights.eq(0), 0.0, found * weights)
-    found = found.sum(2) if shape[2] > 1 else found
-    found = found.to(dtype or found.dtype).reshape((*before, shape[1], *after))
-    return found.permute(inverse(order))
-
-
-class Resampling(VectorOp):
-    inputs = ("x",)
-    outputs = ("y",)
-
+class _ByTables(VectorOp):
     def tables(self, shape: Sizes) -> dict[int, Taps]:
+        """By axis, for an input of this shape."""
         raise NotImplementedError
 
     def compute(self, x: Expr) -> Expr:
         return resampled(x, self.tables(x.shape))
+
+    def launch(
+        self, lowering: Lowering, inputs: Sequence[Any], wanted: Sequence[object] = ()
+    ) -> list[Tensor | None]:
+        found = on_planes(lowering, self.label, inputs[0], self.tables(inputs[0].shape))
+        return [found] if found else super().launch(lowering, inputs, wanted)
+
+
+class Resampling(_ByTables):
+    inputs = ("x",)
+    outputs = ("y",)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [ResamplingGrad(self, call.x[0].shape)(call.dy[0])]
 
 
 @dataclass(frozen=True)
-class ResamplingGrad(VectorOp):
+class ResamplingGrad(_ByTables):
     inputs = ("dy",)
     outputs = ("dx",)
     op: Resampling
@@ -166,9 +93,9 @@ class ResamplingGrad(VectorOp):
     def label(self) -> str:
         return f"{self.op.label}Grad"
 
-    def compute(self, dy: Expr) -> Expr:
-        tables = self.op.tables(self.shape)
-        return resampled(dy, {axis: t.transposed(self.shape[axis]) for axis, t in tables.items()})
+    def tables(self, shape: Sizes) -> dict[int, Taps]:
+        forward = self.op.tables(self.shape)
+        return {axis: taps.transposed(self.shape[axis]) for axis, taps in forward.items()}
 
 
 def _spatial(shape: Sizes) -> Sizes:
@@ -315,7 +242,7 @@ class Resize(Resampling):
         ratio, at = np.float32(1 / scale if scale else size / out), np.arange(out, dtype=np.float32)
         if self.mode.startswith("nearest"):
             source = (at + np.float32(0.5) * (self.mode != "nearest")) * ratio
-            return _picks(np.minimum(source.astype(int), size - 1))
+            return picks(np.minimum(source.astype(int), size - 1))
         source = (at + 0.5) * ratio - 0.5
         if self.align_corners:
             source = at * np.float32((size - 1) / max(out - 1, 1))
@@ -349,7 +276,7 @@ class MirrorPad(Resampling):
             if before or after:
                 whole("an axis with its pads", size and size + before + after, 1, _LONGEST_TABLE)
                 places = np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-                tables[axis] = _picks(places[max(-before, 0) : len(places) + min(after, 0)])
+                tables[axis] = picks(places[max(-before, 0) : len(places) + min(after, 0)])
         return tables
 
 
@@ -362,4 +289,4 @@ class Flip(Resampling):
 
     def tables(self, shape: Sizes) -> dict[int, Taps]:
         axes = axes_of("axes", self.axes, shape)
-        return {axis: _picks(np.arange(shape[axis])[::-1]) for axis in axes}
+        return {axis: picks(np.arange(shape[axis])[::-1]) for axis in axes}

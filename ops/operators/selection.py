@@ -1,4 +1,4 @@
-"""Ops that pick elements by their size: sorting, and max pools beyond the 2-D kernel."""
+"""Max pools beyond the 2-D kernel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,54 +14,6 @@ from .indexing import Scatter
 from .op import Call, Value
 from .pooling import MaxPool
 from .vector_op import VectorOp
-
-
-@dataclass(frozen=True)
-class Rank(VectorOp):
-    """Where a stable sort of the last axis puts each element: how many come before it.
-
-    That is n² comparisons, but in one kernel.
-    """
-
-    descending: bool = False
-
-    def compute(self, x: Expr) -> Expr:
-        *rows, n = x.shape
-        own, other = x.reshape((*rows, n, 1)), x.reshape((*rows, 1, n))
-        earlier = maths.positions((n, n), 1) < maths.positions((n, n), 0)
-        return _precedes(other, own, earlier, self.descending).sum(-1).to("int64").reshape(x.shape)
-
-
-def _precedes(a: Expr, b: Expr, if_tied: Expr, descending: bool) -> Expr:
-    low, high = (b, a) if descending else (a, b)
-    below = (low < high) | (high.ne(high) & low.eq(low))  # a NaN is the largest
-    tied = a.eq(b) | (a.ne(a) & b.ne(b))
-    return below | (tied & if_tied)
-
-
-@dataclass(frozen=True)
-class SortStage(VectorOp):
-    """One exchange of Batcher's bitonic sort, between elements `reach` apart in the last axis.
-
-    Runs of `run` elements go up and down in turn. Ties go by their places, so the sort is stable.
-    """
-
-    inputs = ("x", "places")
-    outputs = ("y", "new_places")
-    run: int
-    reach: int
-    descending: bool = False
-
-    def compute(self, x: Expr, places: Expr) -> Any:
-        # Pairs of runs, the two ways, the groups of a run, a group's halves, a half's elements.
-        ways = min(x.shape[-1] // self.run, 2)
-        shape = (x.size // self.run // ways, ways, self.run // self.reach // 2, 2, self.reach)
-        (a, b), (i, j) = (
-            [v.reshape(shape).slice(3, half, half + 1) for half in (0, 1)] for v in (x, places)
-        )
-        takes_first = maths.positions(shape, 1).eq(maths.positions(shape, 3))
-        takes_a = _precedes(a, b, i < j, self.descending).eq(takes_first)
-        return [where(takes_a, v, w).to(v.dtype).reshape(x.shape) for v, w in ((a, b), (i, j))]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import npusim
-from npusim.frontends import shaping
 from npusim.pytorch import capture, offload
 from tests import helpers as h
 from tests.frontends.against_eager import assert_as_eager, simulated
@@ -281,18 +280,6 @@ def test_as_strided_cannot_read_the_storage_around_an_input():
     assert_as_eager(lambda x: x.as_strided((2, 2), x.stride() * 2), x[::2])
     with offload(step=True):
         assert torch.as_strided_copy(x, (2,), (1,), 5).tolist() == [5, 6]
-
-
-@pytest.mark.parametrize("descending", [False, True])
-def test_a_bitonic_sort_is_stable(descending, monkeypatch):
-    monkeypatch.setattr(shaping, "order_by_ranks", shaping.order_by_stages)
-    for x in (ODD, integers(2, 13, dtype=torch.int8), T([2**63 - 1, 5, -(2**63), 2**40, 5])):
-        assert_as_eager(lambda x: x.sort(stable=True, descending=descending), x)
-
-
-def test_a_long_sort_does_not_compare_all_pairs():
-    network = capture(torch.median, torch.empty(2**15, device="meta"), backward=False)
-    assert [node.op.label for node in network.nodes].count("SortStage") == 15 * 16 // 2
 
 
 def test_a_new_process_knows_every_op_that_a_saved_network_may_name():

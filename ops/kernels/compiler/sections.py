@@ -28,16 +28,16 @@ def one_kernel(lowering: Lowering, name: str) -> Iterator[None]:
         lowering.launch_on(code, _tensors(sections))
 
 
-def join_in_sequence(lowering: Lowering, first: int, main: int = 0) -> None:
+def join_in_sequence(lowering: Lowering, first: int, main: int = 0, *, name: str = "") -> None:
     """Make the kernels from number `first` on one, with a barrier between the sections.
 
-    Only section number `main` may use the cube. It gives the kernel its name and its tiling.
+    Only section number `main` may use the cube. It gives the tiling, and by default the name.
     """
     sections, chip = lowering.kernels[first:], lowering.chip
     codes = tuple(kernel.code for kernel in sections)
     mixes = codes[main].unit != "vector" and "coupled" not in chip.features
     vectors = (codes[main].vectors or vectors_per_cube(chip)) if mixes else 0
-    code = _in_sequence(codes, main, vectors)
+    code = _in_sequence(name or codes[main].name, codes, main, vectors)
     if all(len(code.cores_of(unit)) <= getattr(chip, unit).cores for unit in ("cube", "vector")):
         del lowering.kernels[first:]
         lowering.launch_on(code, _tensors(sections))
@@ -153,10 +153,10 @@ class InSequence(Plan):
         ]
 
 
-def _in_sequence(codes: tuple[Code, ...], main: int, vectors: int) -> Code:
+def _in_sequence(name: str, codes: tuple[Code, ...], main: int, vectors: int) -> Code:
     plan, plain = InSequence(codes, vectors), not main and codes[0].unit == "vector"
     return Code(
-        codes[main].name,
+        name,
         "mix" if vectors else codes[main].unit,
         plan.cores,
         plan,

@@ -10,21 +10,21 @@ from npusim.base.caches import cached
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
-from npusim.isa.instructions import Instruction, Load2d
+from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, N0, TensorSpec, ceil_div, round_up
+from npusim.isa.spec import N0, TensorSpec, ceil_div, round_up
 from npusim.isa.stream import Offsets
 
-from ..loops import chunk, chunks, unravel
-from ..strides import logical_strides
+from ..loops import chunk, chunks
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
 from .equivalence import Equivalence, last_differs
 from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment, tile_sides
+from .matrix import Matrix
 from .skeleton import cube_code
+from .stacked import stacked
 from .tiler import choose, fits_l0
 from .tiling import TilingRequest
-from .views import View
 
 _LEAST_PART = 1024  # elements of a sum that are worth a core of their own
 _PART_STEP = 256  # keeps rows on whole L2 lines
@@ -44,15 +44,16 @@ def matmul(
 ) -> Sequence[Code]:
     """The tensors are named "a" and "b". A view's rows must be dense.
 
-    With a split sum, "c" is `sums_spec(c)`, and must start as zeros.
+    With a split sum, "c" is `sums_spec(c)`, and must start as the bias, or as zeros.
     """
     batch, (m, n) = c.shape[:-2], c.shape[-2:]
-    left, right = _Matrix(a, batch, transposed[0]), _Matrix(b, batch, not transposed[1])
-    out, align = _Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
+    left, right = Matrix(a, batch, transposed[0]), Matrix(b, batch, not transposed[1])
+    out, align = Matrix(Tensor("c", c), batch, False), max(N0, a.spec.c0)
     cube_m, cube_n, _ = cube_sides(chip)
+    is_wide = min(c.itemsize, a.spec.itemsize) > 1
 
     def gemms(request: TilingRequest) -> Iterator[Gemm]:
-        splits = not bias and request.split_k != 1 and min(c.itemsize, a.spec.itemsize) > 1
+        splits = request.split_k != 1 and is_wide and not (bias and c.is_fractal)
         for rows, cols in product(
             tile_sides(m, request.m, align, cube_m), tile_sides(n, request.n, align, cube_n)
         ):
@@ -61,13 +62,16 @@ def matmul(
                 tiles = prod(batch) * ceil_div(m, rows) * ceil_div(n, cols)
                 parts = min(chip.cube.cores // tiles, request.split_k or chip.cube.cores)
                 if splits and (parts := min(parts, left.k // _LEAST_PART)) > 1:
-                    sums = _Matrix(Tensor("c", sums_spec(c)), batch, False)
+                    sums = Matrix(Tensor("c", sums_spec(c)), batch, False)
                     length = round_up(ceil_div(left.k, parts), _PART_STEP)
                     yield _MatMul(left, right, sums, rows, cols, length, c.dtype != "float32")
+        if is_wide and not bias and (all(request) or not (request.m or request.n)):
+            yield from stacked(chip, left, right, out)
 
     name = "BatchMatMul" if batch else "MatMul"
     plans = choose(name, beside(bias, chip), dtype, gemms, request, count)
-    return [cube_code(name, chip, dtype, plan, prod(c.shape) * left.k, bias) for plan in plans]
+    code = partial(cube_code, name, chip, dtype, macs=prod(c.shape) * left.k)
+    return [code(plan, bias=bias if plan.split_k == 1 else None) for plan in plans]
 
 
 def sums_spec(c: TensorSpec) -> TensorSpec:
@@ -75,73 +79,11 @@ def sums_spec(c: TensorSpec) -> TensorSpec:
     return TensorSpec(c.shape, "float32", c.format, c0=c.c0 if c.is_fractal else None)
 
 
-class _Matrix(View):
-    """An operand as (side, k). `transposed` says that GM has k along the rows."""
-
-    def __init__(self, tensor: Tensor, batch: Sequence[int], transposed: bool) -> None:
-        spec = tensor.spec
-        *strides, self.row, channel = logical_strides(spec)
-        if tensor.strides is not None:
-            *strides, self.row, _ = (stride * spec.itemsize for stride in tensor.strides)
-        super().__init__(tensor.name, spec, channel)
-        self.start = tensor.offset * spec.itemsize
-        self.batch, self.transposed = batch, transposed
-        self.strides = [
-            stride if size > 1 else 0 for size, stride in zip(spec.shape, strides, strict=False)
-        ]
-        self.side, self.k = spec.shape[-2:][:: -1 if transposed else 1]
-
-    def at(self, item: int, row: int, col: int) -> Address:
-        digits = reversed(unravel(item, self.batch))
-        start = sum(i * stride for i, stride in zip(digits, reversed(self.strides), strict=False))
-        return self.address(self.start + start + row * self.row, col)
-
-    @property
-    def item_bytes(self) -> int:
-        """From one matrix to the next along the batch's last axis."""
-        return (0, *self.strides)[-1]
-
-    def distance(self, side: int, k: int) -> int:
-        rows, cols = (k, side) if self.transposed else (side, k)
-        return rows * self.row + self.across(cols)
-
-    def unit_bytes(self, side: int) -> int:
-        return (round_up(side, self.c0) if self.transposed else side) * BLOCK
-
-    def load_tile(self, core: Core, dst: Address, what: Any, part: range) -> None:
-        item, side, first = what
-        part = range(first + part.start, first + part.stop)
-        rows, cols = (part, side) if self.transposed else (side, part)
-        src = self.at(item, rows.start, cols.start)
-        self.load(core, dst, src, len(cols), len(rows) * BLOCK, ((len(rows), BLOCK, self.row),))
-
-    def feed(self, dst: Address, held: InL1, side: int, part: range) -> Instruction:
-        start = held.start + part.start
-        if self.transposed:
-            return Load2d(
-                dst,
-                held.address + start * BLOCK,
-                self.dtype,
-                len(part),
-                side,
-                held.size * BLOCK,
-                True,
-            )
-        return Load2d(
-            dst,
-            held.address + start // self.c0 * side * BLOCK,
-            self.dtype,
-            side,
-            len(part),
-            side * BLOCK,
-        )
-
-
 class _MatMul(Gemm):
-    out: _Matrix
+    out: Matrix
 
     def __init__(
-        self, a: _Matrix, b: _Matrix, c: _Matrix, m: int, n: int, length: int, rounded: bool = False
+        self, a: Matrix, b: Matrix, c: Matrix, m: int, n: int, length: int, rounded: bool = False
     ) -> None:
         self.a, self.b, self.out, self.m, self.n, self.rounded = a, b, c, m, n, rounded
         self.operands = a, b

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from npusim.isa.core import Core
 from npusim.isa.instructions import Vtranspose
 from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, CHANNELS_LAST, TensorSpec, ceil_div, logical_shape, round_up
+from npusim.isa.spec import BLOCK, CHANNELS_LAST, TensorSpec, ceil_div, logical_shape
 
 from ..loops import CopyLoop, strided_copy
 from ..strides import logical_strides
@@ -31,7 +31,7 @@ class Planes:
 
     def __init__(self, name: str, spec: TensorSpec) -> None:
         self.name, self.spec, self.c0 = name, spec, spec.c0
-        images, self.channels, _, _ = logical_shape(spec)
+        images, self.channels, _, self.width = logical_shape(spec)
         self.image, self.channel, *self.strides = logical_strides(spec)
         self.c1 = ceil_div(self.channels, spec.c0)
         self.count = images * self.c1
@@ -53,22 +53,31 @@ class Planes:
 
     def buffer_bytes(self, rows: int, cols: int) -> int:
         """What a patch takes as it is loaded or stored."""
-        return self.c0 * rows * self._pitch(cols) if self.transposed else rows * cols * BLOCK
+        if not self.transposed:
+            return rows * cols * BLOCK
+        by_rows = rows * self._pitch(cols - (cols == self.width > 1))  # of a narrower patch too
+        return self.c0 * max(by_rows, self._pitch(rows * cols))
 
     def scratch_bytes(self, rows: int, cols: int) -> int:
         return rows * cols * BLOCK if self.transposed else 0
 
     def _pitch(self, cols: int) -> int:
-        return round_up(cols * self.spec.itemsize, BLOCK)
+        """An odd count of blocks, so that a transpose finds its rows in different banks."""
+        return (ceil_div(cols * self.spec.itemsize, BLOCK) | 1) * BLOCK
 
     def offset(self, plane: int, row: int, col: int) -> int:
         image, block = divmod(plane, self.c1)
         start = image * self.image + block * (1 if self.spec.is_fractal else self.c0) * self.channel
         return start + row * self.strides[0] + col * self.strides[1]
 
+    def _rows(self, patch: Patch) -> tuple[int, int]:
+        """Its rows and their length. Whole rows follow each other in GM, and move as one."""
+        rows, cols = len(patch.rows), len(patch.cols)
+        return (1, rows * cols) if cols == self.width else (rows, cols)
+
     def _burst(self, patch: Patch) -> tuple[Address, int, tuple[CopyLoop, ...]]:
         """The patch in GM: its address, a run, and loops of (count, UB stride, GM stride)."""
-        rows, cols, (row, col) = len(patch.rows), len(patch.cols), self.strides
+        (rows, cols), (row, col) = self._rows(patch), self.strides
         address = Address(self.name, self.offset(patch.plane, patch.rows.start, patch.cols.start))
         lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
         if self.transposed:
@@ -91,8 +100,8 @@ class Planes:
         """Where the pixels of a loaded patch are."""
         if not self.transposed:
             return buffer
-        rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
-        lanes = self.lanes(patch.plane)
+        rows, cols = self._rows(patch)
+        lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
         core.emit(
             Vtranspose(
                 scratch,
@@ -115,8 +124,8 @@ class Planes:
 
     def settle(self, core: Core, buffer: Address, scratch: Address, patch: Patch) -> None:
         if self.transposed:
-            rows, cols, pitch = len(patch.rows), len(patch.cols), self._pitch(len(patch.cols))
-            lanes = self.lanes(patch.plane)
+            rows, cols = self._rows(patch)
+            lanes, pitch = self.lanes(patch.plane), self._pitch(cols)
             core.emit(
                 Vtranspose(
                     buffer,

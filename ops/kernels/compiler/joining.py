@@ -1,0 +1,109 @@
+"""A tensor that is put together from parts, such as a concatenation, when their rows are short.
+
+Written where they belong, such parts would take a burst for each row.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from math import gcd, prod
+
+from npusim.isa.spec import TensorSpec
+
+from ..lowering import Lowering
+from ..strides import ordered_strides
+from ..tensor import Tensor
+from . import maths
+from .expr import Expr, where
+from .partition import Target, read, write
+from .sections import join_in_sequence, one_kernel
+
+MOST_PARTS = 4  # each takes a select on every element
+_FEW_ROWS = 64  # whose bursts take less than a transpose's start
+_LOADED = ("load", "view", "squeeze", "table", "take", "reduce")
+Writer = Callable[[Lowering, Tensor], None]  # writes all the parts into a tensor
+
+
+def side_by_side(parts: Sequence[Expr], axis: int) -> Expr:
+    """Parts of one shape, with a new axis that counts them in front of `axis`."""
+    shape, dtype = parts[0].shape, parts[0].dtype
+    joined, *others = (part.reshape((*shape[:axis], 1, *shape[axis:])) for part in parts)
+    numbers = maths.positions((*shape[:axis], len(parts), *shape[axis:]), axis).to("float32")
+    for number, part in enumerate(others, 1):
+        joined = where(numbers.eq(number), part, joined)
+    return joined.to(dtype)
+
+
+def by_parts(root: Expr, joined: Expr) -> Expr:
+    """The same, computed with its last axis as the two of `joined`, which then is not stored."""
+    *_, count, width = joined.shape
+
+    @cache
+    def split(node: Expr) -> Expr:
+        shape = (*node.shape[:-1], count, width)
+        if node.shape[-1:] != (count * width,):
+            return node.reshape((*node.shape, 1))
+        if node.op == "view" and node.args[0] is joined:
+            return joined
+        if node.op in _LOADED or node.dtype == "int64":
+            return node.reshape(shape)
+        return Expr(node.op, tuple(map(split, node.args)), shape, node.dtype, node.detail)
+
+    return split(root).reshape(root.shape)
+
+
+def concatenate(
+    lowering: Lowering, name: str, parts: Sequence[Expr], axis: int, result: Tensor
+) -> None:
+    parts = [part for part in parts if part.size]
+
+    def in_turn(lowering: Lowering, target: Tensor) -> None:
+        start = 0
+        for part in parts:
+            place = target.sliced(axis, range(start, start + part.shape[axis]))
+            write(lowering, name, part, Target(place))
+            start += part.shape[axis]
+
+    def by_selects(lowering: Lowering) -> None:
+        starts = ((part, at) for part in parts for at in range(0, part.shape[axis], width))
+        joined = side_by_side([part.slice(axis, at, at + width) for part, at in starts], axis)
+        write(lowering, name, joined, Target(result.split(axis, width)))
+
+    if parts:
+        width = gcd(*(part.shape[axis] for part in parts))
+        # A select is in float32, from which a saturating chip would not cast an infinity back.
+        is_exact = result.spec.itemsize >= 4 or not lowering.has("saturate")
+        selects = is_exact and 1 < result.shape[axis] // width <= MOST_PARTS
+        shortest = min(part.shape[axis] for part in parts)
+        assemble(lowering, name, result, in_turn, (axis, shortest), [by_selects] * selects)
+
+
+def assemble(
+    lowering: Lowering,
+    name: str,
+    result: Tensor,
+    writer: Writer,
+    narrowest: tuple[int, int] | None,
+    others: Sequence[Callable[[Lowering], None]] = (),
+) -> None:
+    """In the fastest way. `narrowest` has the axis and width of the part with the thinnest rows."""
+    (axis, width), shape, steps = narrowest or (0, 0), result.shape, result.steps
+
+    def in_place(lowering: Lowering, target: Tensor = result) -> None:
+        with one_kernel(lowering, name):
+            writer(lowering, target)
+
+    def transposed(lowering: Lowering) -> None:
+        order = sorted(range(len(shape)), key=lambda own: (steps[own] > steps[axis], -steps[own]))
+        first, whole = len(lowering.kernels), lowering.new(TensorSpec(shape, result.dtype))
+        whole = whole.strided(shape, ordered_strides(shape, order))
+        in_place(lowering, whole)
+        write(lowering, name, read(whole), Target(result))
+        join_in_sequence(lowering, first, name=name)
+
+    is_short = (
+        0 < width < shape[axis]
+        and width * steps[axis] * result.spec.itemsize < lowering.chip.l2.line // 2
+        and prod(shape) > _FEW_ROWS * shape[axis] * steps[axis]
+    )
+    ways: list[Callable[[Lowering], None]] = [in_place, *[transposed, *others] * is_short]
+    lowering.fastest(ways, lambda trial, way: way(trial))(lowering)
