@@ -14,15 +14,18 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import FLOATS, numpy_dtype
+from npusim.isa.spec import TensorSpec
 
 from ..operators import arithmetic as maths
 from ..operators.basic import Cast, Fill
+from ..operators.checks import CheckFirstStep
 from ..operators.copies import Contiguous, Expand, Reshape
 from ..operators.host import Choose, HasState
 from ..operators.op import Check, Op
 from .draft import Draft, Node
 
 RANDOM_STEP = "random.step"
+_HOST_STEP = "host.step"
 _SEED_STEP = 0x9E3779B1  # 2**32 / the golden ratio, so that no two layers' seeds soon meet
 _ROUNDINGS = {"nearest": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
 _BITWISE = {"and": np.logical_and, "or": np.logical_or, "xor": np.logical_xor}
@@ -67,6 +70,15 @@ class Step(NamedTuple):
 def draws(op: Op) -> bool:
     """Whether its result depends on its seed."""
     return hasattr(op, "seed") and bool(getattr(op, "dropout", True))
+
+
+def allow_one_step(draft: Draft, message: str) -> None:
+    """Count the steps on the host, and refuse a run that is given the state of an earlier one."""
+    taken = draft.tensor(TensorSpec((), "float32"), _HOST_STEP)
+    with draft.within("", "optimizer"):  # the phase whose single numbers the host works out
+        draft.apply(CheckFirstStep(message), taken)
+        draft.state[_HOST_STEP] = maths.Add()(taken, 1).name
+    draft.counters[_HOST_STEP] = 0
 
 
 def settle(draft: Draft, step: Step | None) -> None:

@@ -44,6 +44,17 @@ class CheckTrue(Check):
 
 
 @dataclass(frozen=True)
+class CheckFirstStep(Check):
+    """The count of earlier steps is 0."""
+
+    message: str
+
+    def verify(self, values: Array) -> None:
+        if values.any():
+            raise ArgumentError(self.message)
+
+
+@dataclass(frozen=True)
 class CheckIndex(Check):
     """Each index is from `least` to `size` - 1."""
 

@@ -169,3 +169,56 @@ def test_one_that_cannot_be_traced_is_refused(make, words):
     model, x = small()
     with pytest.raises(npusim.Error, match=words):
         capture(model, x, optimizer=make(model.parameters()))
+
+
+def scheduled(kind, *arguments):
+    model, x = small()
+    optimiser = optim.SGD(model.parameters(), 0.1)
+    scheduler = kind(optimiser, *arguments)
+    optimiser.register_step_post_hook(lambda *_: scheduler.step())
+    before = copy.deepcopy(scheduler.state_dict())
+    network = capture(model, x, loss=loss, optimizer=optimiser)
+    assert scheduler.state_dict() == before
+    values = copy.deepcopy(model.state_dict()) | {"input0": x}
+    while True:
+        values = run_step(network, values)
+        take_step(model, optimiser, x)
+        np.testing.assert_allclose(values["weight"], model.weight.detach(), rtol=2e-4)
+        yield
+
+
+@pytest.mark.parametrize(
+    "kind, argument",
+    [
+        (optim.lr_scheduler.StepLR, 2),
+        (optim.lr_scheduler.MultiStepLR, [40]),
+        (optim.lr_scheduler.CosineAnnealingLR, 5),
+        (optim.lr_scheduler.LambdaLR, lambda step: 1 / (step + 1)),
+    ],
+)
+def test_a_hooks_scheduler_is_left_as_it_was_and_allows_one_step(kind, argument):
+    steps = scheduled(kind, argument)
+    next(steps)
+    with pytest.raises(npusim.Error, match="Python number 'scheduler.*only its first step"):
+        next(steps)
+
+
+def test_a_hooks_exponential_schedule_is_followed():
+    steps = scheduled(optim.lr_scheduler.ExponentialLR, 0.5)
+    for _ in range(3):
+        next(steps)
+
+
+def test_a_hooks_own_counter_is_left_as_it_was_and_allows_one_step():
+    def count(*_):
+        nonlocal calls
+        calls += 1
+
+    (model, x), calls = small(), 0
+    optimiser = optim.Adam(model.parameters())
+    optimiser.register_step_pre_hook(count)
+    network = capture(model, x, optimizer=optimiser)
+    values = run_step(network, model.state_dict() | {"input0": x})
+    assert calls == 0
+    with pytest.raises(npusim.Error, match="Python number 'calls'"):
+        run_step(network, values)

@@ -237,6 +237,23 @@ def test_a_tensor_that_is_given_twice_is_one():
     assert apart["output0"].tolist() == [-1, -1]
 
 
+@pytest.mark.parametrize("own", [{"t": 0}, {"t": np.float32(0)}, {}])
+def test_a_python_counter_allows_one_step_and_takes_no_time(own, tmp_path):
+    def forward(m, x):
+        m.t = getattr(m, "t", 0) + 2
+        return x * float(m.t)
+
+    model, x = Calls(forward, **own), torch.ones(3)
+    capture(model, x, backward=False).save(tmp_path / "step.json")
+    network = npusim.load_network(tmp_path / "step.json")
+    assert vars(model).get("t") is own.get("t")
+    assert kernels(network) == kernels(capture(lambda x: x * 2.0, x, backward=False))
+    first = npusim.run(network, {"input0": x})
+    assert first.outputs[0].tolist() == [2] * 3
+    with pytest.raises(npusim.Error, match="Python number 't'.*in a tensor"):
+        npusim.run(network, {"input0": x} | first.state)
+
+
 def test_attributes_are_left_as_they_were_and_changed_ones_are_outputs():
     def forward(m, x):
         y = x * m.w

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npusim.base.errors import ArgumentError, Error, shown
 from npusim.ops.graph.draft import Draft
+from npusim.ops.graph.host import allow_one_step
 from npusim.ops.graph.training import finish_step, optimiser_named
 
 from .autocast import callers_type
@@ -97,7 +98,15 @@ class _Tracer:
             for context in (middling_draws(), same_paths(), *modes):
                 stack.enter_context(context)
             gradients, changed = self._step()
+            frozen = self._around.changed_numbers()
         draft = self._recorder.draft
+        if frozen:
+            allow_one_step(
+                draft,
+                f"the step changes the Python number {shown(frozen[0])}, which a network cannot "
+                "follow, so only its first step has numbers; capture each step anew, keep the "
+                "number in a tensor, or use offload(step=True)",
+            )
         draft.outputs |= changed
         trained = (p.name for p in self._proxies.all if isinstance(p.real, torch.nn.Parameter))
         finish_step(draft, gradients, dict.fromkeys(trained, self._update), list(changed))
