@@ -147,18 +147,18 @@ class Outline:
         return [listed(own, x, item, ()) for own, body, item in self._parts(core) for x in body]
 
     def stores(self, core: int) -> Iterator[Store]:
-        """Every one. Of those that add, the first iterations' are enough."""
+        """All that is stored, with a loop's adjacent tiles as one. Of sums, the first parts."""
 
         def listed(
-            own: _Surveyor, body: Sequence[Any], item: int, at: dict[int, int]
+            own: _Surveyor, body: Sequence[Any], item: int, counts: dict[int, int]
         ) -> Iterator[Store]:
             for entry in body:
                 if isinstance(entry, _TracedLoop):
-                    count = _at(own.scope.counts[entry.number], item)
-                    for number in range(count if _stores_plainly(entry) else min(count, 1)):
-                        yield from listed(own, entry.body, item, at | {entry.number: number})
+                    if count := _at(own.scope.counts[entry.number], item):
+                        yield from listed(own, entry.body, item, counts | {entry.number: count})
                 elif isinstance(entry.how, Store):
-                    yield entry.how._replace(target=_placed(entry.part, item, at))
+                    for target in _placed(entry.part, item, {} if entry.how.adds else counts):
+                        yield entry.how._replace(target=target)
 
         for own, body, item in self._parts(core):
             yield from listed(own, body, item, {})
@@ -168,19 +168,28 @@ def _at(values: Any, item: int) -> int:
     return int(values[item] if isinstance(values, np.ndarray) else values)
 
 
-def _stores_plainly(entry: Any) -> bool:
-    if isinstance(entry, _TracedLoop):
-        return any(map(_stores_plainly, entry.body))
-    return isinstance(entry.how, Store) and not entry.how.adds
+def _placed(part: Slice, item: int, counts: dict[int, int]) -> Iterator[Slice]:
+    """What a slice covers in loops of these counts."""
+    starts = [_at(move.values, item) if isinstance(move, Index) else 0 for move in part.moves]
+    boxes = [_shifted(part.box, starts, 1)]
+    slopes = {
+        loop: [move.slopes.get(loop, 0) if isinstance(move, Index) else 0 for move in part.moves]
+        for loop in counts
+    }
+    for loop in sorted(counts, key=lambda loop: sum(map(abs, slopes[loop]))):
+        boxes = [new for box in boxes for new in _swept(box, slopes[loop], counts[loop])]
+    return (Slice(part.whole, part.is_output, box, range(len(box))) for box in boxes)
 
 
-def _placed(part: Slice, item: int, iterations: dict[int, int]) -> Slice:
-    box = []
-    for own, move in zip(part.box, part.moves, strict=True):
-        further = 0
-        if isinstance(move, Index):
-            further = _at(move.values, item) + sum(
-                iterations[n] * s for n, s in move.slopes.items()
-            )
-        box.append(range(own.start + further, own.stop + further))
-    return Slice(part.whole, part.is_output, box, range(len(box)))
+def _swept(box: list[range], slopes: Sequence[int], count: int) -> list[list[range]]:
+    """The box in each iteration; or one for all, if each touches the next."""
+    moving = [(abs(slope), len(own)) for slope, own in zip(slopes, box, strict=True) if slope]
+    if len(moving) == 1 and moving[0][0] == moving[0][1]:
+        ends = zip(box, _shifted(box, slopes, count - 1), strict=True)
+        return [[range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in ends]]
+    return [_shifted(box, slopes, number) for number in range(count if moving else min(count, 2))]
+
+
+def _shifted(box: Sequence[range], slopes: Sequence[int], times: int) -> list[range]:
+    pairs = zip(box, slopes, strict=True)
+    return [range(own.start + slope * times, own.stop + slope * times) for own, slope in pairs]

@@ -10,6 +10,7 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.isa.stream import Repeat
 from npusim.ops import TileOp
+from npusim.ops.kernels.tiles import compiling
 from tests import helpers as h
 
 
@@ -218,3 +219,26 @@ def test_a_program_is_data(op, shapes, chip):
     assert program != npusim.lower(
         op, *specs, chip=npusim.load_chip(chip).replace({"ub.size": "64KiB"})
     )
+
+
+def test_the_stores_of_a_long_loop_are_checked_as_one(monkeypatch):
+    checked = []
+    monkeypatch.setattr(compiling, "require_covered", lambda _, stores, __: checked.extend(stores))
+    npusim.lower(Decay(), TensorSpec((3, 5000, 64), "float32"))
+    assert {store.target.shape for store in checked} == {(1, 5000, 64)}
+
+
+def test_a_loop_may_store_backwards_or_interleaved_but_not_twice():
+    def halves(first, step):
+        def body(core, x, y):
+            for t in core.loop(100):
+                core.store(y[199 - t * step], 0.0)
+                core.store(y[first + t * step], 0.0)
+
+        return misuse(body)
+
+    halves(0, 1)
+    halves(0, 2)
+    for first, step in ((1, 1), (1, 2), (0, 0)):
+        with pytest.raises(npusim.Error, match="stored twice"):
+            halves(first, step)
