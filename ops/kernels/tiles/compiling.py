@@ -98,6 +98,8 @@ class Compiler:
     def _compile(self, name: str, checks_stores: bool) -> Compiled:
         chip, count = self.chip, min(self.teams.count, max(self._probe.items, 1))
         self.teams = replace(self.teams, count=count)
+        if self.teams.is_symbolic and not self.teams.is_uniform:
+            self.teams = replace(self.teams, is_symbolic=False)
         kinds, traces = self._traces(name, checks_stores)
         vectors, needs = self._vectors([self._probe, *traces.values()]), _Needs()
         translations = {team: self._translation(trace, vectors) for team, trace in traces.items()}

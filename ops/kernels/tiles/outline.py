@@ -1,5 +1,6 @@
 """A kernel's loops and transfers, from one trace for each kind of item, with symbolic indices."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from npusim.isa.memory import Address
 from npusim.isa.spec import ceil_div
 from npusim.isa.stream import Item, Repeat
 
+from .counting import Iterations, agree, python_state
 from .indices import Index, Scope, values_of
 from .slices import Slice
 from .tracing import Load, Selection, Store, TileCore, dealt, run_kernel
@@ -32,7 +34,7 @@ class _TracedLoop(NamedTuple):
 
 
 class _Surveyor(TileCore):
-    """It traces one item of the grid, and one iteration of each loop."""
+    """It traces one item of the grid, and one iteration of each loop, which it then tries again."""
 
     def __init__(self, chip: Chip, index: int, count: int, has_cube: bool, item: int) -> None:
         super().__init__(chip, index, count, has_cube, Selection())
@@ -41,6 +43,7 @@ class _Surveyor(TileCore):
         self.of_item: list[Any] = []
         self.grid_items = 0
         self.item_iterations = 0  # but for those of its loops
+        self.is_uniform = True  # whether each loop's iterations differ only in its index
         self._body, self._depth = self.around, 0
 
     def _grid_items(self, sizes: Sequence[int]) -> Iterator[Sequence[Any]]:
@@ -52,6 +55,12 @@ class _Surveyor(TileCore):
             self._body, self.item_iterations = outer, 1 + len(self._starts) - before
 
     def loop(self, count: Any) -> Iterator[Any]:
+        return Iterations(self._loop(count), self._counted)
+
+    def _counted(self) -> None:
+        self.is_uniform = False
+
+    def _loop(self, count: Any) -> Iterator[Any]:
         # Only the loops right inside an item may differ between the items of one kind.
         varies = isinstance(count, Index) and self._body is self.of_item
         counts = values_of(count) if varies and count >= 0 else whole("count", count, 0)
@@ -60,7 +69,15 @@ class _Surveyor(TileCore):
         outer.append(loop)
         if self.scope.fix(counts > 0):
             self._body = loop.body
-            yield Index(self.scope, 0, {loop.number: 1})
+            index = Index(self.scope, 0, {loop.number: 1})
+            yield index
+            if self.is_uniform and np.any(counts > 1):
+                # A second iteration, which is not recorded, must leave Python as the first did.
+                before = python_state(sys._getframe(1))
+                self._body, loops, starts = [], len(self.scope.counts), len(self._starts)
+                yield index
+                self.is_uniform &= agree(before, python_state(sys._getframe(1)))
+                del self.scope.counts[loops:], self._starts[starts:]
             self._body = outer
 
     def _moved(self, part: Slice, how: Load | Store) -> None:
@@ -96,6 +113,7 @@ class Outline:
             self._kind_of[(self._kind_of < 0) & core.scope.equivalent] = len(self._kinds)
             self._kinds.append(core)
         self.is_individual = any(core._is_individual for core in self._kinds)
+        self.is_uniform = all(core.is_uniform for core in self._kinds)
 
     def work(self, core: int) -> list[Work]:
         items = list(dealt(len(self._kind_of), core, self._cores))

@@ -43,7 +43,7 @@ class Teams(Frozen):
     chip: Chip
     count: int
     has_cube: bool
-    is_symbolic: bool = False  # whether it has a `grid` or a `loop`
+    is_symbolic: bool = False  # whether it has a `grid` or a `loop`, and a sample can stand for it
 
     def trace(self, team: int, selection: Selection) -> Trace:
         return Trace(
@@ -54,6 +54,10 @@ class Teams(Frozen):
         if not team or not self._first.is_individual:
             return self._first
         return Outline(self.source.run, self.chip, team, self.count, self.has_cube)
+
+    @property
+    def is_uniform(self) -> bool:
+        return all(self.outline(team).is_uniform for team in range(self.count))
 
     @cached_property
     def _first(self) -> Outline:

@@ -11,6 +11,7 @@ from npusim import TensorSpec, ops
 from npusim.isa.stream import Repeat
 from npusim.ops import TileOp
 from npusim.ops.kernels.tiles import compiling
+from npusim.ops.kernels.tiles.tracing import TileCore
 from tests import helpers as h
 
 
@@ -61,8 +62,9 @@ def test_a_loop_carries_its_tiles(symbolic):
     np.testing.assert_allclose(result.outputs[0], expected, atol=1e-5)
 
 
-def test_a_long_loop_is_traced_a_few_times_only():
-    calls = []
+def test_a_long_loop_is_traced_a_few_times_only(monkeypatch):
+    calls, load = [], TileCore.load
+    monkeypatch.setattr(TileCore, "load", lambda *given: calls.append(1) or load(*given))
 
     class Counting(TileOp):
         def infer(self, x):
@@ -72,7 +74,6 @@ def test_a_long_loop_is_traced_a_few_times_only():
             for _ in core.grid(1):
                 state = 0.0
                 for t in core.loop(x.shape[0]):
-                    calls.append(t)
                     state = state * 0.9 + core.load(x[t])
                 core.store(y, state)
 
@@ -242,3 +243,41 @@ def test_a_loop_may_store_backwards_or_interleaved_but_not_twice():
     for first, step in ((1, 1), (1, 2), (0, 0)):
         with pytest.raises(npusim.Error, match="stored twice"):
             halves(first, step)
+
+
+def enumerated(core):
+    return enumerate(core.loop(120))
+
+
+def zipped(core):
+    return zip([0] * 60 + [99] * 60, core.loop(120), strict=False)
+
+
+def counted(core):
+    seen = {"count": 0}
+    for t in core.loop(120):
+        seen["count"] += 1
+        yield seen["count"], t
+
+
+def collected(core):
+    return enumerate([t for t in core.loop(120)])  # noqa: C416
+
+
+@pytest.mark.parametrize("iterations", [enumerated, zipped, counted, collected])
+def test_a_loop_that_python_counts_is_timed_whole(iterations):
+    class Counting(TileOp):
+        def kernel(self, core, x, y):
+            for number, t in iterations(core):
+                tile = core.load(x[t])
+                core.store(y[t], ops.maths.tanh(tile) if number >= 60 else tile)
+
+    x = TensorSpec((120, 256), "float32")
+    assert not npusim.lower(Counting(), x).kernels[0].code.plan.is_sampled
+    exact = npusim.run(Counting(), x, exact=True)
+    assert npusim.run(Counting(), x).cycles == pytest.approx(exact.cycles, rel=0.01)
+
+
+def test_attention_whose_first_iteration_differs_is_still_sampled():
+    specs = [TensorSpec((1, 8, 4096, 64), "float16")] * 3
+    assert npusim.lower(ops.Attention(causal=True), *specs).kernels[-1].code.plan.is_sampled
