@@ -254,6 +254,35 @@ def test_a_python_counter_allows_one_step_and_takes_no_time(own, tmp_path):
         npusim.run(network, {"input0": x} | first.state)
 
 
+@pytest.mark.parametrize(
+    "view", [lambda w: w.detach().t(), lambda w: w.data, lambda w: w.data[1:], lambda w: w[1:]]
+)
+def test_an_attribute_in_a_weights_memory_is_a_view_of_it(view, tmp_path):
+    model = Calls(lambda m, x: (x @ m.w) @ m.view.t(), w=nn.Parameter(torch.randn(4, 4)))
+    model.view, x = view(model.w), torch.randn(2, 4)
+    capture(model, x, optimizer="sgd").save(tmp_path / "step.json")
+    network = npusim.load_network(tmp_path / "step.json")
+    assert all(array.size == 1 for array in network._constants.values())
+    model.w.data.normal_()
+    found = outputs(network, model.state_dict() | {"input0": x})
+    model(x).sum().backward()
+    np.testing.assert_allclose(found["grad.w"], model.w.grad, rtol=1e-4, atol=1e-5)
+
+
+def test_shared_memory_that_is_no_view_is_refused():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(2, 4)
+    model[1].weight.data = model[0].weight.data.t()
+    assert capture(model, x)
+    for optimizer in ("sgd", torch.optim.SGD(model.parameters())):
+        with pytest.raises(npusim.Error, match="'0.weight', which shares memory with '1.weight'"):
+            capture(model, x, optimizer=optimizer)
+    w = nn.Parameter(torch.ones(4))
+    with pytest.raises(npusim.Error, match="'bits' shares memory with 'w', but is no plain view"):
+        capture(Calls(lambda m, x: x * m.w * m.bits, w=w, bits=w.data.view(torch.int32)), x)
+    with pytest.raises(npusim.Error, match="'old' shares memory with 'w', but the call assigns"):
+        capture(Calls(lambda m, x: setattr(m, "old", m.old * 2) or x * m.w, w=w, old=w.data), x)
+
+
 def test_attributes_are_left_as_they_were_and_changed_ones_are_outputs():
     def forward(m, x):
         y = x * m.w

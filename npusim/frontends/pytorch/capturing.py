@@ -110,6 +110,7 @@ class _Tracer:
         draft.outputs |= changed
         trained = (p.name for p in self._proxies.all if isinstance(p.real, torch.nn.Parameter))
         finish_step(draft, gradients, dict.fromkeys(trained, self._update), list(changed))
+        self._proxies.require_updates_apart()
         self._proxies.settle()
         draft.about = self._about()
         return draft

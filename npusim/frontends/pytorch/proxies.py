@@ -65,6 +65,9 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         self.functionalising = _Functional()
         self._recorder, self._around, self._exits, self._twins = recorder, around, exits, twins
         self._by_id: dict[int, Proxy] = {}
+        self._weights = list(around.parameters)  # and the buffers of the state_dict
+        self._owners: dict[int, tuple[Any, Any]] = {}  # the tensor keeps its id its own
+        self._views: dict[int, Any] = {}
         self._reads_layouts = False
         self._sparse = SparseCalls(self, recorder)
         recorder.adopt = lambda real: self.of(real).fake
@@ -107,7 +110,36 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
     def traced(self, tensor: Any) -> Any:
         if id(tensor) in self._sparse.made:
             return self._sparse.made[id(tensor)][1]
-        return self.of(tensor).traced if is_real(tensor) else tensor
+        if not is_real(tensor):
+            return tensor
+        view = None if self.find(tensor) else self._as_view(tensor)
+        return self.of(tensor).traced if view is None else view
+
+    def _owner(self, real: Any) -> Any:
+        """The weight whose memory this tensor shares, if it is none itself."""
+        if id(real) not in self._owners:
+            with outside():
+                is_trained = isinstance(real, torch.nn.Parameter) or _is_trained_leaf(real)
+                found = [] if is_trained else _sharing(real, self._weights)
+            self._owners[id(real)] = real, found[0] if found else None
+        return self._owners[id(real)][1]
+
+    def _as_view(self, real: Any) -> Any:
+        """So that `weight.detach().t()` follows the weight, and no network holds its bytes."""
+        if (owner := self._owner(real)) is None:
+            return None
+        with outside():
+            (start, end), (first, last) = _span(real), _span(owner)
+            offset, rest = divmod(start - first, real.itemsize)
+            is_within = first <= start and end <= last and not rest and is_dense(owner)
+            if not is_within or real.dtype != owner.dtype or real.is_neg() or real.is_conj():
+                return None
+            layout, has_gradient = (real.shape, real.stride(), offset), not real.is_leaf
+        base = self.of(owner).traced
+        with torch._C.DisableTorchFunction(), self.functionalising:
+            view = (base if has_gradient else base.detach()).as_strided(*layout)
+        self._views[id(view)] = view
+        return view
 
     def value(self, tensor: Any) -> Any:
         """What a tensor holds now."""
@@ -183,10 +215,12 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
                         name = f"{prefix}.{key}" if prefix else key
                         state[id(real)] = self.argument(name, real)
                         self.all[-1].place = Place(name, own, key)
+                        self._weights.append(real)
                     own[key] = state[id(real)]
 
     def changed(self) -> dict[str, Value]:
         """The new values of those that the call wrote to, or assigned anew."""
+        self._require_views_kept()
         found = {}
         for proxy in list(self.all):
             now = proxy.traced
@@ -198,6 +232,37 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
             if (value := self.value(now)).name != proxy.name:
                 found[proxy.name] = value
         return found
+
+    def _require_views_kept(self) -> None:
+        for real, owner in self._owners.values():
+            place = self._around.places.get(id(real))
+            if owner is not None and place and isinstance(place.holder, dict):
+                held = place.holder.get(place.key)
+                if isinstance(held, FunctionalTensor) and id(held) not in self._views:
+                    raise self._shared(place.name, owner, "the call assigns to it")
+
+    def _shared(self, name: str, owner: Any, why: str) -> ArgumentError:
+        place = self._around.places.get(id(owner))
+        return ArgumentError(
+            f"{shown(name)} shares memory with {shown(place.name if place else 'a weight')}, but "
+            f"{why}; clone it, or take the view inside the call"
+        )
+
+    def require_updates_apart(self) -> None:
+        """As `require_apart`, for what the optimiser writes."""
+        reals = [proxy.real for proxy in self.all]
+        updated = [proxy for proxy in self.all if proxy.name in self._recorder.draft.outputs]
+        with outside():
+            spans = np.array([_span(real) for real in reals] if updated else [], np.int64)
+            for proxy in updated:
+                start, end = _span(proxy.real)
+                near = np.flatnonzero((spans[:, 0] < end) & (start < spans[:, 1]))
+                if others := _sharing(proxy.real, [reals[at] for at in near]):
+                    raise ArgumentError(
+                        f"the step updates {shown(proxy.name)}, which shares memory with "
+                        f"{shown(self.of(others[0]).name)}; keep one tensor, and take the view "
+                        "inside the call"
+                    )
 
     def require_apart(self) -> None:
         """A write to one tensor must not be one to another."""
@@ -224,6 +289,8 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         used = {name for node in draft.nodes for name in node.reads}
         used.update(draft.outputs.values(), draft.outputs, draft.state.values())
         for proxy in (proxy for proxy in self.all if proxy.kind != "input"):
+            if proxy.name in used and (owner := self._owner(proxy.real)) is not None:
+                raise self._shared(proxy.name, owner, "is no plain view of it")
             is_constant = proxy.kind == "attribute" and proxy.name not in draft.outputs
             has_values = not proxy.real.is_meta and not is_foreign(proxy.real)
             if is_constant or proxy.name not in used:
@@ -267,6 +334,22 @@ def _span(tensor: Any) -> tuple[int, int]:
         return -id(tensor), 1 - id(tensor)
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (reach + 1) * tensor.itemsize
+
+
+def _is_trained_leaf(tensor: Any) -> bool:
+    """A view that was taken of a weight under `no_grad` also calls itself a leaf."""
+    base = tensor._base
+    return bool(
+        tensor.requires_grad and tensor.is_leaf and (base is None or not base.requires_grad)
+    )
+
+
+def _sharing(tensor: Any, others: Collection[Any]) -> list[Any]:
+    """Those that have a byte in common with it."""
+    start, end = _span(tensor)
+    lazy = torch.nn.parameter.UninitializedTensorMixin
+    spans = ((x, *_span(x)) for x in others if x is not tensor and not isinstance(x, lazy))
+    return [x for x, first, last in spans if first < end and start < last and _overlap(tensor, x)]
 
 
 def _overlap(a: Any, b: Any) -> bool:

@@ -53,6 +53,7 @@ class Surroundings:
     def __init__(self, model: Any, inputs: Mapping[str, Any], *others: Any) -> None:
         self.modules: dict[Any, Place] = {}
         self.places: dict[int, Place] = {}
+        self.parameters: list[Any] = []
         self._undo: list[Callable[[], None]] = []
         self._watched: list[_Watched] = []
         self._cells: list[tuple[str, CellType, Any]] = []
@@ -91,6 +92,8 @@ class Surroundings:
         apart = Place("", None, None, depth=place.depth + 1, watched=place.watched)
         if isinstance(thing, torch.Tensor):
             self.places[id(thing)] = place
+            if isinstance(thing, torch.nn.Parameter):
+                self.parameters.append(thing)
             hooks = thing._backward_hooks or {}, thing._post_accumulate_grad_hooks or {}
             yield from ((hook, apart) for own in hooks for hook in own.values())
         elif isinstance(thing, torch.nn.Module):
