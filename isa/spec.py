@@ -112,6 +112,11 @@ class TensorSpec:
             raise ArgumentError(
                 f"groups is {self.groups}, but must divide the {self.shape[0]} output channels"
             )
+        if self.is_fractal and self.itemsize > 4 and self.c0 * self.itemsize == BLOCK:
+            raise ArgumentError(
+                f"{self.dtype} has no fractal layout, such as {self.format}; keep it plain, or "
+                "cast it to int32"
+            )
         if self.is_fractal and self.c0 not in (8, 16, 32):
             raise ArgumentError(f"c0 is {self.c0}, but must be 8, 16 or 32")
 

@@ -112,3 +112,8 @@ def test_pack_and_transdata_put_each_element_where_the_formula_says(
 def test_a_bad_spec_is_refused(arguments, words):
     with pytest.raises(npusim.Error, match=words):
         TensorSpec(*arguments)
+
+
+def test_int64_has_no_fractal_layout():
+    with pytest.raises(npusim.Error, match="int64 has no fractal layout, such as NC1HWC0"):
+        npusim.run(npusim.ops.TransData("NC1HWC0"), npusim.TensorSpec((1, 3, 4, 4), "int64"))
