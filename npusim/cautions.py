@@ -1,8 +1,10 @@
 """Warnings for a run with numbers. Lowering cannot give them, as it serves timing-only runs too."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass
 from itertools import pairwise
+from math import isfinite
 
 import numpy as np
 
@@ -35,7 +37,8 @@ def warn_of_overflow(
     """The hardware overflows in silence, and an 8-bit float does so after a short sum."""
     made = (spec.dtype for name, spec in program.tensors.items() if name not in program.given)
     narrow = next((dtype for dtype in made if FLOATS.get(dtype) == 1), None)
-    if narrow is None or not all(map(_is_finite, inputs)):
+    given = [*inputs, *program.constants.values()]
+    if narrow is None or not given or not all(map(_is_finite, given)):
         return
     named = zip(program.output_names, outputs, strict=True)
     if spoilt := [name for name, array in named if name and not _is_finite(array)]:
@@ -46,6 +49,17 @@ def warn_of_overflow(
             'ReduceSum(dtype="float32") of dy gives a wide db',
             stacklevel=2,
         )
+
+
+def asks_for_nan(things: Iterable[object]) -> bool:
+    """Whether one of these numbers, or an argument of one of these ops, is NaN or inf."""
+    for thing in things:
+        if isinstance(thing, float) and not isfinite(thing):
+            return True
+        own = fields(thing) if is_dataclass(thing) else ()
+        if asks_for_nan(x for f in own if (x := getattr(thing, f.name)) is not f.default):
+            return True
+    return False
 
 
 def _is_finite(array: Array | None) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from npusim.base.collector import fewer_collections
 from npusim.base.errors import ArgumentError, in_layer, shown, unknown
 from npusim.base.files import PathLike
-from npusim.cautions import warn_if_slow, warn_of_overflow
+from npusim.cautions import asks_for_nan, warn_if_slow, warn_of_overflow
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.code import memory_in_use, require_hbm
@@ -44,6 +44,7 @@ class _Options(NamedTuple):
     warm: bool
     check: bool | None
     exact: bool
+    expects_nan: bool = False  # the ops spell out a NaN or an inf, so one is no overflow
 
 
 @fewer_collections()
@@ -109,6 +110,7 @@ def run(
     arrays = _arrays(program, () if timing_only else given)
     if not timing_only:
         _verify_inputs(workload, input_specs(workload, inputs), inputs)
+    options = options._replace(expects_nan=asks_for_nan([workload]))
     return of_op(_run_program(program, arrays, target, options), workload)
 
 
@@ -189,15 +191,18 @@ def _run_program(
         kernels = time_program(program, chip, options.warm, advance, options.exact)
     inputs = _described(zip(program.input_names, program.inputs, strict=True))
     result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
-    return result if arrays is None else _with_numbers(result, program, arrays)
+    return result if arrays is None else _with_numbers(result, program, arrays, options)
 
 
-def _with_numbers(result: Result, program: Program, arrays: Sequence[Array]) -> Result:
+def _with_numbers(
+    result: Result, program: Program, arrays: Sequence[Array], options: _Options
+) -> Result:
     require_steps(program)
     warn_if_slow(result.kernels)
     with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
         outputs = execute(program, result.chip, arrays, advance)
-    warn_of_overflow(program, arrays, outputs)
+    if not options.expects_nan:
+        warn_of_overflow(program, arrays, outputs)
     return replace(result, outputs=outputs)
 
 
@@ -229,6 +234,8 @@ def _arrays(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:
 def _run_network(
     network: Network, values: Values, chip: Chip, options: _Options, tiling: object
 ) -> Result:
+    parts = (part for node in network.nodes for part in (node.op, *node.inputs))
+    options = options._replace(expects_nan=values is not None and asks_for_nan(parts))
     run_ops = _run_graph if network._edges else _run_each_alone
     title = ", ".join(filter(None, (network.name, network._about, *_choices(network, tiling))))
     result = run_ops(network, values, chip, options, tiling)
@@ -265,7 +272,7 @@ def _run_graph(
     if lowered.checks or any(isinstance(node.op, Choose) for node in network.nodes):
         # Checks take no time, and an optimiser's first step is timed as those that follow.
         timed = _run_program(lower().program, None, chip, options)
-        result = _with_numbers(timed, lowered.program, inputs)
+        result = _with_numbers(timed, lowered.program, inputs, options)
     else:
         result = _run_program(lowered.program, inputs, chip, options)
     names = lowered.program.output_names

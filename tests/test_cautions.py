@@ -35,3 +35,10 @@ def test_a_patch_embedding_warns_before_its_slow_numbers():
     with pytest.raises(UserWarning, match='route="plain"'):
         npusim.run(op, *arrays)
     assert (npusim.run(op, *arrays, route="plain").outputs[0] == 768).all()
+
+
+def test_a_nan_that_an_op_asks_for_is_no_overflow():
+    fill = ops.Fill((3,), float("nan"), "float8_e4m3fn")
+    ones = np.ones(3, h.numpy_dtype("float8_e4m3fn"))
+    for given in ([fill], [npusim.lower(fill, chip="ascend950")], [ops.Pad((1, 1), np.nan), ones]):
+        assert np.isnan(npusim.run(*given, chip="ascend950").outputs[0].astype("f4")[0])
