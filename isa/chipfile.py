@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Iterator
 from functools import cache
 from itertools import chain, islice
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -89,8 +90,10 @@ def _base(base: str, path: Path, parents: tuple[Path, ...]) -> Chip:
         if base.lower() not in PRESETS:
             raise unknown("base", base, [*PRESETS, "or a .toml file"])
         return _preset(base.lower())
-    if len(parents) > 16:
+    if "\0" not in base and realpath(path.parent / base) in map(realpath, (*parents, path)):
         raise ArgumentError(f"base {shown(base)} leads in a circle")
+    if len(parents) > 16:
+        raise ArgumentError(f"base {shown(base)} leads through more than 16 files")
     return _read(path.parent / base, (*parents, path))
 
 

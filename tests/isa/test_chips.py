@@ -132,8 +132,9 @@ def test_keys_that_no_preset_sets_can_be_left_out(tmp_path):
 
 
 def test_a_file_that_is_its_own_base_or_has_none_is_refused(tmp_path):
-    with pytest.raises(npusim.Error, match="circle"):
+    with pytest.raises(npusim.Error, match="circle") as refusal:
         load(tmp_path, 'base = "mine.toml"')
+    assert str(refusal.value).count("line 1") == 1
     with pytest.raises(npusim.Error, match="is missing"):
         load(tmp_path, "clock_mhz = 1000")
 
