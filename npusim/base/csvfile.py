@@ -1,5 +1,6 @@
 """Reading CSV as spreadsheets and people save it."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +11,15 @@ from typing import Any, NamedTuple
 
 from . import limits
 from .errors import ArgumentError, shown
-from .files import PathLike, read_lines
+from .files import PathLike, as_path, read_lines, reason
 
 _SEPARATORS = ",;\t|"
+_CHUNK_BYTES = 2**20
+_WIDE_ENCODINGS = {  # UTF-32's mark starts with UTF-16's
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_MOST_AHEAD = 1000  # lines that are held while the sample is taken
 _SAMPLE = 50  # the lines that decide the separator
 # A blank line, a code fence, Excel's hint of the separator, or the rule below a Markdown header.
 _NO_CONTENT = re.compile(r'\s*($|"?(```|sep=.\W*$)|(?=.*---)[-|:+ ]*$)')
@@ -33,14 +40,78 @@ def read_rows(path: PathLike, limit: int) -> Iterator[Row]:
     """Each row that has a cell."""
     lines = read_lines(path, limit)
     for number, line in enumerate(lines, 1):
-        if len(line) > limits.LINE_CHARACTERS:
-            raise ArgumentError(
-                f"{path}, line {number}: the line has more than {limits.LINE_CHARACTERS:,} "
-                "characters"
-            )
-    separator = _separator(lines)
+        _require_short(path, number, line)
+    return _rows(path, lines, _separator(lines))
+
+
+def stream_rows(path: PathLike, limit: int) -> Iterator[Row]:
+    """As `read_rows`, for a file that need not fit in memory."""
+    lines = _stream_lines(path, limit)
+    first = list(islice(lines, _MOST_AHEAD))
+    return _rows(path, chain(first, lines), _separator(first))
+
+
+def _require_short(path: PathLike, number: int, line: str) -> None:
+    if len(line) > limits.LINE_CHARACTERS:
+        raise ArgumentError(
+            f"{path}, line {number}: the line has more than {limits.LINE_CHARACTERS:,} characters"
+        )
+
+
+def _chunks(path: PathLike, limit: int) -> Iterator[bytes]:
+    file, size = as_path(path), 0
+    try:
+        stated = file.stat().st_size  # pipes and devices report none, so the read is bounded too
+        with file.open("rb") as stream:
+            while max(size, stated) <= limit and (chunk := stream.read(_CHUNK_BYTES)):
+                size += len(chunk)
+                yield chunk
+    except OSError as error:
+        raise ArgumentError(f"cannot read {file}: {reason(error)}") from None
+    if max(size, stated) > limit:
+        raise ArgumentError(
+            f"{file} has {max(size, stated):,} bytes; the limit is {limit // limits.MIB:,} MiB"
+        )
+
+
+def _stream_lines(path: PathLike, limit: int) -> Iterator[str]:
+    """Without a mark of UTF-16 or UTF-32, each line is in the first encoding that fits it."""
+    chunks = _chunks(path, limit)
+    first = next(chunks, b"")
+    wide = next((name for name, marks in _WIDE_ENCODINGS.items() if first.startswith(marks)), None)
+    texts = codecs.iterdecode(chain([first], chunks), wide or "latin-1", "replace")
+    number, rest = 0, ""
+    for text in chain(texts, ["\n"]):
+        text = rest + text
+        whole = text.rstrip("\r")  # their \n may be in the next chunk
+        *lines, rest = (re.sub(r"\r+\n|\r", "\n", whole) if "\r" in whole else whole).split("\n")
+        rest += text[len(whole) :]
+        for line in lines:
+            number += 1
+            if not line.isascii():
+                line = (line if wide else _decoded(line.encode("latin-1"))).lstrip("\ufeff")
+            _require_text(path, number, line)
+            yield line.rstrip("\x1a")
+        _require_text(path, number + 1, rest)
+
+
+def _require_text(path: PathLike, number: int, line: str) -> None:
+    if "\0" in line:
+        raise ArgumentError(f"{path}, line {number}: this is not text; save it as UTF-8 text")
+    _require_short(path, number, line)
+
+
+def _decoded(line: bytes) -> str:
+    line = line.removeprefix(codecs.BOM_UTF8)
+    for encoding in ("utf-8", "cp1252"):
+        with suppress(UnicodeDecodeError):
+            return line.decode(encoding)
+    return line.decode("latin-1")
+
+
+def _rows(path: PathLike, lines: Iterable[str], separator: str) -> Iterator[Row]:
     if separator == " ":
-        lines = [line if _COMMENT.match(line) else " ".join(line.split()) for line in lines]
+        lines = (line if _COMMENT.match(line) else " ".join(line.split()) for line in lines)
     numbered = enumerate(lines, 1)
     for number, line in numbered:
         if _NO_CONTENT.match(line):
@@ -51,7 +122,9 @@ def read_rows(path: PathLike, limit: int) -> Iterator[Row]:
             cells = _comment(line, separator) if is_comment else _record(line, rest, separator)
         except ArgumentError as error:
             raise ArgumentError(f"{path}, line {number}: {error}") from None
-        cells = [cell.replace("\u200b", "").strip() for cell in cells]
+        if not all(map(str.isascii, cells)):
+            cells = [cell.replace("\u200b", "") for cell in cells]
+        cells = list(map(str.strip, cells))
         while cells and not cells[-1]:
             cells.pop()
         if cells:
@@ -95,9 +168,10 @@ def _record(line: str, rest: Iterable[str], separator: str) -> list[str]:
     dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": True}
     with suppress(csv.Error):
         cells = next(csv.reader(lines(), **dialect))
+        if "\n" not in "".join(cells):
+            return cells
         wrapped = [cell for cell in cells if "\n" in cell]
-        if wrapped:
-            next(csv.reader(taken, strict=True, **dialect))
+        next(csv.reader(taken, strict=True, **dialect))
         if not any(re.search(rf"([{separator}] *\d+ *){{3}}", cell) for cell in wrapped):
             return cells
     raise ArgumentError(f"a quote in {shown(line)} is not closed; close it, or remove it")

@@ -4,9 +4,6 @@ import gc
 import json
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -14,12 +11,8 @@ from typer import Argument, Option
 
 import npusim.running
 from npusim.base.collector import fewer_collections
-from npusim.base.csvfile import has_last_columns
 from npusim.base.errors import Error
-from npusim.base.files import files_read, reason, write_text
-from npusim.base.folder import Folder
-from npusim.frontends.replay.replaying import COLUMNS
-from npusim.frontends.replay.replaying import replay as replay_profile
+from npusim.base.files import reason
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import areas, parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
@@ -28,11 +21,10 @@ from npusim.version import VERSION
 
 from . import options
 from .groups import with_groups
+from .replay import replay
 from .run import run
 from .studies import advise, sweep
 from .terminal import drop_unwritten_output, say, tell
-
-_REPLAY_FILE = "replay.csv"
 
 app = typer.Typer(
     add_completion=False,
@@ -40,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sweep, advise):
+for command in (run, sweep, advise, replay):
     app.command()(with_groups(command))
 
 
@@ -57,37 +49,6 @@ def _root(
     ] = False,
 ) -> None:
     """Simulate an Ascend-style cube/vector accelerator: the numbers and the timing."""
-
-
-@app.command()
-@with_groups
-def replay(
-    profile: Annotated[str, Argument(help="The profiler's kernel_details.csv or op_summary*.csv.")],
-    target: options.ChipOptions,
-    exact: options.Exact = False,
-    all_cores: Annotated[
-        bool, Option("--all-cores", help="Do not hold kernels to the profile's Block Dim.")
-    ] = False,
-    kernels: Annotated[bool, Option("--kernels", help="List each kernel too.")] = False,
-    out: options.Out = None,
-    as_json: options.Json = False,
-) -> None:
-    """Simulate the kernels of a profile, beside their measured times."""
-    changed = {key.lower() for key in target.settings}
-    free = [unit for unit in ("cube", "vector") if all_cores or f"{unit}.cores" in changed]
-    with files_read() as sources:
-        chip = target.load()
-    folder = Folder(out, [_REPLAY_FILE], [*sources, Path(profile)], _replays) if out else None
-    with folder.claimed() if folder else nullcontext():
-        result = replay_profile(profile, chip, free, exact)
-        if folder:
-            write_text(folder.stage / _REPLAY_FILE, result.csv())
-            folder.commit()
-    say(json.dumps(result.to_dict()) if as_json else result.text(kernels))
-
-
-def _replays(files: Sequence[Path]) -> list[Path]:
-    return [file for file in files if has_last_columns(file, COLUMNS)]
 
 
 @app.command()

@@ -5,6 +5,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.frontends.replay import report
 from npusim.frontends.replay.replaying import replay
 
 HEADER = [
@@ -115,7 +116,9 @@ def test_kernels_are_simulated_with_what_was_inferred(tmp_path):
     )
     assert result.kernels[1]["measured_us"] == 20
     assert result.kernels[1]["simulated_us"] == pytest.approx(direct.time_us, rel=0.1)
-    assert result.kernels[4]["inferred"] == "b transposed" and ",'=m," in result.csv()
+    assert result.kernels[4]["inferred"] == "b transposed" and ",'=m," in "".join(
+        report.csv_pieces(result)
+    )
     assert [(s["type"], s["share"]) for s in result.to_dict()["skipped"]] == [
         ("NonMaxSuppression", 0.2),
         ("Cast", 0.05),
@@ -140,9 +143,9 @@ def test_op_summary_and_spreadsheet_forms_read_alike(tmp_path):
 
 def test_a_profile_pasted_with_its_code_fence_reads_alike(tmp_path):
     path, chip = profile(tmp_path), npusim.load_chip("ascend910b2")
-    clean = replay(path, chip).text(True)
+    clean = report.text(replay(path, chip), True)
     path.write_text(f"```csv\n{path.read_text()}```\n")
-    assert replay(path, chip).text(True) == clean
+    assert report.text(replay(path, chip), True) == clean
 
 
 def test_a_header_behind_a_hash_is_read_and_an_open_quote_is_named(tmp_path):
@@ -241,7 +244,7 @@ def test_totals_come_first_and_slow_kernels_are_worth_tuning(tmp_path):
         ("Relu", 2, 18),
     ]
     assert [t["type"] for t in data["tuning_candidates"]] == ["Sigmoid"]
-    assert str(result).startswith("type") and "worth tuning" in str(result)
+    assert report.text(result).startswith("type") and "worth tuning" in report.text(result)
 
 
 def test_an_input_is_warm_after_the_kernel_that_wrote_it(tmp_path):

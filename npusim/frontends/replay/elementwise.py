@@ -9,7 +9,7 @@ from npusim.ops.kernels.compiler import maths
 from npusim.ops.kernels.compiler.expr import Expr, constant, where
 from npusim.ops.kernels.strides import Sizes
 
-from .profile import Stored
+from .launch import Stored
 from .site import Site
 
 Formula = tuple[int, Callable[..., Expr]]  # with the number of its operands

@@ -10,7 +10,7 @@ from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.matmul import multiply
 from npusim.ops.operators.precision import precision
 
-from .profile import Stored
+from .launch import Stored
 from .site import Site
 
 

@@ -1,117 +1,137 @@
-"""Reading the profiler's kernel_details.csv and op_summary*.csv."""
+"""Reading the profiler's kernel_details.csv and op_summary*.csv, as a stream."""
 
 import re
+import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from math import prod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice
 from typing import NamedTuple
 
 from npusim.base import limits
-from npusim.base.csvfile import SUMS, column_name, read_rows, whole_number
+from npusim.base.csvfile import SUMS, column_name, stream_rows
 from npusim.base.errors import ArgumentError, shown
-from npusim.base.files import PathLike
-from npusim.isa.dtypes import SIZES
-from npusim.isa.spec import TensorSpec
+from npusim.base.files import PathLike, as_path
+
+from .cells import block_dim, decimal_mark, duration, is_missing, tensors
+from .launch import AI_CORE, Launch, Stored
+
+__all__ = ["Launch", "Part", "Stored", "read_profile", "read_profiles"]
 
 _ALIASES = {
     "op_name": "name",
     "op_type": "type",
     "task_duration_us": "duration_us",
     "block_num": "block_dim",
-}
-_DTYPES = {name.upper(): name for name in SIZES} | {
-    "FLOAT": "float32",
-    "BF16": "bfloat16",
-    "UINT16": "int16",
-    "UINT32": "int32",
-    "UINT64": "int64",
+    "task_type": "accelerator_core",
+    "infer_id": "step_id",
 }
 _REQUIRED = {"type": "Type", "duration_us": "Duration(us)", "input_shapes": "Input Shapes"}
+_INPUTS = ("input_shapes", "input_data_types", "input_formats")
+_OUTPUTS = ("output_shapes", "output_data_types", "output_formats")
+_MICRO = re.compile("[μµΜ]|¦Ì")  # the last is GBK's, read as Windows-1252
+_SLICE = re.compile(r"(?i)(.*slice)_?(\d{1,9})")
 _MOST_TITLES = 11  # rows above the header
+_SAMPLE = 1000  # rows that show a table's decimal mark and its level of profiling
+_NAMED = 5  # lines, in a warning
+_LEVEL_1 = (
+    "profile with profiler_level=Level1 and record_shapes=True in PyTorch, or with "
+    "--task-time=l1 in msprof"
+)
 
 
-class Stored(NamedTuple):
-    """A tensor as the profile records it."""
+class Part(NamedTuple):
+    """One step of one device, under one header. It has its own L2 and its own totals."""
 
-    shape: tuple[int, ...]  # of its storage
-    dtype: str
-    format: str  # without what follows a colon
-    groups: int = 1  # that, for FRACTAL_Z
-
-    @property
-    def size(self) -> int:
-        return prod(self.shape)
-
-    @property
-    def type(self) -> str:
-        """Ours of that size, which is all that the time depends on."""
-        name = self.dtype.removeprefix("DT_")
-        if name not in _DTYPES:
-            raise ArgumentError(f"{self.dtype} is not a type that we simulate")
-        return _DTYPES[name]
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * SIZES.get(_DTYPES.get(self.dtype.removeprefix("DT_"), ""), 0)
-
-    @property
-    def is_float(self) -> bool:
-        return "FLOAT" in self.dtype or "BF16" in self.dtype
-
-    @property
-    def is_fractal(self) -> bool:
-        return self.format.startswith("FRACTAL") or "C0" in self.format
-
-    @property
-    def spec(self) -> TensorSpec:
-        """Its storage, as a plain tensor."""
-        return TensorSpec(self.shape, self.type, "ND")
+    file: str  # of several slices, the first
+    header_line: int
+    device: str | None
+    step: str | None
 
 
-class Launch(NamedTuple):
+class _Record(NamedTuple):
+    header_line: int
     line: int
-    name: str
-    type: str
-    time_us: float
-    cores: int
-    hf32: bool
-    inputs: tuple[Stored, ...]
-    outputs: tuple[Stored, ...]
+    row: Mapping[str, str]
 
 
 def read_profile(path: PathLike) -> Iterator[Launch]:
+    """The tasks of one file in order, whatever their devices and steps."""
+    return (launch for _, _, launch in read_profiles([path]))
+
+
+def read_profiles(paths: Sequence[PathLike]) -> Iterator[tuple[str, Part, Launch]]:
+    """Each task with its file and its part. A slice goes on where the one before it stopped."""
+    for slices in _in_slices(paths):
+        table: tuple[str, int] | None = None
+        for path in slices:
+            goes_on, count = table is not None, 0
+            for header_line, records in groupby(_records(path), lambda r: r.header_line):
+                if table is None or not goes_on:
+                    table = path, header_line
+                goes_on = False
+                for row, launch in _launches(path, records):
+                    count += 1
+                    yield path, Part(*table, _id(row, "device_id"), _id(row, "step_id")), launch
+            if not count:
+                raise ArgumentError(f"{path} has a header but no kernel with a duration")
+
+
+def _in_slices(paths: Sequence[PathLike]) -> list[list[str]]:
+    """The files of each profile, by number: a shell puts slice_10 before slice_2."""
+    profiles: dict[object, list[tuple[int, str]]] = {}
+    seen = set()
+    for path in map(as_path, paths):
+        if path.absolute() in seen:
+            raise ArgumentError(f"{path} is given twice; give each file once")
+        seen.add(path.absolute())
+        match = _SLICE.match(path.name)
+        key, number = ((path.parent, match[1]), int(match[2])) if match else (path, 0)
+        if any(number == own for own, _ in profiles.get(key, ())):  # another export
+            key = path
+        profiles.setdefault(key, []).append((number, str(path)))
+    return [[path for _, path in sorted(slices)] for slices in profiles.values()]
+
+
+def _id(row: Mapping[str, str], column: str) -> str | None:
+    cell = row.get(column, "")
+    return None if is_missing(cell) else cell.removesuffix(".0")
+
+
+def _columns(cells: Sequence[str]) -> list[str]:
+    names = [column_name(_MICRO.sub("u", cell)) for cell in cells]
+    return [name if _ALIASES.get(name) in names else _ALIASES.get(name, name) for name in names]
+
+
+def _records(path: str) -> Iterator[_Record]:
+    """The rows below each header: files that were joined have several."""
     columns: list[str] = []
-    line, titles = 1, 0
-    for line, cells, is_comment in read_rows(path, limits.PROFILE_FILE_BYTES):
-        if columns and is_comment:
-            continue
-        if columns:
-            if len(cells) > len(columns):  # they may have slipped into each other's columns
-                raise ArgumentError(
-                    f"{path}, line {line}: the row has {len(cells)} cells, but the header has "
-                    f"{len(columns)}; put shapes in quotes, and give each column a name"
-                )
-            row = dict(zip(columns, cells, strict=False))
-            if _is_sum(row):
-                warnings.warn(
-                    f"{path}, line {line} is a row of sums, and is left out", stacklevel=2
-                )
+    line, header_line, titles, time_place = 1, 0, 0, 0
+    for line, cells, is_comment in stream_rows(path, limits.PROFILE_FILE_BYTES):
+        has_time = columns and time_place < len(cells) and cells[time_place][:1].isdigit()
+        if not has_time:
+            names = _columns(cells)
+            missing = [title for name, title in _REQUIRED.items() if name not in names]
+            if not missing:
+                columns, header_line, time_place = names, line, names.index("duration_us")
                 continue
-            try:
-                yield _launch(line, row)
-            except ArgumentError as error:
-                raise ArgumentError(f"{path}, line {line}: {error}") from None
+            titles += not is_comment and not columns
+            is_header = len(missing) < (len(_REQUIRED) - bool(columns)) or titles > _MOST_TITLES
+            if is_header and not is_comment:
+                raise ArgumentError(
+                    f"{path}, line {line}: the header lacks {', '.join(missing)}; {_LEVEL_1}"
+                )
+        if is_comment or not columns:
             continue
-        names = [_ALIASES.get(name, name) for name in map(column_name, cells)]
-        missing = [title for name, title in _REQUIRED.items() if name not in names]
-        titles += not is_comment
-        if not missing:
-            columns = names
-        elif not is_comment and (len(missing) < len(_REQUIRED) or titles > _MOST_TITLES):
+        if len(cells) > len(columns):  # they may have slipped into each other's columns
             raise ArgumentError(
-                f"{path}, line {line}: the header lacks {', '.join(missing)}; profile with shapes "
-                "recorded"
+                f"{path}, line {line}: the row has {len(cells)} cells, but the header has "
+                f"{len(columns)}; put shapes in quotes, and give each column a name"
             )
+        row = dict(zip(columns, cells, strict=False))
+        if _is_sum(row):
+            warnings.warn(f"{path}, line {line} is a row of sums, and is left out", stacklevel=2)
+        else:
+            yield _Record(header_line, line, row)
     if not columns:
         raise ArgumentError(
             f"{path}, line {line}: there is no header with {', '.join(_REQUIRED.values())}"
@@ -120,62 +140,71 @@ def read_profile(path: PathLike) -> Iterator[Launch]:
 
 def _is_sum(row: Mapping[str, str]) -> bool:
     """A spreadsheet's, which has a word for it in some column and no shapes."""
-    words = set(map(column_name, row.values()))
     return (
-        bool(words & {*SUMS, "sum"})
-        and not row.get("input_shapes")
-        and (column_name(row.get("type", "")) in ("", *SUMS))
+        not row.get("input_shapes")
+        and column_name(row.get("type", "")) in ("", *SUMS)
+        and any(column_name(cell) in (*SUMS, "sum") for cell in row.values())
     )
 
 
-def _launch(line: int, row: Mapping[str, str]) -> Launch:
-    duration = row.get("duration_us", "")
-    digits = re.sub(r"[\s']", "", duration)
-    if "," in digits and "." in digits:  # the first of the two groups the thousands
-        digits = digits.replace(min(",.", key=digits.index), "")
-    if not re.fullmatch(r"\d{1,15}([.,]\d*)?([eE][+-]?\d\d?)?", digits):
+def _launches(path: str, records: Iterator[_Record]) -> Iterator[tuple[Mapping[str, str], Launch]]:
+    """Of the rows below one header."""
+    sample = list(islice(records, _SAMPLE))
+    mark = _decimal_mark(path, sample)
+    untimed: list[int] = []
+    untimed_count, first, has_types, has_shapes = 0, 0, False, False
+    for place, (_, line, row) in enumerate(chain(sample, records)):
+        if is_missing(row.get("duration_us", "")):
+            untimed_count += 1
+            untimed += [line] * (len(untimed) < _NAMED)
+            continue
+        try:
+            launch = _launch(line, row, mark)
+        except ArgumentError as error:
+            raise ArgumentError(f"{path}, line {line}: {error}") from None
+        if not has_shapes and launch.engine == AI_CORE:
+            first, has_types = first or line, has_types or bool(launch.type)
+            has_shapes = bool(launch.outputs) or not is_missing(row.get("input_shapes", ""))
+            if place >= _SAMPLE and not has_types and not has_shapes:
+                break
+        yield row, launch
+    if first and not has_shapes:
+        what = "shapes" if has_types else "types and shapes"
         raise ArgumentError(
-            f"the duration is {shown(duration)}, but must be a number of microseconds"
+            f"{path}, line {first}: the kernels' {what} are all N/A, as at level 0; {_LEVEL_1}"
         )
-    hf32 = row.get("hf32_eligible", "").lower() in ("yes", "true", "1")
+    if untimed:
+        warnings.warn(f"{path}: {_untimed_text(untimed, untimed_count)}", stacklevel=2)
+
+
+def _untimed_text(lines: Iterable[int], count: int) -> str:
+    named = ", ".join(map(str, lines)) + ", ..." * (count > _NAMED)
+    if count == 1:
+        return f"line {named} has no duration (N/A), and is left out"
+    return f"{count:,} rows have no duration (N/A), and are left out: lines {named}"
+
+
+def _decimal_mark(path: str, sample: Sequence[_Record]) -> str:
+    mark, doubtful = decimal_mark(record.row.get("duration_us", "") for record in sample)
+    if doubtful:
+        warnings.warn(
+            f"{path}: the durations do not show whether a comma is the decimal mark; "
+            f"{shown(doubtful)} is read as {duration(doubtful, mark):g} us",
+            stacklevel=2,
+        )
+    return mark
+
+
+def _launch(line: int, row: Mapping[str, str], mark: str) -> Launch:
+    kind, core = row.get("type", ""), row.get("accelerator_core", "")
     return Launch(
         line,
-        name=row.get("name", ""),
-        type=row.get("type", ""),
-        time_us=float(digits.replace(",", ".")),
-        cores=_cores(row.get("block_dim", "")),
-        hf32=hf32,
-        inputs=_tensors(row, "input"),
-        outputs=_tensors(row, "output"),
-    )
-
-
-def _cores(cell: str) -> int:
-    """0 where the profiler does not tell."""
-    cores = 0 if cell.upper() in ("", "N/A") else whole_number(cell)
-    if cores is None or cores < 0:
-        raise ArgumentError(f"the Block Dim is {shown(cell)}, but must be a whole number or N/A")
-    return cores
-
-
-def _tensors(row: Mapping[str, str], side: str) -> tuple[Stored, ...]:
-    shapes, dtypes, formats = (
-        row.get(f"{side}_{part}", "").strip("\"' ").upper().split(";")
-        for part in ("shapes", "data_types", "formats")
-    )
-    if not all(re.fullmatch(r"[\d, ]{0,200}", shape) for shape in shapes):
-        return ()  # N/A, or dynamic
-    found = []
-    for shape, dtype, format in zip(shapes, dtypes, formats, strict=False):
-        name, _, suffix = format.strip().removeprefix("FORMAT_").partition(":")
-        groups = (
-            int(suffix)
-            if name.startswith("FRACTAL_Z") and re.fullmatch(r"[1-9]\d{0,8}", suffix)
-            else 1
-        )
-        found.append(
-            Stored(tuple(map(int, re.findall(r"\d+", shape))), dtype.strip(), name, groups)
-        )
-    return (
-        () if all(t.dtype.removeprefix("DT_") in ("", "UNDEFINED") for t in found) else tuple(found)
+        name=sys.intern(row.get("name", "")),
+        type="" if is_missing(kind) else kind,
+        time_us=duration(row["duration_us"], mark),
+        cores=block_dim(row.get("block_dim", "")),
+        hf32=row.get("hf32_eligible", "").lower() in ("yes", "true", "1"),
+        inputs=tensors(*[row.get(column, "") for column in _INPUTS]),
+        outputs=tensors(*[row.get(column, "") for column in _OUTPUTS]),
+        core="" if is_missing(core) else core.upper(),
     )

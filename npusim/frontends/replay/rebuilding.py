@@ -14,7 +14,7 @@ from npusim.ops.kernels.tensor import Tensor
 
 from . import products, vectors, windows
 from .elementwise import FORMULAS, Formula, chain
-from .profile import Stored
+from .launch import Stored
 from .site import Site
 
 Entry = TypeVar("Entry")

@@ -1,176 +1,118 @@
 """Simulating each known kernel of a profile, beside its measured time."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
 
-from npusim.base.errors import ArgumentError, Error
+from npusim.base.errors import Error
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.machine.timing import Timer
 from npusim.progress import progress
-from npusim.traces.tables import csv_text, printable, text_table
 
 from .history import Warmth, with_warmth
-from .profile import Launch, read_profile
+from .launch import AI_CORE, DSA, Launch
+from .profile import Part, read_profiles
 from .rebuilding import uses_cube
+from .results import Replay, Simulated
 from .simulating import Rebuilder, timed
 
-VERSION = 1
-COLUMNS = ("line", "name", "type", "inputs", "l2", "measured_us", "simulated_us", "inferred")
-_SLOW = 1.5  # times what ours takes, for a kernel to be worth tuning
-_LISTED = 20  # of those, on the screen
+_WINDOW = 40_000  # rows that are simulated at a time, so that memory does not grow with the file
+_MARGIN = 2_000  # rows on each side of those, which only tell what L2 holds
+_REMEMBERED = 2**16  # times, each of a kernel in one state of L2
+
+Task = tuple[str, Part, Launch]  # with its file
 
 
-@dataclass
-class Replay:
-    chip: Chip
-    kernels: list[dict[str, Any]] = field(default_factory=list)
-    skipped_us: dict[tuple[str, str], float] = field(default_factory=dict)  # by (type, reason)
-    skipped_count: Counter[tuple[str, str]] = field(default_factory=Counter)
+class _Model:
+    """One chip, which times a kernel only once for each state of L2."""
 
-    def to_dict(self) -> dict[str, Any]:
-        measured, simulated = (
-            sum(row[key] for row in self.kernels) for key in ("measured_us", "simulated_us")
+    def __init__(self, chip: Chip, all_cores: Collection[str], exact: bool) -> None:
+        self.chip = chip
+        self._rebuilder, self._timer = Rebuilder(chip, all_cores), Timer(chip, exact)
+        self._remembered = lru_cache(_REMEMBERED)(self._simulate)
+
+    def simulate(self, launch: Launch, warmth: Warmth) -> Simulated | str:
+        """Or why it cannot be."""
+        return self._remembered(Launch(0, "", launch.type, 0, *launch[4:]), warmth)
+
+    def _simulate(self, launch: Launch, warmth: Warmth) -> Simulated | str:
+        try:
+            program, inferred = self._rebuilder.of(launch)
+            kernels = timed(launch, program, warmth, self._timer)
+        except Error as error:
+            return str(error)
+        return Simulated(
+            type=launch.type,
+            engine=launch.engine,
+            unit="cube" if uses_cube(launch.type) else "vector",
+            inputs=", ".join("x".join(map(str, t.shape)) for t in launch.inputs if t.shape),
+            l2=_state(launch, warmth),
+            time_us=sum(kernel.time_us for kernel in kernels),
+            inferred=inferred,
         )
-        whole = measured + sum(self.skipped_us.values()) or 1
-        skipped = [
-            {
-                "type": kind,
-                "count": self.skipped_count[kind, why],
-                "time_us": time,
-                "share": time / whole,
-                "reason": why,
-            }
-            for (kind, why), time in sorted(self.skipped_us.items(), key=lambda item: -item[1])
-        ]
-        totals = {
-            "measured_us": measured,
-            "simulated_us": simulated,
-            "replayed_share": measured / whole,
-        }
-        return {
-            "version": VERSION,
-            "chip": self.chip.name,
-            **totals,
-            "types": self._totals("type"),
-            "tuning_candidates": self._candidates(),
-            "kernels": self.kernels,
-            "skipped": skipped,
-        }
-
-    def _totals(self, *keys: str) -> list[dict[str, Any]]:
-        groups = defaultdict(list)
-        for row in self.kernels:
-            groups[tuple(row[key] for key in keys)].append(row)
-        rows = [
-            dict(zip(keys, values, strict=True))
-            | {"count": len(own)}
-            | {time: sum(row[time] for row in own) for time in ("measured_us", "simulated_us")}
-            for values, own in groups.items()
-        ]
-        return sorted(rows, key=lambda row: -row["measured_us"])
-
-    def _candidates(self) -> list[dict[str, Any]]:
-        """The kernels that took much longer on the chip than ours do, by the time to gain."""
-        slow = (
-            r
-            for r in self._totals("type", "inputs")
-            if r["measured_us"] > _SLOW * r["simulated_us"]
-        )
-        return sorted(slow, key=lambda row: row["simulated_us"] - row["measured_us"])
-
-    def csv(self) -> str:
-        return csv_text(COLUMNS, ([row[name] for name in COLUMNS] for row in self.kernels))
-
-    def text(self, each_kernel: bool = False) -> str:
-        data, times = self.to_dict(), ["measured us", "simulated us", "error"]
-        tables = {
-            ("type", "count", *times): [
-                [row["type"], str(row["count"]), *_times(row)] for row in data["types"]
-            ],
-            ("worth tuning", "inputs", "count", *times): [
-                [row["type"], _short(row["inputs"]), str(row["count"]), *_times(row)]
-                for row in data["tuning_candidates"][:_LISTED]
-            ],
-            ("kernel", "inputs", "L2", *times, "inferred"): [
-                [row["type"], _short(row["inputs"]), row["l2"], *_times(row), row["inferred"]]
-                for row in (self.kernels if each_kernel else ())
-            ],
-            ("skipped", "count", "measured us", "share", "reason"): [
-                [
-                    s["type"],
-                    str(s["count"]),
-                    f"{s['time_us']:,.2f}",
-                    f"{s['share']:.2%}",
-                    s["reason"],
-                ]
-                for s in data["skipped"]
-            ],
-        }
-        words = ("type", "worth tuning", "kernel", "inputs", "L2", "inferred", "skipped", "reason")
-        total = (
-            f"{len(self.kernels)} kernels replayed on {printable(self.chip.name)}, "
-            f"{data['replayed_share']:.1%} of the profile's time: "
-            f"measured {data['measured_us']:,.1f} us, simulated {data['simulated_us']:,.1f} us"
-        )
-        if talking := sum(
-            s["share"] for s in data["skipped"] if s["type"].lower().startswith("hcom")
-        ):
-            total += (
-                f"\n{talking:.1%} of the profile's time is communication, which is not modelled"
-            )
-        shown = (text_table(header, rows, words) for header, rows in tables.items() if rows)
-        return "\n\n".join([*shown, total])
-
-    __str__ = text
-
-
-def _times(row: dict[str, Any]) -> list[str]:
-    measured, simulated = row["measured_us"], row["simulated_us"]
-    error = f"{simulated / measured - 1:+.0%}" if measured else ""
-    return [f"{measured:,.2f}", f"{simulated:,.2f}", error]
-
-
-def _short(inputs: str) -> str:
-    return inputs if len(inputs) <= 50 else f"{inputs[:47]}..."
 
 
 def replay(
-    path: PathLike, chip: Chip, all_cores: Collection[str] = (), exact: bool = False
+    paths: PathLike | Sequence[PathLike],
+    chip: Chip,
+    all_cores: Collection[str] = (),
+    exact: bool = False,
+    profiled: Chip | None = None,
+    each_kernel: bool = True,
 ) -> Replay:
-    """A kernel gets no more cores than it had in the profile, unless its unit is in `all_cores`."""
-    launches = list(read_profile(path))
-    if not launches:
-        raise ArgumentError(f"{path} has a header but no kernel")
-    result, rebuilder, timer = Replay(chip), Rebuilder(chip, all_cores), Timer(chip, exact)
-    with progress("replay", len(launches)) as advance:
-        for launch, warmth in with_warmth(launches, chip):
-            try:
-                program, inferred = rebuilder.of(launch)
-            except Error as error:
-                key = launch.type, str(error)
-                result.skipped_us[key] = result.skipped_us.get(key, 0) + launch.time_us
-                result.skipped_count[key] += 1
-            else:
-                kernels = timed(launch, program, warmth, timer)
-                shapes = ("x".join(map(str, t.shape)) for t in launch.inputs if t.shape)
-                result.kernels.append(
-                    {
-                        "line": launch.line,
-                        "name": launch.name,
-                        "type": launch.type,
-                        "unit": "cube" if uses_cube(launch.type) else "vector",
-                        "inputs": ", ".join(shapes),
-                        "l2": _state(launch, warmth),
-                        "measured_us": launch.time_us,
-                        "simulated_us": sum(kernel.time_us for kernel in kernels),
-                        "inferred": inferred,
-                    }
-                )
-            advance()
+    """A kernel gets no more cores than it had in the profile, unless its unit is in `all_cores`.
+
+    If `chip` is a changed one, `profiled` is the one that was measured. Without `each_kernel`,
+    only totals are kept.
+    """
+    result = Replay(chip, profiled is not None, each_kernel)
+    # Both chips get their cores by the same rule, so that their ratio is the change's alone.
+    models = [_Model(own, all_cores, exact) for own in (chip, profiled) if own is not None]
+    tasks = read_profiles([paths] if isinstance(paths, str | os.PathLike) else paths)
+    for window, own in _windows(tasks):
+        states = [_with_warmth(window, model.chip) for model in models]
+        with progress("replay", len(own)) as advance:
+            for place in own:
+                _, part, launch = window[place]
+                if launch.engine in (AI_CORE, DSA):
+                    pairs = zip(models, states, strict=True)
+                    _add(result, window[place], [m.simulate(*state[place]) for m, state in pairs])
+                else:
+                    result.add_unsimulated(part, launch)
+                advance()
     return result
+
+
+def _add(result: Replay, task: Task, outcomes: Sequence[Simulated | str]) -> None:
+    (file, part, launch), ours, profiled = task, outcomes[0], outcomes[-1]
+    if isinstance(ours, str):
+        result.add_unsimulated(part, launch, ours)
+    elif isinstance(profiled, str):
+        result.add_unsimulated(part, launch, f"on the profiled chip, {profiled}")
+    else:
+        ratio = ours.time_us / profiled.time_us if profiled.time_us else 1.0
+        result.add(file, part, launch, ours, launch.time_us * ratio)
+
+
+def _windows(tasks: Iterator[Task]) -> Iterator[tuple[list[Task], range]]:
+    """Overlapping runs of tasks, each with the places of those that are its own."""
+    window, start = list(islice(tasks, _WINDOW + _MARGIN)), 0
+    while following := list(islice(tasks, _WINDOW)):
+        yield window, range(start, len(window) - _MARGIN)
+        window, start = window[-2 * _MARGIN :] + following, _MARGIN
+    yield window, range(start, len(window))
+
+
+def _with_warmth(tasks: Sequence[Task], chip: Chip) -> list[tuple[Launch, Warmth]]:
+    """In the tasks' order, though each part has an L2 of its own."""
+    launches = defaultdict(list)
+    for _, part, launch in tasks:
+        launches[part].append(launch)
+    states = {part: iter(with_warmth(own, chip)) for part, own in launches.items()}
+    return [next(states[part]) for _, part, _ in tasks]
 
 
 def _state(launch: Launch, warmth: Warmth) -> str:

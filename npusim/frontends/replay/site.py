@@ -14,7 +14,7 @@ from npusim.ops.kernels.strides import Sizes
 from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.op import Op
 
-from .profile import Launch, Stored
+from .launch import Launch, Stored
 
 # For each fractal shape, the plain one that a TransData has shown for it.
 Logical = dict[tuple[str, Sizes], Sizes]

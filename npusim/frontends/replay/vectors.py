@@ -15,7 +15,7 @@ from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators import norms
 from npusim.ops.operators.random import DropoutGenMask
 
-from .profile import Stored
+from .launch import Stored
 from .site import Site
 
 Rule = Callable[[Site], object]

@@ -14,7 +14,7 @@ from npusim.ops.kernels.conv_shape import brief
 from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.resampling import ResamplingGrad
 
-from .profile import Stored
+from .launch import Stored
 from .site import Site
 
 _WEIGHT_AXES = {"HWCN": (3, 2, 0, 1), "DHWCN": (4, 3, 0, 1, 2)}
