@@ -10,10 +10,9 @@ from npusim.ops.kernels.compiler.expr import Expr, constant, where
 from npusim.ops.kernels.strides import Sizes
 
 from .launch import Stored
-from .site import Site
+from .site import SOME, Site, by_name
 
 Formula = tuple[int, Callable[..., Expr]]  # with the number of its operands
-_SOME = 0.5  # stands for any scalar
 
 
 def _forward(op: ops.Elementwise, operands: int = 1) -> Formula:
@@ -32,15 +31,15 @@ def _fast_gelu_grad(dy: Expr, x: Expr) -> Expr:
 
 def _batch_norm(x: Expr, *by_channel: Expr) -> Expr:
     total, squares, scale, offset = by_channel[:4]
-    factor = scale * maths.rsqrt(squares * _SOME - total * total + _SOME)
+    factor = scale * maths.rsqrt(squares * SOME - total * total + SOME)
     return x * factor + (offset - total * factor)
 
 
 def _batch_norm_dx(dy: Expr, x: Expr, *by_channel: Expr) -> Expr:
     d_scale, d_offset, scale, mean, variance = by_channel
-    rstd = maths.rsqrt(variance + _SOME)
-    slope = d_scale * rstd * _SOME
-    return (dy - x * slope + (mean * slope - d_offset * _SOME)) * (scale * rstd)
+    rstd = maths.rsqrt(variance + SOME)
+    slope = d_scale * rstd * SOME
+    return (dy - x * slope + (mean * slope - d_offset * SOME)) * (scale * rstd)
 
 
 _ACTIVATIONS: dict[str, ops.Elementwise] = {
@@ -62,14 +61,14 @@ _BY_NAMES: dict[str, Formula] = {
     "add addn biasadd assignadd": (2, lambda a, b: a + b),
     "sub assignsub": (2, lambda a, b: a - b),
     "mul": (2, lambda a, b: a * b),
-    "muls adds": (1, lambda x: x * _SOME),
+    "muls adds": (1, lambda x: x * SOME),
     "realdiv div divnonan": (2, lambda a, b: a / b),
     "maximum": (2, maths.maximum),
     "minimum": (2, maths.minimum),
-    "axpy fusedmuladdn": (2, lambda a, b: a + b * _SOME),
+    "axpy fusedmuladdn": (2, lambda a, b: a + b * SOME),
     "fusedmuladd addcmul": (3, lambda a, b, c: a * b + c),
-    "addcdiv": (3, lambda a, b, c: a + b / c * _SOME),
-    "lerp": (2, lambda a, b: a + (b - a) * _SOME),
+    "addcdiv": (3, lambda a, b, c: a + b / c * SOME),
+    "lerp": (2, lambda a, b: a + (b - a) * SOME),
     "squareddifference": (2, lambda a, b: (a - b) * (a - b)),
     "square": (1, lambda x: x * x),
     "neg": (1, lambda x: -x),
@@ -85,13 +84,13 @@ _BY_NAMES: dict[str, Formula] = {
     "atan": (1, maths.atan),
     "floor ceil round": (1, maths.floor),
     "pow pows": (2, lambda x, y: maths.exp(maths.log(x) * y)),
-    "clipbyvalue": (1, lambda x: maths.clamp(x, 0.0, _SOME)),
+    "clipbyvalue": (1, lambda x: maths.clamp(x, 0.0, SOME)),
     "equal notequal less lessequal greater greaterequal": (2, lambda a, b: where(a < b, 1.0, 0.0)),
     "logicaland logicalor": (2, lambda a, b: a * b),
     "logicalnot isfinite": (1, lambda x: where(x == 0, 1.0, 0.0)),
     "select": (3, where),
-    "maskedfill": (2, lambda x, mask: where(mask, _SOME, x)),
-    "dropoutdomask": (1, lambda x: where(x != 0, x * _SOME, 0.0)),
+    "maskedfill": (2, lambda x, mask: where(mask, SOME, x)),
+    "dropoutdomask": (1, lambda x: where(x != 0, x * SOME, 0.0)),
     "fastgelu": (1, lambda x: x / (maths.exp(x * -1.702) + 1.0)),
     "fastgelugrad": (2, _fast_gelu_grad),
     "sigmoidcrossentropywithlogits": (2, ops.BinaryCrossEntropy(logits=True).losses),
@@ -106,7 +105,7 @@ _BY_NAMES: dict[str, Formula] = {
     **{f"{name}grad": _backward(op) for name, op in _ACTIVATIONS.items()},
     "relugradv2": (1, lambda dy: where(dy > 0, dy, 0.0)),
 }
-FORMULAS = {name: formula for names, formula in _BY_NAMES.items() for name in names.split()}
+FORMULAS = by_name(_BY_NAMES)
 
 
 def _is_bits(tensor: Stored, size: int) -> bool:
@@ -127,15 +126,11 @@ def chain(
     )
     if any(_is_bits(t, prod(shape)) for t in (*inputs, *outputs)):
         site.notes.append("without its bit mask")
-    usable = (
-        t
-        for t in inputs
-        if t.dtype.removeprefix("DT_") != "UNDEFINED" and not _is_bits(t, prod(shape))
-    )
+    usable = (t for t in inputs if t.is_given and not _is_bits(t, prod(shape)))
     waiting: list[Any] = [first] * (first is not None) + [site.beside(t, shape) for t in usable]
     results: list[Expr] = []
     for count, formula in formulas:
-        operands = [*results[-1:], *waiting, *[constant(_SOME)] * count][:count]
+        operands = [*results[-1:], *waiting, *[constant(SOME)] * count][:count]
         del waiting[: count - len(results[-1:])]
         results.append(formula(*operands).expand(shape))
     results[-1] = sum((x for x in waiting if x.size > 1), results[-1])

@@ -36,6 +36,11 @@ _DTYPES = {name.upper(): name for name in SIZES} | {
 }
 
 
+@lru_cache(maxsize=4096)  # following L2 asks some twenty times for each row
+def _nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    return prod(shape) * SIZES.get(_DTYPES.get(dtype.removeprefix("DT_"), ""), 0)
+
+
 class Stored(NamedTuple):
     """A tensor as the profile records it."""
 
@@ -58,7 +63,7 @@ class Stored(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * SIZES.get(_DTYPES.get(self.dtype.removeprefix("DT_"), ""), 0)
+        return _nbytes(self.shape, self.dtype)
 
     @property
     def is_float(self) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import TensorSpec
@@ -12,14 +11,28 @@ from npusim.ops.kernels.compiler.partition import read
 from npusim.ops.kernels.compiler.sections import join_in_sequence
 from npusim.ops.kernels.tensor import Tensor
 
-from . import products, vectors, windows
+from . import (
+    copies,
+    halves,
+    indexing,
+    masks,
+    normalising,
+    optimisers,
+    pools,
+    products,
+    reductions,
+    windows,
+)
+from .attention import attention
 from .elementwise import FORMULAS, Formula, chain
 from .launch import Stored
-from .site import Site
+from .site import SOME, Entry, Rule, Site
 
-Entry = TypeVar("Entry")
+# It may return its result, which is otherwise found among its kernel's tensors.
+CubeRule = Callable[[Site, Sequence[Stored], Stored], Tensor | None]
 _VARIANT = re.compile(r"(v\d+|nod|nd|vm|common|d|v)$")  # MatMulV2, ReduceSumD, BatchMatMulNd ...
-_CUBE: dict[str, Callable[[Site, Sequence[Stored], Stored], None]] = {
+_CUBE: dict[str, CubeRule] = {
+    "gemm": products.matmul,
     "matmul": products.matmul,
     "batchmatmul": products.matmul,
     **{
@@ -30,20 +43,18 @@ _CUBE: dict[str, Callable[[Site, Sequence[Stored], Stored], None]] = {
         for kind in ("", "Input", "Filter")
     },
 }
-_RULES: dict[str, vectors.Rule] = vectors.RULES | {
-    "transdata": windows.transdata,
-    "dilation": windows.dilation,
-    "maxpool": partial(windows.max_pool, backward=False),
-    "maxpoolwithargmax": partial(windows.max_pool, backward=False),
-    "maxpoolgrad": partial(windows.max_pool, backward=True),
-    "maxpoolgradwithargmax": partial(windows.max_pool, backward=True),
-    "avgpool": partial(windows.resampling, pools=True, backward=False),
-    "avgpoolgrad": partial(windows.resampling, pools=True, backward=True),
-    "resizenearestneighbor": partial(windows.resampling, pools=False, backward=False),
-    "resizenearestneighborgrad": partial(windows.resampling, pools=False, backward=True),
-    "resizenearestneighborv2grad": partial(windows.resampling, pools=False, backward=True),
-    "flashattentionscore": partial(products.attention, backward=False),
-    "flashattentionscoregrad": partial(products.attention, backward=True),
+_RULES: dict[str, Rule] = {
+    **copies.RULES,
+    **halves.RULES,
+    **indexing.RULES,
+    **masks.RULES,
+    **normalising.RULES,
+    **optimisers.RULES,
+    **pools.RULES,
+    **reductions.RULES,
+    **windows.RULES,
+    "flashattentionscore": partial(attention, backward=False),
+    "flashattentionscoregrad": partial(attention, backward=True),
 }
 
 
@@ -90,10 +101,14 @@ def _unrecorded(site: Site) -> set[str]:
     return results if len(site.outputs) == 1 else set()
 
 
-def _builder(parts: Sequence[str]) -> Callable[[Site], object]:
+def _builder(parts: Sequence[str]) -> Rule:
     first, *rest = parts
     if first.lower() == "fuseddbndw":
         return _batch_norm_and_filter_gradient
+    if first.lower() == "automaticbufferfusionop":
+        return _unnamed_fusion
+    if _find(_CUBE, first) and first.lower().startswith("gemm") and not rest:
+        return _gemm
     if cube := _find(_CUBE, first):
         sums = bool(rest) and rest[-1].lower() == "bntrainingreduce"
         return partial(_on_cube, cube, _formulas(rest[:-1] if sums else rest), sums)
@@ -103,8 +118,10 @@ def _builder(parts: Sequence[str]) -> Callable[[Site], object]:
         name = re.sub(r"(?i)^foreach|(scalar)?list.*$|scalar.*$", "", first)
         operands, formula = _formulas([name])[0]
         if "scalar" in first.lower() and operands == 2:
-            return lambda site: vectors.for_each(site, 1, lambda x: formula(x, 0.5))
-        return lambda site: vectors.for_each(site, operands, formula)
+            return lambda site: optimisers.for_each(site, 1, lambda x: formula(x, SOME))
+        return lambda site: optimisers.for_each(site, operands, formula)
+    if rest and (reduce := _find(reductions.REDUCTIONS, rest[-1])):
+        return partial(_chain_and_reduction, _formulas(parts[:-1]), reduce)
     formulas = _formulas(parts)
     return lambda site: chain(site, formulas, site.inputs, site.outputs or site.inputs[:1])
 
@@ -116,18 +133,43 @@ def _formulas(names: Sequence[str]) -> list[Formula]:
     return list(filter(None, found))
 
 
+def _unnamed_fusion(site: Site) -> None:
+    site.notes.append("its ops are not recorded: one for each input")
+    chain(site, [FORMULAS["mul"]] * max(len(site.inputs) - 1, 1), site.inputs, site.outputs)
+
+
+def _chain_and_reduction(
+    formulas: Sequence[Formula], reduce: reductions.Reduce, site: Site
+) -> None:
+    largest, target = (
+        max(site.inputs, key=lambda t: t.size),
+        min(site.outputs, key=lambda t: t.size),
+    )
+    value = chain(site, formulas, site.inputs, [])
+    kept = [t for t in site.outputs if t is not target and t.size == value.size]
+    total = reductions.reduced(site, reduce, value, largest.is_fractal, target)
+    site.give(total, *[value] * len(kept), outputs=[target, *kept])
+
+
+def _gemm(site: Site) -> None:
+    """alpha a b + beta c. V2 has alpha and beta before c, and V3 may lack c."""
+    added = [t for t in site.inputs[2:] if t.size > 1][:1]
+    site.inputs = (*site.inputs[:2], *added)
+    _on_cube(products.matmul, [FORMULAS["axpy"]] * len(added), False, site)
+
+
 def _on_cube(
-    cube: Callable[[Site, Sequence[Stored], Stored], None],
+    cube: CubeRule,
     formulas: Sequence[Formula],
     sums: bool,
     site: Site,
 ) -> None:
     result = site.outputs[0]
-    cube(site, site.inputs, result)
+    made = cube(site, site.inputs, result)
     if not formulas and not sums:
         return
-    kernel = site.lowering.kernels[-1]
-    name = next(kernel.tensors[local] for local in ("c", "dst", "dw") if local in kernel.tensors)
+    own = site.lowering.kernels[-1].tensors
+    name = made.name if made else next(own[local] for local in ("dst", "dw") if local in own)
     spec = site.lowering.tensors[name]
     value = read(Tensor(name, TensorSpec(spec.storage_shape, spec.dtype)))
     if formulas:
@@ -139,7 +181,7 @@ def _on_cube(
             site, formulas, others, [t._replace(shape=value.shape) for t in whole[-1:]], value
         )
     if sums:
-        vectors.batch_sums(site, value, site.outputs[-2:])
+        normalising.batch_sums(site, value, site.outputs[-2:])
 
 
 def _batch_norm_and_filter_gradient(site: Site) -> None:

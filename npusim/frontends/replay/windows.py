@@ -1,4 +1,4 @@
-"""Convolutions and pools, whose kernel, stride and padding a profile leaves to be inferred."""
+"""Convolutions and their layouts, whose kernel, stride and padding have to be inferred."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 from npusim import ops
 from npusim.base.errors import ArgumentError
 from npusim.isa.spec import CHANNELS_LAST, N0, TensorSpec, ceil_div, from_logical, logical_shape
-from npusim.ops.kernels.compiler.partition import read
 from npusim.ops.kernels.conv_shape import brief
 from npusim.ops.kernels.strides import Sizes
-from npusim.ops.operators.resampling import ResamplingGrad
 
 from .launch import Stored
-from .site import Site
+from .site import Rule, Site
 
 _WEIGHT_AXES = {"HWCN": (3, 2, 0, 1), "DHWCN": (4, 3, 0, 1, 2)}
 
@@ -42,16 +40,16 @@ def image(site: Site, tensor: Stored) -> TensorSpec:
     return TensorSpec(site.logical.get((tensor.format, tensor.shape), whole), tensor.type, format)
 
 
-def _sides(taps: int, rank: int = 2) -> Sizes:
+def squarest(taps: int, rank: int = 2) -> Sizes:
     """The squarest kernel with so many taps."""
     if rank == 3:
         depth = max(n for n in range(1, min(round(taps ** (1 / 3)), 255) + 1) if taps % n == 0)
-        return depth, *_sides(taps // depth)
+        return depth, *squarest(taps // depth)
     rows = max(n for n in range(1, min(isqrt(taps), 255) + 1) if taps % n == 0)
     return rows, taps // rows
 
 
-def _window(sizes: Sizes, outputs: Sizes, kernel: Sizes, padded: bool) -> tuple[Sizes, Sizes]:
+def fit_window(sizes: Sizes, outputs: Sizes, kernel: Sizes, padded: bool) -> tuple[Sizes, Sizes]:
     """The least stride that gives the output size, and each end's padding.
 
     That is "same" padding if `padded` and it fits, and else the least. Windows that tile the input
@@ -73,7 +71,7 @@ def _window(sizes: Sizes, outputs: Sizes, kernel: Sizes, padded: bool) -> tuple[
     return tuple(strides), tuple(pads)
 
 
-def _described(kernel: Sizes, stride: Sizes, pads: Sizes) -> str:
+def described(kernel: Sizes, stride: Sizes, pads: Sizes) -> str:
     padding = pads[::2] if pads[::2] == pads[1::2] else pads
     return f"kernel {'x'.join(map(str, kernel))}, stride {brief(stride)}, padding {brief(padding)}"
 
@@ -110,7 +108,9 @@ def _fitted(site: Site, x: Stored, y: Stored, w: Stored) -> _Convolution | None:
         known = site.logical.get((w.format, w.shape), ())[2:]
         taps = w.shape[0] // c1
         kernel = (
-            known if len(known) == len(sizes) and prod(known) == taps else _sides(taps, len(sizes))
+            known
+            if len(known) == len(sizes) and prod(known) == taps
+            else squarest(taps, len(sizes))
         )
         if len(kernel) == 2 and kernel[0] == 1 and sizes[0] - made[0] > sizes[1] - made[1]:
             kernel = kernel[::-1]
@@ -161,10 +161,10 @@ def convolution(site: Site, kind: str, inputs: Sequence[Stored], output: Stored)
         *map(logical_shape, (x, y)),
         logical_shape(w)[2:],
     )
-    stride, pads = _window(tuple(sizes), tuple(made), kernel, True)
+    stride, pads = fit_window(tuple(sizes), tuple(made), kernel, True)
     blocks = f", {groups} {'blocks of ' * w.is_fractal}groups" if groups > 1 else ""
     site.notes.append(
-        f"{channels} to {filters} channels, {_described(kernel, stride, pads)}{blocks}"
+        f"{channels} to {filters} channels, {described(kernel, stride, pads)}{blocks}"
     )
     arguments: Any = stride, pads, 1, groups, site.math_type
     site.lowering.route = "plain"  # the profile has each kernel of another route by itself
@@ -174,48 +174,6 @@ def convolution(site: Site, kind: str, inputs: Sequence[Stored], output: Stored)
         site.run(op, y, x, w, keep=f"Backprop{kind}")
     else:
         site.run(ops.Convolution(*arguments), x, w, keep=f"Conv{len(sizes)}D")
-
-
-def max_pool(site: Site, backward: bool) -> None:
-    x = image(site, site.inputs[0])
-    y = image(site, site.inputs[1] if backward else site.outputs[0])
-    sizes, made = logical_shape(x)[2:], logical_shape(y)[2:]
-    masks = [t for t in (site.inputs if backward else site.outputs) if "UINT" in t.dtype]
-    kernel = _sides(masks[0].shape[2]) if masks else _pool_sides(sizes, made)
-    stride, pads = _window(sizes, made, kernel, False)
-    site.notes.append(f"{logical_shape(x)[1]} channels, {_described(kernel, stride, pads)}")
-    pool = ops.MaxPool(kernel, stride, pads)
-    if backward:
-        site.run(
-            ops.MaxPoolGradWithMask(sizes, kernel, stride, pads), *pool.infer(x), keep="WithMask"
-        )
-    else:
-        site.run(pool, x, keep="MaxPool")
-
-
-def _pool_sides(sizes: Sizes, made: Sizes) -> Sizes:
-    """Nothing records it: 3 where the size stays, and else windows that just reach the end."""
-    return tuple(3 if n == m else n - (m - 1) * (n // m) for n, m in zip(sizes, made, strict=True))
-
-
-def resampling(site: Site, pools: bool, backward: bool) -> None:
-    """An average pool or a nearest resize, or its gradient."""
-    source = next(t for t in site.inputs if len(t.shape) >= 4)
-    given, result = image(site, source), image(site, site.outputs[0])
-    x, y = (logical_shape(spec) for spec in ((result, given) if backward else (given, result)))
-    op: Any = ops.Resize(y[2:])
-    if pools:
-        kernel = _pool_sides(x[2:], y[2:])
-        stride, pads = _window(x[2:], y[2:], kernel, False)
-        op = ops.AvgPool(kernel, stride, tuple(map(max, pads[::2], pads[1::2])))
-        site.notes.append(_described(kernel, stride, pads))
-    if source.format == "NC1HWC0":  # as planes whose pixels are blocks of channels
-        batch, c1, height, width, c0 = source.shape
-        planes = site.lowering.new(TensorSpec((batch * c1, height, width, c0), source.type, "NHWC"))
-        values, x = read(planes.logical()), (batch * c1, c0, *x[2:])
-    else:
-        values = read(site.lowering.new(given).logical())
-    site.give(*(ResamplingGrad(op, x) if backward else op).results(values))
 
 
 def dilation(site: Site) -> None:
@@ -244,3 +202,6 @@ def transdata(site: Site) -> None:
     else:
         spec, op = from_logical(shape, source.type, format), ops.TransData(blocked, fractal.groups)
     site.run(op, spec)
+
+
+RULES: dict[str, Rule] = {"transdata": transdata, "dilation": dilation}
