@@ -7,7 +7,8 @@ from statistics import median
 
 import npusim
 from npusim.frontends.replay.history import with_warmth
-from npusim.frontends.replay.profile import Launch, Stored, read_profile
+from npusim.frontends.replay.launch import AI_CORE, Launch, Stored
+from npusim.frontends.replay.profile import read_profile
 
 PIPES = {"mac": "cube", "vec": "vector"} | {
     pipe: pipe for pipe in ("scalar", "mte1", "mte2", "mte3", "fixpipe")
@@ -24,7 +25,9 @@ def tensor_text(tensors: tuple[Stored, ...]) -> str:
 def _busy(rows: list[dict[str, str]], column: str) -> str:
     """Of the kind of core on which the pipe is busier."""
     names = [f"{prefix}{column}_time(us)" for prefix in ("", "aic_", "aiv_")]
-    times = [median(float(row[n] or 0) for row in rows) for n in names if n in rows[0]]
+    times = [
+        median(float(row[n].replace("N/A", "") or 0) for row in rows) for n in names if n in rows[0]
+    ]
     return f"{max(times):.4g}" if any(times) else ""
 
 
@@ -34,11 +37,13 @@ def main(path: str, chip: str, out: str) -> None:
     groups: dict[Launch, list] = defaultdict(list)
     pairs = with_warmth(list(read_profile(path)), npusim.load_chip(chip))
     for row, (launch, warmth) in zip(rows, pairs, strict=True):
-        groups[launch._replace(line=0, name="", time_us=0)].append((launch.time_us, warmth, row))
+        if launch.engine == AI_CORE:
+            kernel = launch._replace(line=0, name="", time_us=0, core="")
+            groups[kernel].append((launch.time_us, warmth, row))
     with open(out, "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         header = ["type", "cores", "hf32", "inputs", "outputs", "count", "time_us", "total_us"]
-        writer.writerow([*header, "held", "dirty", *PIPES.values()])
+        writer.writerow([*header, "held", "dirty", "has_code", *PIPES.values()])
         for launch, own in groups.items():
             times, states, recorded = zip(*own, strict=True)
             state = sorted(states)[len(states) // 2]
@@ -47,6 +52,7 @@ def main(path: str, chip: str, out: str) -> None:
                 + [tensor_text(launch.inputs), tensor_text(launch.outputs), len(own)]
                 + [f"{median(times):.2f}", f"{sum(times):.1f}"]
                 + [" ".join(f"{share:g}" for share in state.held), f"{state.dirty:g}"]
+                + [round(median(own.has_code for own in states))]
                 + [_busy(list(recorded), column) for column in PIPES]
             )
 

@@ -4,25 +4,24 @@ import csv
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import npusim
 from npusim import Chip
 from npusim.frontends.replay.history import Warmth
-from npusim.frontends.replay.profile import Launch, Stored
+from npusim.frontends.replay.launch import Launch, Stored
 from npusim.frontends.replay.rebuilding import uses_cube
-from npusim.frontends.replay.simulating import Rebuilder, timed
+from npusim.frontends.replay.simulating import Rebuilder, Rebuilt, timed
 from npusim.isa.instructions import PIPES
 from npusim.machine.timing import Timer, cycles_alone, time_program
 from npusim.ops.graph.lower import lower_network
 from npusim.traces import KernelResult
 
 FOLDER = Path(__file__).parent / "silicon"
-LEAST_US = 10  # of a profile's kernel, for its error to count
+_WARM_WEIGHTS = 32 * 2**20  # the `linear` calls rotate over six copies, which L2 then holds
 _30_CORES = {
     "clock_mhz": 900,
     "cube.cores": 30,
@@ -37,13 +36,22 @@ Changes = Mapping[str, float]
 
 
 class Workload(NamedTuple):
-    """A profile, or the calls of one source on one chip."""
+    """A profile, the calls of one source on one chip, or the single kernels of one chip."""
 
     name: str
     generation: str
     preset: str
     changes: Mapping[str, Any] = {}
     calls: Sequence[str] = ()
+    taken_from: str = ""  # for single kernels, the profile that they are left out with
+
+    @property
+    def is_step(self) -> bool:
+        return not self.calls and not self.taken_from
+
+    @property
+    def source(self) -> str:
+        return self.taken_from or self.name
 
     def chip(self, changes: Changes | None = None) -> Chip:
         return npusim.load_chip(self.preset).replace({**self.changes, **(changes or {})})
@@ -53,8 +61,14 @@ WORKLOADS = (
     Workload("alexnet_910a", "910A", "ascend910a"),
     Workload("resnet50_910_30core", "910A", "ascend910a", _30_CORES),
     Workload("vit_910_30core", "910A", "ascend910a", _30_CORES),
+    Workload("deepfm_910_30core", "910A", "ascend910a", _30_CORES),
+    Workload("kernels_910a", "910A", "ascend910a", taken_from="alexnet_910a"),
     Workload("alexnet_910b2", "910B", "ascend910b2"),
     Workload("llm_910b4", "910B", "ascend910b4"),
+    Workload("llm_last_stage_910b4", "910B", "ascend910b4"),
+    Workload("decode_layer_910b2", "910B", "ascend910b2"),
+    Workload("kernels_910b2", "910B", "ascend910b2", taken_from="alexnet_910b2"),
+    Workload("kernels_910b4", "910B", "ascend910b4", taken_from="llm_910b4"),
     Workload("calls_910b2", "910B", "ascend910b2", calls=(*_STREAMS, *_OTHERS)),
     Workload("linear_910b2", "910B", "ascend910b2", calls=("linear",)),
     # The 950 has one source, so its two kinds of call take turns at being left out.
@@ -90,7 +104,7 @@ def profile_us(workload: Workload) -> float:
 
 
 def cases(workload: Workload, changes: Changes | None = None) -> list[Case]:
-    make = _calls if workload.calls else _kernels
+    make = _calls if workload.calls else _singles if workload.taken_from else _kernels
     return list(make(workload, workload.chip(changes)))
 
 
@@ -107,7 +121,8 @@ def _kernels(workload: Workload, chip: Chip) -> Iterator[Case]:
     for row in _rows(workload.name):
         tensors = _tensors(row["inputs"]), _tensors(row["outputs"])
         launch = Launch(0, "", row["type"], 0, int(row["cores"]), row["hf32"] == "1", *tensors)
-        warmth = Warmth(tuple(map(float, row["held"].split())), float(row["dirty"]))
+        held = tuple(map(float, row["held"].split()))
+        warmth = Warmth(held, float(row["dirty"]), row["has_code"] == "1")
         with suppress(npusim.Error):
             yield Case(
                 kind=row["type"],
@@ -118,12 +133,12 @@ def _kernels(workload: Workload, chip: Chip) -> Iterator[Case]:
                 total_us=float(row["total_us"]),
                 busy_us={pipe: float(row[pipe]) for pipe in PIPES if row[pipe]},
                 nbytes=sum(t.nbytes for side in tensors for t in side),
-                run=partial(_replayed, launch, rebuilder.of(launch).program, warmth),
+                run=partial(_replayed, launch, rebuilder.of(launch), warmth),
             )
 
 
-def _replayed(launch: Launch, program: Any, warmth: Warmth, chip: Chip) -> list[KernelResult]:
-    return timed(launch, program, warmth, Timer(chip))
+def _replayed(launch: Launch, rebuilt: Rebuilt, warmth: Warmth, chip: Chip) -> list[KernelResult]:
+    return timed(launch, rebuilt, warmth, Timer(chip))
 
 
 def _calls(workload: Workload, chip: Chip) -> Iterator[Case]:
@@ -131,6 +146,8 @@ def _calls(workload: Workload, chip: Chip) -> Iterator[Case]:
         if row["chip"] == workload.preset and row["call"] in workload.calls:
             network = _network(row["call"], row["args"], row["dtype"], row["shapes"])
             program = lower_network(network, chip, cycles_alone).program
+            weight = list(network.inputs.values())[-1]
+            warm = row["call"] == "linear" and weight.nbytes <= _WARM_WEIGHTS
             yield Case(
                 kind=row["call"],
                 about=f"{row['dtype']} {row['shapes']}",
@@ -140,12 +157,33 @@ def _calls(workload: Workload, chip: Chip) -> Iterator[Case]:
                 total_us=float(row["time_us"]),
                 busy_us={},
                 nbytes=sum(s.nbytes for s in (*network.inputs.values(), *network.outputs.values())),
-                run=partial(_called, program),
+                run=partial(_called, program, warm),
             )
 
 
-def _called(program: Any, chip: Chip) -> list[KernelResult]:
-    return time_program(program, chip, False, lambda: None)
+def _singles(workload: Workload, chip: Chip) -> Iterator[Case]:
+    """Each is our op, on at most the cores that the vendor's kernel had."""
+    for row in (row for row in _rows("kernels") if row["chip"] == workload.preset):
+        op = getattr(npusim.ops, row["op"])(**json.loads(row["args"]))
+        specs = [npusim.TensorSpec(*spec) for spec in json.loads(row["inputs"])]
+        unit = "cube" if row["op"].startswith(("Conv", "MatMul")) else "vector"
+        program = npusim.lower(op, *specs, chip=chip.replace({f"{unit}.cores": row["cores"]}))
+        own = tuple(k for k in program.kernels if (k.code.unit == "vector") == (unit == "vector"))
+        yield Case(
+            kind=row["op"],
+            about=" ".join("x".join(map(str, spec.shape)) for spec in specs),
+            unit=unit,
+            time_us=float(row["time_us"]),
+            count=1,
+            total_us=float(row["time_us"]),
+            busy_us={},
+            nbytes=sum(spec.nbytes for spec in (*specs, *filter(None, program.outputs))),
+            run=partial(_called, replace(program, kernels=own), row["l2"] == "warm"),
+        )
+
+
+def _called(program: Any, warm: bool, chip: Chip) -> list[KernelResult]:
+    return time_program(program, chip, warm, lambda: None)
 
 
 @cache
@@ -172,11 +210,3 @@ def _network(call: str, args: str, dtype: str, shapes: str) -> npusim.Network:
 
 def busy_us(kernels: Sequence[KernelResult], pipe: str) -> float:
     return sum(kernel.busy[pipe] * kernel.time_us / kernel.cycles for kernel in kernels)
-
-
-def counts(workload: Workload, case: Case) -> bool:
-    return bool(workload.calls) or case.time_us >= LEAST_US
-
-
-def median_error(measured: Sequence[float], simulated: Sequence[float]) -> float:
-    return float(np.median(np.abs(np.divide(simulated, measured) - 1)))

@@ -178,6 +178,7 @@ class Scalar(_Part):
     cross_flag_cycles: Delay = 150
     setup_cycles: Delay = 0
     address_list_cycles: Delay = 0
+    index_cycles: Delay = Field(0, description="assumed: within the issue of its transfer")
 
 
 class Launch(_Part):

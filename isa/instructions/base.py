@@ -45,10 +45,12 @@ class Cost(NamedTuple):
     macs: int = 0  # padding included
     useful_macs: int = 0
     address_lists: int = 0  # that the scalar unit fills for it
+    indices: int = 0  # that it reads, and turns into addresses
 
     def scalar_cycles(self, chip: Chip) -> float:
         scalar = chip.scalar
-        return self.issues * scalar.issue_cycles + self.address_lists * scalar.address_list_cycles
+        preparing = self.address_lists * scalar.address_list_cycles
+        return self.issues * scalar.issue_cycles + preparing + self.indices * scalar.index_cycles
 
 
 @dataclass(slots=True, eq=False)

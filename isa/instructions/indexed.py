@@ -74,7 +74,8 @@ class _Indexed(Instruction):
         # Far enough apart to share no line, and aligned no better than the rows are.
         apart = 2**40 * chip.l2.line + gcd(self.row_stride, chip.l2.line)
         scattered = Region(start, nbytes, ((self.repeats, apart), runs))
-        return gm_cost(chip, link, path, scattered, self.repeats, atomic)
+        cost = gm_cost(chip, link, path, scattered, self.repeats, atomic)
+        return cost._replace(indices=self.repeats)
 
     def traffic(self) -> list[tuple[str, int]]:
         moved = self.repeats * self.count * self.nbytes

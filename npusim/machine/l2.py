@@ -1,7 +1,7 @@
 """L2 as a write-back cache: what it holds of each tensor, and what a kernel sends to HBM."""
 
 from collections.abc import Hashable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npusim.isa.chip import Chip
 
@@ -46,7 +46,7 @@ class L2:
         for name, size in sizes.items():
             self.hold(name, Lines(min(size, self.capacity - self._used)))
 
-    def hold(self, name: str, lines: Lines) -> None:
+    def hold(self, name: Hashable, lines: Lines) -> None:
         self.drop(name)
         if lines.nbytes >= 1:
             self.lines[name] = lines
@@ -64,7 +64,7 @@ class L2:
         self._used -= lines.nbytes
         return lines
 
-    def serve(self, traffic: Mapping[str, Traffic]) -> Misses:
+    def serve(self, traffic: Mapping[Any, Traffic]) -> Misses:
         """A kernel goes through its tensors side by side."""
         fetched, own, again = [], {}, 0
         for name, use in traffic.items():

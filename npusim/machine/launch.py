@@ -232,7 +232,10 @@ def _launch(chip: Chip, code: Code, cold: bool) -> int:
 
 def started_cold(result: KernelResult, chip: Chip, code: Code) -> KernelResult:
     """The same run, after its cores have fetched their code from HBM."""
-    launch = _launch(chip, code, cold=True)
+    return with_launch(result, chip, _launch(chip, code, cold=True))
+
+
+def with_launch(result: KernelResult, chip: Chip, launch: int) -> KernelResult:
     cycles = result.cycles - result.launch_cycles + launch
     time_us = cycles / chip.clock_mhz
     energy = energy_of(chip, result._activity, result.hbm_bytes, time_us)

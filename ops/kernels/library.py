@@ -7,7 +7,7 @@ from itertools import starmap
 from math import prod
 
 from npusim.isa.code import Code
-from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical
+from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical, round_up
 
 from .compiler.access import Access, Axis, access, has_strides
 from .compiler.copying import Copy, launch_copies, launch_fill
@@ -76,17 +76,42 @@ def to_format(
         return lowering.converted[src, spec]
     source = to_format(lowering, src, None) if spec.is_fractal and src.spec.is_fractal else src
 
-    def launch(lowering: Lowering, by_planes: bool) -> Tensor:
-        if not by_planes:
+    def launch(
+        lowering: Lowering, between: Callable[[Lowering, str, Tensor], Tensor] | None
+    ) -> Tensor:
+        if between is None:
             return _convert(lowering, name, source, spec)
         first = len(lowering.kernels)
-        planes = _convert(lowering, name, source, TensorSpec(src.shape, src.dtype))
-        moved = _convert(lowering, name, planes, spec)
+        moved = _convert(lowering, name, between(lowering, name, source), spec)
         join_in_sequence(lowering, first)
         return moved
 
-    ways = (False, True) if _has_ragged_pixels(source.spec, spec) else (False,)
+    ways = [
+        None,
+        *[_as_planes] * _has_ragged_pixels(source.spec, spec),
+        *[_with_padding] * _has_ragged_rows(source.spec, spec),
+    ]
     return lowering.remember(src, launch(lowering, lowering.fastest(ways, launch)))
+
+
+def _as_planes(lowering: Lowering, name: str, src: Tensor) -> Tensor:
+    return _convert(lowering, name, src, TensorSpec(src.shape, src.dtype))
+
+
+def _with_padding(lowering: Lowering, name: str, src: Tensor) -> Tensor:
+    """A plain view, whose rows still have the fractals' padding between them."""
+    *rows, columns = src.shape
+    shape = (*rows, round_up(columns, src.spec.c0))
+    whole = src._replace(spec=TensorSpec(shape, src.dtype, "FRACTAL_NZ", c0=src.spec.c0))
+    return _convert(lowering, name, whole, TensorSpec(shape, src.dtype)).sliced(
+        len(rows), range(columns)
+    )
+
+
+def _has_ragged_rows(src: TensorSpec, dst: TensorSpec) -> bool:
+    """Short rows that end inside a fractal are each a ragged burst. Plain ones can be packed."""
+    is_short = src.format == "FRACTAL_NZ" and src.shape[-1] < 16 * src.c0
+    return bool(is_short and _is_dense(dst) and src.nbytes and src.shape[-1] % src.c0)
 
 
 def _convert(lowering: Lowering, name: str, src: Tensor, spec: TensorSpec) -> Tensor:

@@ -310,9 +310,8 @@ class Pad(Op):
                 inside = inside.slice(axis, low - before, high - before)
             write(lowering, self.label, inside, Target(rest))
 
-        borders = [(axis, n) for side in pairs for axis, n in enumerate(side) if n > 0]
-        narrowest = min(borders, key=lambda own: own[1] * padded.steps[own[0]], default=None)
-        assemble(lowering, self.label, padded, writer, narrowest)
+        borders = [border for side in pairs for border in enumerate(side)]
+        assemble(lowering, self.label, padded, writer, borders)
         return [padded]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
@@ -381,8 +380,8 @@ class SliceScatter(Op):
             values = self._woven(old.slice(axis, start, middle), new.slice(axis, 0, woven), axis)
             write(lowering, self.label, values, Target(stretch.split(axis, self.step)))
 
-        ends = [n for n in (start, end - middle, size - end) if n]
-        assemble(lowering, self.label, result, writer, (axis, min(ends)) if ends else None)
+        ends = [(axis, width) for width in (start, end - middle, size - end)]
+        assemble(lowering, self.label, result, writer, ends)
 
     def _woven(self, old: Expr, new: Expr, axis: int) -> Expr:
         lead, trail = new.shape[: axis + 1], new.shape[axis + 1 :]

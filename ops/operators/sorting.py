@@ -107,6 +107,7 @@ class Sort(Op):
     def _by_ranks(self, lowering: Lowering, x: Expr) -> Expr:
         (ranks,) = evaluate(lowering, self.label, [Rank(self.descending).compute(x)])
         order, places = lowering.new(TensorSpec(x.shape, "int32")), maths.positions(x.shape, 1)
+        write(lowering, self.label, full(x.shape, 0, "int32"), Target(order))
         write(lowering, self.label, places.expand(x.shape), Target(order, 1, read(ranks)))
         return read(order)
 

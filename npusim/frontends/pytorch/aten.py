@@ -147,6 +147,11 @@ def _select(site: Site, x: Value, axis: int, index: int) -> Any:
     return reshape(ops.Slice(axis, start, start + 1)(x), site.shape)
 
 
+def _zeros(site: Site) -> Any:
+    """As a view of one, so that no kernel writes them only for another to read."""
+    return expand(source(site.draft, ops.Fill((), 0, site.dtype)), site.shape)
+
+
 def _select_scatter(site: Site, base: Value, part: Value, axis: int, index: int) -> Any:
     axis, start = axis % len(base.shape), index % base.shape[axis]
     row = reshape(part, (*part.shape[:axis], 1, *part.shape[axis:]))
@@ -434,6 +439,8 @@ _RULES: dict[str, Rule] = {
     "stack": _stack,
     "slice_scatter": lambda s, base, part, *where: ops.SliceScatter(*where)(base, part),
     "select_scatter": _select_scatter,
+    "slice_backward": lambda s, dy, _, *where: ops.SliceScatter(*where)(_zeros(s), dy),
+    "select_backward": lambda s, dy, _, *where: _select_scatter(s, _zeros(s), dy, *where),
     "as_strided_scatter": _as_strided_scatter,
     "constant_pad_nd": lambda s, x, pads, value: ops.Pad(pad_pairs(x, pads), value)(x),
     "repeat": lambda s, x, reps: shaping.tile(x, reps),

@@ -10,7 +10,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
-from . import attention, rms_norm
+from . import attention, bags, rms_norm
 from .overrides import WHOLE, overridden, with_autograd
 from .patching import patched
 
@@ -36,9 +36,11 @@ WHOLE[aten.one_hot.default] = _one_hot
 
 
 class _WithoutMemory(TorchFunctionMode):  # type: ignore[misc]
-    """Calls in which PyTorch would touch a tensor's memory without an op."""
+    """Calls in which PyTorch would touch a tensor's memory without an op, or lose its shape."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.embedding_bag and bags.are_even(*args, **kwargs):
+            return bags.even(*args, **kwargs)
         if func is torch.nn.functional.ctc_loss:
             args = (*args[:2], *map(torch.as_tensor, args[2:4]), *args[4:])
         if func in (torch.tensor_split, torch.Tensor.tensor_split) and len(args) > 1:

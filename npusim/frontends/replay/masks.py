@@ -2,12 +2,16 @@
 
 from npusim.ops.operators.random import DropoutGenMask
 
+from .launch import DSA
 from .site import SOME, Rule, Site, by_name
 
 
 def _random_bits(site: Site) -> None:
-    site.notes.append("on the vector cores, whatever ran it")
-    site.give(DropoutGenMask((site.outputs[0].size * 8,), SOME, 0).compute())
+    op = DropoutGenMask((site.outputs[0].size * 8,), SOME, 0)
+    if site.launch.engine == DSA or site.launch.type.lower().startswith("dsa"):
+        op.launch(site.lowering, [])
+    else:
+        site.give(op.compute())
 
 
 RULES: dict[str, Rule] = by_name(

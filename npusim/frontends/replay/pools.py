@@ -8,6 +8,7 @@ from npusim import ops
 from npusim.isa.spec import TensorSpec, from_logical, logical_shape
 from npusim.ops.kernels.compiler.partition import read
 from npusim.ops.kernels.strides import Sizes
+from npusim.ops.kernels.vector.pool_bits import max_pool_bits
 from npusim.ops.operators.resampling import ResamplingGrad
 
 from .site import Rule, Site, by_name
@@ -28,7 +29,10 @@ def max_pool(site: Site, backward: bool) -> None:
             ops.MaxPoolGradWithMask(sizes, kernel, stride, pads), *pool.infer(x), keep="WithMask"
         )
     else:
-        site.run(pool, x, keep="MaxPool")
+        lowering = site.lowering
+        y = pool.infer(x)[0]
+        code, mask = max_pool_bits(lowering.chip, x, y, pool._axes(sizes))
+        lowering.launch(code, x=lowering.new(x), y=lowering.new(y), mask=lowering.new(mask))
 
 
 def _pool_sides(sizes: Sizes, made: Sizes) -> Sizes:
@@ -84,7 +88,7 @@ def _resample(site: Site, op: Any, backward: bool) -> None:
         given = TensorSpec((batch * c1, height, width, c0), given.dtype, "NHWC")
         x = (batch * c1, c0, *x[2:])
     values = read(site.lowering.new(given).logical())
-    site.give(*(ResamplingGrad(op, x) if backward else op).results(values))
+    (ResamplingGrad(op, x) if backward else op).launch(site.lowering, [values])
 
 
 def adaptive_pool_3d(site: Site, backward: bool) -> None:

@@ -40,8 +40,8 @@ class _Model:
 
     def _simulate(self, launch: Launch, warmth: Warmth) -> Simulated | str:
         try:
-            program, inferred = self._rebuilder.of(launch)
-            kernels = timed(launch, program, warmth, self._timer)
+            rebuilt = self._rebuilder.of(launch)
+            kernels = timed(launch, rebuilt, warmth, self._timer)
         except Error as error:
             return str(error)
         return Simulated(
@@ -51,7 +51,7 @@ class _Model:
             inputs=", ".join("x".join(map(str, t.shape)) for t in launch.inputs if t.shape),
             l2=_state(launch, warmth),
             time_us=sum(kernel.time_us for kernel in kernels),
-            inferred=inferred,
+            inferred=rebuilt.inferred,
         )
 
 
@@ -63,7 +63,7 @@ def replay(
     profiled: Chip | None = None,
     each_kernel: bool = True,
 ) -> Replay:
-    """A kernel gets no more cores than it had in the profile, unless its unit is in `all_cores`.
+    """A kernel gets the cores that it had in the profile, unless its unit is in `all_cores`.
 
     If `chip` is a changed one, `profiled` is the one that was measured. Without `each_kernel`,
     only totals are kept.

@@ -73,8 +73,8 @@ def concatenate(
         # A select is in float32, from which a saturating chip would not cast an infinity back.
         is_exact = result.spec.itemsize >= 4 or not lowering.has("saturate")
         selects = is_exact and 1 < result.shape[axis] // width <= MOST_PARTS
-        shortest = min(part.shape[axis] for part in parts)
-        assemble(lowering, name, result, in_turn, (axis, shortest), [by_selects] * selects)
+        widths = [(axis, part.shape[axis]) for part in parts]
+        assemble(lowering, name, result, in_turn, widths, [by_selects] * selects)
 
 
 def assemble(
@@ -82,28 +82,31 @@ def assemble(
     name: str,
     result: Tensor,
     writer: Writer,
-    narrowest: tuple[int, int] | None,
+    parts: Sequence[tuple[int, int]],
     others: Sequence[Callable[[Lowering], None]] = (),
 ) -> None:
-    """In the fastest way. `narrowest` has the axis and width of the part with the thinnest rows."""
-    (axis, width), shape, steps = narrowest or (0, 0), result.shape, result.steps
+    """In the fastest way. `parts` has the axis and the width of each part that is written."""
+    shape, steps = result.shape, result.steps
+    parts = [
+        (axis, width)
+        for axis, width in parts
+        if 0 < width < shape[axis] and prod(shape) > _FEW_ROWS * shape[axis] * steps[axis]
+    ]
 
     def in_place(lowering: Lowering, target: Tensor = result) -> None:
         with one_kernel(lowering, name):
             writer(lowering, target)
 
     def transposed(lowering: Lowering) -> None:
-        order = sorted(range(len(shape)), key=lambda own: (steps[own] > steps[axis], -steps[own]))
+        cut = max(steps[axis] for axis, _ in parts)  # the axes outside it become the rows
+        order = sorted(range(len(shape)), key=lambda axis: (steps[axis] > cut, -steps[axis]))
         first, whole = len(lowering.kernels), lowering.new(TensorSpec(shape, result.dtype))
         whole = whole.strided(shape, ordered_strides(shape, order))
         in_place(lowering, whole)
         write(lowering, name, read(whole), Target(result))
         join_in_sequence(lowering, first, name=name)
 
-    is_short = (
-        0 < width < shape[axis]
-        and width * steps[axis] * result.spec.itemsize < lowering.chip.l2.line // 2
-        and prod(shape) > _FEW_ROWS * shape[axis] * steps[axis]
-    )
+    runs = (width * steps[axis] * result.spec.itemsize for axis, width in parts)
+    is_short = any(2 * nbytes < lowering.chip.l2.line for nbytes in runs)
     ways: list[Callable[[Lowering], None]] = [in_place, *[transposed, *others] * is_short]
     lowering.fastest(ways, lambda trial, way: way(trial))(lowering)

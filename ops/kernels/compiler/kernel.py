@@ -90,6 +90,8 @@ class _Kernel:
     def _is_ragged(self, number: int, form: Form) -> bool:
         shape, radices = self.space.largest(self.tile), self.space.radices
         runs = (prod(extents[digit] for digit in form.inner) for extents in (shape, radices))
+        if any(self.space.dims[self.space.dim_of[digit]].is_ragged for digit in form.inner):
+            return True
         return form.gap > 1 or any(run * self.space.sizes[number] % BLOCK for run in runs)
 
     def ranges(self, core: int) -> list[range]:

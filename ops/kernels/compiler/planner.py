@@ -104,12 +104,17 @@ def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
         group = align // gcd(align, *strides)
         if any(space.is_gapped(number, digit) for number in large):
             group = _GAPPED_GROUP
-        elif digit == nearest[0]:
+        elif digit == nearest[0] and not any(_is_short(stride, align) for stride in strides):
             continue
         if len(dim.units) == 1 and 1 < group <= dim.size // 2:
             yield from _arrangements(chip, *space.grouped(space.dim_of[digit], group), align)
         elif digit not in nearest:
             yield from _arrangements(chip, space, digit, align)
+
+
+def _is_short(row: int, align: int) -> bool:
+    """Whether rows of so many elements would each take a ragged burst that is not worth it."""
+    return 1 < row < _LONG_ROW // 4 and bool(row % align)
 
 
 def _arrangements(chip: Chip, space: Space, lane: int, align: int) -> Iterator[Layout]:

@@ -50,6 +50,10 @@ class Grid(NamedTuple):
     down: int
 
 
+# Each tap, the windows in which it is inside the image, and its pixel in each.
+Taps = Iterator[tuple[Sequence[int], Patch, Grid]]
+
+
 def grid(
     pixels: Address,
     patch: Patch,
@@ -135,11 +139,11 @@ class PoolKernel(TiledKernel):
 
 @cached(512)
 def max_pool(chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[PoolAxis, PoolAxis]) -> Code:
-    kernel = _MaxPool(chip, x, y, axes)
+    kernel = MaxPoolKernel(chip, x, y, axes)
     return kernel.code(rows=kernel.tile[0], cols=kernel.tile[1])
 
 
-class _MaxPool(PoolKernel):
+class MaxPoolKernel(PoolKernel):
     """A tile is rows x cols windows. If their taps do not all fit in UB, they come in parts."""
 
     name = "MaxPool"
@@ -199,10 +203,7 @@ class _MaxPool(PoolKernel):
             parts.append((Patch(tile.plane, rows, cols), taps))
         return parts
 
-    def _taps(
-        self, tile: Patch, reach: Patch, taps: Sequence[range], pixels: Address
-    ) -> Iterator[tuple[Sequence[int], Patch, Grid]]:
-        """Each tap, the windows in which it is inside the image, and its pixel in each."""
+    def _taps(self, tile: Patch, reach: Patch, taps: Sequence[range], pixels: Address) -> Taps:
         down, across = self.axes
         for tap in product(*taps):
             inside = (a.windows(t, range(a.size)) for a, t in zip(self.axes, tap, strict=True))
@@ -219,17 +220,13 @@ class _MaxPool(PoolKernel):
 
     def start(self, core: Core) -> Callable[..., None]:
         x, y, dtype, reach = self.x, self.y, self.computed, self._reach(self.tile)
-        windows = self.tile[0] * self.tile[1] * BLOCK
         loads = core.queue("ub", x.buffer_bytes(*reach), "mte2", "vector", self.depth)
         results = core.queue("ub", y.buffer_bytes(*self.tile[:2]), "vector", "mte3", self.depth)
-        masks = core.queue("ub", windows, "vector", "mte3", self.depth)
         x_scratch = core.alloc("ub", x.scratch_bytes(*reach))
         y_scratch = core.alloc("ub", y.scratch_bytes(*self.tile[:2]))
-        # 1 until a tap has taken the window's maximum.
-        unclaimed = core.alloc("ub", self.tile[0] * self.tile[1] * self.pixel)
         wide_x = core.alloc("ub", self._wide_bytes(*reach))
         wide_y = core.alloc("ub", self._wide_bytes(*self.tile[:2]))
-        wide_mask = core.alloc("ub", self._wide_bytes(*self.tile[:2]))
+        write_masks = self._mask_writer(core)
 
         def load(patch: Patch) -> Address:
             if loads.pushed > loads.freed:
@@ -240,37 +237,12 @@ class _MaxPool(PoolKernel):
                 core, x.pixels_of(core, loads.pop(), x_scratch, patch), wide_x, patch
             )
 
-        def narrow(dst: Address, wide: Address, tile: Patch) -> None:
-            if self.widens:
-                core.emit(Vcast(dst, wide, self.dtype, dtype, self._elements(tile)))
-
-        def write_mask(
-            tile: Patch, tap: Sequence[int], part: Patch, values: Grid, maxima: Address
-        ) -> None:
-            blocks = tile.pixels * self.pixel // BLOCK
-            with masks.write() as buffer:
-                mask = wide_mask if self.widens else buffer
-                if part.pixels < tile.pixels:
-                    core.emit(Vdup(mask, 0.0, dtype, blocks))
-                if part.pixels:
-                    corner = part.rows.start, part.cols.start, self.pixel
-                    equal, largest = grid(mask, tile, *corner), grid(maxima, tile, *corner)
-                    self._apply(core, Veq, dtype, part, equal, values, largest)
-                    core.emit(Vmul(mask, mask, unclaimed, dtype, blocks))
-                    core.emit(Vsub(unclaimed, unclaimed, mask, dtype, blocks))
-                narrow(buffer, mask, tile)
-            with masks.read() as buffer:
-                row = len(tile.cols) * BLOCK
-                loops = ((len(tile.rows), self.axes[1].out * BLOCK, row),)
-                strided_copy(core, mask_rows(self.axes, tile, tap), buffer, row, loops)
-
         def emit(*place: int) -> None:
             tile = self._patch(*place)
             parts, pixels, blocks = self._parts(tile), x_scratch, tile.pixels * self.pixel // BLOCK
             with results.write() as buffer:
                 maxima = wide_y if self.widens else y.pixels_for(buffer, y_scratch)
                 core.emit(Vdup(maxima, -inf, dtype, blocks))
-                core.emit(Vdup(unclaimed, 1.0, dtype, blocks))
                 for patch, taps in parts:
                     pixels = load(patch) if patch.pixels else pixels
                     for _, part, values in self._taps(tile, patch, taps, pixels):
@@ -279,13 +251,48 @@ class _MaxPool(PoolKernel):
                                 maxima, tile, part.rows.start, part.cols.start, self.pixel
                             )
                             self._apply(core, Vmax, dtype, part, so_far, so_far, values)
-                narrow(y.pixels_for(buffer, y_scratch), maxima, tile)
+                self._narrow(core, y.pixels_for(buffer, y_scratch), maxima, tile)
                 y.settle(core, buffer, y_scratch, tile)
             with results.read() as buffer:
                 y.store(core, buffer, tile)
-            for patch, taps in parts:
-                pixels = load(patch) if patch.pixels and len(parts) > 1 else pixels
-                for tap, part, values in self._taps(tile, patch, taps, pixels):
-                    write_mask(tile, tap, part, values, maxima)
+
+            def each_tap(pixels: Address) -> Taps:
+                for patch, taps in parts:
+                    pixels = load(patch) if patch.pixels and len(parts) > 1 else pixels
+                    yield from self._taps(tile, patch, taps, pixels)
+
+            write_masks(tile, each_tap(pixels), maxima)
 
         return emit
+
+    def _narrow(self, core: Core, dst: Address, wide: Address, tile: Patch) -> None:
+        if self.widens:
+            core.emit(Vcast(dst, wide, self.dtype, self.computed, self._elements(tile)))
+
+    def _mask_writer(self, core: Core) -> Callable[[Patch, Taps, Address], None]:
+        """Allocate its buffers. Returns what writes a tile's masks, given its taps and maxima."""
+        windows, dtype = self.tile[0] * self.tile[1], self.computed
+        masks = core.queue("ub", windows * BLOCK, "vector", "mte3", self.depth)
+        unclaimed = core.alloc("ub", windows * self.pixel)  # 1 until a tap has taken the maximum
+        wide_mask = core.alloc("ub", self._wide_bytes(*self.tile[:2]))
+
+        def write(tile: Patch, taps: Taps, maxima: Address) -> None:
+            blocks, row = tile.pixels * self.pixel // BLOCK, len(tile.cols) * BLOCK
+            core.emit(Vdup(unclaimed, 1.0, dtype, blocks))
+            for tap, part, values in taps:
+                with masks.write() as buffer:
+                    mask = wide_mask if self.widens else buffer
+                    if part.pixels < tile.pixels:
+                        core.emit(Vdup(mask, 0.0, dtype, blocks))
+                    if part.pixels:
+                        corner = part.rows.start, part.cols.start, self.pixel
+                        equal, largest = grid(mask, tile, *corner), grid(maxima, tile, *corner)
+                        self._apply(core, Veq, dtype, part, equal, values, largest)
+                        core.emit(Vmul(mask, mask, unclaimed, dtype, blocks))
+                        core.emit(Vsub(unclaimed, unclaimed, mask, dtype, blocks))
+                    self._narrow(core, buffer, mask, tile)
+                with masks.read() as buffer:
+                    loops = ((len(tile.rows), self.axes[1].out * BLOCK, row),)
+                    strided_copy(core, mask_rows(self.axes, tile, tap), buffer, row, loops)
+
+        return write
