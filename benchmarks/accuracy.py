@@ -2,10 +2,13 @@
 
 Each workload is simulated with the values that were fitted without it, and with the presets'.
 FOLDER takes a plot for each generation. `--kernels` lists each kernel, with its pipes' times.
+It also writes the table of the kinds of kernel that are checked, which results quote.
 """
 
 import json
+import re
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,23 +17,35 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.fit import GENERATIONS, LEFT_OUT
-from benchmarks.measured import (
-    WORKLOADS,
-    Case,
-    Workload,
-    busy_us,
-    cases,
-    counts,
-    median_error,
-    profile_us,
-)
+from benchmarks.measured import WORKLOADS, Case, Workload, cases, profile_us
 from npusim import Chip
 from npusim.isa.chip import macs_per_cycle
-from npusim.traces import KernelResult
+from npusim.traces import KernelResult, trust
 from npusim.traces.figures import new_figure, save_figure
 from npusim.traces.tables import text_table
 
 UNITS = ("cube", "vector")
+_SLOW = 1.5  # times the measured time, past which ours is in excess
+_VARIANT = re.compile(r"(V\d|(?<!\d)D)$")
+# The vendor's kernels that do the work of ours of other names.
+_OURS = {
+    "DropOutDoMask": "DropoutDoMask",
+    "StatelessDropOutGenMask": "DropoutGenMask",
+    "Gather": "Gather IndexSelect Embedding",
+    "UnsortedSegmentSum": "ScatterAdd EmbeddingGrad",
+    "GeLU": "Gelu",
+    "GeLUGrad": "GeluGrad",
+    "RealDiv": "Div",
+    "Slice": "Contiguous",
+    "ZerosLike": "Fill",
+    "NLLLoss": "NllLoss",
+    "NLLLossGrad": "NllLossGrad",
+    "Axpy": "Axpy Add",
+    "RmsNormGrad": "RmsNormGrad RmsNormGammaGrad",
+    "FusedMulApplyMomentum": "ApplyMomentum",
+    "Adam": "ApplyAdam",
+    "MaxPoolWithArgmax": "MaxPool",
+}
 
 
 class Point(NamedTuple):
@@ -39,6 +54,7 @@ class Point(NamedTuple):
     simulated_us: float
     roofline_us: float
     busy_us: dict[str, float]
+    kinds: set[str]  # of our kernels, which it is a measurement of
 
 
 def roofline_us(case: Case, kernels: Sequence[KernelResult], chip: Chip) -> float:
@@ -51,24 +67,42 @@ def roofline_us(case: Case, kernels: Sequence[KernelResult], chip: Chip) -> floa
 
 
 def points(workload: Workload, left_out: bool = True) -> list[Point]:
-    changes = json.loads(LEFT_OUT.read_text())[workload.name] if left_out else {}
+    changes = json.loads(LEFT_OUT.read_text())[workload.source] if left_out else {}
     chip, found = workload.chip(changes), []
     for case in cases(workload, changes):
-        kernels = case.run(chip)
-        time, roofline = sum(k.time_us for k in kernels), roofline_us(case, kernels, chip)
-        busy = {pipe: busy_us(kernels, pipe) for pipe in case.busy_us}
-        found.append(Point(workload, case._replace(run=None), time, roofline, busy))
+        kernels, times = case.run(chip), case.simulated(chip)
+        name = _VARIANT.sub("", case.kind)
+        longest = _VARIANT.sub("", max(kernels, key=lambda kernel: kernel.cycles).name)
+        kinds = {longest, *_OURS.get(name, "").split()}
+        roofline = roofline_us(case, kernels, chip)
+        found.append(
+            Point(workload, case._replace(run=None), times["time"], roofline, times, kinds)
+        )
     return found
 
 
-def error(own: Sequence[Point], unit: str = "", of: str = "simulated_us") -> float:
-    own = [p for p in own if counts(p.workload, p.case) and unit in ("", p.case.unit)]
-    return median_error([p.case.time_us for p in own], [getattr(p, of) for p in own])
+def errors(own: Sequence[Point], of: str = "simulated_us") -> np.ndarray:
+    return np.array([abs(getattr(p, of) / p.case.time_us - 1) for p in own])
+
+
+def _totals(own: Sequence[Point], of: str) -> tuple[np.ndarray, np.ndarray]:
+    """Ours and the measured ones, as shares of all the measured time."""
+    ours, measured = np.transpose([(getattr(p, of) * p.case.count, p.case.total_us) for p in own])
+    return ours / measured.sum(), measured / measured.sum()
+
+
+def weighted_error(own: Sequence[Point], of: str = "simulated_us") -> float:
+    ours, measured = _totals(own, of)
+    return np.abs(ours - measured).sum()
+
+
+def excess(own: Sequence[Point], of: str = "simulated_us") -> float:
+    ours, measured = _totals(own, of)
+    return np.maximum(ours - _SLOW * measured, 0).sum()
 
 
 def total_error(own: Sequence[Point], of: str = "simulated_us") -> float:
-    """Of one profile's step."""
-    return sum(getattr(p, of) * p.case.count for p in own) / sum(p.case.total_us for p in own) - 1
+    return _totals(own, of)[0].sum() - 1
 
 
 def replayed_share(own: Sequence[Point]) -> float:
@@ -76,18 +110,29 @@ def replayed_share(own: Sequence[Point]) -> float:
 
 
 def _table(title: str, runs: Sequence[Sequence[Point]], of: str) -> str:
-    steps = [own for own in runs if not own[0].workload.calls]
-    rows = [
-        [own[0].workload.name, f"{replayed_share(own):.1%}"]
-        + [*(f"{error(own, unit, of):.0%}" for unit in UNITS), f"{total_error(own, of):+.0%}"]
-        for own in steps
+    steps, every = [own for own in runs if own[0].workload.is_step], sum(runs, [])
+    figures = [
+        [measure(own, of) for measure in (weighted_error, excess, total_error)] for own in steps
     ]
-    every, totals = sum(steps, []), np.mean([abs(total_error(own, of)) for own in steps])
-    rows.append(["all", "", *(f"{error(every, unit, of):.0%}" for unit in UNITS), f"{totals:.0%}"])
-    lines = [text_table([title, "replayed", *UNITS, "step"], rows, (title,))]
+    rows = [
+        [own[0].workload.name, f"{replayed_share(own):.1%}", f"{a:.0%}", f"{b:.1%}", f"{c:+.0%}"]
+        for own, (a, b, c) in zip(steps, figures, strict=True)
+    ]
+    rows.append(["mean size", "", *(f"{mean:.1%}" for mean in np.abs(figures).mean(0))])
+    lines = [text_table([title, "replayed", "weighted error", "excess", "step"], rows, (title,))]
+    for unit in UNITS:
+        own = [p for p in every if p.workload.taken_from and p.case.unit == unit]
+        lines.append(f"{len(own)} single {unit} kernels: a mean of {errors(own, of).mean():.0%}")
     for preset in sorted({w.preset for w in WORKLOADS if w.calls}):
-        own = [p for run in runs for p in run if p.workload.calls and p.workload.preset == preset]
-        lines.append(f"{len(own)} calls on the {preset}: {error(own, of=of):.0%}")
+        own = [p for p in every if p.workload.calls and p.workload.preset == preset]
+        lines.append(
+            f"{len(own)} calls on the {preset}: a median of {np.median(errors(own, of)):.0%}"
+        )
+        for kind in sorted({p.case.kind for p in own}):
+            calls = [p for p in own if p.case.kind == kind]
+            ratio = np.median([getattr(p, of) / p.case.time_us for p in calls])
+            size = np.median(errors(calls, of))
+            lines.append(f"  {len(calls)} {kind}: {size:.0%}, and ours is {ratio:.2f} of theirs")
     return "\n".join(lines)
 
 
@@ -95,15 +140,26 @@ def _kernel_table(own: Sequence[Point]) -> str:
     rows = [
         [workload.name, case.kind, case.about[:50], f"{time:.1f}/{case.time_us:.1f}"]
         + [" ".join(f"{pipe} {busy[pipe]:.0f}/{us:.0f}" for pipe, us in case.busy_us.items())]
-        for workload, case, time, _, busy in own
-        if counts(workload, case)
+        for workload, case, time, _, busy, _ in own
     ]
     header = ["workload", "kernel", "shapes", "simulated/measured us", "pipes"]
     return text_table(header, rows, (*header[:3], "pipes"))
 
 
+def checked_kinds(own: Sequence[Point]) -> dict[str, dict[str, float]]:
+    """For each generation, the weighted error of each kind of kernel. A fused one tells of none."""
+    groups: dict[str, dict[str, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    for p in own:
+        for kind in (kind for kind in p.kinds if not trust.is_fused(kind)):
+            groups[p.workload.generation][kind].append(p)
+    return {
+        generation: {kind: round(weighted_error(kinds[kind]), 2) for kind in sorted(kinds)}
+        for generation, kinds in groups.items()
+    }
+
+
 def scatter(runs: Sequence[Sequence[Point]], title: str, path: Path) -> None:
-    figure, ends = new_figure(path, 4.2, 4.2), np.array([2, 10_000])
+    figure, ends = new_figure(path, 4.2, 4.2), np.array([1, 20_000])
     axes = figure.subplots()
     axes.fill_between(ends, 0.8 * ends, 1.2 * ends, color="#e0e0e0", label="within 20%")
     for index, own in enumerate(runs):
@@ -131,6 +187,7 @@ def main(words: Sequence[str]) -> None:
         _table("the vendor's roofline", presets, "roofline_us"),
         sep="\n\n",
     )
+    trust.TABLE.write_text(json.dumps(checked_kinds(sum(left_out, [])), indent=0) + "\n")
     for generation in GENERATIONS:
         own = [run for run in left_out if run[0].workload.generation == generation]
         scatter(own, generation, folder / f"accuracy-{generation.lower()}.png")

@@ -25,10 +25,20 @@ def tensor_text(tensors: tuple[Stored, ...]) -> str:
 def _busy(rows: list[dict[str, str]], column: str) -> str:
     """Of the kind of core on which the pipe is busier."""
     names = [f"{prefix}{column}_time(us)" for prefix in ("", "aic_", "aiv_")]
-    times = [
-        median(float(row[n].replace("N/A", "") or 0) for row in rows) for n in names if n in rows[0]
-    ]
+    times = [median(_number(row[n]) for row in rows) for n in names if n in rows[0]]
     return f"{max(times):.4g}" if any(times) else ""
+
+
+def _outside_cores(rows: list[dict[str, str]]) -> str:
+    """Its duration, less its time in the cores."""
+    names = [name for name in ("aicore_time(us)", "aiv_time(us)") if name in rows[0]]
+    inside = [max((_number(row[name]) for name in names), default=0) for row in rows]
+    pairs = zip(rows, inside, strict=True)
+    return f"{median(float(row['Duration(us)']) - us for row, us in pairs):.2f}" * all(inside)
+
+
+def _number(cell: str) -> float:
+    return float(cell.replace("N/A", "") or 0)
 
 
 def main(path: str, chip: str, out: str) -> None:
@@ -43,7 +53,7 @@ def main(path: str, chip: str, out: str) -> None:
     with open(out, "w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
         header = ["type", "cores", "hf32", "inputs", "outputs", "count", "time_us", "total_us"]
-        writer.writerow([*header, "held", "dirty", "has_code", *PIPES.values()])
+        writer.writerow([*header, "held", "dirty", "has_code", "launch", *PIPES.values()])
         for launch, own in groups.items():
             times, states, recorded = zip(*own, strict=True)
             state = sorted(states)[len(states) // 2]
@@ -52,7 +62,7 @@ def main(path: str, chip: str, out: str) -> None:
                 + [tensor_text(launch.inputs), tensor_text(launch.outputs), len(own)]
                 + [f"{median(times):.2f}", f"{sum(times):.1f}"]
                 + [" ".join(f"{share:g}" for share in state.held), f"{state.dirty:g}"]
-                + [round(median(own.has_code for own in states))]
+                + [round(median(own.has_code for own in states)), _outside_cores(list(recorded))]
                 + [_busy(list(recorded), column) for column in PIPES]
             )
 

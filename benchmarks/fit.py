@@ -14,10 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.measured import FOLDER, WORKLOADS, Workload, cases
+import npusim
+from benchmarks.measured import FOLDER, WORKLOADS, Case, Workload, cases
 
 LEFT_OUT = FOLDER / "left_out.json"
-LONGEST_US = 800  # longer kernels are slow to time, and say no more
+LONGEST_US = 8000  # longer kernels are slow to time, and say no more
+_MOST_ROUNDS = 12
+_SLOW, _EXCESS = 1.5, 10  # our time past so many times the measured one counts so many times over
+# The vendor's scalar code does all that ours does, and a cold start can add to its launch. So for
+# those, a time of ours that is the longer counts so many times over.
+_OVER = {"scalar": 3, "launch": 3}
 
 
 class Parameter(NamedTuple):
@@ -27,6 +33,7 @@ class Parameter(NamedTuple):
     divides: bool = False  # whether times go with its inverse
     preset: str = ""  # the one that it belongs to, if not all of the generation
     tied: tuple[tuple[str, float], ...] = ()  # other keys that it sets, as so many times itself
+    evidence: str = "time"  # or the part of it that shows the value alone: a pipe, or "launch"
     rungs: int = 101  # values that are tried, from the least to the most
 
     def scaled(self, value: float) -> float:
@@ -39,27 +46,28 @@ class Parameter(NamedTuple):
         return {self.key: value} | {key: value * times for key, times in self.tied}
 
 
-_START = (Parameter("scalar.setup_cycles", 0, 2000), Parameter("launch.cold_core_ns", 0, 200))
+_START = (Parameter("scalar.setup_cycles", 0, 2000), Parameter("launch.cold_core_ns", 0, 400))
 _CORES = (
-    Parameter("launch.base_ns", 0, 2000),
-    Parameter("scalar.issue_cycles", 0, 50),
+    Parameter("launch.base_ns", 0, 2000, evidence="launch"),
+    Parameter("scalar.issue_cycles", 1, 51, evidence="scalar"),
     Parameter("scalar.address_list_cycles", 0, 1000),
     Parameter("mte.ragged_burst_cycles", 0, 100),
     Parameter("mte.transpose_startup", 0, 400),
 )
 _MIXED = Parameter("hbm.mixed_efficiency", 0.5, 1, divides=True)
+_TWO_TO_A_CUBE, _FP32 = (("launch.cube_core_ns", 2),), (("cube.macs_fp32", 0.5),)
 GENERATIONS = {
     "910A": (
         *(*_START, *_CORES, _MIXED),
-        Parameter("launch.cube_core_ns", 0, 200),
-        Parameter("launch.vector_core_ns", 0, 100),
+        Parameter("launch.cube_core_ns", 0, 200, evidence="launch"),
+        Parameter("launch.vector_core_ns", 0, 100, evidence="launch"),
         Parameter("scalar.index_cycles", 0, 200),
     ),
     "910B": (
         *(*_START, *_CORES, _MIXED),
-        Parameter("launch.vector_core_ns", 0, 100, tied=(("launch.cube_core_ns", 2),)),
-        Parameter("cube.macs_hf32", 1024, 4096, True, tied=(("cube.macs_fp32", 0.5),), rungs=4),
-        Parameter("clock_mhz", 1500, 1800, True, "ascend910b4", rungs=3),
+        Parameter("launch.vector_core_ns", 0, 100, tied=_TWO_TO_A_CUBE, evidence="launch"),
+        Parameter("cube.macs_hf32", 1024, 4096, True, tied=_FP32, evidence="cube", rungs=4),
+        Parameter("clock_mhz", 1500, 1800, True, "ascend910b4", evidence="cube", rungs=7),
         Parameter("hbm.bandwidth", 600e9, 1000e9, True, "ascend910b4", rungs=41),
     ),
     "950": (*_START, _MIXED, Parameter("hbm.efficiency", 0.5, 1, divides=True)),
@@ -68,66 +76,92 @@ Values = Mapping[Parameter, float]
 
 
 class Slopes(NamedTuple):
-    """Of a workload's cases. Times are over the measured ones."""
+    """Of one kind of evidence in a workload's cases. Times are over the measured ones."""
 
     workload: Workload
-    weights: np.ndarray
+    evidence: str
+    shares: np.ndarray  # of the workload's time, if it is a step
     times: np.ndarray
     slopes: dict[Parameter, np.ndarray]
     start: dict[Parameter, float]  # the scaled values that give `times`
 
     def loss(self, values: Values) -> float:
-        """A weighted mean of the size of the log error."""
+        """The mean size of the log error. Half goes by time, so long and short kernels count."""
         moved = (slope * (p.scaled(values[p]) - self.start[p]) for p, slope in self.slopes.items())
-        return self.weights @ np.abs(np.log(np.maximum(self.times + sum(moved), 0.01)))
+        times = np.maximum(self.times + sum(moved), 0.01)
+        errors = np.abs(np.log(times))
+        if self.evidence != "time":
+            return errors @ np.where(times > 1, _OVER.get(self.evidence, 1), 1)
+        excess = self.shares @ np.maximum(times - _SLOW, 0) * self.workload.is_step
+        return (errors.mean() + self.shares @ errors) / 2 + _EXCESS * excess
 
 
-def slopes_of(workload: Workload) -> Slopes:
-    own = [case for case in cases(workload) if case.time_us <= LONGEST_US]
+def _measured(case: Case, evidence: str) -> float:
+    return case.time_us if evidence == "time" else case.busy_us.get(evidence, 0)
 
-    def times(changes: Mapping[str, float]) -> np.ndarray:
-        chip = workload.chip(changes)
-        return np.array([case.simulated_us(chip) / case.time_us for case in own])
 
-    start, slopes = times({}), {}
-    for p in filter(lambda p: p.of(workload), GENERATIONS[workload.generation]):
-        value, step = workload.chip()[p.key], (p.most - p.least) / 10
-        moved = value + step if value + step <= p.most else value - step
-        slopes[p] = (times(p.changes(moved)) - start) / (p.scaled(moved) - p.scaled(value))
-    values = {p: p.scaled(workload.chip()[p.key]) for p in slopes}
-    # In a step, half goes by the share of its time, so that both long and short kernels count.
-    weights = np.full(len(own), 1 / len(own))
-    if workload.is_step:
-        shares = np.array([case.total_us for case in own])
-        weights = (weights + shares / shares.sum()) / 2
-    return Slopes(workload, weights, start, slopes, values)
+def slopes_of(workload: Workload) -> list[Slopes]:
+    own, chip = [case for case in cases(workload) if case.time_us <= LONGEST_US], workload.chip()
+    parameters = [p for p in GENERATIONS[workload.generation] if p.of(workload)]
+    start, moved = [case.simulated(chip) for case in own], {}
+    for p in parameters:
+        step = (p.most - p.least) / 10
+        value = chip[p.key] + (step if chip[p.key] + step <= p.most else -step)
+        changed = workload.chip(p.changes(value))
+        moved[p] = (
+            [case.simulated(changed) for case in own],
+            p.scaled(value) - p.scaled(chip[p.key]),
+        )
+
+    def of(evidence: str, known: Sequence[int]) -> Slopes:
+        def ratios(times: Sequence[Mapping[str, float]]) -> np.ndarray:
+            return np.array([times[at][evidence] / _measured(own[at], evidence) for at in known])
+
+        totals = np.array([own[at].total_us if workload.is_step else 1.0 for at in known])
+        slopes = {p: (ratios(times) - ratios(start)) / step for p, (times, step) in moved.items()}
+        values = {p: p.scaled(chip[p.key]) for p in parameters}
+        return Slopes(workload, evidence, totals / totals.sum(), ratios(start), slopes, values)
+
+    return [
+        of(evidence, known)
+        for evidence in sorted({p.evidence for p in parameters})
+        if (known := [at for at, case in enumerate(own) if _measured(case, evidence)])
+    ]
 
 
 def fit(parameters: Sequence[Parameter], data: Sequence[Slopes]) -> Values:
-    """Coordinate descent, from the middle of each range. What nothing tells of stays at 0."""
+    """Coordinate descent from the middle of each range, each value on its own evidence."""
     ladders = {p: np.linspace(p.least, p.most, p.rungs).round(3).tolist() for p in parameters}
-    told = {p for own in data for p, slope in own.slopes.items() if slope.any()}
-    values = {p: ladder[len(ladder) // 2 * (p in told)] for p, ladder in ladders.items()}
-    while True:
-        before = values
-        for p, ladder in ladders.items():
-            tried = ({**values, p: value} for value in (values[p], *ladder))
-            values = min(tried, key=lambda own: sum(slopes.loss(own) for slopes in data))
-        if values == before:
-            return values
+    values, told = {p: ladder[len(ladder) // 2] for p, ladder in ladders.items()}, {}
+    for p in parameters:
+        telling = [own for own in data if np.any(own.slopes.get(p, 0))]
+        told[p] = [own for own in telling if own.evidence == p.evidence]
+        if p.evidence == "cube" and not told[p]:  # long products show it too
+            told[p] = telling
+        if not told[p]:  # as a preset would, it takes the other generation's
+            values[p] = npusim.load_chip("ascend910b2")[p.key]
+    for _ in range(_MOST_ROUNDS):
+        for p in filter(told.get, parameters):
+            tried = ({**values, p: value} for value in (values[p], *ladders[p]))
+            values = min(tried, key=lambda own, p=p: sum(slopes.loss(own) for slopes in told[p]))
+    return values
 
 
 def main(generations: Sequence[str]) -> None:
     chosen = [workload for workload in WORKLOADS if workload.generation in generations]
     with ProcessPoolExecutor() as pool:
-        data = list(pool.map(slopes_of, chosen))
+        data = sum(pool.map(slopes_of, chosen), [])
     left_out = json.loads(LEFT_OUT.read_text())
     for generation in generations:
         own = [slopes for slopes in data if slopes.workload.generation == generation]
         for p, value in fit(GENERATIONS[generation], own).items():
             preset = next(s.workload.chip()[p.key] for s in own if p.of(s.workload))
             print(f"{generation}: {p.key} = {value:g} (the preset has {preset:g})")
-        for slopes in (slopes for slopes in own if not slopes.workload.taken_from):
+        for slopes in (
+            slopes
+            for slopes in own
+            if slopes.workload.source == slopes.workload.name and slopes.evidence == "time"
+        ):
             others = [other for other in own if other.workload.source != slopes.workload.name]
             values = fit(GENERATIONS[generation], others)
             changes = (p.changes(values[p]).items() for p in slopes.slopes)

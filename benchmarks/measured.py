@@ -15,6 +15,7 @@ from npusim.frontends.replay.history import Warmth
 from npusim.frontends.replay.launch import Launch, Stored
 from npusim.frontends.replay.rebuilding import uses_cube
 from npusim.frontends.replay.simulating import Rebuilder, Rebuilt, timed
+from npusim.isa.chip import launch_cycles
 from npusim.isa.instructions import PIPES
 from npusim.machine.timing import Timer, cycles_alone, time_program
 from npusim.ops.graph.lower import lower_network
@@ -86,12 +87,19 @@ class Case(NamedTuple):
     time_us: float
     count: int
     total_us: float
-    busy_us: Mapping[str, float]
+    busy_us: Mapping[str, float]  # of each pipe, and of the "launch", where they were measured
     nbytes: int  # of its inputs and outputs
     run: Callable[[Chip], list[KernelResult]]
+    cores: int = 0  # that a profile's kernel was launched on
 
-    def simulated_us(self, chip: Chip) -> float:
-        return sum(kernel.time_us for kernel in self.run(chip))
+    def simulated(self, chip: Chip) -> dict[str, float]:
+        """Its "time", and all that `busy_us` may have. A cold start counts as time in the core."""
+        kernels = self.run(chip)
+        cycles = {pipe: sum(kernel.busy[pipe] for kernel in kernels) for pipe in PIPES}
+        cycles["scalar"] -= sum(kernel._setup_cycles for kernel in kernels)  # mostly its stalls
+        cycles["time"] = sum(kernel.cycles for kernel in kernels)
+        cycles["launch"] = launch_cycles(chip, self.unit, self.cores, cold=False)
+        return {key: count / chip.clock_mhz for key, count in cycles.items()}
 
 
 def _rows(name: str) -> list[dict[str, str]]:
@@ -131,9 +139,10 @@ def _kernels(workload: Workload, chip: Chip) -> Iterator[Case]:
                 time_us=float(row["time_us"]),
                 count=int(row["count"]),
                 total_us=float(row["total_us"]),
-                busy_us={pipe: float(row[pipe]) for pipe in PIPES if row[pipe]},
+                busy_us={pipe: float(row[pipe]) for pipe in (*PIPES, "launch") if row[pipe]},
                 nbytes=sum(t.nbytes for side in tensors for t in side),
                 run=partial(_replayed, launch, rebuilder.of(launch), warmth),
+                cores=rebuilder.of(launch).cores,
             )
 
 
@@ -206,7 +215,3 @@ def _network(call: str, args: str, dtype: str, shapes: str) -> npusim.Network:
     ]
     math = "allow_fp32_down_precision" if call == "conv2d" else "keep_dtype"
     return npusim.pytorch.capture(function, inputs, backward=False, cube_math_type=math)
-
-
-def busy_us(kernels: Sequence[KernelResult], pipe: str) -> float:
-    return sum(kernel.busy[pipe] * kernel.time_us / kernel.cycles for kernel in kernels)

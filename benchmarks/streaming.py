@@ -61,11 +61,11 @@ def cases():
 
 
 def streaming_cycles(kernel):
-    return kernel.cycles - kernel.launch_cycles - kernel._setup_cycles
+    return kernel.cycles - kernel.launch_cycles
 
 
 def ratios(op, specs, chip):
-    """For each kernel of 20 MB or more: its bytes, and its time after the set-up over theirs."""
+    """For each kernel of 20 MB or more: its bytes, and its time after the launch over theirs."""
     program = npusim.lower(op, *specs, chip=chip)
     per_cycle = program.chip.hbm.bandwidth / program.chip.clock_mhz / 1e6
     for kernel, timed in zip(program.kernels, npusim.run(program).kernels, strict=True):

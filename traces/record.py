@@ -12,6 +12,7 @@ from npusim.isa.code import STAND_IN
 from npusim.isa.dtypes import Array
 
 from .kernel import KernelResult, as_dict
+from .trust import trust
 
 JSON_VERSION = 1
 _ATTRIBUTES = {"layer": "layer", "kernel": "name", "phase": "phase", "bound": "bound"}
@@ -46,6 +47,11 @@ class Record:
     def skipped_us(self) -> float:
         """The part of `time_us` in kernels that stand in for ops that we lack."""
         return sum((k.time_us for k in self.kernels if k.name.endswith(STAND_IN)), 0.0)
+
+    @property
+    def unchecked(self) -> dict[str, float]:
+        """Microseconds by kind of kernel, for the kinds never measured on this generation."""
+        return trust(self.chip, self.kernels).unchecked
 
     @property
     def energy(self) -> dict[str, float]:
@@ -100,6 +106,7 @@ class Record:
             "kernels": [as_dict(kernel) for kernel in self.kernels],
             "skipped": dict(self.skipped),
             "skipped_us": self.skipped_us,
+            "unchecked": self.unchecked,
         }
 
 

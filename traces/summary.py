@@ -2,6 +2,7 @@
 
 from .record import Record
 from .tables import energy_line, printable, size_text, text_table, total_line
+from .trust import trust
 
 _MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}
 _WIDEST_NAME = 48
@@ -26,7 +27,15 @@ def summary(result: Record) -> str:
     memory = f"peak memory: {size_text(result.peak_hbm_bytes)} of {size_text(result.chip.hbm.size)}"
     energy = energy_line(result.energy, result.time_us)
     facts = [memory, energy] if result._memory else [energy]
-    return "\n".join([printable(result._title), table, *facts, total_line(result)])
+    return "\n".join(
+        [printable(result._title), table, *facts, _trust_line(result), total_line(result)]
+    )
+
+
+def _trust_line(result: Record) -> str:
+    generation, share, error, _ = trust(result.chip, result.kernels)
+    line = f"checked: {share:.0%} of the time is in kinds of kernel measured on the {generation}"
+    return line + f", where ours are {error:.0%} off" * bool(share)
 
 
 def _shortened(name: str) -> str:

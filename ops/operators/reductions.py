@@ -16,6 +16,7 @@ from .arguments import Ints, axes_of, flag, ints, number
 from .op import Call, Value
 from .vector_op import VectorOp
 
+_SCAN_ROW = 64  # elements after the axis that are worth a burst
 _SCAN_BLOCK = 32  # a running sum is one masked reduction up to this length, and in blocks beyond
 
 
@@ -204,9 +205,14 @@ class CumSum(VectorOp):
         if not x.size:
             return x.to(dtype)
         rows = x.reshape((prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-        if x.is_float or int64.magnitude(x) * shape[axis] < 2**31:
-            return self._scan(rows, True, dtype).reshape(x.shape)
-        return self._scan(rows.to(dtype), True, dtype).reshape(x.shape)
+        is_narrow = x.is_float or int64.magnitude(x) * shape[axis] < 2**31
+        before, length, after = rows.shape
+        if after >= _SCAN_ROW or before < _SCAN_BLOCK:
+            return self._scan(rows if is_narrow else rows.to(dtype), True, dtype).reshape(x.shape)
+        # With the axis outermost, the rows that are gathered and added are long.
+        rows = rows.permute((1, 0, 2)).dense().reshape((1, length, before * after))
+        sums = self._scan(rows if is_narrow else rows.to(dtype), True, dtype)
+        return sums.reshape((length, before, after)).permute((1, 0, 2)).dense().reshape(x.shape)
 
     def _scan(self, x: Expr, inclusive: bool, dtype: str) -> Expr:
         """Along the middle of three axes."""

@@ -26,6 +26,8 @@ from ..loops import balanced, chunk, chunks, landing, strided_copy
 from .planes import Patch, Planes
 from .tiled import TiledKernel, fit_ub, worthwhile_cores
 
+_INSTRUCTIONS_A_TAP = 10
+
 
 class PoolAxis(NamedTuple):
     size: int
@@ -89,8 +91,11 @@ class PoolKernel(TiledKernel):
         self.pixel = image.c0 * SIZES[self.computed]  # its bytes, as it is computed
         (down, across), (height, width) = axes, extents
         touched = image.count * prod(axis.out * axis.kernel for axis in axes) * BLOCK
+        # In a small plane, the waits between a tap's instructions outweigh their work.
+        waits = image.count * down.kernel * across.kernel * chip.vector.dependent_cycles
+        each = touched / chip.vector.binary_rate + waits
         self.cores = worthwhile_cores(
-            chip, 4 * touched / chip.vector.binary_rate + image.spec.nbytes / chip.gm_to_ub.rate
+            chip, _INSTRUCTIONS_A_TAP * each + image.spec.nbytes / chip.gm_to_ub.rate
         )
         rows = balanced(height, height * image.count // self.cores)
         self.scratch, sizes = scratch_bytes(chip), [rows, width, down.kernel, across.kernel]

@@ -14,7 +14,7 @@ def half(*shape, format=None):
     return TensorSpec(shape, "float16", format)
 
 
-def after_set_up(op, spec, chip="ascend910b2"):
+def after_launch(op, spec, chip="ascend910b2"):
     """In microseconds, and over the time of the input's bytes at the HBM's bandwidth."""
     result = npusim.run(op, spec, chip=chip)
     (kernel,) = result.kernels
@@ -24,14 +24,12 @@ def after_set_up(op, spec, chip="ascend910b2"):
 
 @pytest.mark.parametrize("op, specs", CASES, ids=[f"{op.label} {s[0]}" for op, s in CASES])
 def test_a_large_kernel_takes_at_most_half_again_its_bytes_time(op, specs):
-    long_chains = op.label in ("Gelu", "GeluGrad", "LayerNormBetaGammaBackprop")
-    most = 1.65 if long_chains and specs[0].dtype == "float16" else 1.5
-    assert max(ratio for _, _, ratio in streaming.ratios(op, specs, "ascend910b2")) <= most
+    assert max(ratio for _, _, ratio in streaming.ratios(op, specs, "ascend910b2")) <= 1.5
 
 
 def test_sums_with_few_results_use_the_whole_bandwidth():
-    assert after_set_up(ops.ReduceSum(0), TensorSpec((2**24,), "float32")) < 1.1
-    assert after_set_up(ops.ReduceSum((0, 2, 3)), half(32, 64, 112, 112)) < 1.1
+    assert after_launch(ops.ReduceSum(0), TensorSpec((2**24,), "float32")) < 1.1
+    assert after_launch(ops.ReduceSum((0, 2, 3)), half(32, 64, 112, 112)) < 1.1
 
 
 @pytest.mark.parametrize(
@@ -39,26 +37,15 @@ def test_sums_with_few_results_use_the_whole_bandwidth():
     [
         (ops.ReduceSum(0), lambda c: half(100_000, c), (3, 16, 17, 32), "ascend910b2"),
         (ops.ReduceSum(1), lambda c: half(100_003, c), (3, 17, 32), "ascend910b2"),
-        (ops.Transpose((1, 0, 2)), lambda c: half(1024, 256, c), (1, 2, 16), "ascend910b2"),
+        (ops.ReduceSum((0, 1, 2)), lambda c: half(8, 128, 128, c), (24, 32), "ascend950"),
+        (ops.Transpose((1, 0, 2)), lambda c: half(1024, 256, c), (1, 2, 3, 16), "ascend910b2"),
         (ops.TransData("NC1HWC0"), lambda c: half(16, c, 112, 112), (16, 17, 32), "ascend910b2"),
         (ops.Softmax(), lambda c: half(200_000, c), (2, 7, 17, 32), "ascend910b2"),
     ],
 )
 def test_a_ragged_or_tiny_size_is_no_slower_than_a_larger_whole_one(op, spec, sizes, chip):
-    kernels = (npusim.run(op, spec(c), chip=chip).kernels[0] for c in sizes)
-    *smaller, largest = (kernel.cycles - kernel._setup_cycles for kernel in kernels)
+    *smaller, largest = (npusim.run(op, spec(c), chip=chip).cycles for c in sizes)
     assert max(smaller) <= 1.05 * largest
-
-
-@pytest.mark.parametrize(
-    "op, ragged, whole, chip",
-    [
-        (ops.ReduceSum((0, 1, 2)), half(8, 128, 128, 24), half(8, 128, 128, 32), "ascend950"),
-        (ops.Transpose((1, 0, 2)), half(1024, 256, 3), half(1024, 256, 16), "ascend910b2"),
-    ],
-)
-def test_ragged_bursts_cost_no_cliff(op, ragged, whole, chip):
-    assert npusim.run(op, ragged, chip=chip).cycles < 1.4 * npusim.run(op, whole, chip=chip).cycles
 
 
 @pytest.mark.parametrize("channels", [3, 17, 24])
@@ -69,7 +56,7 @@ def test_ragged_channels_last_cost_no_cliff(formats, channels):
         spec = npusim.TensorSpec(shape, "float16", formats[0])
         return npusim.run(ops.TransData(formats[1]), spec).time_us
 
-    assert time_us(channels) < 2.2 * time_us(32)
+    assert time_us(channels) < 2 * time_us(32)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
