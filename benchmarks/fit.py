@@ -7,6 +7,7 @@ lowering and the slopes follow the presets.
 """
 
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -21,9 +22,30 @@ LEFT_OUT = FOLDER / "left_out.json"
 LONGEST_US = 8000  # longer kernels are slow to time, and say no more
 _MOST_ROUNDS = 12
 _SLOW, _EXCESS = 1.5, 10  # our time past so many times the measured one counts so many times over
-# The vendor's scalar code does all that ours does, and a cold start can add to its launch. So for
-# those, a time of ours that is the longer counts so many times over.
-_OVER = {"scalar": 3, "launch": 3}
+
+
+class Evidence(NamedTuple):
+    """The measurements that show a value alone. Whole times would let it stand in for others."""
+
+    parts: tuple[str, ...]  # pipes, "launch" or the whole "time", added up
+    kinds: str = ""  # of kernel, as a pattern
+    least_us: float = 0
+    over: float = 1  # how many times an error counts if our time is the longer
+
+    def measured(self, case: Case) -> float:
+        """0 if the case has none."""
+        total = sum({"time": case.time_us, **case.busy_us}.get(part, 0) for part in self.parts)
+        return total if total >= self.least_us and re.match(self.kinds, case.kind) else 0
+
+
+_TIME, _CUBE = Evidence(("time",)), Evidence(("cube",))
+_LAUNCH = Evidence(("launch",), over=3)  # a cold start can add to it
+# The vendor's scalar code does all that ours does, and more. A short time is the set-up's.
+_ISSUES = Evidence(("scalar",), least_us=2, over=9)
+_LISTS = Evidence(("scalar",), "TransData|Transpose", least_us=2)
+_BURSTS = Evidence(("mte2", "mte3"), "TransData|ReduceSum", least_us=2)
+_LOADS = Evidence(("mte1",), least_us=2)
+_INDICES = Evidence(("time",), "Gather|UnsortedSegmentSum", least_us=100, over=3)
 
 
 class Parameter(NamedTuple):
@@ -33,7 +55,7 @@ class Parameter(NamedTuple):
     divides: bool = False  # whether times go with its inverse
     preset: str = ""  # the one that it belongs to, if not all of the generation
     tied: tuple[tuple[str, float], ...] = ()  # other keys that it sets, as so many times itself
-    evidence: str = "time"  # or the part of it that shows the value alone: a pipe, or "launch"
+    evidence: Evidence = _TIME
     rungs: int = 101  # values that are tried, from the least to the most
 
     def scaled(self, value: float) -> float:
@@ -48,26 +70,24 @@ class Parameter(NamedTuple):
 
 _START = (Parameter("scalar.setup_cycles", 0, 2000), Parameter("launch.cold_core_ns", 0, 400))
 _CORES = (
-    Parameter("launch.base_ns", 0, 2000, evidence="launch"),
-    Parameter("scalar.issue_cycles", 1, 51, evidence="scalar"),
-    Parameter("scalar.address_list_cycles", 0, 1000),
-    Parameter("mte.ragged_burst_cycles", 0, 100),
-    Parameter("mte.transpose_startup", 0, 400),
+    Parameter("launch.base_ns", 0, 2000, evidence=_LAUNCH),
+    Parameter("scalar.issue_cycles", 1, 51, evidence=_ISSUES),
+    Parameter("scalar.address_list_cycles", 0, 1000, evidence=_LISTS),
+    Parameter("mte.ragged_burst_cycles", 0, 100, evidence=_BURSTS),
+    Parameter("mte.transpose_startup", 0, 400, evidence=_LOADS),
 )
 _MIXED = Parameter("hbm.mixed_efficiency", 0.5, 1, divides=True)
-_TWO_TO_A_CUBE, _FP32 = (("launch.cube_core_ns", 2),), (("cube.macs_fp32", 0.5),)
+_CORE = Parameter("launch.vector_core_ns", 0, 100, evidence=_LAUNCH)
 GENERATIONS = {
     "910A": (
-        *(*_START, *_CORES, _MIXED),
-        Parameter("launch.cube_core_ns", 0, 200, evidence="launch"),
-        Parameter("launch.vector_core_ns", 0, 100, evidence="launch"),
-        Parameter("scalar.index_cycles", 0, 200),
+        *(*_START, *_CORES, _MIXED, _CORE),
+        Parameter("launch.cube_core_ns", 0, 200, evidence=_LAUNCH),
+        Parameter("scalar.index_cycles", 0, 200, evidence=_INDICES),
     ),
     "910B": (
-        *(*_START, *_CORES, _MIXED),
-        Parameter("launch.vector_core_ns", 0, 100, tied=_TWO_TO_A_CUBE, evidence="launch"),
-        Parameter("cube.macs_hf32", 1024, 4096, True, tied=_FP32, evidence="cube", rungs=4),
-        Parameter("clock_mhz", 1500, 1800, True, "ascend910b4", evidence="cube", rungs=7),
+        *(*_START, *_CORES, _MIXED, _CORE._replace(tied=(("launch.cube_core_ns", 2),))),
+        Parameter("cube.macs_fp32", 512, 2048, True, evidence=_CUBE, rungs=4),
+        Parameter("clock_mhz", 1500, 1800, True, "ascend910b4", evidence=_CUBE, rungs=3),
         Parameter("hbm.bandwidth", 600e9, 1000e9, True, "ascend910b4", rungs=41),
     ),
     "950": (*_START, _MIXED, Parameter("hbm.efficiency", 0.5, 1, divides=True)),
@@ -79,7 +99,7 @@ class Slopes(NamedTuple):
     """Of one kind of evidence in a workload's cases. Times are over the measured ones."""
 
     workload: Workload
-    evidence: str
+    evidence: Evidence
     shares: np.ndarray  # of the workload's time, if it is a step
     times: np.ndarray
     slopes: dict[Parameter, np.ndarray]
@@ -90,14 +110,10 @@ class Slopes(NamedTuple):
         moved = (slope * (p.scaled(values[p]) - self.start[p]) for p, slope in self.slopes.items())
         times = np.maximum(self.times + sum(moved), 0.01)
         errors = np.abs(np.log(times))
-        if self.evidence != "time":
-            return errors @ np.where(times > 1, _OVER.get(self.evidence, 1), 1)
+        if self.evidence != _TIME:
+            return errors @ np.where(times > 1, self.evidence.over, 1)
         excess = self.shares @ np.maximum(times - _SLOW, 0) * self.workload.is_step
         return (errors.mean() + self.shares @ errors) / 2 + _EXCESS * excess
-
-
-def _measured(case: Case, evidence: str) -> float:
-    return case.time_us if evidence == "time" else case.busy_us.get(evidence, 0)
 
 
 def slopes_of(workload: Workload) -> list[Slopes]:
@@ -113,9 +129,10 @@ def slopes_of(workload: Workload) -> list[Slopes]:
             p.scaled(value) - p.scaled(chip[p.key]),
         )
 
-    def of(evidence: str, known: Sequence[int]) -> Slopes:
+    def of(evidence: Evidence, known: Sequence[int]) -> Slopes:
         def ratios(times: Sequence[Mapping[str, float]]) -> np.ndarray:
-            return np.array([times[at][evidence] / _measured(own[at], evidence) for at in known])
+            ours = [sum(times[at][part] for part in evidence.parts) for at in known]
+            return np.divide(ours, [evidence.measured(own[at]) for at in known])
 
         totals = np.array([own[at].total_us if workload.is_step else 1.0 for at in known])
         slopes = {p: (ratios(times) - ratios(start)) / step for p, (times, step) in moved.items()}
@@ -125,7 +142,7 @@ def slopes_of(workload: Workload) -> list[Slopes]:
     return [
         of(evidence, known)
         for evidence in sorted({p.evidence for p in parameters})
-        if (known := [at for at, case in enumerate(own) if _measured(case, evidence)])
+        if (known := [at for at, case in enumerate(own) if evidence.measured(case)])
     ]
 
 
@@ -136,10 +153,13 @@ def fit(parameters: Sequence[Parameter], data: Sequence[Slopes]) -> Values:
     for p in parameters:
         telling = [own for own in data if np.any(own.slopes.get(p, 0))]
         told[p] = [own for own in telling if own.evidence == p.evidence]
-        if p.evidence == "cube" and not told[p]:  # long products show it too
-            told[p] = telling
-        if not told[p]:  # as a preset would, it takes the other generation's
-            values[p] = npusim.load_chip("ascend910b2")[p.key]
+        if not told[p] and p.evidence == _CUBE:  # a long product's whole time shows it too
+            told[p] = [own for own in telling if own.evidence == _TIME]
+        if not told[p]:  # every kernel has a launch and issues, so those are another generation's
+            if p.evidence in (_LAUNCH, _ISSUES):
+                values[p] = npusim.load_chip("ascend910b2")[p.key]
+            elif not p.divides:  # a cost that nothing shows is none, and a rate stays in the middle
+                values[p] = 0
     for _ in range(_MOST_ROUNDS):
         for p in filter(told.get, parameters):
             tried = ({**values, p: value} for value in (values[p], *ladders[p]))
@@ -157,11 +177,9 @@ def main(generations: Sequence[str]) -> None:
         for p, value in fit(GENERATIONS[generation], own).items():
             preset = next(s.workload.chip()[p.key] for s in own if p.of(s.workload))
             print(f"{generation}: {p.key} = {value:g} (the preset has {preset:g})")
-        for slopes in (
-            slopes
-            for slopes in own
-            if slopes.workload.source == slopes.workload.name and slopes.evidence == "time"
-        ):
+        for slopes in own:
+            if slopes.workload.taken_from or slopes.evidence != _TIME:
+                continue
             others = [other for other in own if other.workload.source != slopes.workload.name]
             values = fit(GENERATIONS[generation], others)
             changes = (p.changes(values[p]).items() for p in slopes.slopes)

@@ -7,7 +7,6 @@ from itertools import starmap
 from math import prod
 
 from npusim.isa.code import Code
-from npusim.isa.limits import widest_transpose
 from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical, round_up
 
 from .compiler.access import Access, Axis, access, has_strides
@@ -21,6 +20,7 @@ from .loops import DoesNotFit
 from .lowering import Lowering
 from .strides import dense_strides
 from .tensor import Tensor
+from .vector.cast_blocks import cast_blocks, pairs_blocks
 
 
 def gather(
@@ -182,33 +182,15 @@ def cast(
         write(lowering, "Cast", convert(read(src.view(flat))), Target(dst.view(flat)))
         return dst
     if has_strides(old) and can_pad(access(src)):
+        dst = lowering.new(spec)
         with suppress(DoesNotFit):
-            return _cast_blocks(lowering, src, spec, convert)
+            if pairs_blocks(old, spec):
+                lowering.launch(cast_blocks(lowering.chip, old, spec), x=src, y=dst)
+            else:
+                write(lowering, "Cast", convert(read(src)), Target(dst))
+            return dst
     converted = cast(lowering, plain(lowering, src), dtype, convert)
     return to_format(lowering, converted, old.format, old.groups)
-
-
-def _cast_blocks(
-    lowering: Lowering, src: Tensor, spec: TensorSpec, convert: Callable[[Expr], Expr]
-) -> Tensor:
-    """To another C0: by transposes, or by first moving whole blocks to where the cast has them."""
-    dst, flat = lowering.new(spec), (prod(spec.storage_shape),)
-
-    def launch(lowering: Lowering, moves_first: bool) -> None:
-        if not moves_first:
-            write(lowering, "Cast", convert(read(src)), Target(dst))
-            return
-        first, wide = (
-            len(lowering.kernels),
-            TensorSpec(spec.shape, src.dtype, spec.format, c0=spec.c0),
-        )
-        moved = _convert(lowering, "Cast", src, wide).view(flat)
-        write(lowering, "Cast", convert(read(moved)), Target(dst.view(flat)))
-        join_in_sequence(lowering, first)
-
-    slow_transposes = src.spec.itemsize > widest_transpose(lowering.chip)
-    launch(lowering, lowering.fastest([False, *[True] * slow_transposes], launch))
-    return dst
 
 
 def dense(lowering: Lowering, src: Tensor) -> Tensor:

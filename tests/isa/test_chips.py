@@ -163,3 +163,12 @@ def test_a_version_1_chip_file_still_opens():
         12,
         9e11,
     )
+
+
+def test_the_key_for_tiling_is_dropped_with_a_word(tmp_path):
+    chip, path = npusim.load_chip("ascend910b2"), tmp_path / "old.toml"
+    path.write_text('base = "ascend910b2"\nname = "ascend910b2"\nscalar.tiling_cycles = 9\n')
+    with pytest.warns(UserWarning, match="line 3: scalar.tiling_cycles is left out"):
+        assert npusim.load_chip(path).scalar == chip.scalar
+    with pytest.warns(UserWarning, match="scalar.tiling_cycles is left out"):
+        assert chip.replace({"scalar.tiling_cycles": 0}) == chip

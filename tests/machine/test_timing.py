@@ -4,6 +4,8 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.ops.graph.draft import Draft
+from npusim.ops.graph.network import network_of
 
 # One cycle is a nanosecond, so GB/s are bytes per cycle.
 ROUND = npusim.load_chip("ascend910b2").replace(
@@ -14,7 +16,7 @@ ROUND = npusim.load_chip("ascend910b2").replace(
         "launch.vector_core_ns": 0,
         "scalar.issue_cycles": 0,
         "scalar.setup_cycles": 0,
-        "scalar.tiling_cycles": 0,
+        "launch.cold_core_ns": 0,
         "vector.dependent_cycles": 0,
         "hbm.latency_ns": 0,
         "gm_to_ub.startup": 100,
@@ -150,14 +152,47 @@ def test_only_a_miss_waits_for_hbms_latency():
     ]
 
 
-def test_set_up_follows_the_tensors_and_the_strided_loops():
-    def strided(core, x, y):
-        core.copy(core.alloc("ub", TILE), x, 512, 64, 512, 1024)
+def test_set_up_follows_the_tensors():
+    def both(core, x, y):
+        load(core, x, y)
         core.copy(y, core.alloc("ub", TILE), TILE)
 
-    changes = {"scalar.setup_cycles": 100, "scalar.tiling_cycles": 1000}
-    assert timed(load, changes).cycles == 100 + 612
-    assert timed(strided, changes).cycles == 2 * 100 + 1000 + 612
+    assert timed(load, {"scalar.setup_cycles": 100}).cycles == 100 + 612
+    assert timed(both, {"scalar.setup_cycles": 100}).cycles == 2 * 100 + 612
+
+
+def test_cores_fetch_a_kernels_code_in_turn_unless_l2_still_holds_it():
+    assert timed(load, {"launch.cold_core_ns": 100}, 5).cycles == 500 + 612
+
+    def launches(l2_size):
+        chip = ROUND.replace({"launch.cold_core_ns": 100, "l2.size": l2_size})
+        draft, spec = Draft(), TensorSpec((2**20,), "float16")
+        x = draft.input("x", spec)
+        draft.outputs = {"y": ops.Exp()(ops.Exp()(ops.Exp()(x))).name}
+        kernels = npusim.run(network_of(draft, "chain"), chip=chip).kernels
+        return [kernel.launch_cycles // kernel.cores for kernel in kernels]
+
+    assert (launches("64MiB"), launches("1MiB")) == ([100, 0, 0], [100, 100, 100])
+
+
+@pytest.mark.parametrize("row, share", [(2048, 0), (2064, 1 / 2), (2052, 7 / 8)])
+def test_a_burst_costs_more_as_often_as_it_starts_inside_a_block(row, share):
+    def emit(core, x, y):
+        core.copy(core.alloc("ub", TILE), x, 2048, 9, 2048, row)
+
+    free, costly = (timed(emit, {"mte.ragged_burst_cycles": n}).cycles for n in (0, 64))
+    assert costly - free == 8 * 64 * share
+
+
+def test_the_scalar_unit_fills_a_transposes_address_lists_and_reads_each_index():
+    chip = ROUND.replace({"scalar.address_list_cycles": 300, "scalar.index_cycles": 70})
+    turned = timed(
+        lambda core, x, y: core.vtranspose(UB + 512, UB, "float16", 16, 16, 32, 32), chip=chip
+    )
+    assert turned.busy["scalar"] == 300
+    table, index = TensorSpec((99, 64), "float16"), TensorSpec((50,), "int32")
+    (kernel,) = npusim.run(ops.Embedding(), table, index, chip=chip).kernels
+    assert kernel.busy["scalar"] * kernel.cores == pytest.approx(50 * 70)
 
 
 def test_a_vector_instruction_waits_longer_for_the_one_that_it_reads():

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.ops.kernels.lowering import Lowering
+from npusim.ops.kernels.vector.pool_bits import max_pool_bits
 from tests import helpers as h
 from tests.frontends.against_eager import assert_as_eager, simulated
 
@@ -257,3 +259,32 @@ def test_bags_of_one_size_cost_an_embedding_and_a_sum(mode):
     index, w = torch.arange(24).reshape(6, 4) * 5 % 9, randn(9, 7, grad=True)
     assert_as_eager(lambda *x: F.embedding_bag(*x, mode=mode), index, w)
     assert_as_eager(lambda *x: F.embedding_bag(*x, mode=mode, padding_idx=-4), index, w)
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "float16"), ("bfloat16", "float32")])
+def test_a_cast_pairs_blocks_of_channels_without_a_transpose(dtypes):
+    x = h.normal(np.random.default_rng(0), (2, 27, 9, 31), dtypes[0])
+    program = npusim.lower(
+        ops.Cast(dtypes[1]), TensorSpec(x.shape, x.dtype, "NC1HWC0"), chip=SMALL_UB
+    )
+    (found,) = npusim.run(program, npusim.isa.pack(x, program.inputs[0]), check=True).outputs
+    np.testing.assert_array_equal(found, npusim.isa.pack(x.astype(found.dtype), program.outputs[0]))
+    assert "vtranspose" not in {x.mnemonic for x in program.kernels[0].code.stream(0)}
+
+
+@pytest.mark.parametrize("chip", [CHIP, SMALL_UB, "ascend910a"], ids=["910b", "small", "910a"])
+def test_a_pool_with_a_mask_of_bits_marks_each_first_maximum(chip):
+    x = h.integers(np.random.default_rng(0), (2, 16, 11, 13))
+    op, spec = ops.MaxPool(3, 2, 1), TensorSpec(x.shape, "float16", "NC1HWC0")
+    wanted = npusim.run(npusim.lower(op, spec), npusim.isa.pack(x, spec)).outputs
+    lowering, pooled = Lowering(npusim.load_chip(chip)), op.infer(spec)[0]
+    code, mask = max_pool_bits(lowering.chip, spec, pooled, op._axes(x.shape[2:]))
+    specs = {"x": spec, "y": pooled, "mask": mask}
+    lowering.launch(code, **{name: lowering.new(own, name) for name, own in specs.items()})
+    program = npusim.Program(
+        lowering.chip, specs, ("x",), ("y", "mask"), tuple(lowering.kernels), True
+    )
+    y, bits = npusim.run(program, npusim.isa.pack(x, spec), check=True).outputs
+    np.testing.assert_array_equal(y, wanted[0])
+    by_tap = np.unpackbits(bits, -1).sum((0, 2))
+    np.testing.assert_array_equal(by_tap, (wanted[1] != 0).sum((0, 1, 4, 5, 6)).ravel())

@@ -139,7 +139,7 @@ class Layout(ByArguments):
 
     def tile(self, share: Sizes, most_moved: float = inf) -> Sizes:
         fullness = partial(self.fullness, share=share, most_moved=most_moved)
-        space, tile = self.space, self.grain(share, fullness)
+        space, tile = self.space, self.grain(share, partial(self.fullness, share=share))
         inward = list(dict.fromkeys(space.dim_of[d] for d in (self.lane, *reversed(self.order))))
         reduced = [dim for dim in inward if space.dims[dim].reduced]
         if self.passes > 1:
