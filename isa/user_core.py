@@ -22,8 +22,10 @@ from .instructions import (
     cube,
     indexed,
     load,
+    random,
     reduce,
     shuffle,
+    sort,
     sync,
     transfer,
     vector,
@@ -177,6 +179,9 @@ class UserCore(Core):
     veq = _method(arithmetic.Veq)
     vexp = _method(arithmetic.Vexp)
     vgather = _method(shuffle.Vgather)
+    vsort = _method(sort.Vsort)
+    vmerge = _method(sort.Vmerge)
+    random_mask = _method(random.RandomMask)
     vgt = _method(arithmetic.Vgt)
     vln = _method(arithmetic.Vln)
     vlrelu = _method(arithmetic.Vlrelu)
