@@ -77,6 +77,9 @@ class L2:
         footprint = sum(lines.nbytes for lines in own.values())
         kept = min(1.0, self.capacity / max(footprint, 1))
         written_back = self._make_room(footprint * kept)
+        if kept < 1:  # code goes too, though it takes no room
+            self.lines.clear()
+            self._used = 0.0
         for name, lines in own.items():
             written_back += lines.dirty * (1 - kept)
             self.hold(name, Lines(lines.nbytes * kept, lines.dirty * kept))

@@ -26,8 +26,8 @@ def rebuilt(kind, inputs, outputs, chip="ascend910b2", cores=0):
     """The launch, the one kernel that stands for it, its program, and what was inferred."""
     chip = npusim.load_chip(chip)
     launch = Launch(0, "", kind, 0, cores, False, stored(inputs), stored(outputs))
-    program, inferred = Rebuilder(chip).of(launch)
-    (kernel,) = timed(launch, program, Warmth((0,) * len(launch.inputs), 0), Timer(chip))
+    program, inferred, _ = own = Rebuilder(chip).of(launch)
+    (kernel,) = timed(launch, own, Warmth((0,) * len(launch.inputs), 0, True), Timer(chip))
     return launch, kernel, program, inferred
 
 

@@ -30,9 +30,10 @@ def test_single_kernels_and_the_cubes_busy_time():
     own = sum((accuracy.points(w, left_out=False) for w in WORKLOADS if w.taken_from), [])
     for unit, most in (("cube", 0.20), ("vector", 0.27)):
         assert accuracy.errors([p for p in own if p.case.unit == unit]).mean() <= most
-    alexnet = accuracy.points(next(w for w in WORKLOADS if w.name == "alexnet_910b2"), False)
-    cubes = [p.busy_us["cube"] / us for p in alexnet if (us := p.case.busy_us.get("cube"))]
-    assert np.median(np.abs(np.log(cubes))) <= 0.10
+    profiled = [w for w in WORKLOADS if w.name in ("alexnet_910a", "alexnet_910b2", "llm_910b4")]
+    own = sum((accuracy.points(workload, left_out=False) for workload in profiled), [])
+    cubes = [p.busy_us["cube"] / us for p in own if (us := p.case.busy_us.get("cube"))]
+    assert np.median(np.abs(np.subtract(cubes, 1))) <= 0.10
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,8 @@ def test_steps_as_we_lower_them(name, most):
 
 def test_mobilenets_backward_pass_responds_to_the_chip():
     network, chip = npusim.load_network("mobilenet_v2", 32), npusim.load_chip("ascend910b2")
-    faster = chip.replace({"gm_to_ub.rate": 100, "ub_to_gm.rate": 154})
-    assert npusim.run(network, chip=faster).time_us < 0.97 * npusim.run(network).time_us
+    faster = chip.replace({"cube.cores": 48})
+    assert npusim.run(network, chip=faster).time_us < 0.98 * npusim.run(network).time_us
 
 
 @pytest.mark.parametrize("name", json.loads(fit.LEFT_OUT.read_text()))

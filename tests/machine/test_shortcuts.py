@@ -85,8 +85,8 @@ class Forgetful(dict):
 @pytest.mark.parametrize("seed", range(4, 12))
 def test_reused_inner_loops_equal_emitting_them_anew(seed, monkeypatch):
     program = some_program(seed)
-    text, plain = str(program), skeleton._CoreProgram
-    monkeypatch.setattr(skeleton, "_CoreProgram", lambda *args: plain(*args[:-1], Forgetful()))
+    text = str(program)
+    monkeypatch.setattr(skeleton, "_blocks", lambda *_: Forgetful())
     assert str(program) == text
 
 
@@ -136,7 +136,7 @@ def test_kept_streams_and_views_give_the_numbers_of_fresh_ones(seed, monkeypatch
 def test_pricing_each_shape_once_equals_pricing_every_instruction(seed, monkeypatch):
     program = some_program(seed)
     shared = summary(npusim.run(program))
-    monkeypatch.setattr(prices, "_shape_of", lambda mnemonic: lambda instruction: instruction)
+    monkeypatch.setattr(prices, "shape_of", lambda mnemonic: lambda instruction: instruction)
     assert summary(npusim.run(uncached(program))) == shared
 
 

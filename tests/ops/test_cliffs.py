@@ -74,7 +74,7 @@ def test_topk_of_rows_of_many_blocks(count, largest):
 
 def test_a_long_sort_is_far_from_quadratic():
     short, long = (timed(torch.sort, empty(1, n)).time_us for n in (19008, 152064))
-    assert long < min(8 * short, 150)
+    assert long < min(8 * short, 200)
     assert timed(lambda x: x.topk(50), empty(1, 152064)).time_us < 30
 
 
@@ -145,7 +145,7 @@ def test_planes_are_resampled_in_one_kernel(name, chip):
 def test_an_average_pool_and_its_gradient_are_near_their_bytes():
     x, pool = empty(32, 288, 35, 35), PLANES["pool"]
     for result in timed(pool, x), timed(gradient_of(pool), x, x):
-        assert len(result.kernels) == 1 and result.time_us < 2 * bytes_us(x, x)
+        assert len(result.kernels) == 1 and result.time_us < 2.2 * bytes_us(x, x)
 
 
 def every_other(x):

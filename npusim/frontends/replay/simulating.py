@@ -87,7 +87,7 @@ def timed(launch: Launch, rebuilt: Rebuilt, warmth: Warmth, timer: Timer) -> lis
     for name, lines in own.items():
         l2.hold(name, Lines(lines.nbytes * kept, lines.nbytes * kept * warmth.dirty))
     for kernel in program.kernels if warmth.has_code else ():
-        l2.fetch(kernel.code)
+        l2.fetch(timer.binary(kernel, program.tensors))
     first, *others = (timer.time(kernel, program.tensors, l2) for kernel in program.kernels)
     if rebuilt.cores:
         unit = "cube" if uses_cube(launch.type) else "vector"

@@ -144,13 +144,11 @@ class InSequence(Plan):
         pairs = [
             (c.representatives, own) for c, own in zip(self.sections, self._seats, strict=True)
         ]
-        return [
-            (
-                core % (1 + self.vectors) == 0,
-                *(first.get(own.get(core, -1)) for first, own in pairs),
-            )
-            for core in range(self.cores)
-        ]
+        size, cores = 1 + self.vectors, range(self.cores)
+        own = [tuple(first.get(seats.get(core, -1)) for first, seats in pairs) for core in cores]
+        # A group waits for each other, so its cores are timed for another's only all together.
+        groups = (tuple(own[core - core % size :][:size]) for core in cores)
+        return [(core % size == 0, own[core], group) for core, group in enumerate(groups)]
 
 
 def _in_sequence(name: str, codes: tuple[Code, ...], main: int, vectors: int) -> Code:

@@ -53,8 +53,9 @@ class _Stacked(Gemm):
         self.a, self.b, self.out, self.run, self.stack = a, b, c, run, stack
         self.operands = a, b
         # Each item's rows and columns in the tile. Its result must start on a block of L0C.
-        self.rows = round_up(a.side, N0 if a.blocked else a.c0 if a.transposed else 1)
-        self.cols = round_up(b.side, N0 if b.blocked else max(b.c0 * b.transposed, BLOCK // 4))
+        least = N0 if c.blocked else 1
+        self.rows = round_up(_loaded(a), least)
+        self.cols = round_up(_loaded(b), max(least, BLOCK // 4))
         self.m, self.n = stack * self.rows, stack * self.cols
         self.axes = [Axis(prod(c.batch) // run, "ab"), Axis(ceil_div(run, stack), "ab")]
         self.segments_per_tile, self.length, self.unit, self.unit_blocks = 1, a.k, a.c0, 1
@@ -109,16 +110,22 @@ class _Stacked(Gemm):
             out.store(core, staging, dst, src + item * items[2], self.b.side, (rows,), atomic)
 
 
+def _loaded(x: Matrix) -> int:
+    """The side of one item, with the zeros that its load brings."""
+    return round_up(x.side, x.c0 if x.transposed else N0 if x.blocked else 1)
+
+
 def _load(x: Matrix, side: int, core: Core, dst: Address, items: Any, part: range) -> None:
     """Each item takes `side` of the stack."""
-    (first, count), step, own = items, x.between(1), side if x.blocked else x.side
+    (first, count), step = items, x.between(1)
     if x.transposed:
-        pitch = len(part) * BLOCK
-        loops = (len(part), BLOCK, x.row), (count, side // x.c0 * pitch, step)
-        x.load(core, dst, x.at(first, part.start, 0), own, pitch, loops)
-        return
-    pitch = count * side * BLOCK
-    if own < side:
-        core.emit(Clear(dst, ceil_div(len(part), x.c0) * pitch))
-    loops = (own, BLOCK, x.row), (count, side * BLOCK, step)
-    x.load(core, dst, x.at(first, 0, part.start), len(part), pitch, loops)
+        pitch, blocks = len(part) * BLOCK, side // x.c0
+        src, columns, nbytes = x.at(first, part.start, 0), x.side, count * blocks * pitch
+        loops = (len(part), BLOCK, x.row), (count, blocks * pitch, step)
+    else:
+        pitch, blocks = count * side * BLOCK, ceil_div(len(part), x.c0)
+        src, columns, nbytes = x.at(first, 0, part.start), len(part), blocks * pitch
+        loops = (_loaded(x), BLOCK, x.row), (count, side * BLOCK, step)
+    if _loaded(x) < side:
+        core.emit(Clear(dst, nbytes))
+    x.load(core, dst, src, columns, pitch, loops)
