@@ -43,6 +43,7 @@ class Lowering:
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
         self.tuned = False  # whether the best tilings are timed, to keep the fastest
         self.compiled: dict[Hashable, Any] = {}  # tile kernels, which layers repeat
+        self.chosen: dict[Hashable, int] = {}  # the fastest ways, likewise
         self.tensors: dict[str, TensorSpec] = {}
         self.kernels: list[Kernel] = []
         self.constants: dict[str, Array] = {}

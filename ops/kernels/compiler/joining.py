@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from math import gcd, prod
 
-from npusim.isa.spec import TensorSpec
+from npusim.isa.spec import BLOCK, TensorSpec
 
 from ..lowering import Lowering
 from ..strides import ordered_strides
@@ -107,6 +107,10 @@ def assemble(
         join_in_sequence(lowering, first, name=name)
 
     runs = (width * steps[axis] * result.spec.itemsize for axis, width in parts)
-    is_short = any(2 * nbytes < lowering.chip.l2.line for nbytes in runs)
+    line = lowering.chip.l2.line
+    is_short = any(nbytes < (line // 2 if nbytes % BLOCK else line // 4) for nbytes in runs)
     ways: list[Callable[[Lowering], None]] = [in_place, *[transposed, *others] * is_short]
-    lowering.fastest(ways, lambda trial, way: way(trial))(lowering)
+    key = name, result.spec, steps, tuple(parts), len(ways)
+    if key not in lowering.chosen:
+        lowering.chosen[key] = ways.index(lowering.fastest(ways, lambda trial, way: way(trial)))
+    ways[lowering.chosen[key]](lowering)
