@@ -288,3 +288,10 @@ def test_a_pool_with_a_mask_of_bits_marks_each_first_maximum(chip):
     np.testing.assert_array_equal(y, wanted[0])
     by_tap = np.unpackbits(bits, -1).sum((0, 2))
     np.testing.assert_array_equal(by_tap, (wanted[1] != 0).sum((0, 1, 4, 5, 6)).ravel())
+
+
+def test_a_running_product_is_far_from_quadratic():
+    x = empty(48, 4096)
+    assert timed(gradient_of(lambda x: x.prod(-1)), x, empty(48)).time_us < 1000
+    for x in randn(3, 13, grad=True), (randn(3, 13) * 3).int():
+        assert_as_eager(lambda x: x.cumprod(1), x)

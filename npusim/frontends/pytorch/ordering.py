@@ -40,6 +40,13 @@ def _logcumsumexp(x: Any, dim: int) -> Any:
     return scan([x.float()], dim, lambda earlier, later: [earlier[0].logaddexp(later[0])])[0]
 
 
+def _cumprod(x: Any, dim: int, dtype: Any = None) -> Any:
+    """PyTorch's own decomposition multiplies through a mask of all pairs."""
+    dtype = dtype or (x.dtype if x.is_floating_point() else torch.int64)
+    wide = x.to(dtype).float() if dtype.is_floating_point else x.to(dtype)
+    return scan([wide.clone()], dim, lambda earlier, later: [earlier[0] * later[0]])[0].to(dtype)
+
+
 def _in_order(pick: Callable[[Any], Any], x: Any, dim: int = -1, keepdim: bool = False) -> Any:
     """The element of each sorted row that `pick` gives the place of, and where it was."""
     if not x.ndim:
@@ -143,6 +150,7 @@ def _bucketize(x: Any, edges: Any, **options: Any) -> Any:
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.cummax.default: partial(_running_extreme, torch.ge),
     aten.cummin.default: partial(_running_extreme, torch.le),
+    aten.cumprod.default: _cumprod,
     aten.logcumsumexp.default: _logcumsumexp,
     aten.median.default: partial(_median_of_all, _middle),
     aten.median.dim: partial(_in_order, _middle),
