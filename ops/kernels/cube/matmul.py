@@ -10,17 +10,16 @@ from npusim.base.caches import cached
 from npusim.isa.chip import Chip, cube_sides
 from npusim.isa.code import Code
 from npusim.isa.core import Core, Queue
-from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
 from npusim.isa.spec import N0, TensorSpec, ceil_div, round_up
 from npusim.isa.stream import Offsets
 
-from ..loops import chunk, chunks
+from ..loops import chunk
 from ..tensor import Tensor
 from .bias import Bias, beside, fits_table
 from .equivalence import Equivalence, last_differs
-from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment, tile_sides
-from .matrix import Matrix
+from .gemm import Axis, Gemm, Segment, tile_sides
+from .matrix import Matrix, MatrixGemm
 from .skeleton import cube_code
 from .stacked import stacked
 from .tiler import choose, fits_l0
@@ -79,9 +78,7 @@ def sums_spec(c: TensorSpec) -> TensorSpec:
     return TensorSpec(c.shape, "float32", c.format, c0=c.c0 if c.is_fractal else None)
 
 
-class _MatMul(Gemm):
-    out: Matrix
-
+class _MatMul(MatrixGemm):
     def __init__(
         self, a: Matrix, b: Matrix, c: Matrix, m: int, n: int, length: int, rounded: bool = False
     ) -> None:
@@ -133,13 +130,6 @@ class _MatMul(Gemm):
 
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         self.b.load_tile(core, dst, what, part)
-
-    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
-        def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
-            return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
-
-        for part in chunks(size, blocks.part(size, self.unit)):
-            yield len(part), partial(loads, part)
 
     def store(
         self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool

@@ -1,6 +1,7 @@
 """A batch of matrices in GM, as an operand or the result of the cube."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from npusim.isa.core import Core
@@ -8,10 +9,10 @@ from npusim.isa.instructions import Instruction, Load2d
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, round_up
 
-from ..loops import unravel
+from ..loops import chunks, unravel
 from ..strides import logical_strides
 from ..tensor import Tensor
-from .gemm import InL1
+from .gemm import Blocks, Gemm, InL1, MmadLoads
 from .views import View
 
 
@@ -79,3 +80,18 @@ class Matrix(View):
             len(part),
             side * BLOCK,
         )
+
+
+class MatrixGemm(Gemm):
+    """A product of such matrices. The shape of a segment is its rows and columns."""
+
+    a: Matrix
+    b: Matrix
+    out: Matrix
+
+    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
+        def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
+            return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
+
+        for part in chunks(size, blocks.part(size, self.unit)):
+            yield len(part), partial(loads, part)

@@ -5,20 +5,19 @@ each, and only the products on the diagonal are stored: its time is not what suc
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from math import prod
 from typing import Any
 
 from npusim.isa.chip import Chip
 from npusim.isa.core import Core, Queue
-from npusim.isa.instructions import Clear, Instruction
+from npusim.isa.instructions import Clear
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
-from ..loops import balanced, chunk, chunks
+from ..loops import balanced, chunk
 from .equivalence import Equivalence, last_differs
-from .gemm import Axis, Blocks, Gemm, InL1, MmadLoads, Segment
-from .matrix import Matrix
+from .gemm import Axis, Gemm, Segment
+from .matrix import Matrix, MatrixGemm
 from .tiler import fits_l0
 
 _STACKS = (32, 16, 8, 4, 2)
@@ -44,10 +43,8 @@ def _evenly_spaced(*matrices: Matrix) -> int:
     return run
 
 
-class _Stacked(Gemm):
+class _Stacked(MatrixGemm):
     """The batch is runs of evenly spaced items, and a tile has `stack` of one run."""
-
-    out: Matrix
 
     def __init__(self, a: Matrix, b: Matrix, c: Matrix, run: int, stack: int) -> None:
         self.a, self.b, self.out, self.run, self.stack = a, b, c, run, stack
@@ -87,13 +84,6 @@ class _Stacked(Gemm):
 
     def load_b(self, core: Core, dst: Address, what: Any, part: range) -> None:
         _load(self.b, self.cols, core, dst, what, part)
-
-    def mmads(self, shape: Any, a: InL1, b: InL1, size: int, blocks: Blocks) -> Iterator[MmadLoads]:
-        def loads(part: range, l0a: Address, l0b: Address) -> tuple[Instruction, Instruction]:
-            return self.a.feed(l0a, a, shape[0], part), self.b.feed(l0b, b, shape[1], part)
-
-        for part in chunks(size, blocks.part(size, self.unit)):
-            yield len(part), partial(loads, part)
 
     def store(
         self, core: Core, staging: Queue | None, src: Address, place: Sequence[int], atomic: bool
