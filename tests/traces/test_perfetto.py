@@ -62,15 +62,17 @@ def test_slices_add_up_to_the_busy_times(tmp_path, chip):
     threads = {
         (e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"
     }
-    micros, cycles = Counter(), Counter()
+    micros, cycles, slices = Counter(), Counter(), Counter()
     for event in (e for e in events if e["ph"] == "X"):
         micros[threads[event["pid"], event["tid"]]] += event["dur"]
         cycles[threads[event["pid"], event["tid"]]] += event["args"]["cycles"]
+        slices[threads[event["pid"], event["tid"]]] += event["dur"] > 0
     assert cycles["kernels"] == result.cycles
     for pipe in result.kernels[0].busy:
         busy = sum(kernel.busy[pipe] * kernel.cores for kernel in result.kernels)
         assert cycles[pipe] == round(busy)
-        assert micros[pipe] * result.chip.clock_mhz == pytest.approx(busy, rel=2e-3, abs=20)
+        lost_ns = (busy / result.chip.clock_mhz - micros[pipe]) * 1000
+        assert -1 < lost_ns <= 0.502 * slices[pipe]
     assert sum(e["ph"] == "s" for e in events) == sum(e["name"] == "wait_flag" for e in events) > 0
 
 
