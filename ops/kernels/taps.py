@@ -104,14 +104,10 @@ def _gathered(x: Expr, axis: int, taps: Taps, dtype: str) -> Expr:
 
 def on_planes(lowering: Lowering, name: str, x: Expr, tables: dict[int, Taps]) -> Tensor | None:
     """As one kernel, if the tables are regular ones for an image's pixels."""
+    if not x.size or not all(table.places.size for table in tables.values()):
+        return None
     whole = all(table.regular(x.shape[axis]) for axis, table in tables.items())
-    if (
-        whole
-        or x.rank not in (3, 4)
-        or min(tables) < 2
-        or not x.size
-        or SIZES[x.dtype] not in (2, 4)
-    ):
+    if whole or x.rank not in (3, 4) or min(tables) < 2 or SIZES[x.dtype] not in (2, 4):
         return None
     sizes = (1, *x.shape[2:])[-2:]
     own = [tables.get(axis) or picks(np.arange(n)) for axis, n in enumerate(sizes, x.rank - 2)]

@@ -295,3 +295,8 @@ def test_a_running_product_is_far_from_quadratic():
     assert timed(gradient_of(lambda x: x.prod(-1)), x, empty(48)).time_us < 1000
     for x in randn(3, 13, grad=True), (randn(3, 13) * 3).int():
         assert_as_eager(lambda x: x.cumprod(1), x)
+
+
+@pytest.mark.parametrize("shape", [(5, 0, 5), (2, 3, 0, 4), (0, 3, 4, 4)])
+def test_an_empty_tensor_is_flipped(shape):
+    assert_as_eager(lambda x: x.flip(1, 2), torch.zeros(shape, requires_grad=True))
