@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.fit import GENERATIONS, LEFT_OUT
+from benchmarks.fit import GENERATIONS, LEFT_OUT, SLOW
 from benchmarks.measured import WORKLOADS, Case, Workload, cases, profile_us
 from npusim import Chip
 from npusim.isa.chip import macs_per_cycle
@@ -25,7 +25,6 @@ from npusim.traces.figures import new_figure, save_figure
 from npusim.traces.tables import text_table
 
 UNITS = ("cube", "vector")
-_SLOW = 1.5  # times the measured time, past which ours is in excess
 _VARIANT = re.compile(r"(V\d|(?<!\d)D)$")
 # The vendor's kernels that do the work of ours of other names.
 _OURS = {
@@ -98,7 +97,7 @@ def weighted_error(own: Sequence[Point], of: str = "simulated_us") -> float:
 
 def excess(own: Sequence[Point], of: str = "simulated_us") -> float:
     ours, measured = _totals(own, of)
-    return np.maximum(ours - _SLOW * measured, 0).sum()
+    return np.maximum(ours - SLOW * measured, 0).sum()
 
 
 def total_error(own: Sequence[Point], of: str = "simulated_us") -> float:

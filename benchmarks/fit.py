@@ -21,7 +21,8 @@ from benchmarks.measured import FOLDER, WORKLOADS, Case, Workload, cases
 LEFT_OUT = FOLDER / "left_out.json"
 LONGEST_US = 8000  # longer kernels are slow to time, and say no more
 _MOST_ROUNDS = 12
-_SLOW, _EXCESS = 1.5, 10  # our time past so many times the measured one counts so many times over
+SLOW = 1.5  # times the measured time, past which ours is in excess
+_EXCESS = 10  # how many times over that counts
 
 
 class Evidence(NamedTuple):
@@ -112,7 +113,7 @@ class Slopes(NamedTuple):
         errors = np.abs(np.log(times))
         if self.evidence != _TIME:
             return errors @ np.where(times > 1, self.evidence.over, 1)
-        excess = self.shares @ np.maximum(times - _SLOW, 0) * self.workload.is_step
+        excess = self.shares @ np.maximum(times - SLOW, 0) * self.workload.is_step
         return (errors.mean() + self.shares @ errors) / 2 + _EXCESS * excess
 
 

@@ -13,7 +13,7 @@ import npusim
 from npusim import Chip
 from npusim.frontends.replay.history import Warmth
 from npusim.frontends.replay.launch import Launch, Stored
-from npusim.frontends.replay.rebuilding import uses_cube
+from npusim.frontends.replay.rebuilding import unit_of
 from npusim.frontends.replay.simulating import Rebuilder, Rebuilt, timed
 from npusim.isa.chip import launch_cycles
 from npusim.isa.instructions import PIPES
@@ -135,7 +135,7 @@ def _kernels(workload: Workload, chip: Chip) -> Iterator[Case]:
             yield Case(
                 kind=row["type"],
                 about=" ".join("x".join(map(str, t.shape)) for t in (*tensors[0], *tensors[1])[:3]),
-                unit="cube" if uses_cube(row["type"]) else "vector",
+                unit=unit_of(row["type"]),
                 time_us=float(row["time_us"]),
                 count=int(row["count"]),
                 total_us=float(row["total_us"]),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 
-from npusim.traces.tables import printable
+from npusim.base.text import printable
 
 DELAY_SECONDS = 0.5
 _inside = ContextVar("inside_progress", default=False)

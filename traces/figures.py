@@ -6,8 +6,7 @@ from matplotlib.figure import Figure
 
 from npusim.base.errors import ArgumentError
 from npusim.base.files import PathLike, as_path, replacing
-
-from .tables import printable
+from npusim.base.text import printable
 
 
 def new_figure(path: PathLike, width: float, height: float) -> Figure:

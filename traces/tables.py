@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from npusim.base.text import printable
 from npusim.isa.chip import Chip, buffer_size
 
 from .chips import chip_label
@@ -17,11 +18,6 @@ from .kernel import KernelResult, launched
 from .record import Record
 
 Rows = list[list[str]]
-
-
-def printable(text: str) -> str:
-    """Users' text without the characters that would steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def text_table(

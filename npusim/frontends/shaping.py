@@ -6,8 +6,7 @@ from math import prod
 from typing import Any
 
 from npusim import ops
-from npusim.ops.kernels.strides import Sizes
-from npusim.ops.operators.arguments import inverse
+from npusim.ops.kernels.strides import Sizes, inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.indexing import index_update

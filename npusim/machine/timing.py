@@ -1,7 +1,7 @@
 """The time: kernels one after another, with L2 carried from each to the next."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -78,9 +78,7 @@ class Timer:
         return dict(zip(names, self._known(kernel.code, tensors).traffic, strict=True))
 
     def binary(self, kernel: Kernel, specs: Mapping[str, TensorSpec]) -> Hashable:
-        """Equal for launches that run the same code, in a program that was saved and loaded too."""
-        traffic = self._known(kernel.code, _tensors(kernel, specs)[1]).traffic
-        return kernel.name, kernel.cores, *sorted(use.size for use in traffic if use.touched)
+        return _binary(kernel, self.traffic(kernel, specs).values())
 
     def _known(self, code: Code, tensors: Tensors) -> _Timed:
         known = _timings(self.chip).setdefault(code, {})
@@ -91,7 +89,7 @@ class Timer:
     def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
         code, (names, tensors) = kernel.code, _tensors(kernel, specs)
         traffic, results = self._known(code, tensors)
-        cold = not l2.fetch(self.binary(kernel, specs))
+        cold = not l2.fetch(_binary(kernel, traffic))
         misses = l2.serve(dict(zip(names, traffic, strict=True)))
         if (misses, self.exact) not in results:
             run = KernelRun(self._work(code, tensors), misses, self.exact)
@@ -105,6 +103,11 @@ class Timer:
         return replace(
             result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
         )
+
+
+def _binary(kernel: Kernel, traffic: Iterable[Traffic]) -> Hashable:
+    """Equal for launches that run the same code, in a program that was saved and loaded too."""
+    return kernel.name, kernel.cores, *sorted(use.size for use in traffic if use.touched)
 
 
 def _is_better_whole(code: Code, run: KernelRun) -> bool:

@@ -34,7 +34,7 @@ class Fused(VectorOp):
 
     def compute(self, *inputs: Expr) -> Any:
         known: dict[Any, Any] = dict(zip(self.reads, inputs, strict=True))
-        joins: list[Expr] = []
+        joined: Expr | None = None  # a group has at most one concatenation
         for node in self.members:
             given: list[Any] = [
                 known[name] if isinstance(name, str) else name for name in node.inputs
@@ -43,16 +43,16 @@ class Fused(VectorOp):
                 results: Sequence[Any] = [given[0].reshape(node.op.sizes(given[0].shape))]
             elif isinstance(node.op, Concat):
                 *rows, width = given[0].shape
-                joins.append(side_by_side(given, len(rows)))
-                results = [joins[-1].reshape((*rows, len(given) * width))]
+                joined = side_by_side(given, len(rows))
+                results = [joined.reshape((*rows, len(given) * width))]
             else:
                 assert isinstance(node.op, VectorOp)
                 results = node.op.results(*given)
             known.update(zip(node.outputs, results, strict=True))
         roots = [known[name] for name in self.writes]
-        if joins and joins[-1].shape[-1] > 1:
-            length = prod(joins[-1].shape[-2:])
-            return [by_parts(x, joins[-1]) if x.shape[-1:] == (length,) else x for x in roots]
+        if joined is not None and joined.shape[-1] > 1:
+            length = prod(joined.shape[-2:])
+            return [by_parts(x, joined) if x.shape[-1:] == (length,) else x for x in roots]
         return roots
 
 
@@ -133,11 +133,12 @@ def _joined(source: _Group, group: _Group, of_parts: Domain | None) -> Domain | 
     if len({node.phase for node in members}) > 1:
         return None
     first, second = source.domain, group.domain
-    if sum(isinstance(node.op, Concat) for node in members) > 1:
+    concats = sum(isinstance(node.op, Concat) for node in members)
+    if concats > 1:
         return None
     if of_parts:
         return second if first == of_parts else None
-    if any(isinstance(node.op, Concat) for node in members) and (first.reduced or second.reduced):
+    if concats and (first.reduced or second.reduced):
         return None
     if first.sizes == second.sizes and (first == second or not (first.reduced and second.reduced)):
         return max(first, second)

@@ -62,3 +62,7 @@ def ordered_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
     """In elements, of a dense tensor whose axes lie in this order, the outermost first."""
     strides = dict(zip(order, dense_strides([shape[axis] for axis in order], 1), strict=True))
     return [strides[axis] for axis in range(len(shape))]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)

@@ -14,7 +14,7 @@ from .compiler.access import Access
 from .compiler.expr import Expr, full, where
 from .loops import DoesNotFit
 from .lowering import Lowering
-from .strides import Sizes
+from .strides import Sizes, inverse
 from .tensor import Tensor
 from .vector.resample import resample, runs_of
 
@@ -99,7 +99,7 @@ def _gathered(x: Expr, axis: int, taps: Taps, dtype: str) -> Expr:
         found = where(weights.eq(0), 0.0, found * weights)
     found = found.sum(2) if shape[2] > 1 else found
     found = found.to(dtype or found.dtype).reshape((*before, shape[1], *after))
-    return found.permute([order.index(own) for own in range(x.rank)])
+    return found.permute(inverse(order))
 
 
 def on_planes(lowering: Lowering, name: str, x: Expr, tables: dict[int, Taps]) -> Tensor | None:

@@ -105,10 +105,6 @@ def permutation(name: str, value: Ints, shape: Sequence[int]) -> tuple[int, ...]
     return order
 
 
-def inverse(order: Sequence[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
-
-
 def sliced(axis: Any, start: Any, stop: Any, step: Any) -> dict[str, Any]:
     """The arguments of a slice."""
     ends = {"start": start, "stop": stop}

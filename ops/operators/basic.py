@@ -14,13 +14,13 @@ from ..kernels.compiler.access import has_strides
 from ..kernels.compiler.expr import Expr, full
 from ..kernels.compiler.partition import evaluate
 from ..kernels.lowering import Lowering
+from ..kernels.strides import inverse
 from ..kernels.tensor import Tensor
 from .arguments import (
     Ints,
     Padding,
     as_tuple,
     ints,
-    inverse,
     number,
     pad_pairs,
     padding,

@@ -18,7 +18,7 @@ from ..kernels.compiler.expr import Expr, broadcast, full, where
 from ..kernels.compiler.joining import assemble, concatenate
 from ..kernels.compiler.partition import Target, read, write
 from ..kernels.lowering import Lowering
-from ..kernels.strides import ordered_strides, reshaped_strides
+from ..kernels.strides import inverse, ordered_strides, reshaped_strides
 from ..kernels.tensor import Tensor
 from .arguments import (
     Ints,
@@ -26,7 +26,6 @@ from .arguments import (
     as_tuple,
     axes_of,
     ints,
-    inverse,
     number,
     pad_pairs,
     padding,
@@ -34,7 +33,7 @@ from .arguments import (
     sliced,
 )
 from .basic import Fill, cast_like
-from .op import Call, Op, Value
+from .op import Call, Op, Recorder, Value
 from .reductions import ReduceSum
 from .vector_op import result_type
 
@@ -205,8 +204,13 @@ def summed_to(gradient: Value, shape: Sequence[int]) -> Any:
     return Reshape(shape)(ReduceSum(axes)(gradient) if axes else gradient)
 
 
+def zeros(draft: Recorder, spec: TensorSpec) -> Any:
+    """As a view of one, so that no kernel writes them only for another to read."""
+    return Expand(spec.shape)(*draft.apply(Fill((), 0, spec.dtype)))
+
+
 def zeros_like(model: Value) -> Any:
-    return Expand(model.shape)(*model.draft.apply(Fill((), 0, model.dtype)))
+    return zeros(model.draft, model.spec)
 
 
 def _ordered_like(lowering: Lowering, spec: TensorSpec, model: Tensor) -> Tensor:

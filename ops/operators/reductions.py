@@ -207,12 +207,14 @@ class CumSum(VectorOp):
         rows = x.reshape((prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
         is_narrow = x.is_float or int64.magnitude(x) * shape[axis] < 2**31
         before, length, after = rows.shape
-        if after >= _SCAN_ROW or before < _SCAN_BLOCK:
-            return self._scan(rows if is_narrow else rows.to(dtype), True, dtype).reshape(x.shape)
         # With the axis outermost, the rows that are gathered and added are long.
-        rows = rows.permute((1, 0, 2)).dense().reshape((1, length, before * after))
+        turns = after < _SCAN_ROW and before >= _SCAN_BLOCK
+        if turns:
+            rows = rows.permute((1, 0, 2)).dense().reshape((1, length, before * after))
         sums = self._scan(rows if is_narrow else rows.to(dtype), True, dtype)
-        return sums.reshape((length, before, after)).permute((1, 0, 2)).dense().reshape(x.shape)
+        if turns:
+            sums = sums.reshape((length, before, after)).permute((1, 0, 2)).dense()
+        return sums.reshape(x.shape)
 
     def _scan(self, x: Expr, inclusive: bool, dtype: str) -> Expr:
         """Along the middle of three axes."""

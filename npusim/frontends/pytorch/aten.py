@@ -10,12 +10,11 @@ import torch
 
 from npusim import ops
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.ops.kernels.strides import Sizes, dense_strides
+from npusim.ops.kernels.strides import Sizes, dense_strides, inverse
 from npusim.ops.operators import arithmetic, special
-from npusim.ops.operators.arguments import inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
-from npusim.ops.operators.copies import Strided
+from npusim.ops.operators.copies import Strided, zeros
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.op import Value
 from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
@@ -145,11 +144,6 @@ def _product(site: Site, x: Value, dim: Any = None, *_: Any) -> Any:
 def _select(site: Site, x: Value, axis: int, index: int) -> Any:
     start = index % x.shape[axis]
     return reshape(ops.Slice(axis, start, start + 1)(x), site.shape)
-
-
-def _zeros(site: Site) -> Any:
-    """As a view of one, so that no kernel writes them only for another to read."""
-    return expand(source(site.draft, ops.Fill((), 0, site.dtype)), site.shape)
 
 
 def _select_scatter(site: Site, base: Value, part: Value, axis: int, index: int) -> Any:
@@ -439,8 +433,12 @@ _RULES: dict[str, Rule] = {
     "stack": _stack,
     "slice_scatter": lambda s, base, part, *where: ops.SliceScatter(*where)(base, part),
     "select_scatter": _select_scatter,
-    "slice_backward": lambda s, dy, _, *where: ops.SliceScatter(*where)(_zeros(s), dy),
-    "select_backward": lambda s, dy, _, *where: _select_scatter(s, _zeros(s), dy, *where),
+    "slice_backward": lambda s, dy, _, *where: ops.SliceScatter(*where)(
+        zeros(s.draft, s.specs[0]), dy
+    ),
+    "select_backward": lambda s, dy, _, *where: _select_scatter(
+        s, zeros(s.draft, s.specs[0]), dy, *where
+    ),
     "as_strided_scatter": _as_strided_scatter,
     "constant_pad_nd": lambda s, x, pads, value: ops.Pad(pad_pairs(x, pads), value)(x),
     "repeat": lambda s, x, reps: shaping.tile(x, reps),

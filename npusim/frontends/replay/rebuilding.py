@@ -74,6 +74,10 @@ def uses_cube(kind: str) -> bool:
     return name.startswith(("flashattention", "fuseddbndw")) or _find(_CUBE, name) is not None
 
 
+def unit_of(kind: str) -> str:
+    return "cube" if uses_cube(kind) else "vector"
+
+
 def rebuild(site: Site) -> None:
     """Launches the kernel on the site's lowering."""
     build = _builder(_parts(site.launch.type))

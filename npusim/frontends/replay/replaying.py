@@ -15,7 +15,7 @@ from npusim.progress import progress
 from .history import Warmth, with_warmth
 from .launch import AI_CORE, DSA, Launch
 from .profile import Part, read_profiles
-from .rebuilding import uses_cube
+from .rebuilding import unit_of
 from .results import Replay, Simulated
 from .simulating import Rebuilder, timed
 
@@ -47,7 +47,7 @@ class _Model:
         return Simulated(
             type=launch.type,
             engine=launch.engine,
-            unit="cube" if uses_cube(launch.type) else "vector",
+            unit=unit_of(launch.type),
             inputs=", ".join("x".join(map(str, t.shape)) for t in launch.inputs if t.shape),
             l2=_state(launch, warmth),
             time_us=sum(kernel.time_us for kernel in kernels),

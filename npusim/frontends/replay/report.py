@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from npusim.traces.tables import csv_text, printable, text_table
+from npusim.base.text import printable
+from npusim.traces.tables import csv_text, text_table
 
 from .launch import AI_CPU, COMMUNICATION, DSA
 from .results import Replay, Row

@@ -15,7 +15,7 @@ from npusim.traces import KernelResult
 
 from .history import Warmth
 from .profile import Launch
-from .rebuilding import rebuild, uses_cube
+from .rebuilding import rebuild, unit_of
 from .site import Logical, Site
 
 
@@ -46,7 +46,7 @@ class Rebuilder:
         return found
 
     def _rebuilt(self, launch: Launch) -> Rebuilt:
-        unit = "cube" if uses_cube(launch.type) else "vector"
+        unit = unit_of(launch.type)
         blocks = 0 if unit in self._all_cores else launch.cores
         chip = _held_to(self.chip, unit, blocks) if blocks else self.chip
         lowering = Lowering(chip, cycles_alone, fractal=True)
@@ -90,7 +90,7 @@ def timed(launch: Launch, rebuilt: Rebuilt, warmth: Warmth, timer: Timer) -> lis
         l2.fetch(timer.binary(kernel, program.tensors))
     first, *others = (timer.time(kernel, program.tensors, l2) for kernel in program.kernels)
     if rebuilt.cores:
-        unit = "cube" if uses_cube(launch.type) else "vector"
+        unit = unit_of(launch.type)
         cycles = launch_cycles(timer.chip, unit, rebuilt.cores, cold=not warmth.has_code)
         first = with_launch(first, timer.chip, round(cycles))
     return [first, *others]
