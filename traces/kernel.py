@@ -5,9 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from npusim.isa.code import Code, Kernel
 from npusim.isa.dtypes import Array
-from npusim.isa.instructions import Barrier, CrossFlag, Flag, Instruction
+from npusim.isa.instructions import PIPES, Barrier, CrossFlag, Flag, Instruction
 from npusim.isa.stream import Item, written
 
 _INSTANT = Flag, CrossFlag, Barrier
@@ -19,19 +21,32 @@ _PATHS_OF = {
 }
 
 
-class CoreEvents(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CoreEvents:
     """When each instruction ran on the first of some equivalent cores, from the kernel's start."""
 
     cores: tuple[int, ...]
     unit: str
+    items: Sequence[Item]  # the stream with its loops
     stream: Sequence[Instruction]
+    pipes: Array  # of each instruction, by its place in PIPES
     start: Array
     end: Array
     issuing: list[tuple[int, int]]  # when the scalar pipe was busy
 
-    def work(self) -> list[int]:
+    @cached_property
+    def kinds(self) -> list[type[Instruction]]:
+        return list(map(type, self.stream))
+
+    @cached_property
+    def work(self) -> Array:
         """The places of the instructions that take time, which flags and barriers do not."""
-        return [i for i, x in enumerate(self.stream) if not isinstance(x, _INSTANT)]
+        lasts = {kind: not issubclass(kind, _INSTANT) for kind in set(self.kinds)}
+        return np.flatnonzero(np.fromiter(map(lasts.__getitem__, self.kinds), bool))
+
+    def work_by_pipe(self) -> dict[str, Array]:
+        found = {name: self.work[self.pipes[self.work] == n] for n, name in enumerate(PIPES)}
+        return {name: places for name, places in found.items() if len(places)}
 
 
 class Events(NamedTuple):
@@ -117,7 +132,7 @@ class KernelResult:
     def _instructions(self) -> Iterator[Instruction]:
         code = launched(self).code
         if self._keeps_events:  # which spares emitting it again
-            streams: Iterable[Sequence[Item]] = (group.stream for group in events(self).groups)
+            streams: Iterable[Sequence[Item]] = (group.items for group in events(self).groups)
         else:
             streams = (code.sample(group[0]) for group in code.groups)
         for stream in streams:

@@ -2,15 +2,18 @@
 
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count, islice
 from math import inf
 from typing import Any
+
+import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike, replacing
 from npusim.isa.code import Code
 from npusim.isa.disassembler import instruction_text
+from npusim.isa.dtypes import Array
 from npusim.isa.instructions import (
     PIPES,
     CrossFlag,
@@ -49,9 +52,10 @@ def save_trace(result: Record, path: PathLike, full: Iterable[str] | bool) -> No
     trace = _Trace(result, chosen)
     with replacing(path) as temporary, temporary.open("w", encoding="ascii") as file:
         file.write('{"displayTimeUnit":"ns","traceEvents":[\n')
-        file.writelines(
-            (",\n" if index else "") + event for index, event in enumerate(trace.events())
-        )
+        lines = trace.events()
+        file.write(next(lines))
+        while some := list(islice(lines, 4096)):
+            file.write(",\n" + ",\n".join(some))
         about = {
             "version": VERSION,
             "chip": result.chip.name,
@@ -67,7 +71,7 @@ def _event(**fields: Any) -> str:
 
 def _core_bytes(group: CoreEvents) -> int:
     """An upper estimate, from one instruction of each kind."""
-    samples = {type(x): x for x in group.stream}
+    samples = dict(zip(group.kinds, group.stream, strict=True))
     sizes = {
         kind: 350
         if isinstance(x, CrossFlag)
@@ -76,7 +80,13 @@ def _core_bytes(group: CoreEvents) -> int:
         else 190 + len(instruction_text(x, {}))
         for kind, x in samples.items()
     }
-    return 200 + sum(sizes[type(x)] for x in group.stream)
+    return 200 + sum(map(sizes.__getitem__, group.kinds))
+
+
+def _arguments(x: Instruction, tensors: Mapping[str, str]) -> str:
+    if isinstance(x, (Flag, CrossFlag)):
+        return f'"id":{x.id}'
+    return f'"text":{json.dumps(instruction_text(x, tensors))}'
 
 
 class _Trace:
@@ -84,8 +94,9 @@ class _Trace:
         self.result, self.chosen, self.mhz = result, chosen, result.chip.clock_mhz
         distinct, self.which = replays(result.kernels)
         self.recorded = [events(kernel) for kernel in distinct]
+        self._bytes = {g: _core_bytes(g) for r in self.recorded for g in r.groups}
         self.sizes = [
-            sum(_core_bytes(g) * len(g.cores) for g in r.groups) + _SAMPLE_BYTES * len(r.hbm_load)
+            sum(self._bytes[g] * len(g.cores) for g in r.groups) + _SAMPLE_BYTES * len(r.hbm_load)
             for r in self.recorded
         ]
         self.allowance = self._allowance()
@@ -145,7 +156,7 @@ class _Trace:
 
     def _nested(self, start: int, end: int) -> tuple[float, float]:
         """As `_times`, but never past a phase or a layer that ends at the same cycle."""
-        ts, dur = self._times(start, end)
+        (ts,), (dur,) = self._times(np.array([start]), np.array([end]))
         if ts + dur > self._stops.get(end, inf):
             dur = round(self._stops[end] - ts - 1e-7, 7)
         self._stops[end] = ts + dur
@@ -159,11 +170,11 @@ class _Trace:
             yield _event(ph="M", pid=pid, tid=tid, name="thread_name", args={"name": thread})
         self._named |= {(pid, -1), (pid, tid)}
 
-    def _times(self, start: int, end: int) -> tuple[float, float]:
+    def _times(self, start: Array, end: Array) -> tuple[list[float], list[float]]:
         """Viewers round ts and dur to nanoseconds apart; that must not make neighbours overlap."""
         ts, stop = start / self.mhz, end / self.mhz
-        room = round(stop * 1000) - round(ts * 1000)
-        return round(ts, 7), round(min(stop - ts, (room + 0.499) / 1000), 7)
+        room = np.rint(stop * 1000) - np.rint(ts * 1000)
+        return ts.round(7).tolist(), np.minimum(stop - ts, (room + 0.499) / 1000).round(7).tolist()
 
     def _kernel(
         self, kernel: KernelResult, origin: int, recorded: Events, whole: bool
@@ -173,7 +184,7 @@ class _Trace:
         shown = "all"
         if not whole:
             self.cut += 1
-            share = min(1, 0.95 * self.allowance / sum(map(_core_bytes, slowest)))
+            share = min(1, 0.95 * self.allowance / sum(map(self._bytes.__getitem__, slowest)))
             most = {cores: int(count * share) for cores, count in most.items()}
             load = [(0, kernel.hbm_bytes / kernel.cycles)]
             shown = "; ".join(
@@ -192,15 +203,10 @@ class _Trace:
         yield _event(
             ph="X", pid=0, tid=0, cat="kernel", name=kernel.name, ts=ts, dur=dur, args=args
         )
+        counter = '"ph":"C","pid":0,"name":"HBM bandwidth"'
         for at, rate in [*load, (kernel.cycles, 0)]:
-            gbps = round(rate * self.mhz / 1000, 3)
-            yield _event(
-                ph="C",
-                pid=0,
-                name="HBM bandwidth",
-                ts=round((origin + at) / self.mhz, 7),
-                args={"GB/s": gbps},
-            )
+            ts, gbps = round((origin + at) / self.mhz, 7), round(rate * self.mhz / 1000, 3)
+            yield f'{{{counter},"ts":{ts},"args":{{"GB/s":{gbps}}}}}'
         self._texts.clear()
         self._crossings.clear()
         for group in recorded.groups if whole else [g for g in slowest if most[g.cores]]:
@@ -241,40 +247,38 @@ class _Trace:
         for pipe, tid in tids.items():
             yield from self._names(pid, tid, f"{unit}core {number}", pipe)
 
-        def slice_(pipe: str, name: str, start: int, end: int, more: str = "") -> str:
-            ts, dur = self._times(origin + start, origin + end)
-            where = f'"pid":{pid},"tid":{tids[pipe]},"cat":"{pipe}"'
-            args = f'{{"cycles":{end - start}{more}}}'
-            return f'{{"ph":"X",{where},"name":"{name}","ts":{ts},"dur":{dur},"args":{args}}}'
+        seats = {pipe: f'"pid":{pid},"tid":{tid}' for pipe, tid in tids.items()}
+        heads = {pipe: f'{{"ph":"X",{seat},"cat":"{pipe}","name":' for pipe, seat in seats.items()}
+        start, end = origin + np.array(group.issuing[: len(stream)], int).reshape(-1, 2).T
+        for cycles, ts, dur in zip((end - start).tolist(), *self._times(start, end), strict=True):
+            yield f'{heads["scalar"]}"issue","ts":{ts},"dur":{dur},"args":{{"cycles":{cycles}}}}}'
 
-        for start, end in islice(group.issuing, len(stream)):
-            yield slice_("scalar", "issue", start, end)
-        arrows = self._arrows(stream)
-        for place, (x, start, end) in enumerate(
-            zip(stream, group.start.tolist(), group.end.tolist(), strict=False)
-        ):
-            if isinstance(x, (Flag, CrossFlag)):  # an instant: the time spent waiting is not busy
-                yield slice_(x.pipe, x.mnemonic, end, end, f',"id":{x.id}')
-                ts = self._times(origin + end, origin + end)[0]
-                where = f'"pid":{pid},"tid":{tids[x.pipe]},"ts":{ts}'
-                if isinstance(x, CrossFlag):
-                    self._crossings[core, type(x), x.key].append((end, where))
-                elif place in arrows:
-                    phase = '"ph":"s"' if isinstance(x, SetFlag) else '"ph":"f","bp":"e"'
-                    yield f'{{{phase},{where},"cat":"flag","name":"flag","id":{arrows[place]}}}'
-            else:
-                if x not in self._texts:
-                    self._texts[x] = json.dumps(instruction_text(x, launched(kernel).tensors))
-                yield slice_(x.pipe, x.mnemonic, start, end, f',"text":{self._texts[x]}')
+        start, end = origin + group.start[: len(stream)], origin + group.end[: len(stream)]
+        flags = {kind for kind in set(map(type, stream)) if issubclass(kind, (Flag, CrossFlag))}
+        is_flag = [type(x) in flags for x in stream]
+        start = np.where(is_flag, end, start)  # an instant: the time spent waiting is not busy
+        times = zip((end - start).tolist(), *self._times(start, end), strict=True)
+        arrows, tensors = self._arrows(stream), launched(kernel).tensors
+        for place, (x, (cycles, ts, dur)) in enumerate(zip(stream, times, strict=True)):
+            if x not in self._texts:
+                self._texts[x] = _arguments(x, tensors)
+            args, at = f'"args":{{"cycles":{cycles},{self._texts[x]}}}', f'"ts":{ts}'
+            yield f'{heads[x.pipe]}"{x.mnemonic}",{at},"dur":{dur},{args}}}'
+            if place in arrows:
+                phase = '"ph":"s"' if type(x) is SetFlag else '"ph":"f","bp":"e"'
+                flow = f'"cat":"flag","name":"flag","id":{arrows[place]}'
+                yield f"{{{phase},{seats[x.pipe]},{at},{flow}}}"
+            elif is_flag[place] and isinstance(x, CrossFlag):
+                self._crossings[core, type(x), x.key].append((end[place], f"{seats[x.pipe]},{at}"))
 
     def _arrows(self, stream: Sequence[Instruction]) -> dict[int, int]:
         """The flow id of each flag instruction whose partner is in the stream too."""
         sets: dict[object, deque[int]] = defaultdict(deque)
         for place, x in enumerate(stream):
-            if isinstance(x, SetFlag):
+            if type(x) is SetFlag:
                 sets[x.key].append(place)
         arrows = {}
         for place, x in enumerate(stream):
-            if isinstance(x, WaitFlag) and sets[x.key]:
+            if type(x) is WaitFlag and sets[x.key]:
                 arrows[place] = arrows[sets[x.key].popleft()] = next(self._flows)
         return arrows

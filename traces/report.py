@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 from npusim.base.files import PathLike, write_text
 from npusim.isa.chip import Chip, macs_per_cycle
 from npusim.isa.disassembler import instruction_text
@@ -63,7 +65,7 @@ def _json(data: object) -> str:
 
 
 def _packed(data: object) -> str:
-    return b64encode(gzip.compress(_json(data).encode(), 6, mtime=0)).decode()
+    return b64encode(gzip.compress(_json(data).encode(), 3, mtime=0)).decode()
 
 
 def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
@@ -112,7 +114,7 @@ def _kind_data(kernel: KernelResult) -> dict[str, Any]:
 def _details(result: Record, budget: int) -> dict[str, Any]:
     distinct, _ = replays(result.kernels)
     recorded = list(map(events, distinct))
-    counts = (len(group.work()) for own in recorded for group in own.groups)
+    counts = (len(group.work) for own in recorded for group in own.groups)
     most = int(min(allowance(counts, budget), budget))
     texts = {"set-up and the issuing of instructions": 0}
     kinds = [
@@ -131,21 +133,20 @@ def _group_data(
     kernel: KernelResult, group: CoreEvents, shortened: float, most: int, texts: dict[str, int]
 ) -> dict[str, Any]:
     """By pipe: its busy cycles, and a flat list of (start, cycles, text number) for the first."""
-    places, launch = group.work(), launched(kernel)
+    launch, lengths = launched(kernel), group.end - group.start
     origins = launch.code.origins(group.cores[0]) if shortened == 1 else None
-    starts, lengths = group.start.tolist(), (group.end - group.start).tolist()
     written: dict[Instruction, str] = {}
     busy = {"scalar": sum(end - start for start, end in group.issuing)}
+    for pipe, places in group.work_by_pipe().items():
+        busy[pipe] = busy.get(pipe, 0) + int(lengths[places].sum())
     slices = {"scalar": [n for start, end in group.issuing[:most] for n in (start, end - start, 0)]}
-    for number, place in enumerate(places):
+    shown = group.work[:most]
+    for place, start, length in np.stack([shown, group.start[shown], lengths[shown]], 1).tolist():
         x = group.stream[place]
-        busy[x.pipe] = busy.get(x.pipe, 0) + lengths[place]
-        if number < most:
-            if x not in written:
-                written[x] = instruction_text(x, launch.tensors)
-            text = written[x] + (f"\n{origins[place]}" if origins else "")
-            own = starts[place], lengths[place], texts.setdefault(text, len(texts))
-            slices.setdefault(x.pipe, []).extend(own)
+        if x not in written:
+            written[x] = instruction_text(x, launch.tensors)
+        text = written[x] + (f"\n{origins[place]}" if origins else "")
+        slices.setdefault(x.pipe, []).extend((start, length, texts.setdefault(text, len(texts))))
     end = int(group.end.max(initial=0))
     return {
         "unit": group.unit,

@@ -1,6 +1,7 @@
 """The timeline picture: phases, layers and kernels, each pipe of the slowest core, and HBM."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -74,12 +75,11 @@ def plot_timeline(result: Record, path: PathLike) -> None:
 
 def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:
     """Rows of (start, end, level), for each pipe of each kind of core, and for the HBM."""
-    found: dict[tuple[str, str], list[tuple[float, ...]]] = defaultdict(list)
+    found: dict[tuple[str, str], Any] = {}
     for core in recorded.slowest:
-        starts, ends = core.start.tolist(), core.end.tolist()
-        for place in core.work():
-            span = starts[place], ends[place], 1
-            found[core.unit, core.stream[place].pipe].append(span)
+        for pipe, places in core.work_by_pipe().items():
+            rows = core.start[places], core.end[places], np.ones(len(places))
+            found[core.unit, pipe] = np.stack(rows, axis=1)
         found[core.unit, "scalar"] = [(start, end, 1) for start, end in core.issuing]
     found["", "hbm"] = [
         (at, until, rate)
@@ -88,9 +88,8 @@ def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:
     scale = recorded.shortened, recorded.shortened, 1  # a sample stands for the whole kernel
     start = min((core.issuing[0][0] for core in recorded.groups if core.issuing), default=0)
     launch = np.array([start, start, 0])
-    return {
-        pipe: (np.array(rows) - launch) * scale + launch for pipe, rows in found.items() if rows
-    }
+    spans = {pipe: np.array(rows) for pipe, rows in found.items() if len(rows)}
+    return {pipe: (rows - launch) * scale + launch for pipe, rows in spans.items()}
 
 
 def _mean_level(spans: list[Array], edges: Array) -> Array:

@@ -19,6 +19,7 @@ from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
+from npusim.machine.timing import keeping_runs
 from npusim.ops.graph.network import Network
 from npusim.ops.kernels.cube.tiling import is_tuned
 from npusim.ops.operators.op import Op
@@ -157,7 +158,7 @@ def run(
             exact=exact,
         )
 
-    with folder.claimed() if folder else nullcontext():
+    with folder.claimed() if folder else nullcontext(), keeping_runs() if out else nullcontext():
         if save:
             flag = "--save-program" if save_program else "--save-network"
             outputs.require_savable(flag, save, sources, folder)

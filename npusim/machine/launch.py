@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import chain
 from math import ceil
 from operator import itemgetter
 from typing import Any
@@ -36,7 +37,7 @@ class KernelWork:
     """What a kernel's cores do, whatever L2 holds when it starts. Of its sample, unless `whole`."""
 
     def __init__(self, chip: Chip, code: Code, tensors: Tensors, whole: bool) -> None:
-        self.chip, self.code, self.groups, self.whole = chip, code, code.groups, whole
+        self.chip, self.code, self.groups = chip, code, code.groups
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
         self.prices = Prices(chip, self.number)
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
@@ -47,6 +48,7 @@ class KernelWork:
             firsts.setdefault(code.unit_of(group[0]), (group[0], items))
             self.works.append(CoreWork(items, self.prices))
             self.moved.update({key: n * len(group) for key, n in self.works[-1].moved.items()})
+        self.whole = whole or not any(work.is_sample for work in self.works)
         by_name = {name: self._traffic([name], size) for names, size in tensors for name in names}
         self.traffic = [self._traffic(names, size) for names, size in tensors]
         footprint = sum(use.touched for use in self.traffic)
@@ -132,12 +134,13 @@ class KernelRun:
         self.work, self.groups = work, work.groups
         self.hbm = _Hbm(work, misses)
         self.memory = SharedMemory(simpy.Environment(), record)
+        pace = None if exact else Pace(len(work.works))
         shared = Shared(
             self.memory,
             cache(self.hbm.demand),
             SyncBarrier(len(work.works)),
             CrossFlags(code, self.memory.env),
-            None if exact else Pace(len(work.works)),
+            pace,
         )
         teams: dict[int, Team] = defaultdict(lambda: Team({}, {}))
         self.runs = [
@@ -149,6 +152,7 @@ class KernelRun:
         self.memory.env.run()
         if any(run.end is None for run in self.runs):
             raise CheckError(f"deadlock: {code.name} waits for a flag that is never set")
+        self.is_recorded = record and not (pace and pace.skipped)
 
     def _team(self, core: int) -> int:
         """The core that is timed for its cube core."""
@@ -213,13 +217,24 @@ class KernelRun:
         cores = []
         for group, run in zip(self.groups, self.runs, strict=True):
             stream = unrolled(run.work.items)
-            logs = dict(zip(PIPES, map(iter, run.times), strict=True))
-            times = [next(logs[instruction.pipe]) for instruction in stream]
-            start, end = cycle(np.array(times).reshape(-1, 2).T)
+            numbers = {x: PIPES.index(x.pipe) for x in set(stream)}
+            pipes = np.fromiter(map(numbers.__getitem__, stream), np.int8, len(stream))
+            times = np.empty((len(stream), 2))
+            for pipe, log in enumerate(run.times):
+                times[pipes == pipe] = np.fromiter(chain.from_iterable(log), float).reshape(-1, 2)
             spans = cycle(np.array([(at, at + n) for at, n in run.issuing if n]).reshape(-1, 2))
-            issuing = list(map(tuple, spans.tolist()))
-            unit = self.code.unit_of(group[0])
-            cores.append(CoreEvents(tuple(group), unit, stream, start, end, issuing))
+            cores.append(
+                CoreEvents(
+                    cores=tuple(group),
+                    unit=self.code.unit_of(group[0]),
+                    items=run.work.items,
+                    stream=stream,
+                    pipes=pipes,
+                    start=cycle(times[:, 0]),
+                    end=cycle(times[:, 1]),
+                    issuing=list(map(tuple, spans.tolist())),
+                )
+            )
         changes, shares = np.array(self.memory.hbm_load).reshape(-1, 2).T
         load = zip(cycle(changes).tolist(), (shares * self.hbm.rate).tolist(), strict=True)
         return Events(cores, list(load), shortened)

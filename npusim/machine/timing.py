@@ -1,7 +1,9 @@
 """The time: kernels one after another, with L2 carried from each to the next."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -20,6 +22,7 @@ from .launch import KernelRun, KernelWork, Tensors, started_cold
 
 _CROWDED = 0.02  # of the time
 _MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
+_KEPT: ContextVar[dict[Hashable, KernelRun] | None] = ContextVar("kept runs", default=None)
 
 
 class _Timed(NamedTuple):
@@ -32,6 +35,16 @@ class _Timed(NamedTuple):
 def _timings(chip: Chip) -> WeakKeyDictionary[Code, dict[Tensors, _Timed]]:
     """Equal code shares its times, for as long as anything holds it."""
     return WeakKeyDictionary()
+
+
+@contextmanager
+def keeping_runs() -> Iterator[None]:
+    """For a run that will be traced: it records its instructions, and need not be timed again."""
+    token = _KEPT.set({})
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
 
 
 def require_steps(program: Listing, whole: bool = True) -> None:
@@ -92,10 +105,7 @@ class Timer:
         cold = not l2.fetch(_binary(kernel, traffic))
         misses = l2.serve(dict(zip(names, traffic, strict=True)))
         if (misses, self.exact) not in results:
-            run = KernelRun(self._work(code, tensors), misses, self.exact)
-            if not self.exact and _is_better_whole(code, run):
-                run = KernelRun(KernelWork(self.chip, code, tensors, whole=True), misses, False)
-            warm = run.summary()
+            warm = self._run(code, tensors, misses).summary()
             results[misses, self.exact] = warm, started_cold(warm, self.chip, code)
         result = results[misses, self.exact][cold]
         replay = partial(_events, self.chip, tensors, misses, result.launch_cycles, result.cycles)
@@ -103,6 +113,15 @@ class Timer:
         return replace(
             result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
         )
+
+    def _run(self, code: Code, tensors: Tensors, misses: Misses) -> KernelRun:
+        work, kept = self._work(code, tensors), _KEPT.get()
+        run = KernelRun(work, misses, self.exact, record=kept is not None and work.whole)
+        if not self.exact and _is_better_whole(code, run):
+            run = KernelRun(KernelWork(self.chip, code, tensors, whole=True), misses, False)
+        if kept is not None and run.work.whole:
+            kept[self.chip, code, tensors, misses] = run
+        return run
 
 
 def _binary(kernel: Kernel, traffic: Iterable[Traffic]) -> Hashable:
@@ -146,7 +165,9 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
 def _events(
     chip: Chip, tensors: Tensors, misses: Misses, launch: int, cycles: int, code: Code
 ) -> Events:
-    """Per-instruction times are not kept: a trace times the kernel, or its sample, again."""
-    work = KernelWork(chip, code, tensors, whole=not _is_long(code))
-    run = KernelRun(work, misses, exact=True, record=True)
+    """Unless its run was kept, a trace times the kernel, or its sample, again."""
+    run = (_KEPT.get() or {}).get((chip, code, tensors, misses))
+    if not run or not run.is_recorded:
+        work = run.work if run else KernelWork(chip, code, tensors, whole=not _is_long(code))
+        run = KernelRun(work, misses, exact=True, record=True)
     return run.events(launch, cycles)

@@ -66,6 +66,7 @@ class CoreWork:
         self.counts: dict[int, int] = defaultdict(int)  # of each price
         self.waits: Counter[tuple[int, int]] = Counter()  # in steady loops, by pipe and flag
         self.shared: list[TimedLoop] = []
+        self.is_sample = False  # whether some of its instructions stand for more
         self._written = _NOTHING  # by the last vector instruction
         self._crosses = False
         kinds = _kinds(items)
@@ -109,6 +110,7 @@ class CoreWork:
             if place > start:
                 parts.append(self._stretch(items[start:place], times))
             item, start = items[place], place + 1
+            self.is_sample |= type(item) is not Repeat
             if type(item) is Weighted:
                 parts.append(self._stretch(item.body, item.weight)._replace(weight=item.weight))
             elif type(item) is Steady:

@@ -15,6 +15,7 @@ from npusim.isa.instructions import cube
 from npusim.isa.instructions.base import Recurring
 from npusim.isa.tiles import Tiles
 from npusim.machine import executor, prices
+from npusim.machine.timing import keeping_runs
 from npusim.ops.kernels.cube import skeleton, tiler
 from npusim.traces.kernel import as_dict
 from tests import helpers as h
@@ -223,3 +224,15 @@ def test_a_timing_only_run_has_the_cycles_of_a_run_with_numbers(seed):
     timed, computed = npusim.run(program), npusim.run(program, *arrays)
     assert timed.outputs is None and computed.outputs is not None
     assert summary(timed) == summary(computed)
+
+
+def test_a_kept_run_gives_the_trace_of_one_that_is_timed_again(tmp_path):
+    specs = [npusim.TensorSpec(s, "float16") for s in ((8, 64, 28, 28), (8, 3, 56, 56))]
+    weights = npusim.TensorSpec((64, 3, 7, 7), "float16")
+    op = npusim.ops.ConvolutionBackward(stride=2, padding=3)
+    caches.clear()
+    with keeping_runs():
+        npusim.run(op, *specs, weights).save_trace(tmp_path / "kept.json")
+    caches.clear()
+    npusim.run(op, *specs, weights).save_trace(tmp_path / "again.json")
+    assert (tmp_path / "kept.json").read_text() == (tmp_path / "again.json").read_text()
