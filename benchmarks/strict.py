@@ -41,7 +41,7 @@ def main(presets: list[str]) -> int:
         chip, seen = npusim.load_chip(preset), set()
         for name, fuse in product(BUILT_IN, (False, True)):
             network = npusim.load_network(name, BATCH, step=True, fuse=fuse)
-            program = lower_network(network, chip, cycles_alone, False).program
+            program = lower_network(network, chip, cycles_alone).program
             for kernel in program.kernels:
                 for finding in () if kernel.code in seen else findings(program, kernel):
                     faults += 1

@@ -206,13 +206,13 @@ class _Parser:
         next(reversed(self.constants.values())).extend(bytes.fromhex(bare[1]))
 
     def _kernel(self, bare: list[str], named: Named) -> None:
-        _expect(
-            bare, 2, named, ("unit", "vectors", "layer", "macs"), "kernel NAME unit=cube|vector|mix"
-        )
+        allowed = "unit", "vectors", "layer", "route", "macs"
+        _expect(bare, 2, named, allowed, "kernel NAME unit=cube|vector|mix")
         if self.kernel and not self.kernel.cores:
             raise ArgumentError(f"kernel {shown(self.kernel.name)} has no `core` line")
         self.kernel = self.builder.kernel(_text(bare[1]), named.get("unit", "").lower())
         self.kernel.layer = _text(named.get("layer", ""))
+        self.kernel.route = _text(named.get("route", "")) or None
         if "vectors" in named:
             if not self.kernel.vectors:
                 raise ArgumentError("vectors goes with unit=mix alone")

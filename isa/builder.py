@@ -29,6 +29,7 @@ class KernelBuilder:
     name: str
     unit: str
     layer: str = ""
+    route: str | None = None
     macs: int | None = None
     tiling: dict[str, Any] = field(default_factory=dict)
     cores: list[UserCore] = field(default_factory=list)
@@ -145,4 +146,5 @@ def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:
         flags_reach_all=any(isinstance(x, CrossFlag) and x.scope == "all" for x in syncs),
         reads_control=any(isinstance(x, Control) for stream in streams for x in set(stream)),
     )
-    return Kernel(code, {name: name for name in tensors if name in used}, kernel.layer)
+    names = {name: name for name in tensors if name in used}
+    return Kernel(code, names, kernel.layer, route=kernel.route)

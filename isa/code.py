@@ -138,6 +138,7 @@ class Kernel:
     tensors: Mapping[str, str] = field(hash=False)  # the program's for each name in the code
     layer: str = ""
     phase: str = ""
+    route: str | None = None  # of the convolution's gradient that it works for
 
     @property
     def name(self) -> str:
@@ -146,6 +147,10 @@ class Kernel:
     @property
     def cores(self) -> int:
         return self.code.cores
+
+    @property
+    def unit(self) -> str:
+        return self.code.unit
 
     def __repr__(self) -> str:
         return f"<Kernel {self.name} on {self.cores} {self.code.unit} cores>"

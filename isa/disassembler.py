@@ -84,6 +84,7 @@ def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     header = f"kernel {json.dumps(code.name)} unit={code.unit}"
     header += f" vectors={code.vectors}" if code.vectors else ""
     header += f" layer={json.dumps(kernel.layer)}" if kernel.layer else ""
+    header += f" route={json.dumps(kernel.route)}" if kernel.route else ""
     yield header + ("" if code.macs is None else f" macs={code.macs}")
     if code.tiling:
         yield "tiling " + " ".join(f"{key}={json.dumps(v)}" for key, v in code.tiling.items())

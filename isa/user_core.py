@@ -1,6 +1,7 @@
 """The core of a hand-written kernel: a method for each instruction, which notes the user's line."""
 
 import inspect
+import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -219,6 +220,19 @@ def _caller() -> str:
     return line_of(frame.f_code.co_filename, frame.f_lineno)
 
 
+class SourceLine(str):
+    """Where a line of the user's code is, as "mine.py, line 9"."""
+
+    path = ""
+    number = 0
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.path, self.number).strip()
+
+
 @cached(4096)
 def line_of(path: str, number: int) -> str:
-    return f"{Path(path).name}, line {number}"
+    line = SourceLine(f"{Path(path).name}, line {number}")
+    line.path, line.number = path, number
+    return line

@@ -2,6 +2,7 @@
 
 from npusim import isa, ops, pytorch
 from npusim.base.errors import Error
+from npusim.debugging import debug
 from npusim.frontends.loading import load_network
 from npusim.isa import Builder, Chip, Program, TensorSpec
 from npusim.isa.assembler import load_program
@@ -22,6 +23,7 @@ __all__ = [
     "Result",
     "TensorSpec",
     "check",
+    "debug",
     "isa",
     "load_chip",
     "load_network",

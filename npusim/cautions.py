@@ -25,8 +25,8 @@ def warn_if_slow(kernels: Sequence[KernelResult]) -> None:
             warnings.warn(
                 f"{layer}the numbers will be slow, as {kernel.name} multiplies "
                 f"{kernel._issued_macs / kernel.macs:,.0f} times what it needs on a dilated dy; "
-                'route="plain" (--route plain), or for a network a chip without pre_dilation in '
-                "its routes, computes the same gradient sooner, but times other kernels",
+                'route="plain" (--route plain) computes the same gradient sooner, but times other '
+                "kernels",
                 stacklevel=2,
             )
 

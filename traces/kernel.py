@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.isa.code import Code, Kernel
+from npusim.isa.code import Kernel
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import PIPES, Barrier, CrossFlag, Flag, Instruction
 from npusim.isa.stream import Item, written
@@ -87,11 +87,12 @@ class KernelResult:
     _hbm_cycles: float = field(repr=False)
     _mean_core_cycles: float = field(repr=False, compare=False)
     phase: str = ""  # forward, backward or optimizer, in a network
+    route: str | None = None  # of the convolution's gradient that it works for
     _setup_cycles: int = field(default=0, repr=False)  # of the core that has the longest
     energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
     _kernel: Kernel | None = field(default=None, repr=False, compare=False)
-    _events: Callable[[Code], Events] | None = field(default=None, repr=False, compare=False)
+    _events: Callable[..., Events] | None = field(default=None, repr=False, compare=False)
     _keeps_events: bool = field(default=False, repr=False, compare=False)
 
     @property
@@ -151,9 +152,10 @@ def replays(kernels: Sequence[KernelResult]) -> tuple[list[KernelResult], list[i
     return list(distinct.values()), [number[kernel._events] for kernel in kernels]
 
 
-def events(result: KernelResult) -> Events:
+def events(result: KernelResult, whole: bool = False) -> Events:
+    """Of a very long kernel they are those of a sample, unless `whole`."""
     assert result._events is not None
-    return result._events(launched(result).code)
+    return result._events(launched(result).code, whole)
 
 
 def recording_once(kernels: Sequence[KernelResult]) -> list[KernelResult]:

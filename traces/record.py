@@ -1,7 +1,7 @@
 """What a run recorded, as data. The views read it; `Result` joins the two."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -18,6 +18,16 @@ JSON_VERSION = 1
 _ATTRIBUTES = {"layer": "layer", "kernel": "name", "phase": "phase", "bound": "bound"}
 
 
+class RouteTime(NamedTuple):
+    """An op's time by itself, with one of its gradients on this route."""
+
+    layer: str
+    gradient: str
+    route: str
+    time_us: float
+    is_taken: bool
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Record:
     chip: Chip
@@ -30,6 +40,7 @@ class Record:
     _op: str = ""  # or if it was an op
     _inputs: str = ""  # the first few, with their types and shapes
     _advice: str = ""  # how to get the skipped ops simulated
+    _routes: Callable[[], Sequence[RouteTime]] | None = None  # simulates each that applies
 
     @property
     def _title(self) -> str:

@@ -1,15 +1,11 @@
 """The HTML report: the data as JSON, with the page, style and scripts of `assets` around it."""
 
-import gzip
-import json
-from base64 import b64encode
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
-from npusim.base.files import PathLike, write_text
+from npusim.base.files import PathLike
 from npusim.isa.chip import Chip, macs_per_cycle
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.instructions import Instruction
@@ -19,6 +15,7 @@ from .chips import chip_label
 from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
 from .comparison import aligned_by, chip_differences, differences, require_result
 from .kernel import CoreEvents, KernelResult, events, launched, replays
+from .page import packed, save_page, to_json
 from .record import Record
 from .tables import cores_text, facts, waits_text
 
@@ -39,6 +36,7 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
             "keys": chip_differences(result, compare),
         }
     names = (kernel.name for run in results for kernel in run.kernels)
+    details = [_details(run, MOST_INSTRUCTIONS // len(results)) for run in results]
     data = {
         "version": VERSION,
         "pipes": PIPE_COLOURS,
@@ -47,25 +45,9 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
         "runs": [_run_data(run, [other.chip for other in results]) for run in results],
         "comparison": comparison,
         # Most of the bytes, and not needed for the first screen.
-        "details": _packed([_details(run, MOST_INSTRUCTIONS // len(results)) for run in results]),
+        "details": packed(to_json(details).encode()),
     }
-    assets = files(__package__) / "assets"
-    page, style, *scripts = (
-        (assets / name).read_text("utf-8")
-        for name in ("report.html", "report.css", *(f"{script}.js" for script in _SCRIPTS))
-    )
-    # No "<" is left in the data, so no name can close its script element.
-    text = _json(data).replace("<", "\\u003c")
-    page = page.replace("/*STYLE*/", style).replace("/*SCRIPT*/", "".join(scripts))
-    write_text(path, page.replace("/*DATA*/", text))
-
-
-def _json(data: object) -> str:
-    return json.dumps(data, separators=(",", ":"))
-
-
-def _packed(data: object) -> str:
-    return b64encode(gzip.compress(_json(data).encode(), 3, mtime=0)).decode()
+    save_page(path, "report", _SCRIPTS, data)
 
 
 def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from .comparison import comparison_text, require_result
 from .perfetto import save_trace
 from .record import Record
 from .report import save_report
+from .routes import faster_routes
 from .summary import summary
 from .tables import explanation, html_table, kernel_table, layer_table
 
@@ -30,8 +31,10 @@ class Result(Record):
         return tables[by](self)
 
     def explain(self) -> str:
-        """Why each kernel takes as long as it does."""
-        return "\n\n".join(explanation(kernel, self.chip) for kernel in self.kernels)
+        """Why each kernel takes as long as it does, and which routes would be faster."""
+        paragraphs = [explanation(kernel, self.chip) for kernel in self.kernels]
+        advice = "\n".join(faster_routes(self._routes() if self._routes else ()))
+        return "\n\n".join(filter(None, (*paragraphs, advice)))
 
     def compare(self, other: "Result", most: int | None = 20) -> str:
         """The chip keys that differ, and the `most` layers whose time differs most, as text."""

@@ -12,12 +12,14 @@ from typing import Any
 
 from npusim.base.text import printable
 from npusim.isa.chip import Chip, buffer_size
+from npusim.isa.plan import Written
 
 from .chips import chip_label
 from .kernel import KernelResult, launched
 from .record import Record
 
 Rows = list[list[str]]
+_SPARED_BY = {"TransData": "fractal=True (--fractal)", "Cast": "fuse=True (--fuse)"}
 
 
 def text_table(
@@ -131,10 +133,12 @@ def kernel_csv(result: Record) -> str:
     names = ["layer", "name", "cores", "cycles", "time_us", "macs", "bound", "hbm_bytes"]
     pipes = list(result.kernels[0].busy) if result.kernels else []
     rows = (
-        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase, k.energy_j]
+        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase, k.energy_j, k.route]
         for k in result.kernels
     )
-    return csv_text([*names, *(f"busy_{pipe}" for pipe in pipes), "phase", "energy_j"], rows)
+    return csv_text(
+        [*names, *(f"busy_{pipe}" for pipe in pipes), "phase", "energy_j", "route"], rows
+    )
 
 
 def html_table(result: Record) -> str:
@@ -184,10 +188,23 @@ def facts(kernel: KernelResult, chip: Chip) -> list[str]:
     ]
     if kernel.busy["cube"]:
         lines.append(f"cube work lost to padding: {kernel.padding_share:.0%}")
+    if kernel.route:
+        lines.append(printable(f"route: {kernel.route}"))
     if kernel.tiling:
         lines.append(
             printable("tiling: " + ", ".join(f"{k}={v}" for k, v in kernel.tiling.items()))
         )
     if max(kernel.busy.values()) < 0.6 * kernel._mean_core_cycles:
-        lines.append("no pipe is busy 60% of the time: they wait for each other; try deeper queues")
+        lines.append(f"no pipe is busy 60% of the time: {_why_idle(kernel)}")
+    if kernel.layer and (argument := _SPARED_BY.get(kernel.name)):
+        lines.append(f"{argument} spares a step many kernels of this kind")
     return lines
+
+
+def _why_idle(kernel: KernelResult) -> str:
+    """With what an argument can do about it, if one can."""
+    if isinstance(launched(kernel).code.plan, Written):
+        return "they wait for each other; give each tile a second buffer, as queue(depth=2) does"
+    if kernel.tiling.get("cores"):
+        return 'they wait for each other; try tiling="tuned"'
+    return "a core has too few tiles for its loads, its work and its stores to overlap"

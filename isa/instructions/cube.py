@@ -61,6 +61,10 @@ class Mmad(Recurring):
     def pipe(self) -> str:
         return "cube"
 
+    @property
+    def sum_type(self) -> str:
+        return "int32" if self.dtype == "int8" else "float32"
+
     def _padded(self) -> tuple[int, int, int]:
         k1 = ceil_div(self.k * CUBE_SIZES[self.dtype], BLOCK)
         return round_up(self.m, N0), round_up(self.n, N0), k1

@@ -20,6 +20,7 @@ from npusim.traces.tables import size_text, text_table
 from npusim.version import VERSION
 
 from . import options
+from .debug import debug
 from .groups import with_groups
 from .replay import replay
 from .run import run
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run, sweep, advise, replay):
+for command in (run, debug, sweep, advise, replay):
     app.command()(with_groups(command))
 
 

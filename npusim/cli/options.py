@@ -15,13 +15,26 @@ from npusim.ops.graph.network import Network
 from npusim.running import DEFAULT_CHIP
 from npusim.studies.executors import dask_cluster
 
-from .workloads import pairs, sizes_from
+from .workloads import pairs, route_from, sizes_from, tiling_from
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into this folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 L2 = Annotated[str, Option("--l2", help="cold, or warm to start each op with its tensors in L2.")]
 Exact = Annotated[
     bool, Option("--exact", help="Time every loop iteration. Slower; cycles move by up to 1%.")
+]
+Route = Annotated[
+    list[str] | None,
+    Option(
+        metavar="[KEY=]NAME",
+        help="Force a convolution's route, such as plain, fastest, dx=plain or conv1=fastest.",
+    ),
+]
+Tiling = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY=VALUE", help="Bound the tiles, such as m=128, dw.n=64 or conv1.m=64; or tuned."
+    ),
 ]
 Strict = Annotated[
     bool, Option("--strict", help="Also list what the simulator runs but the hardware would not.")
@@ -119,10 +132,8 @@ class NetworkOptions:
 class StudyOptions:
     l2: L2 = "cold"
     exact: Exact = False
-    tiling: Annotated[
-        str | None,
-        Option(metavar="tuned", help="Time each kernel's best tilings, for the fastest."),
-    ] = None
+    route: Route = None
+    tiling: Tiling = None
     workers: Annotated[int | None, Option(help="Local processes. Default: one for each CPU.")] = (
         None
     )
@@ -137,7 +148,8 @@ class StudyOptions:
             yield {
                 "l2": self.l2,
                 "exact": self.exact,
-                "tiling": self.tiling,
+                "route": route_from(self.route),
+                "tiling": tiling_from(self.tiling),
                 "workers": self.workers,
                 "executor": executor,
             }

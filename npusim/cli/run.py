@@ -1,66 +1,45 @@
 """npusim run."""
 
 import json
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from typer import Argument, Option
+from typer import Option
 
 import npusim.running
 from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import files_read
 from npusim.base.folder import Folder
-from npusim.frontends.builtin import BUILT_IN
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
+from npusim.isa.dtypes import Array
 from npusim.isa.layouts import unpack
 from npusim.isa.program import Program
 from npusim.machine.timing import keeping_runs
 from npusim.ops.graph.network import Network
-from npusim.ops.kernels.cube.tiling import is_tuned
 from npusim.ops.operators.op import Op
-from npusim.running import DEFAULT_CHIP, lower, of_op, timing_of
+from npusim.running import of_op, timing_of
 from npusim.traces import Result
+from npusim.traces.routes import routes_table
 
-from . import options, outputs, workloads
+from . import options, outputs
 from .external_data import external_data
+from .subject import Inputs, RunOptions, Subject, Workload, kind_of, load_subject, refuse
 from .terminal import say, tell
 
 
 def run(
-    workload: Annotated[
-        str,
-        Argument(help="A built-in network, a .csv, .onnx, .json or .npu file, or an op's name."),
-    ],
+    workload: Workload,
     target: options.ChipOptions,
     network: options.NetworkOptions,
-    inputs: Annotated[
-        list[str] | None,
-        Argument(help="For an op or a program: shapes such as 8x64x56x56, or .npy files."),
-    ] = None,
+    how: RunOptions,
+    inputs: Inputs = None,
     out: options.Out = None,
     as_json: options.Json = False,
-    l2: options.L2 = "cold",
-    exact: options.Exact = False,
-    arguments: Annotated[
-        list[str] | None,
-        Option("--arg", metavar="KEY=VALUE", help="An op's argument, such as stride=2."),
-    ] = None,
-    route: Annotated[str | None, Option(help="Force a route of an op.")] = None,
-    tiling: Annotated[
-        list[str] | None,
-        Option(
-            metavar="KEY=VALUE", help="Bound an op's tiles, such as m=128 or dw.n=64; or tuned."
-        ),
-    ] = None,
     numbers: Annotated[bool, Option("--numbers", help="Compute on seeded random inputs.")] = False,
-    no_check: Annotated[
-        bool, Option("--no-check", help="Run a program even if it has races.")
-    ] = False,
     strict: options.Strict = False,
     save_program: Annotated[
         Path | None, Option(metavar="FILE.npu", help="Save an op's assembly text.")
@@ -72,6 +51,9 @@ def run(
     layers: Annotated[bool, Option("--layers", help="List each layer of a network.")] = False,
     explain: Annotated[
         bool, Option("--explain", help="Say why each kernel takes as long as it does.")
+    ] = False,
+    routes: Annotated[
+        bool, Option("--routes", help="Time each route that applies to a convolution's backward.")
     ] = False,
     full: Annotated[
         list[str] | None, Option(metavar="LAYER", help="Trace this layer in full, or all.")
@@ -87,87 +69,35 @@ def run(
 
     npusim run ConvolutionBackward dy.npy x.npy w.npy --arg stride=2 --arg padding=1 --out grads
     """
-    is_op, is_program = workload.lower() in workloads.OPS, workloads.is_program(workload)
-    kind = "an op" if is_op else "a program" if is_program else "a network"
-    wishes = workloads.tiling_from(tiling)
-    if not is_op:
-        _refuse(
-            kind,
-            {
-                "--arg": arguments,
-                "--route": route,
-                "--tiling": tiling and (is_program or not is_tuned(wishes)),
-                "--save-program": save_program,
-            },
-        )
-    if is_op or is_program:
-        _refuse(kind, network.given() | {"--layers": layers, "--save-network": save_network})
+    kind = kind_of(workload)
+    if kind != "an op":
+        refuse(kind, {"--save-program": save_program})
+    if kind == "a network":
+        refuse(kind, {"--numbers": numbers, "--strict": strict})
     else:
-        _require_known(workload)
-        _refuse(kind, {"an input": inputs, "--numbers": numbers, "--strict": strict})
+        refuse(kind, {"--layers": layers, "--save-network": save_network})
+    refuse("--json", {"--routes": routes and as_json})
+    subject = load_subject(workload, inputs, target, network, how)
+    save, chip = save_program or save_network, subject.chip
     with files_read() as sources:
-        subject: Op | Program | Network = (
-            workloads.op_or_program(workload, arguments)
-            if is_op or is_program
-            else network.load(workload)
-        )
-        chip = target.load(subject.chip if isinstance(subject, Program) else DEFAULT_CHIP)
         second = load_chip(compare) if compare else None
-    given = [workloads.read_input(word, network.dtype) for word in inputs or ()]
-    files = [
-        workloads.file_of(word)
-        for word, (_, array) in zip(inputs or (), given, strict=True)
-        if array is not None
-    ]
-    save = save_program or save_network
-    sources += files + (external_data(workload) if out or save else [])
-
-    def prepared(chip: Chip) -> Program | Network:
-        if isinstance(subject, Op):
-            return lower(
-                subject, *(spec for spec, _ in given), chip=chip, route=route, tiling=wishes
-            )
-        return subject
-
-    program = prepared(chip)
-    arrays = []
+    sources += subject.sources + (external_data(workload) if out or save else [])
+    program, computes = subject.prepared(chip), numbers or bool(subject.files)
+    arrays = subject.arrays(program, numbers) if isinstance(program, Program) else []
     names = [*outputs.VIEWS] if out else []
-    if isinstance(program, Program):
-        if given and [spec.shape for spec, _ in given] != [spec.shape for spec in program.inputs]:
-            raise ArgumentError(
-                f"the inputs have shapes {[s.shape for s, _ in given]}, but the program takes "
-                f"{[s.shape for s in program.inputs]}"
-            )
-        arrays = workloads.input_arrays(
-            program, [array for _, array in given] or [None] * len(program.inputs), numbers
-        )
-        names += outputs.array_files(program.output_names) if numbers or files else []
-    folder = Folder(out or Path("out"), names, sources) if out or files else None
-
-    def simulate(program: Program | Network, chip: Chip, computes: bool) -> Result:
-        check = False if no_check else None
-        if isinstance(program, Program) and not computes:
-            return timing_of(program, chip, l2, check, exact)
-        return npusim.running.run(
-            program,
-            *(arrays if computes else ()),
-            chip=chip,
-            l2=l2,
-            check=check,
-            tiling=None if is_op else wishes,
-            exact=exact,
-        )
-
+    if isinstance(program, Program) and computes:
+        names += outputs.array_files(program.output_names)
+    folder = Folder(out or Path("out"), names, sources) if out or subject.files else None
     with folder.claimed() if folder else nullcontext(), keeping_runs() if out else nullcontext():
         if save:
             flag = "--save-program" if save_program else "--save-network"
             outputs.require_savable(flag, save, sources, folder)
         if out and full:
             _require_layers(full, program)
-        result = simulate(program, chip, computes=numbers or bool(files))
-        other = simulate(prepared(second), second, computes=False) if second else None
-        if isinstance(subject, Op):
-            result, other = of_op(result, subject), other and of_op(other, subject)
+        result = _simulated(subject, program, chip, arrays if computes else None)
+        other = _simulated(subject, subject.prepared(second), second, None) if second else None
+        if routes and not result._routes:
+            raise ArgumentError("--routes needs a convolution's backward, but there is none here")
         notes = ["", result.compare(other)] if other else []
         if isinstance(program, Program):
             notes += _arrays(program, result, folder)
@@ -179,23 +109,28 @@ def run(
         if save:
             program.save(save)
         if folder:
-            outputs.deliver(folder, named=bool(out), possible=_possible_arrays(subject))
+            outputs.deliver(folder, named=bool(out), possible=_possible_arrays(subject.workload))
     if as_json:
         say(json.dumps(result.to_dict()))
         return
     tables = [result.table(by) for by, on in (("layer", layers), ("kernel", kernels)) if on]
+    if routes and result._routes:
+        notes += ["", routes_table(result._routes())]
     say(*([result.explain(), ""] if explain else []), *(tables or [str(result)]), *notes)
 
 
-def _refuse(kind: str, given: dict[str, object]) -> None:
-    for name in (name for name, value in given.items() if value):
-        raise ArgumentError(f"{name} does not apply to {kind}; leave it out")
-
-
-def _require_known(workload: str) -> None:
-    is_name = workload.isidentifier() and not os.path.exists(workload)
-    if is_name and workload.lower() not in BUILT_IN:
-        raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
+def _simulated(
+    subject: Subject, program: Program | Network, chip: Chip, arrays: Sequence[Array] | None
+) -> Result:
+    how = subject.how
+    given: dict[str, Any] = {"chip": chip, "l2": how.l2, "check": how.check, "exact": how.exact}
+    if isinstance(program, Network):
+        return npusim.running.run(program, **given, **subject.choices)
+    if arrays is None:
+        result = timing_of(program, **given)
+    else:
+        result = npusim.running.run(program, *arrays, **given)
+    return of_op(result, subject.problem(chip)) if isinstance(subject.workload, Op) else result
 
 
 def _require_layers(names: Sequence[str], program: Program | Network) -> None:

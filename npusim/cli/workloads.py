@@ -3,9 +3,9 @@
 import ast
 import inspect
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import is_dataclass
+from math import prod, sqrt
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,9 @@ from npusim.isa.dtypes import FLOATS, SIZES, Array, canonical, numpy_dtype
 from npusim.isa.layouts import pack
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
-from npusim.machine.executor import require_host_memory
+from npusim.machine.executor import require_host_bytes, require_host_memory
+from npusim.ops.graph.choices import GRADIENTS
+from npusim.ops.graph.network import Network
 from npusim.ops.kernels.cube.tiling import is_tuned
 from npusim.ops.operators.op import Op
 
@@ -134,9 +136,7 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
     require_host_memory(program)
     rng, arrays = np.random.default_rng(0), []
     for spec, array in zip(program.inputs, given, strict=True):
-        values = rng.standard_normal(spec.shape, np.float32) if array is None else array
-        if array is None and spec.dtype not in FLOATS:
-            values = values > 0  # so that it is a fit index
+        values = _random(rng, spec) if array is None else array
         with np.errstate(over="ignore"):
             arrays.append(
                 pack(values, spec)
@@ -146,19 +146,66 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
     return arrays
 
 
+def _random(rng: np.random.Generator, spec: TensorSpec) -> Array:
+    """Integers are 0 or 1, so that they are fit indices."""
+    values = np.asarray(rng.standard_normal(spec.shape, np.float32))
+    return values if spec.dtype in FLOATS else values > 0
+
+
+def random_values(network: Network) -> dict[str, Array]:
+    """Seeded. Weights are scaled by their fan-in, and variances are positive."""
+    require_host_bytes(sum(spec.nbytes for spec in network.inputs.values()))
+    rng, values = np.random.default_rng(0), {}
+    for name, spec in network.inputs.items():
+        array = _random(rng, spec)
+        if name.endswith("weight") and spec.dtype in FLOATS:
+            array = array / sqrt(max(prod(spec.shape[1:]), 1))
+        values[name] = np.asarray(abs(array) if "var" in name else array, numpy_dtype(spec.dtype))
+    return values
+
+
 def tiling_from(words: Sequence[str] | None) -> object:
-    """`dx.m=128` is the key m under dx."""
+    """`dx.m=128` is the key m under dx, and `conv1.dx.m=128` is that for one layer."""
     if not words or len(words) == 1 and is_tuned(words[0]):
         return words[0] if words else None
     for word in words:
         if "=" not in word or word.lower().startswith(("dx=", "dw=")):
             raise ArgumentError(
-                f"--tiling is {shown(word)}, but must be KEY=VALUE, such as m=128 or dw.m=64; or "
-                "tuned, by itself"
+                f"--tiling is {shown(word)}, but must be KEY=VALUE, such as m=128, dw.m=64 or "
+                "conv1.m=64; or tuned, by itself"
             )
     tiling: dict[str, Any] = {}
-    parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for key, value in pairs("--tiling", words).items():
         part, _, own = key.rpartition(".")
-        (parts[part] if part else tiling)[own] = literal(value)
-    return parts | tiling
+        path = [key] if is_tuned(value) else [*_layer_and_gradient(part), own]
+        _put("--tiling", tiling, path, literal(value))
+    return tiling
+
+
+def route_from(words: Sequence[str] | None) -> object:
+    """`dx=plain` is for one gradient, and `conv1=plain` or `conv1.dx=plain` for one layer."""
+    if not words or len(words) == 1 and "=" not in words[0]:
+        return words[0] if words else None
+    route: dict[str, Any] = {}
+    for key, name in pairs("--route", words).items():
+        _put("--route", route, _layer_and_gradient(key), name)
+    return route
+
+
+def _layer_and_gradient(key: str) -> list[str]:
+    """Either may be missing."""
+    layer, _, last = key.rpartition(".")
+    return list(filter(None, (layer, last) if last in GRADIENTS else (key,)))
+
+
+def _put(option: str, tree: dict[str, Any], path: Sequence[str], value: Any) -> None:
+    *outer, last = path
+    for key in outer:
+        tree = tree.setdefault(key, {})
+        if not isinstance(tree, dict):
+            break
+    if not isinstance(tree, dict) or last in tree:
+        raise ArgumentError(
+            f"{option} is given for {shown(path[0])} as a whole and in part; give one"
+        )
+    tree[last] = value

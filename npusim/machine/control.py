@@ -57,36 +57,40 @@ def _faults_of(text: list[Instruction], stored: set[str]) -> Iterator[tuple[int,
                 )
 
 
-def real_stream(code: Code, core: int, chip: Chip, gm: Mapping[str, Array]) -> list[Instruction]:
-    """With the values that the tensors hold at the launch. They may lead out of bounds."""
-    sizes = {name: raw.size for name, raw in gm.items()}
-    seat = Seat(code.unit_of(core), code.vectors)
+class Values:
+    """What one core reads from the tensors at the launch. That may lead out of bounds."""
 
-    def refusal(x: Instruction, why: object) -> OutOfRangeError:
-        where = f"{code.name}, core {core}: {instruction_text(x, {})}"
-        return OutOfRangeError(f"with the values that it reads from GM, {why}\n  {where}")
+    def __init__(self, code: Code, core: int, chip: Chip, gm: Mapping[str, Array]) -> None:
+        self._code, self._core, self._chip, self._gm = code, core, chip, gm
+        self._sizes = {name: raw.size for name, raw in gm.items()}
 
-    def validate(x: Instruction) -> None:
-        try:
-            x.validate(chip, seat, sizes)
-        except ArgumentError as error:
-            raise refusal(x, str(error).removeprefix("overflow: ")) from None
+    def stream(self) -> list[Instruction]:
+        stream = self._code.stream(self._core, self.read)
+        for x in stream:
+            if x.reaches_gm:
+                self._validate(x)
+        return stream
 
-    def read(x: ScalarRead) -> int:
-        validate(x)
-        raw = gm[x.src.space][x.src.offset :][: SIZES[x.dtype]]
+    def read(self, x: ScalarRead) -> int:
+        self._validate(x)
+        raw = self._gm[x.src.space][x.src.offset :][: SIZES[x.dtype]]
         value = int.from_bytes(raw.tobytes(), "little", signed=True)
         if value < 0:
-            raise refusal(x, f"{x.src} is {value}, but must be at least 0")
+            raise self._refusal(x, f"{x.src} is {value}, but must be at least 0")
         if not isinstance(x, Loop):
             return value
         count = ceil_div(value, x.per)
         if not x.least <= count <= x.most:
-            raise refusal(x, f"a loop runs {count} times, but must run {x.least} to {x.most}")
+            raise self._refusal(x, f"a loop runs {count} times, but must run {x.least} to {x.most}")
         return count
 
-    stream = code.stream(core, read)
-    for x in stream:
-        if x.reaches_gm:
-            validate(x)
-    return stream
+    def _validate(self, x: Instruction) -> None:
+        seat = Seat(self._code.unit_of(self._core), self._code.vectors)
+        try:
+            x.validate(self._chip, seat, self._sizes)
+        except ArgumentError as error:
+            raise self._refusal(x, str(error).removeprefix("overflow: ")) from None
+
+    def _refusal(self, x: Instruction, why: object) -> OutOfRangeError:
+        where = f"{self._code.name}, core {self._core}: {instruction_text(x, {})}"
+        return OutOfRangeError(f"with the values that it reads from GM, {why}\n  {where}")

@@ -10,7 +10,7 @@ from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Instruction, SetFlag, WaitFlag
 from npusim.isa.stream import Offsets
 
-from .control import real_stream
+from .control import Values
 from .order import legal_order
 
 _FLAGS = frozenset((SetFlag, WaitFlag))  # most of a stream, and without effect on memory
@@ -48,7 +48,7 @@ class Effects:
         code = self.code
         if code.reads_control or not self.lowered:
             real = code.reads_control
-            stream = real_stream(code, core, self.chip, self.gm) if real else code.stream(core)
+            stream = Values(code, core, self.chip, self.gm).stream() if real else code.stream(core)
             return _effects(stream[place] for place in legal_order(stream)[0]), {}
         source, starts = code.shares[core]
         return self._emit(code, source), starts

@@ -27,6 +27,23 @@ _Spare = dict[bool, list[Memories]]  # by whether they are wide
 def execute(
     program: Program, chip: Chip, inputs: Sequence[Array], core_done: Callable[[], None]
 ) -> tuple[Array | None, ...]:
+    gm = run_kernels(program, chip, inputs, core_done)
+    return tuple(
+        gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
+        if name and spec
+        else None
+        for name, spec in zip(program.output_names, program.outputs, strict=True)
+    )
+
+
+def run_kernels(
+    program: Program,
+    chip: Chip,
+    inputs: Sequence[Array],
+    core_done: Callable[[], None],
+    count: int | None = None,
+) -> dict[str, Array]:
+    """The bytes of each tensor in GM at the end, or as kernel number `count` starts."""
     gm: dict[str, Array] = {}
     read_only = program.read_only
     for name, array in (*zip(program.input_names, inputs, strict=True), *program.constants.items()):
@@ -41,19 +58,16 @@ def execute(
     gm |= {name: heap.take(program.tensors[name].nbytes) for name in outputs}
     spare: _Spare = {False: [], True: []}
     with np.errstate(all="ignore"):  # the hardware overflows in silence
-        for kernel, born, dead in lifetimes(program):
+        for number, (kernel, born, dead) in enumerate(lifetimes(program)):
             gm |= {name: heap.take(program.tensors[name].nbytes) for name in born}
+            if number == count:
+                break
             tensors = {local: gm[name] for local, name in kernel.tensors.items()}
             with in_layer(kernel.layer):
                 _Launch(kernel.code, chip, program.lowered, tensors, spare).run(core_done)
             for name in dead:
                 heap.give(gm.pop(name))
-    return tuple(
-        gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
-        if name and spec
-        else None
-        for name, spec in zip(program.output_names, program.outputs, strict=True)
-    )
+    return gm
 
 
 class _Heap:
@@ -112,7 +126,7 @@ class _Launch:
                     memories.poison(name, buffer_size(self.chip, name))
         if self.code.vectors:
             for first in range(0, len(cores), 1 + self.code.vectors):
-                _join(*own[first : first + 1 + self.code.vectors])
+                join_group(*own[first : first + 1 + self.code.vectors])
         # A core that waits for no other is spared the cost of an interleaving.
         whole = [(core, range(len(stream))) for core, stream in streams.items()]
         order = Interleaving(self.code, streams) if self.code.syncs else None
@@ -147,7 +161,7 @@ def _repays_widening(code: Code, tensors: dict[str, Array]) -> bool:
     return bool(fed >= _LEAST_USES * elements and 4 * elements <= _MOST_FREE)
 
 
-def _join(cube: Memories, *vectors: Memories) -> None:
+def join_group(cube: Memories, *vectors: Memories) -> None:
     """The direct paths within a group."""
     cube.partners, cube.spaces["ub"] = list(vectors), vectors[0].spaces["ub"]
     for vector in vectors:
@@ -155,10 +169,14 @@ def _join(cube: Memories, *vectors: Memories) -> None:
 
 
 def require_host_memory(program: Program) -> None:
+    kept = sum(program.tensors[name].nbytes for name in program.updates)  # the old values stay
+    require_host_bytes(gm_bytes(program) + kept)
+
+
+def require_host_bytes(need: int) -> None:
     if not hasattr(os, "sysconf"):
         return
-    have, need = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), gm_bytes(program)
-    need += sum(program.tensors[name].nbytes for name in program.updates)  # the old values stay
+    have = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if need > have:
         raise ArgumentError(
             f"the numbers need {need:,} bytes, but this computer has {have:,}; "

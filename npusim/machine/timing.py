@@ -109,9 +109,14 @@ class Timer:
             results[misses, self.exact] = warm, started_cold(warm, self.chip, code)
         result = results[misses, self.exact][cold]
         replay = partial(_events, self.chip, tensors, misses, result.launch_cycles, result.cycles)
-        events = self._replays.setdefault((code, tensors, misses, cold), replay)
+        events = self._replays.setdefault((code, tensors, misses, cold, kernel.route), replay)
         return replace(
-            result, layer=kernel.layer, phase=kernel.phase, _kernel=kernel, _events=events
+            result,
+            layer=kernel.layer,
+            phase=kernel.phase,
+            route=kernel.route,
+            _kernel=kernel,
+            _events=events,
         )
 
     def _run(self, code: Code, tensors: Tensors, misses: Misses) -> KernelRun:
@@ -163,11 +168,17 @@ def _tensors(kernel: Kernel, specs: Mapping[str, TensorSpec]) -> tuple[list[str]
 
 
 def _events(
-    chip: Chip, tensors: Tensors, misses: Misses, launch: int, cycles: int, code: Code
+    chip: Chip,
+    tensors: Tensors,
+    misses: Misses,
+    launch: int,
+    cycles: int,
+    code: Code,
+    whole: bool = False,
 ) -> Events:
     """Unless its run was kept, a trace times the kernel, or its sample, again."""
     run = (_KEPT.get() or {}).get((chip, code, tensors, misses))
     if not run or not run.is_recorded:
-        work = run.work if run else KernelWork(chip, code, tensors, whole=not _is_long(code))
+        work = run.work if run else KernelWork(chip, code, tensors, whole or not _is_long(code))
         run = KernelRun(work, misses, exact=True, record=True)
     return run.events(launch, cycles)

@@ -13,10 +13,12 @@ from npusim.base.units import bytes_in
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.ops.graph.network import Network
+from npusim.ops.graph.network import Network, choices_for
+from npusim.ops.kernels.cube.tiling import is_tuned
 from npusim.ops.operators.arguments import flag
+from npusim.program_runs import require_l2
 from npusim.progress import progress
-from npusim.running import DEFAULT_CHIP, require_l2, require_network_tiling, run
+from npusim.running import DEFAULT_CHIP, run
 
 from .executors import as_executor, local_processes, outcomes
 from .folder import Out, deliver, folder_for
@@ -36,20 +38,22 @@ def sweep(
     executor: Executor | None = None,
     workers: int | None = None,
     out: PathLike | Out | None = None,
-    tiling: str | None = None,
+    tiling: object = None,
     limits: Mapping[str, float] | None = None,
     exact: bool = False,
+    route: object = None,
 ) -> Sweep:
     """Time `network` at every combination of a dict's lists, or at each dict of a list.
 
     The keys are chip keys, chip, batch, dtype, fuse and fractal. Points run on `executor`, or on
     `workers` local processes. With `out`, a folder, each is kept as it finishes and is not run
     again. A point that cannot run, or that passes one of `limits`, is a row with its error.
-    `l2`, `tiling` and `exact` are those of `run`.
+    `l2`, `route`, `tiling` and `exact` are those of `run`.
     """
     require_l2(l2)
-    require_network_tiling(tiling)
-    options: dict[str, Any] = {"l2": l2, "tiling": tiling and "tuned"}
+    options: dict[str, Any] = {"l2": l2, "tiling": "tuned" if is_tuned(tiling) else tiling}
+    if route is not None:
+        options["route"] = route
     if flag("exact", exact):  # the options are part of a kept point's name
         options["exact"] = True
     points, most = read_points(values), _limits({} if limits is None else limits)
@@ -57,6 +61,7 @@ def sweep(
     workers = None if workers is None else whole("workers", workers, 1, 1024)
     with files_read() as inputs:
         workload = network if isinstance(network, Network) else load_network(network)
+        choices_for(workload, route, tiling)  # a wrong name is refused before any point runs
         variants = Variants(workload, load_chip(chip))
         rows, jobs = _planned(points, variants, options, most)
     keys = tuple({key: None for point in points for key in point})

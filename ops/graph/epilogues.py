@@ -71,4 +71,4 @@ def _joined(
     tensors = {**cube.tensors, **vector.tensors}
     if not code.vectors and not keeps:  # it never leaves the core
         tensors = {own: tensor for own, tensor in tensors.items() if tensor != result}
-    return Kernel(code, tensors, cube.layer, cube.phase)
+    return Kernel(code, tensors, cube.layer, cube.phase, cube.route)

@@ -1,12 +1,13 @@
 """From a network to a program. A single op is a network of one node."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError, in_layer, shown
+from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip
 from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec
@@ -14,13 +15,12 @@ from npusim.isa.spec import TensorSpec
 from ..kernels import library
 from ..kernels.compiler.access import has_strides
 from ..kernels.compiler.partition import Target, read, write
-from ..kernels.cube.tiling import is_tuned, read_tiling
-from ..kernels.lowering import CostFunction, Lowering
+from ..kernels.lowering import CostFunction, Lowering, Offer
 from ..kernels.strides import ordered_strides
 from ..kernels.tensor import Tensor
 from ..operators.op import Check, Op, defines, input_names, input_specs, output_names
-from ..operators.tile_op import TileOp
 from ..operators.vector_op import VectorOp
+from .choices import Choice, Choices
 from .draft import Draft, Node, logical
 from .epilogues import join_epilogues
 from .fusion import fuse
@@ -41,32 +41,10 @@ class Lowered(NamedTuple):
 
 
 def lower_op(
-    op: Op,
-    specs: Sequence[Any],
-    chip: Chip,
-    route: str | None,
-    tiling: object,
-    cost_function: CostFunction,
+    op: Op, specs: Sequence[Any], chip: Chip, choice: Choice, cost_function: CostFunction
 ) -> Program:
-    specs = input_specs(op, specs)
-    if route is not None and not op._routed:
-        raise ArgumentError(f"route is {shown(route)}, but {type(op).__name__} has no routes")
     lowering = Lowering(chip, cost_function)
-    lowering.route, lowering.tuned = route, is_tuned(tiling)
-    if tiling is not None and not lowering.tuned:
-        if isinstance(op, TileOp):
-            lowering.sizes = op.read_tiling(tiling)
-        else:
-            lowering.request_for = read_tiling(tiling, ("dx", "dw") if op._routed else ())
-            lowering.request = lowering.request_for[""]
-    names = input_names(op, len(specs))
-    given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
-    results = _lower_alone(lowering, op, [given.get(name) for name in names])
-    asked = any(map(any, lowering.request_for.values()))
-    if asked and all(kernel.code.unit == "vector" for kernel in lowering.kernels):
-        raise ArgumentError(
-            f"tiling is {shown(tiling)}, but {type(op).__name__} runs no cube kernel here"
-        )
+    given, results = _lower_alone(lowering, op, specs, choice)
     outputs, taken = {}, {*given, *lowering.constants}
     for name, tensor in zip(output_names(op, len(results)), results, strict=True):
         outputs[name] = tensor and _own(lowering, op, tensor, taken)
@@ -81,10 +59,29 @@ def lower_op(
     return Program(lowering.chip, tensors, tuple(given), named, kernels, True, lowering.constants)
 
 
-def _lower_alone(lowering: Lowering, op: Op, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
-    if not defines(op, "expand"):
-        handed_over = (t and handed(lowering, op, t, t.spec) for t in tensors)
-        return op._lower(lowering, *handed_over)
+def offered_routes(op: Op, specs: Sequence[Any], chip: Chip, choice: Choice) -> dict[str, Offer]:
+    """By gradient. They are known even if the route that is taken is then refused."""
+    lowering = Lowering(chip)
+    with suppress(ArgumentError):
+        _lower_alone(lowering, op, specs, choice)
+    return lowering.offers
+
+
+def _lower_alone(
+    lowering: Lowering, op: Op, specs: Sequence[Any], choice: Choice
+) -> tuple[dict[str, Tensor], Sequence[Tensor | None]]:
+    """Its inputs by name, and its results."""
+    specs = input_specs(op, specs)
+    choice.apply(lowering, op)
+    names = input_names(op, len(specs))
+    given = {n: lowering.new(spec, n) for n, spec in zip(names, specs, strict=True) if spec}
+    tensors = [given.get(name) for name in names]
+    if defines(op, "expand"):
+        return given, _lower_expanded(lowering, op, tensors)
+    return given, op._lower(lowering, *(t and handed(lowering, op, t, t.spec) for t in tensors))
+
+
+def _lower_expanded(lowering: Lowering, op: Op, tensors: Sequence[Any]) -> Sequence[Tensor | None]:
     draft = Draft()
     draft.phase = ""
     inputs = [t and draft.tensor(logical(t.spec), t.name) for t in tensors]
@@ -113,14 +110,14 @@ def lower_network(
     network: Network,
     chip: Chip,
     cost_function: CostFunction,
-    tuned: bool = False,
+    choices: Choices | None = None,
     step: Step | None = None,
 ) -> Lowered:
     """For timing; or with `step` for that run's numbers, which also keeps what its checks need."""
     fractal = network.fractal and "plain_layouts" not in chip.features
     lowering = Lowering(chip, cost_function, fractal=fractal, fuse=network.fuse)
     draft = draft_of(network)
-    lowering.refuses_early, lowering.tuned = False, tuned
+    lowering.refuses_early = False
     draft.expand()
     settle(draft, step)
     checks = _checks_apart(draft, step is not None)
@@ -133,7 +130,9 @@ def lower_network(
             given[name] = given[name].strided(shape, ordered_strides(shape, draft.orders[name]))
     if network.fuse or draft.fused_optimizer:
         fuse(draft, None if network.fuse else "optimizer")
-    found = _lower_nodes(lowering, draft, given)
+    found = _lower_nodes(lowering, draft, given, choices)
+    if choices:
+        choices.require_followed(lowering.kernels)
     lowering.constants |= {given.pop(name).name: array for name, array in draft.constants.items()}
     outputs, state = (
         {
@@ -191,17 +190,37 @@ def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor
 
 
 def _lower_nodes(
-    lowering: Lowering, draft: Draft, given: Mapping[str, Tensor]
+    lowering: Lowering, draft: Draft, given: Mapping[str, Tensor], choices: Choices | None = None
 ) -> dict[str, Tensor]:
     found, reads = dict(given), LastReads(draft, given)
     for place, node in enumerate(draft.nodes):
         lowering.layer, lowering.phase = node.layer, node.phase
         lowering.spare = reads.spare(place, found, lowering.constants)
         with in_layer(node.layer):
+            if choices:
+                _fastest(lowering, draft, node, found, choices.of(node)).apply(lowering, node.op)
             results = _lower_node(lowering, draft, node, found)
         found |= {name: t for name, t in zip(node.outputs, results, strict=True) if name and t}
         reads.note(node, found)
     return found
+
+
+def _fastest(
+    lowering: Lowering, draft: Draft, node: Node, found: Mapping[str, Tensor], choice: Choice
+) -> Choice:
+    """With the routes that "fastest" comes to, from the tensors as they lie now."""
+
+    def launch(trial: Lowering, way: Choice) -> None:
+        trial.converted = dict(lowering.converted)
+        way.apply(trial, node.op)
+        _lower_node(trial, draft, node, dict(found))
+
+    if not choice.searches:
+        return choice
+    trial = lowering.trial()
+    with suppress(ArgumentError):
+        launch(trial, choice)
+    return lowering.fastest(choice.each_route(trial.offers), launch)
 
 
 def _lower_node(

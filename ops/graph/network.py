@@ -14,6 +14,7 @@ from npusim.isa.spec import TensorSpec
 from ..kernels.strides import Sizes
 from ..operators.op import Op, input_specs, output_names
 from ..operators.skipped import Skipped
+from .choices import Choices
 from .draft import Draft, Node, infer
 from .host import RANDOM_STEP, draws
 from .replacing import Replacements, replace_ops
@@ -221,3 +222,10 @@ def _layer(index: int, entry: object) -> Layer:
         )
     with in_layer(parts[0]):
         return Layer(str(parts[0]), parts[1], input_specs(parts[1], parts[2]))
+
+
+def choices_for(network: Network, route: object, tiling: object) -> Choices:
+    draft = draft_of(network)
+    if draft.edges and (route is not None or tiling is not None):
+        draft.expand()
+    return Choices(draft.nodes, route, tiling)

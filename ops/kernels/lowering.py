@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
@@ -22,6 +22,13 @@ _TIMED = 8
 _RECENT = 8  # kernels whose tensors are taken to be in L2, as far as they fit
 
 
+class Offer(NamedTuple):
+    """The routes that apply to one gradient of a convolution."""
+
+    routes: Sequence[str]
+    taken: str
+
+
 class Lowering:
     """With `fractal`, results stay in the cube's layouts, and each tensor is converted only once.
 
@@ -37,7 +44,10 @@ class Lowering:
     ) -> None:
         self.chip, self._cost_function = chip, cost_function
         self.fractal, self.fuse = fractal, fuse
-        self.route: str | None = None
+        self.routes: Mapping[str, str] = {}  # that are forced: by gradient, or under "" for both
+        self.insists = True  # whether a forced route that does not apply is an error
+        self.offers: dict[str, Offer] = {}  # by gradient, for the last convolution
+        self.route: str | None = None  # that the kernels being launched belong to
         self.request = TilingRequest()  # for the tiles of the cube kernels being lowered
         self.request_for: Mapping[str, TilingRequest] = {}  # "dx" and "dw", if they have their own
         self.sizes: dict[str, int] = {}  # for those of a tile kernel
@@ -95,6 +105,12 @@ class Lowering:
         yield
         self.request = common
 
+    @contextmanager
+    def on_route(self, name: str | None) -> Iterator[None]:
+        before, self.route = self.route, name
+        yield
+        self.route = before
+
     def has(self, feature: str) -> bool:
         return feature in self.chip.features
 
@@ -118,7 +134,7 @@ class Lowering:
         self.launch_on(code, {local: tensor.name for local, tensor in tensors.items()})
 
     def launch_on(self, code: Code, names: Mapping[str, str]) -> None:
-        self.kernels.append(Kernel(code, names, self.layer, self.phase))
+        self.kernels.append(Kernel(code, names, self.layer, self.phase, self.route))
 
     def remember(self, source: Tensor, converted: Tensor) -> Tensor:
         if self.fractal:

@@ -127,7 +127,7 @@ class TileOp(Op):
             raise ArgumentError(f"{self.label} has an input and an output named {twice.pop()}")
         tensors = {name: t for name, t in {**inputs, **outputs}.items() if t}
         local = {name: tensor._replace(name=_local(name)) for name, tensor in tensors.items()}
-        key = self, tuple(local.items())
+        key = self, tuple(local.items()), tuple(lowering.sizes.items()), lowering.tuned
         if key not in lowering.compiled:
             given = tuple(
                 (local[n], n in outputs) if n in local else None for n in (*inputs, *outputs)

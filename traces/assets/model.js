@@ -1,7 +1,4 @@
-// The data, the one selection and the filters that all views share, and small helpers.
-// Users' text only ever goes into the page as text nodes.
-const byId = id => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
+// The data, and the one selection and the filters that all views of the report share.
 const { runs } = data;
 const PIPES = Object.keys(data.pipes);
 const colours = new Map(data.colours);
@@ -30,9 +27,7 @@ for (const kernel of allKernels) {
 
 // Each kind of kernel gains its explanation and its instructions.
 async function loadDetails() {
-  const bytes = Uint8Array.from(atob(data.details), letter => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  (await new Response(stream).json()).forEach(({ kinds, texts }, side) => {
+  (await unpacked(data.details).json()).forEach(({ kinds, texts }, side) => {
     runs[side].texts = texts;
     kinds.forEach((details, number) => Object.assign(runs[side].kinds[number], details));
   });
@@ -75,58 +70,7 @@ function counterparts(kernel, run) {
   return own.length === theirs.length ? [theirs[own.indexOf(kernel)]] : run.kernels.filter(inLayer);
 }
 
-const TERMS = new Map(Object.entries({
-  scalar: "sets a kernel up, and issues each instruction to the other pipes",
-  mte2: "loads from global memory (GM: L2, then HBM) into L1 or UB",
-  mte1: "loads from L1 into L0A and L0B, the cube's operand buffers",
-  cube: "multiplies matrices, and sums them in L0C",
-  fixpipe: "stores the cube's results from L0C",
-  vector: "does element-wise work and reductions in UB, the vector unit's buffer",
-  mte3: "stores from UB to global memory",
-  launch: "starting the kernel takes at least half of its time",
-  HBM: "the off-chip memory's bandwidth is used up",
-  "uneven cores": "some cores have much more work than others",
-  "gm>ub": "loads from global memory into the vector unit's buffer (mte2)",
-  "gm>l1": "loads from global memory into L1, for the cube (mte2)",
-  "l1>l0a": "loads of the cube's left operand from L1 (mte1)",
-  "l1>l0b": "loads of the cube's right operand from L1 (mte1)",
-  "l1>bias": "loads of the bias from L1 (mte1)",
-  "l0c>gm": "stores of the cube's results to global memory (fixpipe)",
-  "l0c>ub": "moves of the cube's results to the vector unit's buffer",
-  "l0c>l1": "moves of the cube's results back to L1 (fixpipe)",
-  "ub>gm": "stores from the vector unit's buffer to global memory (mte3)",
-  "ub>l1": "moves from the vector unit's buffer to L1 (mte3)",
-  bound: "what limits a kernel: its launch, HBM, uneven cores, or its busiest pipe or path",
-  "L2 hits": "the share of the bytes read that did not come from HBM",
-  padding: "the share of the cube's work that went to padding and inserted zeros",
-  "nd2nz, dn2nz": "load a row-major or a column-major matrix into L1, as fractals",
-  "load2d, load3d": "load a matrix, or an image's windows, from L1 for the cube",
-  mmad: "one multiply-accumulate of two tiles on the cube",
-  TransData: "converts between a plain layout and the cube's fractal one",
-}));
-
-const formats = [0, 1, 2].map(digits => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }));
-const number = (value, digits = 0) => formats[digits].format(value);
-const percent = share => `${number(100 * share, share && share < 0.1 ? 1 : 0)}%`;
-const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
-const largest = (items, of) => items.reduce((best, item) => (of(item) > of(best) ? item : best), items[0]);
 const title = kernel => [kernel.run.letter, kernel.layer, kernel.name].filter(Boolean).join(": ");
-
-function scaled(value, step, units) {
-  const power = Math.max(0, Math.min(Math.floor(Math.log(value) / Math.log(step)), units.length - 1));
-  return `${+(value / step ** power).toPrecision(4)} ${units[power]}`;
-}
-const timeText = us => (us < 1000 ? `${number(us, 2)} µs` : scaled(us, 1000, ["µs", "ms", "s"]));
-const sizeText = bytes => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
-const energyText = joules => scaled(joules * 1e9, 1000, ["nJ", "µJ", "mJ", "J"]);
-
-function add(parent, tag, attributes = {}, text = "") {
-  const inSvg = tag === "svg" || parent instanceof SVGElement;
-  const element = inSvg ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.textContent = text;
-  return parent.appendChild(element);
-}
 
 // Empties a box and fills it again. The keyboard stays on the element with the same `data-key`, or
 // else goes to the first bar of the same panel.

@@ -62,7 +62,7 @@ def average_pool(site: Site, backward: bool) -> None:
         return
     # The first generation's library pools on the cube, whose loader gathers the windows for free.
     site.notes.append("as a depthwise convolution")
-    site.lowering.route = "plain"
+    site.lowering.routes = {"": "plain"}
     w = TensorSpec((channels, 1, *kernel), x.dtype, "FRACTAL_Z", groups=channels)
     if not backward:
         site.run(ops.Convolution(stride, pads, 1, channels), x, w, keep="Conv2D")

@@ -167,7 +167,7 @@ def convolution(site: Site, kind: str, inputs: Sequence[Stored], output: Stored)
         f"{channels} to {filters} channels, {described(kernel, stride, pads)}{blocks}"
     )
     arguments: Any = stride, pads, 1, groups, site.math_type
-    site.lowering.route = "plain"  # the profile has each kernel of another route by itself
+    site.lowering.routes = {"": "plain"}  # another route's kernels each have a row
     if kind:
         mask = kind == "Input", kind == "Filter", False
         op = replace(ops.ConvolutionBackward(*arguments), output_mask=mask)

@@ -67,7 +67,7 @@ def filter_gradient(
         columns = dict.fromkeys(
             _columns(c1, kernel, most // x.c0) for most in side_limits(request.n, max(N0, x.c0))
         )
-        columns.update({} if request.n else {(1, 1, 1): None})
+        columns[1, 1, 1] = None
         for m, cols in product(
             tile_sides(dw.filters, request.m, max(N0, x.c0), cube_sides(chip)[0]), columns
         ):
@@ -113,10 +113,7 @@ def _pixel_tiles(
         if nbytes * (2 if most > 1 else 1) <= chip.l1.size and all(
             map(SlidingWindow.suits_load3d, slides[1:], pixels, cols[1:])
         ):
-            smaller = (
-                [rectangle(height, width, most // 4)] if most >= 512 and not request.k_l1 else []
-            )
-            return [pixels, *smaller]
+            return [pixels, rectangle(height, width, most // 4)] if most >= 512 else [pixels]
         if most == 1:
             return []
         most = max(1, min(most, prod(pixels)) * 3 // 4)

@@ -120,17 +120,16 @@ class Gemm(ByArguments):
 
 def side_limits(wish: int | None, smallest: int = N0) -> list[int]:
     """Upper bounds to try for one side of a tile."""
-    return (
-        [max(wish, smallest)]
-        if wish
-        else [n for n in (1024, 512, 256, 128, 64, 32, 16) if n >= smallest]
-    )
+    usual = [n for n in (1024, 512, 256, 128, 64, 32, 16) if n >= smallest]
+    return [max(wish, smallest), *(n for n in usual if n < wish)] if wish else usual
 
 
 def tile_sides(total: int, wish: int | None, multiple: int, side: int) -> list[int]:
     """In `multiple`s, as storage needs; among them, some that fill a cube of that `side`."""
-    if wish:
-        return [min(total, max(wish // multiple, 1) * multiple)]
     limits = (*side_limits(None, multiple), 192)  # 3 x 64, since core counts have a factor of 3
     steps = {multiple, max(multiple, side)}
-    return sorted({balanced(total, n, step) for n in limits for step in steps}, reverse=True)
+    sides = {balanced(total, n, step) for n in limits for step in steps}
+    if wish:
+        largest = min(total, max(wish // multiple, 1) * multiple)
+        sides = {largest, *(n for n in sides if n < largest)}
+    return sorted(sides, reverse=True)

@@ -64,8 +64,9 @@ def matmul(
                     sums = Matrix(Tensor("c", sums_spec(c)), batch, False)
                     length = round_up(ceil_div(left.k, parts), _PART_STEP)
                     yield _MatMul(left, right, sums, rows, cols, length, c.dtype != "float32")
-        if is_wide and not bias and (all(request) or not (request.m or request.n)):
-            yield from stacked(chip, left, right, out)
+        for gemm in stacked(chip, left, right, out) if is_wide and not bias else ():
+            if gemm.m <= (request.m or gemm.m) and gemm.n <= (request.n or gemm.n):
+                yield gemm
 
     name = "BatchMatMul" if batch else "MatMul"
     plans = choose(name, beside(bias, chip), dtype, gemms, request, count)

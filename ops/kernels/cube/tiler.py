@@ -31,9 +31,9 @@ def choose(
     name: str, chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest, count: int
 ) -> Sequence[Tiling]:
     """The `count` plans with the best estimates, the best first."""
-    if plans := _reported(chip, dtype, gemms, request) or _best(
-        chip, dtype, gemms(request), request, count
-    ):
+    free = TilingRequest()
+    defaults = _best(chip, dtype, gemms(free), free, count)
+    if plans := _bounded(chip, dtype, gemms, request, defaults) if any(request) else defaults:
         return plans
     sizes = ", ".join(f"{b}.size={chip[b + '.size']}" for b in ("l0a", "l0b", "l0c", "l1", "ub"))
     asked = {
@@ -43,6 +43,25 @@ def choose(
     }
     what = f"the tiling {asked} of {name} does not fit" if asked else f"no tile of {name} fits"
     raise DoesNotFit(f"{what} in {sizes}; ask for smaller tiles or larger buffers")
+
+
+def _bounded(
+    chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest, defaults: Sequence[Tiling]
+) -> Sequence[Tiling]:
+    """A bound that the default meets changes nothing, and a kernel's `tiling` gives it back.
+
+    Where those two rules name different plans, both are given, to be timed.
+    """
+    met = [plan for plan in defaults if request.admits(plan.describe(dtype))]
+    if met and met[0] is defaults[0]:
+        is_own = met[0].describe(dtype) == request._asdict()
+        return met if is_own else [*_reported(chip, dtype, gemms, request), *met]
+    if reported := _reported(chip, dtype, gemms, request):
+        return reported
+    return [
+        (*_reported(chip, dtype, gemms, TilingRequest(**plan.describe(dtype))), plan)[0]
+        for plan in _best(chip, dtype, gemms(request), request, max(len(defaults), 1))
+    ]
 
 
 def _reported(chip: Chip, dtype: str, gemms: Gemms, request: TilingRequest) -> Sequence[Tiling]:
@@ -105,7 +124,7 @@ def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Tili
     room = min(chip.l0a.size // (m * BLOCK), chip.l0b.size // (n * BLOCK))
     blocks = min(max(room // 2, 1), ceil_div(gemm.length, gemm.unit) * gemm.unit_blocks)
     if request.k:
-        blocks = min(room, max(request.k * CUBE_SIZES[dtype] // BLOCK, 1))
+        blocks = min(blocks, max(request.k * CUBE_SIZES[dtype] // BLOCK, 1))
     blocks = min(blocks, MAX_SIDE * CUBE_SIZES[dtype] // BLOCK)
     return Tiling(gemm, blocks, min(room // blocks, 2), min(chip.l0c.size // (m * n * 4), 2))
 
@@ -122,7 +141,7 @@ def _l1_plans(chip: Chip, dtype: str, plan: Tiling, request: TilingRequest) -> I
     def stages(room: int, nbytes: int) -> list[int]:
         """The longest stage that fits, and one that starts the cube sooner."""
         most = min(room // nbytes, cap)
-        limits = (most,) if request.k_l1 or most * nbytes < 65536 else (most, max(most // 4, 1))
+        limits = (most,) if most * nbytes < 65536 else (most, max(most // 4, 1))
         return sorted({balanced(units, n, min(step, n)) for n in limits if n > 0})
 
     both = gemm.a_bytes + gemm.b_bytes
@@ -132,7 +151,7 @@ def _l1_plans(chip: Chip, dtype: str, plan: Tiling, request: TilingRequest) -> I
             yield plan._replace(a=(stage, depth), b=(stage, depth))
         # A power of two keeps rows on whole L2 lines, and may leave room to double one operand.
         stage = 1 << max(size // depth // both, 1).bit_length() - 1
-        if step <= stage < units and gemm.unit_blocks == 1 and not request.k_l1:
+        if step <= stage < units and gemm.unit_blocks == 1 and stage <= cap:
             for a, b in ((2, 1), (1, 2), (1, 1)):
                 if depth * stage * (a * gemm.a_bytes + b * gemm.b_bytes) <= size:
                     yield plan._replace(a=(a * stage, depth), b=(b * stage, depth))

@@ -26,6 +26,14 @@ class TilingRequest(NamedTuple):
     split_k: int | None = None
     cores: int | None = None
 
+    def admits(self, description: Mapping[str, Any]) -> bool:
+        """Whether a kernel with that `tiling` is within the bounds."""
+        return all(
+            description[key] == most if key == "resident" else description[key] <= most
+            for key, most in self._asdict().items()
+            if most
+        )
+
 
 def is_tuned(tiling: object) -> bool:
     return isinstance(tiling, str) and tiling.lower() == "tuned"

@@ -90,6 +90,7 @@ class ConvolutionTranspose(ConvOp):
     inputs = ("x", "w")
     optional = ("bias",)
     outputs = ("y",)
+    _routed = True
     stride: Ints = 1
     padding: Padding = 0
     dilation: Ints = 1

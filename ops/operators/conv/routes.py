@@ -1,15 +1,16 @@
 """The routes of a convolution's backward, in the vendor's order of priority."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import NamedTuple, get_args
 
 from npusim.base import limits
-from npusim.base.errors import ArgumentError, unknown
+from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Route as ChipRoute
 from npusim.isa.dtypes import SIZES
 from npusim.isa.spec import TensorSpec
 from npusim.ops.kernels import library
+from npusim.ops.kernels.lowering import Offer
 from npusim.ops.kernels.tensor import Tensor
 
 from . import gradients as g
@@ -210,21 +211,36 @@ def _objection(case: ConvCase, route: Route) -> str | None:
     return next((f"it needs: {words}" for words, holds in route.rules if not holds(case)), None)
 
 
-def _candidates(case: ConvCase, special: bool) -> Sequence[Route]:
-    name = case.lowering.route
-    if name is None and special:
-        return ROUTES
-    forced = []
-    if name is not None:
-        if not isinstance(name, str) or name not in _BY_NAME:
-            raise unknown("route", name, _BY_NAME)
-        if objection := _objection(case, _BY_NAME[name]):
-            raise ArgumentError(
-                f"route {name!r} does not apply to x {case.shape.x} with {case.shape.describe()}: "
-                f"{objection}"
-            )
-        forced.append(_BY_NAME[name])
-    return [_BY_NAME["empty"], *forced, _BY_NAME["transposed"], _BY_NAME["plain"]]
+def _offers(case: ConvCase, route: Route, gradient: str) -> bool:
+    way: Method | None = getattr(route, gradient)
+    if way is None or _objection(case, route):
+        return False
+    return all(holds(case) for _, holds in way.when)
+
+
+def _offer(case: ConvCase, gradient: str, special: bool) -> Offer:
+    names = [route.name for route in ROUTES if _offers(case, route, gradient)]
+    if names[0] == "empty":
+        names = names[:1]
+    usual = "transposed" if case.transposed else "plain"
+    default = usual if usual in names and not special else names[0]
+    routes = case.lowering.routes
+    forced = routes.get(gradient, routes.get(""))
+    if forced is None:
+        return Offer(names, default)
+    if forced in names:
+        return Offer(names, forced)
+    if not case.lowering.insists:
+        return Offer(names, default)
+    objection = _objection(case, _BY_NAME[forced])
+    if not objection and gradient in routes and "empty" not in names:
+        objection = f"it gives no {gradient} here"
+    if objection:
+        raise ArgumentError(
+            f"route {forced!r} does not apply to x {case.shape.x} with {case.shape.describe()}: "
+            f"{objection}. For {gradient}, these do: {', '.join(names)}"
+        )
+    return Offer(names, usual if usual in names else names[0])
 
 
 def lower_gradients(
@@ -234,25 +250,27 @@ def lower_gradients(
 
     Without `special`, only a forced route replaces the plain kernel.
     """
+    lowering = case.lowering
     if "dx" in wanted:
         _require_stride(case)
-    routes = [route for route in _candidates(case, special) if not _objection(case, route)]
-    ways: dict[str, Method] = {}
-    for gradient in wanted:
-        offered = (getattr(route, gradient) for route in routes)
-        ways[gradient] = next(
-            way for way in offered if way and all(holds(case) for _, holds in way.when)
-        )
+    if lowering.insists and lowering.routes and wanted.keys().isdisjoint(lowering.routes):
+        for gradient in lowering.routes.keys() - {""}:
+            raise ArgumentError(f"route is given for {gradient}, which is not computed here")
+    lowering.offers = {gradient: _offer(case, gradient, special) for gradient in wanted}
+    taken = {gradient: offer.taken for gradient, offer in lowering.offers.items()}
+    ways: dict[str, Method] = {key: getattr(_BY_NAME[name], key) for key, name in taken.items()}
     for name in case.given:
-        if any(name in way.laid_out for way in ways.values()):
-            case.operand(name)
-        elif any(name in way.cast for way in ways.values()):
-            case.cast(name)
+        users = {taken[key] for key, way in ways.items() if name in (*way.laid_out, *way.cast)}
+        with lowering.on_route(min(users) if len(users) == 1 else None):
+            if any(name in way.laid_out for way in ways.values()):
+                case.operand(name)
+            elif users:
+                case.cast(name)
     found = {}
     for name in sorted(wanted, key=lambda name: not ways[name].first):
-        with case.lowering.part(name, case.deterministic):
+        with lowering.part(name, case.deterministic), lowering.on_route(taken[name]):
             model = wanted[name]
-            found[name] = library.result(case.lowering, ways[name].build(case, model), model)
+            found[name] = library.result(lowering, ways[name].build(case, model), model)
     return found
 
 

@@ -1,0 +1,31 @@
+"""An offline page: its data as JSON, with a template, styles and scripts of `assets` around it."""
+
+import gzip
+import json
+from base64 import b64encode
+from collections.abc import Sequence
+from importlib.resources import files
+
+from npusim.base.files import PathLike, write_text
+
+
+def save_page(path: PathLike, name: str, scripts: Sequence[str], data: object) -> None:
+    """From `name`.html and `name`.css, after the style and the helpers that all pages share."""
+    style = _asset("page.css") + _asset(f"{name}.css")
+    script = "".join(_asset(f"{own}.js") for own in ("page", *scripts))
+    page = _asset(f"{name}.html").replace("/*STYLE*/", style).replace("/*SCRIPT*/", script)
+    # No "<" is left in the data, so no name can close its script element.
+    write_text(path, page.replace("/*DATA*/", to_json(data).replace("<", "\\u003c")))
+
+
+def _asset(name: str) -> str:
+    return (files(__package__) / "assets" / name).read_text("utf-8")
+
+
+def to_json(data: object) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def packed(raw: bytes) -> str:
+    """For `unpacked` in page.js."""
+    return b64encode(gzip.compress(raw, 3, mtime=0)).decode()
