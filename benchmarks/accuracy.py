@@ -19,9 +19,9 @@ import numpy as np
 from benchmarks.fit import GENERATIONS, LEFT_OUT, SLOW
 from benchmarks.measured import WORKLOADS, Case, Workload, cases, profile_us
 from npusim import Chip
+from npusim.base.figures import finished, new_figure
 from npusim.isa.chip import macs_per_cycle
 from npusim.traces import KernelResult, trust
-from npusim.traces.figures import new_figure, save_figure
 from npusim.traces.tables import text_table
 
 UNITS = ("cube", "vector")
@@ -170,7 +170,7 @@ def scatter(runs: Sequence[Sequence[Point]], title: str, path: Path) -> None:
     axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends, title=title)
     axes.set(xlabel="measured, µs", ylabel="simulated, µs")
     axes.legend(fontsize=7)
-    save_figure(figure, path)
+    finished(figure, path)
 
 
 def main(words: Sequence[str]) -> None:

@@ -1,14 +1,16 @@
-"""Redraws the timeline and the report that the docs show: python -m benchmarks.pictures"""
+"""Redraws the docs' pictures of layouts, the timeline and the pages: python -m benchmarks.pictures"""
 
 import shutil
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import sync_playwright
+import numpy as np
+from playwright.sync_api import Browser, Page, sync_playwright
 
 import npusim
 
 IMAGES = Path(__file__).parent.parent / "docs" / "images"
+LAYOUTS = {"FRACTAL_NZ": (40, 56), "NC1HWC0": (1, 40, 6, 6), "FRACTAL_Z": (24, 20, 1, 3)}
 
 
 def main() -> None:
@@ -16,16 +18,39 @@ def main() -> None:
     specs = [npusim.TensorSpec(shape, "float16") for shape in shapes]
     result = npusim.run(npusim.ops.ConvolutionBackward(padding=1), *specs)
     result.plot_timeline(IMAGES / "timeline.png")
+    for format, shape in LAYOUTS.items():
+        npusim.TensorSpec(shape, "float16", format).plot(IMAGES / f"{format.lower()}.png")
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        report = Path(folder, "report.html")
-        npusim.run(npusim.load_network("resnet50", batch=32, step=True)).save_report(report)
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page(viewport={"width": 1280, "height": 1130})
-        page.goto(report.as_uri())
-        page.wait_for_selector("body[data-ready]")
-        page.locator("#kernels tbody tr").first.click()
-        page.click("#reset")
-        page.screenshot(path=IMAGES / "report.png")
+        report(browser, Path(folder, "report.html"))
+        player(browser, Path(folder, "core.html"))
+
+
+def opened(browser: Browser, path: Path, height: int) -> Page:
+    page = browser.new_page(viewport={"width": 1280, "height": height})
+    page.goto(path.as_uri())
+    page.wait_for_selector("body[data-ready]")
+    return page
+
+
+def report(browser: Browser, path: Path) -> None:
+    npusim.run(npusim.load_network("resnet50", batch=32, step=True)).save_report(path)
+    page = opened(browser, path, 1130)
+    page.locator("#kernels tbody tr").first.click()
+    page.click("#reset")
+    page.screenshot(path=IMAGES / "report.png")
+
+
+def player(browser: Browser, path: Path) -> None:
+    """At a load3d, whose padding shows as white."""
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(s).astype("float16") for s in ((1, 48, 7, 7), (32, 48, 3, 3)))
+    op = npusim.ops.Convolution(padding=1)
+    npusim.debug(op, x, w, kernel="Conv2D", tiling={"k": 96, "cores": 1}).save(path)
+    page = opened(browser, path, 715)
+    for _ in range(5):
+        page.keyboard.press("ArrowRight")
+    page.screenshot(path=IMAGES / "core.png")
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ RATIOS = (
     Ratio(
         "53 convolutions, release", "convolutions_timing 32", "@ convolutions_timing 32", 0.75, 0.4
     ),
+    Ratio("cross-entropy", "cross_entropy_timing 8192 128256", "step_timing resnet50 32", 1, 0.5),
     Ratio("run --out", "command resnet50 1", "command resnet50 0", 2, 1.5),
 )
 

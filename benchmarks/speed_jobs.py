@@ -131,6 +131,21 @@ def attention_timing(length: int) -> Figures:
     return timed(lambda: (npusim.run(forward, x, x, x), npusim.run(backward, *[x] * 5, stats)))
 
 
+def cross_entropy_timing(rows: int, vocabulary: int) -> Figures:
+    """The example's two kernels, bound to PyTorch's function."""
+    import torch
+
+    from examples.cross_entropy import FusedCrossEntropy
+
+    function = torch.nn.functional.cross_entropy
+    npusim.pytorch.bind(function, FusedCrossEntropy())
+    with torch.device("meta"):
+        logits = torch.empty(rows, vocabulary, dtype=torch.bfloat16, requires_grad=True)
+        labels = torch.zeros(rows, dtype=torch.long)
+    network = npusim.pytorch.capture(function, (logits, labels))
+    return timed(lambda: npusim.run(network))
+
+
 def fused_timing(name: str, batch: int) -> Figures:
     network = npusim.load_network(name, batch=batch, step=True, fuse=True)
     return timed(lambda: npusim.run(network))
@@ -160,6 +175,7 @@ JOBS = (
     step_numbers,
     step_pytorch,
     attention_timing,
+    cross_entropy_timing,
     fused_timing,
     command,
     full_hd,

@@ -2,8 +2,18 @@
 
 from .builder import Builder
 from .chip import Chip
+from .custom import BinaryInstruction, UnaryInstruction
 from .layouts import pack, unpack
 from .program import Program
 from .spec import TensorSpec
 
-__all__ = ["Builder", "Chip", "Program", "TensorSpec", "pack", "unpack"]
+__all__ = [
+    "BinaryInstruction",
+    "Builder",
+    "Chip",
+    "Program",
+    "TensorSpec",
+    "UnaryInstruction",
+    "pack",
+    "unpack",
+]

@@ -7,13 +7,21 @@ from functools import cache, cached_property
 from math import prod
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic.fields import FieldInfo
 
-from npusim.base import limits
+from npusim.base import limits, markup
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.text import printable
-from npusim.base.units import bytes_in
+from npusim.base.units import bytes_in, size_text
 
 
 def _size(value: Any) -> Any:
@@ -217,6 +225,9 @@ class Area(_Part):
     rest_mm2: Amount = 155
 
 
+_MEMORIES = ("l0a", "l0b", "l0c", "l1", "ub", "l2", "hbm")
+
+
 class Chip(_Part):
     """An accelerator. Get one from `load_chip`, and vary it with `replace`."""
 
@@ -249,11 +260,27 @@ class Chip(_Part):
     random: Random = Random()
     energy: Energy = Energy()
     area: Area = Area()
+    own: tuple[tuple[str, float], ...] = ()  # the values set for keys that users have declared
 
     def __repr__(self) -> str:
         return f"<Chip {self.name}>"
 
     __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        peak = macs_per_cycle(self, "float16") * self.cube.cores * self.clock_mhz / 1e6
+        rows = [
+            (
+                "cores",
+                f"{self.cube.cores} cube, {self.vector.cores} vector, {self.clock_mhz:g} MHz",
+            ),
+            ("cube", f"{peak:,.0f} TMAC/s in float16; takes {', '.join(cube_types(self))}"),
+            *((name.upper(), size_text(getattr(self, name).size)) for name in _MEMORIES),
+            ("HBM bandwidth", f"{self.hbm.bandwidth / 1e9:,.0f} GB/s"),
+            ("area", f"{self.area_mm2:,.0f} mm²"),
+        ]
+        keys = markup.table("", ["key", "value"], parameters(self).items())
+        return markup.table(self.name, ["", ""], rows) + markup.folded("every key", keys)
 
     def __hash__(self) -> int:
         return self._hash
@@ -273,7 +300,7 @@ class Chip(_Part):
         return sum(areas(self).values())
 
     def __getitem__(self, key: str) -> Any:
-        return parameters(self)[chip_key(key)]
+        return (_DECLARED | parameters(self))[chip_key(key)]
 
     def replace(self, changes: Mapping[str, Any]) -> "Chip":
         """A copy with some keys changed, such as `{"l1.size": "1MiB"}`."""
@@ -288,7 +315,7 @@ def _fields() -> Iterator[tuple[str, FieldInfo]]:
         if isinstance(field.annotation, type) and issubclass(field.annotation, _Part):
             for inner, own in field.annotation.model_fields.items():
                 yield f"{name}.{inner}", own
-        elif name not in ("name", "base"):
+        elif name not in ("name", "base", "own"):
             yield name, field
 
 
@@ -296,6 +323,32 @@ _FIELDS = dict(_fields())
 KEYS = tuple(_FIELDS)
 # Where the default comes from, for each key that no preset sets.
 DEFAULT_SOURCES = {key: field.description for key, field in _FIELDS.items() if field.description}
+
+
+_DECLARED: dict[str, float] = {}  # by the user's instructions, with their defaults
+
+
+def declare_key(key: object, default: object) -> None:
+    if not isinstance(key, str) or key in KEYS or not re.fullmatch(r"[a-z]\w*\.[a-z0-9_]+", key):
+        raise ArgumentError(
+            f'a new chip key is {shown(key)}, but must be like "vector.gelu_cycles", in small '
+            "letters, and not one that chips have already"
+        )
+    _DECLARED[key] = _own_value(key, default)
+
+
+def _own_value(key: str, value: object) -> float:
+    try:
+        return TypeAdapter(Amount).validate_python(value)
+    except ValidationError:
+        raise ArgumentError(
+            f"{key} is {shown(value)}, but must be a number from 0 to 1e9"
+        ) from None
+
+
+def chip_keys() -> tuple[str, ...]:
+    """With those that users have declared."""
+    return (*KEYS, *_DECLARED)
 
 
 def is_dropped(key: object, where: str = "") -> bool:
@@ -312,8 +365,8 @@ def is_dropped(key: object, where: str = "") -> bool:
 
 def chip_key(key: object) -> str:
     name = str(key).strip().lower()
-    if name not in KEYS:
-        raise unknown("chip key", key, KEYS)
+    if name not in _FIELDS and name not in _DECLARED:
+        raise unknown("chip key", key, chip_keys())
     return name
 
 
@@ -323,11 +376,12 @@ def parameters(chip: Chip) -> dict[str, Any]:
     for key in KEYS:
         part, _, inner = key.partition(".")
         values[key] = getattr(getattr(chip, part), inner) if inner else getattr(chip, part)
-    return values
+    return values | dict(chip.own)
 
 
 def make_chip(name: str, base: str | None, values: Mapping[str, Any]) -> Chip:
     tree: dict[str, Any] = {"name": name, "base": base}
+    tree["own"] = [(key, _own_value(key, values[key])) for key in sorted(values.keys() - _FIELDS)]
     for key in KEYS:
         part, _, inner = key.partition(".")
         if key in values:
@@ -381,6 +435,11 @@ def vectors_per_cube(chip: Chip) -> int:
 @cache
 def _sides(shape: str) -> tuple[int, ...]:
     return tuple(map(int, shape.split("x")))
+
+
+def cube_types(chip: Chip) -> tuple[str, ...]:
+    """Every generation multiplies int8 too."""
+    return (*chip.cube.dtypes, "int8")
 
 
 def cube_sides(chip: Chip) -> tuple[int, ...]:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import cache
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError
@@ -12,7 +11,7 @@ from .chipfile import PRESETS, load_chip
 from .code import Kernel, Listing
 from .instructions import Instruction
 from .memory import Address
-from .operands import operands
+from .operands import text_defaults
 from .spec import BLOCK, TensorSpec
 
 VERSION = 1
@@ -20,19 +19,13 @@ VERSION = 1
 
 def instruction_text(instruction: Instruction, tensors: Mapping[str, str]) -> str:
     words = [instruction.mnemonic]
-    for name, default in _defaults(instruction.mnemonic):
+    for name, default in text_defaults(instruction.mnemonic):
         value = getattr(instruction, name)
         if type(value) is Address:
             words.append(f"{name}={tensors.get(value.space, value.space)}[{value.offset}]")
         elif value != default:
             words.append(f"{name}={value}".lower())
     return " ".join(words)
-
-
-@cache
-def _defaults(mnemonic: str) -> list[tuple[str, object]]:
-    """The value of each operand that is left out. A flag's id never is."""
-    return [(name, None if name == "id" else f.default) for name, f in operands(mnemonic).items()]
 
 
 def program_lines(program: Listing) -> Iterator[str]:
@@ -68,7 +61,7 @@ def _chip_lines(chip: Chip) -> Iterator[str]:
     yield f"chip {base}" + (f" name={json.dumps(chip.name)}" if chip.name != base else "")
     preset = parameters(load_chip(base))
     for key, value in parameters(chip).items():
-        if value != preset[key]:
+        if value != preset.get(key):
             text = json.dumps(",".join(value) if isinstance(value, tuple) else value)
             yield f"param {key}={text}"
 

@@ -15,7 +15,7 @@ Array = NDArray[Any]
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloat8": 1}
 SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1}
 # HF32 is no storage type: it is float32 that the cube rounds on the way in.
-CUBE_SIZES = FLOATS | {"hf32": 4}
+CUBE_SIZES = FLOATS | {"hf32": 4, "int8": 1}
 _LEAST_EXPONENT = 127 - 14  # of a normal float16, as a float32 has it
 _LARGEST_WHOLE = 2.0**63 - 2.0**39  # the last float32 that int64 holds
 _MANY = 1024  # elements that repay the dozen calls of `_to_halves`

@@ -26,6 +26,12 @@ def address_operands(mnemonic: str) -> tuple[str, ...]:
     return tuple(name for name, field in operands(mnemonic).items() if field.type is Address)
 
 
+@cache
+def text_defaults(mnemonic: str) -> list[tuple[str, object]]:
+    """The value of each operand that assembly text leaves out. A flag's id never is."""
+    return [(name, None if name == "id" else f.default) for name, f in operands(mnemonic).items()]
+
+
 def convert(operand: Field[Any], value: Any) -> Any:
     """`value` as the operand's type, or an error that says what it takes."""
     name, kind = operand.name, operand.type
@@ -73,3 +79,9 @@ def _all_of(mnemonic: str) -> Callable[[Instruction], Any]:
 def copied(instruction: Instruction) -> Instruction:
     """For one with several operands. Quicker than `dataclasses.replace`."""
     return type(instruction)(*_all_of(instruction.mnemonic)(instruction))
+
+
+def forget_operands() -> None:
+    """For a mnemonic that is given to another class."""
+    for known in (operands, address_operands, values_of, shape_of, _all_of, text_defaults):
+        known.cache_clear()

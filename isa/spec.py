@@ -1,11 +1,13 @@
 """TensorSpec: a tensor's shape, type and layout, without its values."""
 
+from base64 import b64encode
 from dataclasses import dataclass
 from math import lcm, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from npusim.base import limits
+from npusim.base import limits, markup
 from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.base.files import PathLike
 
 from . import dtypes
 
@@ -124,6 +126,20 @@ class TensorSpec:
         extra = f", groups={self.groups}" if self.groups > 1 else ""
         extra += f", c0={self.c0}" if self.c0 * self.itemsize != BLOCK else ""
         return f"TensorSpec({self.shape}, {self.dtype!r}, {self.format!r}{extra})"
+
+    def plot(self, path: PathLike | None = None) -> Any:
+        """Draw its layout into a .png, .svg or .pdf file, or give the figure."""
+        from .layout_picture import plot_layout  # matplotlib is slow to import
+
+        return plot_layout(self, path)
+
+    def _repr_html_(self) -> str:
+        row = self.shape, self.dtype, self.format, self.storage_shape, f"{self.nbytes:,}"
+        facts = markup.table("TensorSpec", ["shape", "type", "format", "stored as", "bytes"], [row])
+        if not self.is_fractal:
+            return facts
+        image = b64encode(self.plot()._repr_png_()).decode()
+        return f'{facts}<img alt="its layout" src="data:image/png;base64,{image}">'
 
     @property
     def is_fractal(self) -> bool:

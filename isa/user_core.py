@@ -5,6 +5,7 @@ import linecache
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec
 
@@ -139,6 +140,8 @@ class UserCore(Core):
         return places
 
     def __getattr__(self, mnemonic: str) -> Any:
+        if mnemonic in MNEMONICS:  # one of the user's own
+            return partial(_method(MNEMONICS[mnemonic]), self)
         raise AttributeError(str(unknown("instruction", mnemonic, MNEMONICS)))
 
     # Spelt out, so that an editor can offer them.

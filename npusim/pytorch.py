@@ -74,9 +74,10 @@ def offload(
 
 
 def bind(torch_op: Any, op: Op | Callable[..., Op] | None) -> None:
-    """From now on, `capture` and `offload(step=True)` run `op` for a torch.library op.
+    """From now on, `capture` and `offload(step=True)` run `op` in the place of `torch_op`.
 
-    `op` takes the call's tensors. If the call has other arguments, give a function that makes the
+    That is a torch.library op, or a function of torch's, whose backward is the op's `gradient`.
+    `op` takes the call's tensors. If the call sets other arguments, give a function that makes the
     op from them. None takes the binding away.
     """
     import_extra("torch", "torch")

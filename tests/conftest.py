@@ -38,6 +38,7 @@ def every_lowered_program_passes_the_checker(monkeypatch):
 
     monkeypatch.setattr("npusim.ops.graph.lower.Program", record)
     monkeypatch.setattr("npusim.running.faults", check)
+    monkeypatch.setattr("npusim.program_runs.faults", check)
     yield
     budget = MOST_STEPS
     for program in lowered:

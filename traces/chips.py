@@ -20,8 +20,9 @@ def value_text(key: str, value: Any) -> str:
 
 
 def differing_keys(chips: Sequence[Chip]) -> list[str]:
-    first, *others = map(parameters, chips)
-    return [key for key, value in first.items() if any(own[key] != value for own in others)]
+    first, *others = values = list(map(parameters, chips))
+    keys = dict.fromkeys(key for own in values for key in own)  # a user's key may be set on one
+    return [key for key in keys if any(own.get(key) != first.get(key) for own in others)]
 
 
 def chip_label(chip: Chip, beside: Sequence[Chip] = ()) -> str:

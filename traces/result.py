@@ -1,11 +1,12 @@
 """Result: what `run` returns. It is the record, with a method for each view."""
 
-import html
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from npusim.base.errors import unknown, whole
 from npusim.base.files import PathLike
+from npusim.base.markup import preformatted
 
 from .comparison import comparison_text, require_result
 from .perfetto import save_trace
@@ -45,11 +46,11 @@ class Result(Record):
         """Write Chrome/Perfetto JSON, under 50 MB but for the layers in `full` (True: all)."""
         save_trace(self, path, full)
 
-    def plot_timeline(self, path: PathLike) -> None:
-        """Draw the kernels and the pipes into a .png, .svg or .pdf file."""
+    def plot_timeline(self, path: PathLike | None = None) -> Any:
+        """Draw the kernels and the pipes into a .png, .svg or .pdf file, or give the figure."""
         from .timeline import plot_timeline  # matplotlib is slow to import
 
-        plot_timeline(self, path)
+        return plot_timeline(self, path)
 
     def save_report(self, path: PathLike, compare: "Result | None" = None) -> None:
         """Write one HTML file that works offline, beside `compare` if that is given."""
@@ -65,4 +66,4 @@ class Result(Record):
         return f"<Result on {self.chip.name}: {len(self.kernels)} kernels, {self.time_us:.2f} us>"
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(str(self))}</pre>" if self._is_long() else html_table(self)
+        return preformatted(str(self)) if self._is_long() else html_table(self)

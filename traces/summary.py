@@ -1,9 +1,10 @@
 """A network's run on one screen."""
 
 from npusim.base.text import printable
+from npusim.base.units import size_text
 
 from .record import Record
-from .tables import energy_line, size_text, text_table, total_line
+from .tables import energy_line, text_table, total_line
 from .trust import trust
 
 _MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}

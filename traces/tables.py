@@ -4,13 +4,14 @@ Libraries are imported where they are used, to keep `import npusim` quick.
 """
 
 import csv
-import html
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from npusim.base import markup
 from npusim.base.text import printable
+from npusim.base.units import size_text
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.plan import Written
 
@@ -53,12 +54,6 @@ def _is_formula(text: str) -> bool:
     return text.startswith(("\t", "\r", "\n")) or text.lstrip().startswith(("=", "+", "-", "@"))
 
 
-def size_text(nbytes: float) -> str:
-    from humanize import naturalsize
-
-    return naturalsize(nbytes, binary=True, format="%.4g")
-
-
 def energy_text(joules: float) -> str:
     for unit in ("J", "mJ", "uJ", "nJ"):
         if joules >= 1 or unit == "nJ":
@@ -95,6 +90,9 @@ def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
         + [k.bound]
         for k in result.kernels
     ]
+    if any(kernel.route not in (None, "plain") for kernel in result.kernels):
+        header.append("route")
+        rows = [[*row, k.route or ""] for row, k in zip(rows, result.kernels, strict=True)]
     first = 0 if any(kernel.layer for kernel in result.kernels) else 1
     return header[first:], [row[first:] for row in rows]
 
@@ -111,7 +109,9 @@ def total_line(result: Record, beside: Sequence[Chip] = ()) -> str:
 
 def kernel_table(result: Record) -> str:
     return (
-        text_table(*_kernel_rows(result), ("layer", "kernel", "bound")) + "\n" + total_line(result)
+        text_table(*_kernel_rows(result), ("layer", "kernel", "bound", "route"))
+        + "\n"
+        + total_line(result)
     )
 
 
@@ -142,12 +142,7 @@ def kernel_csv(result: Record) -> str:
 
 
 def html_table(result: Record) -> str:
-    header, rows = _kernel_rows(result)
-    lines = [
-        "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        for tag, row in [("th", header), *(("td", row) for row in rows)]
-    ]
-    return f"<table><caption>{html.escape(total_line(result))}</caption>{''.join(lines)}</table>"
+    return markup.table(total_line(result), *_kernel_rows(result))
 
 
 def explanation(kernel: KernelResult, chip: Chip) -> str:

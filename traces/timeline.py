@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from npusim.base.figures import finished, literal, new_figure
 from npusim.base.files import PathLike
 from npusim.isa.dtypes import Array
 
 from .chips import chip_label
 from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
-from .figures import literal, new_figure, save_figure
 from .kernel import Events, events, replays
 from .record import Record, Span, with_starts
 from .record import spans as spans_of
@@ -23,7 +24,7 @@ _FEW = 40  # bars that get an edge
 _SHADES = ("#e4e9f5", "#b9c4e0")
 
 
-def plot_timeline(result: Record, path: PathLike) -> None:
+def plot_timeline(result: Record, path: PathLike | None) -> Figure | None:
     figure = new_figure(path, 13, 6.6)
     top, middle, bottom, memory = figure.subplots(4, sharex=True, height_ratios=[1.5, 6, 1.3, 1.3])
     distinct, which = replays(result.kernels)
@@ -70,7 +71,7 @@ def plot_timeline(result: Record, path: PathLike) -> None:
         f"{len(result.kernels)} kernels, {result.time_us:,.1f} µs",
         loc="left",
     )
-    save_figure(figure, path)
+    return finished(figure, path)
 
 
 def _busy_spans(recorded: Events) -> dict[tuple[str, str], Array]:

@@ -1,7 +1,7 @@
 """The cube's multiply-accumulate, and the two ways that its results leave L0C.
 
-L0C holds float32 row by row, with rows and columns padded to 16. Only these instructions touch it,
-so its fractal order on silicon would change neither a number nor a cycle.
+L0C holds float32 or int32 row by row, with rows and columns padded to 16. Only these instructions
+touch it, so its fractal order on silicon would change neither a number nor a cycle.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, unknown
 
-from ..chip import Chip, cube_sides, macs_per_cycle
+from ..chip import Chip, cube_sides, cube_types, macs_per_cycle
 from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
 from ..memory import BIAS_TABLE, Address, Memories, Region, blocks
 from ..spec import BLOCK, N0, ceil_div, round_up
@@ -43,7 +43,7 @@ class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
     `a` is m x k in L0A and `b` is n x k in L0B. A new sum zeroes the rows of dst past m. With
-    `bias`, it starts each row from the bias table.
+    `bias`, it starts each row from the bias table. int8 is summed in int32.
     """
 
     mnemonic: ClassVar[str] = "mmad"
@@ -82,7 +82,7 @@ class Mmad(Recurring):
 
     def prepare(self, memories: Memories) -> Callable[[], object]:
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
-        padded = memories.view(self.dst, np.float32, (m, n))
+        padded = memories.view(self.dst, self.sum_type, (m, n))
         result, spare = padded[: self.m], padded[self.m :]
         element = memories.element(CUBE_SIZES[dtype])
         mantissa = memories.chip.cube.hf32_mantissa_bits
@@ -111,7 +111,13 @@ class Mmad(Recurring):
             if self.bias:
                 np.add(result, memories.view(Address(BIAS_TABLE), np.float32, (n,)), out=result)
 
-        return multiply
+        def multiply_integers() -> None:
+            a, b = (read().view(np.int8).astype(np.float64) for read in (read_a, read_b))
+            if not self.accumulate:
+                padded.fill(0)
+            np.add(result, (a @ b.T).astype(np.int64).astype(np.int32), result)  # exact, and wraps
+
+        return multiply_integers if dtype == "int8" else multiply
 
     def cost(self, chip: Chip) -> Cost:
         (m, n, k), size = cube_sides(chip), CUBE_SIZES[self.dtype]
@@ -125,13 +131,17 @@ class Mmad(Recurring):
     def check_operands(self, chip: Chip) -> None:
         if self.bias and self.accumulate:
             raise ArgumentError("a sum starts from the bias or from dst, not from both")
+        if self.bias and self.dtype == "int8":
+            raise ArgumentError(
+                "the bias table holds floats, so a sum of int8 cannot start from it"
+            )
         require_memory("dst", self.dst, "l0c")
         require_memory("a", self.a, "l0a")
         require_memory("b", self.b, "l0b")
-        if self.dtype not in chip.cube.dtypes:
+        if self.dtype not in cube_types(chip):
             raise ArgumentError(
                 f"dtype is {shown(self.dtype)}, but the cube of {chip.name} takes "
-                f"{', '.join(chip.cube.dtypes)}"
+                f"{', '.join(cube_types(chip))}"
             )
 
 
@@ -179,6 +189,7 @@ class Fixpipe(Instruction):
       layout nz:  [j//c0*dst_pitch + i*dst_stride][j%c0]
       layout dn:  [j*dst_pitch][i]
     In a mix kernel, a dst in UB is that of the group's vector core number `vector_core`.
+    The int32 sums of int8 need `src_dtype`, and leave as they are.
     """
 
     mnemonic: ClassVar[str] = "fixpipe"
@@ -199,6 +210,7 @@ class Fixpipe(Instruction):
     src_step: int = 0
     atomic: bool = False
     vector_core: int = 0
+    src_dtype: str = "float32"
 
     @property
     def pipe(self) -> str:
@@ -224,7 +236,7 @@ class Fixpipe(Instruction):
 
     def execute(self, memories: Memories) -> None:
         shape, strides = (self.repeats, self.rows, self.cols), (self.src_step, self.src_stride, 4)
-        values, (target,) = memories.view(self.src, np.float32, shape, strides), self.writes()
+        values, (target,) = memories.view(self.src, self.src_dtype, shape, strides), self.writes()
         bits = narrow(values, self.dtype, memories.saturate)
         if self.layout == "dn":
             bits = bits.swapaxes(1, 2)
@@ -253,6 +265,11 @@ class Fixpipe(Instruction):
         require_memory("src", self.src, "l0c")
         require_memory("dst", self.dst, *(("gm",) if self.atomic else ("gm", "l1", "ub")))
         require_dtype(self.dtype)
+        if self.src_dtype != "float32" and (self.src_dtype, self.dtype) != ("int32", "int32"):
+            raise ArgumentError(
+                f"src_dtype is {self.src_dtype} and dtype is {self.dtype}, but L0C holds float32, "
+                "or int32 that leaves as int32"
+            )
         if self.pipe == "fixpipe":
             require_feature(chip, "fixpipe", "fixpipe; use vdrain and copy")
         if self.dst.memory == "ub":

@@ -20,3 +20,9 @@ def bytes_in(text: str, per: str = "") -> int:
         advice = f"write {unit[0][:-1]}B, and divide a number of bits by 8"
         raise ValueError(f"{unit[0]} can mean bits or bytes; {advice}")
     return round(float(match[1]) * _UNIT.validate_python(f"1{match[2] or 'b'}"))
+
+
+def size_text(nbytes: float) -> str:
+    from humanize import naturalsize
+
+    return naturalsize(nbytes, binary=True, format="%.4g")

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from npusim.base.errors import Error
+from npusim.base.figures import finished, literal, new_figure
 from npusim.base.files import PathLike
-from npusim.isa.chip import KEYS
+from npusim.isa.chip import chip_keys
 from npusim.isa.chipfile import load_chip
 from npusim.running import DEFAULT_CHIP
-from npusim.traces.figures import literal, new_figure, save_figure
 
 from .points import key_name
 
@@ -23,13 +23,13 @@ def _number(key: str, label: str) -> float | None:
     try:
         name = key_name(key)
         return float(
-            load_chip(DEFAULT_CHIP).replace({name: label})[name] if name in KEYS else label
+            load_chip(DEFAULT_CHIP).replace({name: label})[name] if name in chip_keys() else label
         )
     except (Error, TypeError, ValueError):
         return None
 
 
-def line(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
+def line(path: PathLike | None, axes: Axes, times: Sequence[float]) -> Any:
     """Numbers get a true axis; names are evenly spaced, and not joined."""
     ((key, labels),), figure = axes.items(), new_figure(path, 6.4, 3.8)
     plot, points = figure.subplots(), dict(zip(labels, times, strict=True))
@@ -45,10 +45,10 @@ def line(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
     plot.set(xlabel=key, ylabel="time, µs", ylim=(0, 1.1 * np.nanmax([1e-3, *times])))
     plot.margins(x=0.1)
     plot.grid(alpha=0.3)
-    save_figure(figure, path)
+    return finished(figure, path)
 
 
-def heat_map(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
+def heat_map(path: PathLike | None, axes: Axes, times: Sequence[float]) -> Any:
     down, across = (
         {label: i for i, label in enumerate(dict.fromkeys(own))} for own in axes.values()
     )
@@ -68,10 +68,10 @@ def heat_map(path: PathLike, axes: Axes, times: Sequence[float]) -> None:
     plot.set_yticks(*_ticks(list(down.values()), list(down)))
     plot.set_xticks(*_ticks(list(across.values()), list(across)))
     plot.set(ylabel=list(axes)[0], xlabel=list(axes)[1])
-    save_figure(figure, path)
+    return finished(figure, path)
 
 
-def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> None:
+def pareto(path: PathLike | None, rows: Sequence[Mapping[str, Any]], names: Sequence[str]) -> Any:
     timed = [row for row in rows if row["time_us"]]
     pairs = ((row, name) for row, name in zip(rows, names, strict=True) if row["time_us"])
     named = sorted(pairs, key=lambda pair: (not pair[0]["pareto"], pair[0]["time_us"]))
@@ -101,7 +101,7 @@ def pareto(path: PathLike, rows: Sequence[Mapping[str, Any]], names: Sequence[st
         figure.axes[0].legend(fontsize=8)
     key = "\n".join(f"{n}: {literal(name, 130)}" for n, (_, name) in enumerate(named, 1))
     figure.supxlabel(key, x=0.02, ha="left", multialignment="left", fontsize=8)
-    save_figure(figure, path)
+    return finished(figure, path)
 
 
 def _ticks(places: Sequence[float], labels: Sequence[str]) -> tuple[Sequence[float], list[str]]:

@@ -10,7 +10,7 @@ import numpy as np
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.frontends.loading import varied
-from npusim.isa.chip import KEYS, Chip, is_dropped
+from npusim.isa.chip import Chip, chip_keys, is_dropped
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network, with_options
 from npusim.ops.operators.arguments import flag
@@ -20,7 +20,7 @@ from .store import network_digest
 
 Point = dict[str, Any]
 _NETWORK_KEYS = ("batch", "dtype", "fuse", "fractal")
-_KEYS = ("chip", *_NETWORK_KEYS, "type", *KEYS)
+_KEYS = ("chip", *_NETWORK_KEYS, "type")
 
 
 def key_name(key: object) -> str:
@@ -80,8 +80,8 @@ def _require_few(points: int) -> None:
 def _require_keys(keys: Iterable[str]) -> None:
     seen = set()
     for key in keys:
-        if key_name(key) not in _KEYS and not is_dropped(key):
-            raise unknown("sweep key", key, _KEYS)
+        if key_name(key) not in (*_KEYS, *chip_keys()) and not is_dropped(key):
+            raise unknown("sweep key", key, (*_KEYS, *chip_keys()))
         if key_name(key) in seen:
             raise ArgumentError(f"{key} is swept twice")
         seen.add(key_name(key))
@@ -104,7 +104,7 @@ class Variants:
     def chip(self, point: Point) -> Chip:
         changes = {key_name(key): value for key, value in point.items()}
         chip = load_chip(changes.get("chip", self._chip))
-        return chip.replace({key: value for key, value in changes.items() if key in KEYS})
+        return chip.replace({key: value for key, value in changes.items() if key in chip_keys()})
 
     def network(self, point: Point) -> tuple[Network, str]:
         """With its digest."""
@@ -129,7 +129,7 @@ class Variants:
 
         def default(key: str) -> object:
             name = key_name(key)
-            value = chip[name] if chip and name in KEYS else own.get(name)
+            value = chip[name] if chip and name in chip_keys() else own.get(name)
             if value is None or not isinstance(examples[key], str):
                 return value
             return chip_label(value) if isinstance(value, Chip) else value_text(name, value)

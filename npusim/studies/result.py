@@ -8,9 +8,10 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import PathLike, write_text
-from npusim.isa.chip import KEYS, Chip
+from npusim.base.units import size_text
+from npusim.isa.chip import Chip, chip_keys
 from npusim.traces.chips import chip_label, value_text
-from npusim.traces.tables import csv_text, size_text, text_table
+from npusim.traces.tables import csv_text, text_table
 
 from .points import key_name
 from .store import TOTALS, Outcome
@@ -105,7 +106,7 @@ class Sweep:
     def _save_totals(self, path: PathLike, key: str) -> None:
         self._save(path, (*self.keys, key, *TOTAL_COLUMNS), self.by(key))
 
-    def plot(self, path: PathLike) -> None:
+    def plot(self, path: PathLike | None = None) -> Any:
         """Draw time as a line for one swept key, or as a heat map for two."""
         from . import plots  # matplotlib is slow to import
 
@@ -116,15 +117,15 @@ class Sweep:
             )
         axes = {key: [own[self.keys.index(key)] for own in labels] for key in keys}
         draw = plots.line if len(keys) == 1 else plots.heat_map
-        draw(path, axes, [row["time_us"] or np.nan for row in self.rows])
+        return draw(path, axes, [row["time_us"] or np.nan for row in self.rows])
 
-    def plot_pareto(self, path: PathLike) -> None:
+    def plot_pareto(self, path: PathLike | None = None) -> Any:
         """Draw time against energy and against area, with the Pareto front numbered."""
         from . import plots
 
         varying = [self.keys.index(key) for key in self._varying_keys()]
         names = [", ".join(f"{self.keys[i]}={own[i]}" for i in varying) for own in self._labels()]
-        plots.pareto(path, self.rows, names)
+        return plots.pareto(path, self.rows, names)
 
     def _labeller(self) -> Any:
         values = (row[key] for row in self.rows for key in self.keys)
@@ -134,7 +135,7 @@ class Sweep:
         def label(key: str, value: object) -> str:
             if isinstance(value, Chip):
                 return names[value]
-            if key_name(key) in KEYS and isinstance(value, int | float | tuple):
+            if key_name(key) in chip_keys() and isinstance(value, int | float | tuple):
                 return value_text(key_name(key), value)
             return "" if value is None else str(value)
 

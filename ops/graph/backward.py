@@ -1,12 +1,13 @@
 """The backward pass, from each op's gradient."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.dtypes import FLOATS
 
 from ..operators.arithmetic import Add
-from ..operators.op import Call, Value, defines
+from ..operators.op import Call, Op, Value, defines
 from .draft import Draft, Node
 
 
@@ -17,6 +18,24 @@ def add_backward(
     draft.expand(keep=lambda op: defines(op, "gradient"))
     given = {draft.outputs[name]: seed for name, seed in seeds.items()}
     return gradients_through(draft, list(draft.nodes), given, wanted)
+
+
+def input_gradients(draft: Draft, op: Op, call: Call) -> Sequence[Value | None]:
+    """Of one call. An op that only expands is computed again, as far as its gradient needs."""
+    if defines(op, "gradient"):
+        return op.gradient(call)
+    if not defines(op, "expand"):
+        raise ArgumentError(f"{op.label} has no gradient; give it a `gradient`")
+    before = draft.nodes, draft.outputs, draft.state
+    draft.nodes, draft.state = [], {}
+    try:
+        draft.outputs = {str(n): y.name for n, y in enumerate(draft.apply(op, *call.x)) if y}
+        seeds = {str(n): dy for n, dy in enumerate(call.dy) if dy}
+        found = add_backward(draft, seeds, [x.name for x in compress(call.x, call.needed)])
+        before[0].extend(draft.nodes)
+    finally:
+        draft.nodes, draft.outputs, draft.state = before
+    return [found.pop(x.name, None) if x else None for x in call.x]
 
 
 def gradients_through(

@@ -7,8 +7,6 @@ from itertools import groupby, product
 from math import inf, prod
 from typing import Any, ClassVar
 
-import numpy as np
-
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
@@ -22,7 +20,7 @@ from ..kernels.tensor import Tensor
 from ..kernels.tiles.compiling import Compiled, Compiler
 from ..kernels.tiles.estimate import Estimate
 from ..kernels.tiles.plan import Source
-from ..kernels.tiles.tracing import INDICES, SUMS, TileCore
+from ..kernels.tiles.tracing import SUMS, TileCore
 from .checks import CheckInt32
 from .op import Check, Op, input_names, output_names
 
@@ -139,26 +137,24 @@ class TileOp(Op):
         self._start(lowering, lowering.compiled[key], tensors)
 
     def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:
-        """What is added to is zeroed before and rounded after, in the same launch."""
-        first, casts = len(lowering.kernels), []
+        """What is added to or scattered is zeroed before, and sums rounded after, in one launch."""
+        first, casts, zeroed = len(lowering.kernels), [], compiled.summed | compiled.scattered
         given = {_local(name): tensor for name, tensor in tensors.items()}
-        for name in sorted(compiled.summed):
+        for name in sorted(zeroed):
             output = given[name]
             flat = total = Tensor(output.name, TensorSpec((prod(output.shape),), output.dtype))
-            if output.dtype != "float32":
+            if name in compiled.summed and output.dtype != "float32":
                 total = given[name + SUMS] = lowering.new(TensorSpec(flat.shape, "float32"))
                 casts.append((read(total).to(output.dtype), Target(flat)))
                 del given[name]
             library.write_constant(lowering, self.label, total)
         for name, nbytes in compiled.workspaces.items():
             given[name] = lowering.new(TensorSpec((nbytes,), "uint8"))
-        if compiled.indices:
-            given[INDICES] = lowering.table(np.arange(compiled.indices, dtype=np.int32))
         lowering.launch(compiled.code, **given)
         for cast, target in casts:
             write(lowering, self.label, cast, target)
-        if compiled.summed:
-            join_in_sequence(lowering, first, len(compiled.summed))
+        if zeroed:
+            join_in_sequence(lowering, first, len(zeroed))
 
     def _choices(self, asked: Sizes) -> Iterator[list[Sizes]]:
         """The sizes that give equally large tiles, from the largest down."""

@@ -1,15 +1,12 @@
 """The HTML report, in a real browser."""
 
-import os
 import re
-import shutil
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
 from math import dist
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import npusim
 from npusim import TensorSpec, ops
@@ -36,35 +33,13 @@ IN_VIEW = """element => {
 MARKED = "#kernels tr[aria-selected=true]"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path and not os.environ.get("NPUSIM_REQUIRE_BROWSER"):
-        pytest.skip("no chromium on PATH; install it to test the report")
-    assert path, "chromium is required here"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
 @pytest.fixture
-def show(browser, tmp_path):
-    pages, complaints = [], []
-
+def show(visit, tmp_path):
     def open_report(result, width=1280, **options):
-        page = browser.new_page(viewport={"width": width, "height": 800}, has_touch=width < 500)
-        pages.append(page)
-        page.on("console", lambda said: said.type == "error" and complaints.append(said.text))
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("request", lambda r: r.url.startswith("http") and complaints.append(r.url))
         result.save_report(tmp_path / "report.html", **options)
-        page.goto((tmp_path / "report.html").as_uri())
-        page.wait_for_selector("body[data-ready]", timeout=10_000)
-        return page
+        return visit(tmp_path / "report.html", width)
 
-    yield open_report
-    for page in pages:
-        page.close()
-    assert not complaints
+    return open_report
 
 
 def half(*shapes):

@@ -6,8 +6,9 @@ from matplotlib.image import imread
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.base.units import size_text
 from npusim.traces.record import Record
-from npusim.traces.tables import kernel_csv, size_text, text_table
+from npusim.traces.tables import kernel_csv, text_table
 
 
 def result(name="fc"):

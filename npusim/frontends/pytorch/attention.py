@@ -10,9 +10,8 @@ from npusim.base.errors import Error
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
 from npusim.ops.operators.op import Value
 
-from .binding import BOUND
 from .overrides import LIBRARY, define, with_autograd
-from .site import Site
+from .site import BOUND, Site
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)

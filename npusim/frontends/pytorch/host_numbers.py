@@ -23,10 +23,10 @@ from npusim.ops.graph.host import number_of, worked_out
 from npusim.ops.operators import arithmetic
 from npusim.ops.operators.op import Value
 
-from .binding import BOUND
 from .overrides import define
 from .patching import patched
 from .proxies import Proxies
+from .site import BOUND
 
 _READS: dict[str, Callable[[float], Any]] = {
     "__bool__": bool,

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._mode_utils import no_dispatch
 
 from . import attention, bags, rms_norm
+from .bound_functions import bound_functions
 from .overrides import WHOLE, overridden, with_autograd
 from .patching import patched
 
@@ -68,7 +69,13 @@ def same_paths() -> Iterator[None]:
     mha.set_fastpath_enabled(False)
     torch._C._set_mkldnn_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), overridden(True), _WithoutMemory(), causal_biases():
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            overridden(True),
+            _WithoutMemory(),
+            causal_biases(),
+            bound_functions(),
+        ):
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(before[0])

@@ -21,12 +21,11 @@ from npusim.ops.operators.skipped import Skipped
 
 from ..shaping import reshape
 from . import aten, aten_layers
-from .binding import BOUND
 from .branches import Branches, NeedsValues
 from .decompositions import decomposition, functional_twin
 from .known import Known, Source, uniform, without_nans
 from .lacking import results_of, skipped_op
-from .site import Rule, Site
+from .site import BOUND, Rule, Site
 from .tensors import array_of, is_foreign, spec_of
 
 RULES = aten.RULES | aten_layers.RULES

@@ -9,9 +9,8 @@ from npusim import ops
 from npusim.ops.operators import norms
 from npusim.ops.operators.op import Value
 
-from .binding import BOUND
 from .overrides import LIBRARY, define
-from .site import Site
+from .site import BOUND, Site
 
 _TYPES = (torch.float16, torch.bfloat16, torch.float32)
 

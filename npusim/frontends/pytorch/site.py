@@ -15,6 +15,7 @@ from npusim.ops.operators.op import Value
 from npusim.ops.operators.vector_op import gradient_of
 
 Rule = Callable[..., Any]  # gives NotImplemented to leave a case to the decompositions
+BOUND: dict[Any, Rule] = {}  # by the overload packet: for the user's ops, and ours beside ATen's
 
 
 @dataclass

@@ -34,6 +34,7 @@ from .forms import WORDS
 
 VectorLoop = tuple[int, Sizes]
 FOLDS = {"sum": "add", "max": "max", "min": "min"}
+OWN = "own "  # keeps the name of a user's instruction apart from those of our ops
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS
 
@@ -131,8 +132,8 @@ class Emitter:
         loops: Sequence[VectorLoop],
         scalar: float | None = None,
     ) -> list[Instruction]:
-        """`op` is a mnemonic without its v."""
-        kind: type = MNEMONICS["v" + op]
+        """`op` is a mnemonic without its v, or a user's after OWN."""
+        kind: type = MNEMONICS[op.removeprefix(OWN) if op.startswith(OWN) else "v" + op]
         scalars = () if scalar is None else (scalar,)
         return [
             kind(*at, *scalars, dtype, s.blocks, s.repeats, *s.strides, *s.steps)

@@ -6,12 +6,15 @@ rounds to a stored type.
 
 import builtins
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import count
 from math import inf, prod
 from numbers import Integral, Real
 from typing import Any, TypeAlias
 
-from npusim.base.errors import ArgumentError, shown
+import numpy as np
+
+from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.dtypes import FLOATS, SIZES, canonical
 
 from ..strides import Sizes
@@ -28,6 +31,23 @@ _IDENTITIES: dict[str, dict[str, float]] = {
     "int64": {"sum": 0, "max": -(2**63), "min": 2**63 - 1},
 }
 _NATIVE = ("float32", "int32")  # the types that the vector unit computes in
+
+
+@dataclass(frozen=True)
+class Permuted:
+    order: Sizes
+
+    def __call__(self, old: Access) -> Access | None:
+        return old.permute(self.order)
+
+
+@dataclass(frozen=True)
+class Sliced:
+    axis: int
+    part: range
+
+    def __call__(self, old: Access) -> Access | None:
+        return old.slice(self.axis, self.part)
 
 
 class Expr:
@@ -130,6 +150,11 @@ class Expr:
             return where(self < 0, -self, self)
         return unary("abs", self.wide())
 
+    def __round__(self, digits: int | None = None) -> "Expr":
+        """Ties go to the even number."""
+        scale = 10.0 ** (digits or 0)
+        return rounded(self * scale, "nearest") / scale if digits else rounded(self, "nearest")
+
     __radd__, __rmul__ = __add__, __mul__
 
     def __and__(self, other: Like) -> "Expr":
@@ -201,6 +226,23 @@ class Expr:
     def min(self, axis: Axes = None) -> "Expr":
         return self._reduce("min", axis)
 
+    def argmax(self, axis: int) -> "Expr":
+        """The place of the first largest element, or of the first NaN, in int32."""
+        return self._place_of(self.max(axis), axis)
+
+    def argmin(self, axis: int) -> "Expr":
+        return self._place_of(self.min(axis), axis)
+
+    def _place_of(self, extreme: "Expr", axis: int) -> "Expr":
+        (own,), size = self._axes(whole("axis", axis, None)), self.shape[axis]
+        shape = tuple(size if n == own else 1 for n in range(self.rank))
+        places = Expr("table", (), shape, "int32", np.arange(size, dtype=np.int32).reshape(shape))
+        places = places.to("float32") if size <= 2**24 else places  # floats compare on every chip
+        found = where(self.eq(extreme), places, size)
+        if self.is_float:
+            found = where(self.eq(self), found, places)
+        return found.min(axis).to("int32")
+
     def mean(self, axis: Axes = None) -> "Expr":
         return self.to("float32").sum(axis) / self.count(axis)
 
@@ -242,14 +284,14 @@ class Expr:
     def permute(self, order: Sequence[int]) -> "Expr":
         if list(order) == sorted(order):
             return self
-        return self._view([self.shape[axis] for axis in order], lambda old: old.permute(order))
+        return self._view([self.shape[axis] for axis in order], Permuted(tuple(order)))
 
     def slice(self, axis: int, start: int, stop: int, step: int = 1) -> "Expr":
         part, place = range(start, stop, step), axis % self.rank
         if part == range(self.shape[place]):
             return self
         shape = (*self.shape[:place], len(part), *self.shape[place + 1 :])
-        return self._view(shape, lambda old: old.slice(place, part))
+        return self._view(shape, Sliced(place, part))
 
     def dense(self) -> "Expr":
         """The same values, stored in the order of the axes."""
@@ -259,21 +301,49 @@ class Expr:
         """Only what is in GM can be seen another way, so anything else is stored first."""
         return Expr("view", (self,), tuple(shape), self.dtype, change)
 
-    def __getitem__(self, rows: Any) -> "Expr":
-        """Some rows of a tile kernel's matmul, whose whole result may be too large for UB."""
-        if self.op == "cast" and self.args[0].op == "matmul":
-            return self.args[0][rows].to(self.dtype)
-        sliced = isinstance(rows, range | builtins.slice) and rows.step in (1, None)
-        part = range(self.shape[0])[rows.start : rows.stop] if sliced and self.shape else None
-        if self.op != "matmul" or not part:
+    @property
+    def T(self) -> "Expr":
+        if self.op == "compare":  # it is bits until something selects by it
+            return self.to("float32").T.ne(0)
+        return self.permute(range(self.rank)[::-1])
+
+    def __getitem__(self, key: Any) -> "Expr":
+        """By slices, ranges and whole numbers. Every axis stays."""
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) > self.rank:
+            raise ArgumentError(f"{self} is given {len(keys)} indices")
+        if self.op == "compare":
+            return self.to("float32")[key].ne(0)
+        found = self
+        for axis, index in enumerate(keys):
+            part = self._part(axis, index)
+            is_rows = not axis and part.step == 1 and len(part) < self.shape[0]
+            ends = part.start, part.stop, part.step
+            found = found._rows(part) if is_rows else found.slice(axis, *ends)
+        return found
+
+    def _part(self, axis: int, index: Any) -> range:
+        every = range(self.shape[axis])
+        if isinstance(index, range | builtins.slice) and (index.step is None or index.step > 0):
+            part = every[index.start : index.stop : index.step]
+        elif hasattr(index, "__index__"):
+            part = every[int(index) : int(index) + 1 or None]
+        else:
             raise ArgumentError(
-                f"{self} is indexed with {shown(rows)}, but only a matmul's result can be, by a "
-                "range of its rows; slice the tensor before it is loaded"
+                f"an index of {self} is {shown(index)}, but must be a whole number, or a range or "
+                "a slice that counts up"
             )
-        whole = len(part) == self.shape[0]
-        return (
-            self if whole else Expr("rows", (self,), (len(part), self.shape[1]), self.dtype, part)
-        )
+        if not part:
+            raise ArgumentError(f"the index {index} leaves nothing of axis {axis} of {self}")
+        return part
+
+    def _rows(self, part: range) -> "Expr":
+        """Those of a tile kernel's matmul leave L0C alone, as all of it may not fit UB."""
+        if self.op == "cast" and self.args[0].op == "matmul" and not self.detail:
+            return self.args[0]._rows(part).to(self.dtype)
+        if self.op == "matmul":
+            return Expr("rows", (self,), (len(part), self.shape[1]), self.dtype, part)
+        return self.slice(0, part.start, part.stop)
 
     __iter__ = None
 

@@ -6,11 +6,14 @@ from fractions import Fraction
 
 import numpy as np
 
+from npusim.base.errors import ArgumentError, shown
+from npusim.isa.custom import BinaryInstruction, UnaryInstruction
 from npusim.isa.dtypes import SIZES, Array
 from npusim.isa.spec import ceil_div
 
 from . import int64
-from .expr import Expr, Like, binary, constant, rounded, unary, where
+from .emit import OWN
+from .expr import Expr, Like, binary, broadcast, constant, rounded, unary, where
 
 _RAMP = 256  # whole numbers that a program carries as a constant; longer ranges are built of them
 # erfc(x) = t P(t) exp(-x²) with t = 1 / (1 + p x): Abramowitz and Stegun, 7.1.26.
@@ -41,6 +44,21 @@ def minimum(a: Like, b: Like) -> Expr:
 
 def clamp(x: Expr, low: Like, high: Like) -> Expr:
     return minimum(maximum(x, low), high)
+
+
+def apply(instruction: type, *operands: Like) -> Expr:
+    """An instruction of the user's own on each element, in float32."""
+    kinds = {1: UnaryInstruction, 2: BinaryInstruction}
+    if not isinstance(instruction, type) or not issubclass(
+        instruction, kinds.get(len(operands), ())
+    ):
+        raise ArgumentError(
+            f"apply is given {shown(instruction)} and {len(operands)} operands, but takes a "
+            "UnaryInstruction's class and one, or a BinaryInstruction's and two"
+        )
+    values = tuple((x if isinstance(x, Expr) else constant(x)).to("float32") for x in operands)
+    shape = broadcast(*(x.shape for x in values))
+    return Expr(OWN + instruction.mnemonic, values, shape, "float32")  # type: ignore[attr-defined]
 
 
 def exp(x: Expr) -> Expr:

@@ -14,8 +14,8 @@ from .estimate import Estimate, estimate
 from .plan import Source, Teams, TilePlan
 from .sampling import LEAST_CLIP
 from .tasks import WORKSPACES
-from .tracing import INDICES, Load, NeedsCube, Selection, Store, Trace, dealt, digest
-from .translating import Translation, sums_down
+from .tracing import NeedsCube, Selection, Store, Trace, dealt, digest
+from .translating import Translation, mixes_rows
 from .vector_work import VectorCode
 
 T = TypeVar("T")
@@ -25,8 +25,8 @@ _PROBED = 2  # items of a core's share that show whether the tiles fit
 class Compiled(NamedTuple):
     code: Code
     workspaces: Mapping[str, int]  # their bytes
-    indices: int  # the length of the table of them
     summed: frozenset[str]  # the outputs that are added to
+    scattered: frozenset[str]  # the others whose rows are picked by index
 
 
 class Compiler:
@@ -51,7 +51,7 @@ class Compiler:
 
     def _vectors(self, traces: Sequence[Trace]) -> int:
         alone = not self.teams.has_cube or "coupled" in self.chip.features
-        return 1 if alone or any(map(sums_down, traces)) else vectors_per_cube(self.chip)
+        return 1 if alone or any(map(mixes_rows, traces)) else vectors_per_cube(self.chip)
 
     def _translation(self, trace: Trace, vectors: int) -> Translation:
         return Translation(trace, self.chip, vectors, self._code)
@@ -135,7 +135,7 @@ class Compiler:
             vectors=vectors if is_mixed else 0,
         )
         workspaces = {space: count * nbytes for space, nbytes in needs.workspaces.items()}
-        return Compiled(code, workspaces, needs.indices, frozenset(needs.summed))
+        return Compiled(code, workspaces, frozenset(needs.summed), frozenset(needs.scattered))
 
 
 class _Needs:
@@ -144,7 +144,8 @@ class _Needs:
     def __init__(self) -> None:
         self.workspaces: dict[str, int] = {}  # bytes for each team
         self.summed: set[str] = set()
-        self.indices = self.macs = self.tiles = self.mmads = 0
+        self.scattered: set[str] = set()
+        self.macs = self.tiles = self.mmads = 0
         self.splits_evenly = True  # and so a group's vector cores are equivalent
 
     def take(self, trace: Trace, translation: Translation, schedule: Schedule, teams: int) -> None:
@@ -153,12 +154,11 @@ class _Needs:
             self.workspaces[space] = max(self.workspaces.get(space, 0), nbytes)
         self.workspaces = dict(sorted(self.workspaces.items()))
         self.summed |= {store.target.whole.name for store in trace.stores if store.adds}
+        self.scattered |= {s.target.whole.name for s in trace.stores if s.picks and not s.adds}
         self.macs += translation.macs * teams
         self.tiles = max(self.tiles, trace.calls)
         self.mmads = max(self.mmads, translation.mmads)
         for node in trace.nodes:
-            if isinstance(node.detail, Load) and node.detail.window.name == INDICES:
-                self.indices = max(self.indices, node.size)
             rows = node.shape[0] if node.rank == 2 else 1
             if rows % translation.work.cores and (
                 rows > 1 or node.op in ("store", "matmul", "rows")

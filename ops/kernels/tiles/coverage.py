@@ -25,7 +25,13 @@ def require_covered(name: str, stores: Sequence[Store], outputs: Mapping[str, Si
                 f"{other.origin}: {output} is both added to and plainly stored to (also at "
                 f"{own[0].origin}), in no fixed order; give add=True to both"
             )
-        if own and not own[0].adds:
+        if own and not own[0].adds and (picking := [store for store in own if store.picks]):
+            if len(picking) < len(own):
+                raise ArgumentError(
+                    f"{picking[0].origin}: {output} is stored both by index and by place, in no "
+                    "fixed order; store all of it one way"
+                )
+        elif own and not own[0].adds:
             _require_once(output, own)
 
 

@@ -175,7 +175,9 @@ class Outline:
                     if count := _at(own.scope.counts[entry.number], item):
                         yield from listed(own, entry.body, item, counts | {entry.number: count})
                 elif isinstance(entry.how, Store):
-                    for target in _placed(entry.part, item, {} if entry.how.adds else counts):
+                    for target in _placed(
+                        entry.part, item, {} if entry.how.adds or entry.how.picks else counts
+                    ):
                         yield entry.how._replace(target=target)
 
         for own, body, item in self._parts(core):

@@ -29,6 +29,7 @@ class _Life:
     late: int
     fills: Hashable = None  # the sites that ask for that
     drains: Hashable = None
+    is_firm: bool = False  # whether the user has counted its buffers
 
 
 class Placed(NamedTuple):
@@ -49,7 +50,8 @@ def place(
             crowd = space.fit(lives, single)
             if not crowd:
                 break
-            by_size = sorted(crowd, key=lambda life: (-life.buffer.nbytes, -life.start))
+            yielding = (life for life in crowd if not life.is_firm)
+            by_size = sorted(yielding, key=lambda life: (-life.buffer.nbytes, -life.start))
             now = crowd[-1].start if crowd[-1].fills in single else crowd[-1].early
             held = [life.drains for life in by_size if life.end < now and life.drains not in single]
             ahead = [
@@ -88,10 +90,11 @@ def _lives(batches: Sequence[Sequence[Task]]) -> dict[str, list[_Life]]:
     last = {b: now for now, batch in enumerate(batches) for task in batch for b in task.reads}
     slots = [batch[0].slot for batch in batches]
     lives: dict[Buffer, _Life] = {}
-    filled: dict[Hashable, int] = {}
-    drained: dict[Hashable, _Life] = {}
+    filled: dict[Hashable, list[int]] = defaultdict(list)
+    drained: dict[Hashable, list[_Life]] = defaultdict(list)
     for now, batch in enumerate(batches):
         for task in batch:
+            spare = (task.buffers or 2) - 1
             if task.in_place:
                 dying = (buffer for buffer in task.in_place if last[buffer] == now)
                 task.writes[0].host = next((buffer.owner for buffer in dying), None)
@@ -101,16 +104,18 @@ def _lives(batches: Sequence[Sequence[Task]]) -> dict[str, list[_Life]]:
                     life = lives[buffer] = _Life(buffer, now, now, now, now)
                     if task.site is not None and task.pipe != "vector":
                         life.fills = task.site, buffer.memory
-                        since = bisect_left(slots, task.slot - 1)
-                        life.early = max(filled.get(life.fills, now), since)
-                        filled[life.fills] = now
+                        life.is_firm = bool(task.buffers)
+                        filled[life.fills].append(now)
+                        since = bisect_left(slots, task.slot - spare)
+                        life.early = max(filled[life.fills][-1 - spare :][0], since)
                 life.end = life.late = max(life.end, last.get(buffer, now))
             if task.pipe == "mte3":
-                if before := drained.get(task.site):
-                    until = bisect_left(slots, slots[before.end] + 2)
+                for before in drained[task.site][-spare:] if spare else ():
+                    until = bisect_left(slots, slots[before.end] + 1 + spare)
                     before.late = max(before.end, min(now, until))
-                drained[task.site] = lives[task.reads[0].owner]
-                drained[task.site].drains = task.site, "store"
+                life = lives[task.reads[0].owner]
+                life.drains, life.is_firm = (task.site, "store"), life.is_firm or bool(task.buffers)
+                drained[task.site].append(life)
     by_memory = defaultdict(list)
     for buffer, life in lives.items():
         if buffer.memory not in ALIGNMENT:

@@ -29,8 +29,20 @@ class Window(NamedTuple):
         return Address(self.name, (self.offset + row * self.stride) * SIZES[self.dtype])
 
     @property
+    def shape(self) -> "Window":
+        """All but its place."""
+        return self._replace(offset=0)
+
+    @property
     def pitch(self) -> int:
         return self.stride * SIZES[self.dtype]
+
+
+class Picks(NamedTuple):
+    """The numbers of a tile's rows, out of so many."""
+
+    index: Window  # type: ignore[assignment]
+    rows: int
 
 
 class Slice:
@@ -45,12 +57,17 @@ class Slice:
         box: Sequence[range],
         axes: Sequence[int | None],
         moves: Sequence[Any] = (),
+        picked: tuple[int, Expr] | None = None,
     ) -> None:
         self.whole, self.is_output = whole, is_output
         self.box = tuple(box)  # on each axis of the whole
         self.moves = tuple(moves) or (0,) * len(box)  # how far symbolic indices take it from there
         self._axes = axes  # for each of its own axes, that of the whole; None for a new one
-        self.shape: Sizes = tuple([1 if axis is None else len(box[axis]) for axis in axes])
+        self.picked = picked  # an axis of the whole, and the tile that has the indices along it
+        sizes = [
+            picked[1].size if picked and picked[0] == n else len(own) for n, own in enumerate(box)
+        ]
+        self.shape: Sizes = tuple([1 if axis is None else sizes[axis] for axis in axes])
 
     @classmethod
     def of(cls, tensor: Tensor, is_output: bool) -> "Slice":
@@ -71,7 +88,12 @@ class Slice:
         size, known = prod(self.shape), prod(n for n in given if n != -1)
         sizes = [size // max(known, 1) if n == -1 else n for n in given]
         strides = None
-        if self.shape == self.whole.spec.shape and prod(sizes) == size and min(sizes) > 0:
+        if (
+            not self.picked
+            and self.shape == self.whole.spec.shape
+            and prod(sizes) == size
+            and min(sizes) > 0
+        ):
             strides = reshaped_strides(self.shape, self.whole.steps, sizes)
         if strides is None:
             raise ArgumentError(
@@ -88,9 +110,18 @@ class Slice:
         at = next((place for place, k in enumerate(keys) if k is Ellipsis), len(keys))
         keys[at : at + 1] = [slice(None)] * spare
         box, axes, own = list(self.box), list[int | None](), iter(self._axes)
-        moves = list(self.moves)
+        moves, picked = list(self.moves), self.picked
         for index in keys:
             axis = None if index is None else next(own, None)
+            if isinstance(index, Expr):
+                if axis is None or picked or index.rank != 2 or 1 not in index.shape:
+                    raise ArgumentError(
+                        f"{self} is indexed by {index}, but takes one row or column of indices, "
+                        "on one axis"
+                    )
+                picked, index = (axis, index), slice(None)
+            elif picked and axis == picked[0] and index != slice(None):
+                raise ArgumentError(f"the rows of {self} are picked already; load fewer indices")
             if axis is not None and _is_symbolic(index):
                 index, further = self._at_first(len(box[axis]), index)
                 moves[axis] += further
@@ -99,7 +130,7 @@ class Slice:
                 box[axis] = part
             if not isinstance(index, Integral):
                 axes.append(axis)
-        return Slice(self.whole, self.is_output, box, axes, moves)
+        return Slice(self.whole, self.is_output, box, axes, moves, picked)
 
     def _at_first(self, size: int, index: Any) -> tuple[Any, Any]:
         """A symbolic index as it is now, and how far the others are from that."""
@@ -141,7 +172,13 @@ class Slice:
         axes = [
             (n, 0 if a is None else steps[a]) for n, a in zip(self.shape, self._axes, strict=True)
         ]
-        while len(axes) > 2 and (single := [axis for axis in axes if axis[0] == 1]):
+        if self.picked:
+            axes = self._picked_axes(axes)
+        while (
+            len(axes) > 2
+            and not self.picked
+            and (single := [axis for axis in axes if axis[0] == 1])
+        ):
             axes.remove(single[0])
         if len(axes) > 2:
             raise ArgumentError(
@@ -156,6 +193,16 @@ class Slice:
             )
         offset = self.whole.offset + sum(p.start * s for p, s in zip(self.box, steps, strict=True))
         return Window(self.whole.name, self.dtype, offset, rows, cols, stride)
+
+    def _picked_axes(self, axes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """The picked one gives the rows."""
+        assert self.picked
+        at = list(self._axes).index(self.picked[0])
+        if prod(n for n, _ in axes[:at]) > 1:
+            raise ArgumentError(
+                f"indices pick the rows of a tile, but {self} has them on a later axis"
+            )
+        return [axes[at], *([axis for axis in axes[at + 1 :] if axis[0] > 1] or [(1, 0)])]
 
     def _not_loaded(self, *_: object) -> NoReturn:
         raise ArgumentError(f"{self} is not a tile; the units work on what core.load gives")

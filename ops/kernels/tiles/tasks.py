@@ -46,6 +46,7 @@ class Task:
     iteration: int
     origin: str
     site: Hashable = None  # tasks of one site alternate between two buffers, if there is room
+    buffers: int | None = None  # or between so many, whatever the room
     late: bool = False  # it only fetches, and so goes in the slot of its first reader
     in_place: Sequence[Buffer] = ()  # those that the first of `writes` may take over
     slot: int = field(default=0, init=False)

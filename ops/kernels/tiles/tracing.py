@@ -14,24 +14,27 @@ from typing import Any, NamedTuple
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, whole
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, cube_types
 from npusim.isa.dtypes import FLOATS
+from npusim.isa.instructions.indexed import INDEX_TYPES
 from npusim.isa.spec import ceil_div
 from npusim.isa.user_core import line_of
 
-from ..compiler.expr import BIRTHS, Expr, full, nodes_of, squeezed, where
+from ..compiler.expr import BIRTHS, Expr, Permuted, full, nodes_of, squeezed, where
 from ..loops import chunk, unravel
 from .indices import ends_of, first_of
-from .slices import Slice, Window
+from .slices import Picks, Slice, Window
 from .tasks import MOST_LAG
 
-INDICES = "tile.indices"  # the name of the table 0, 1, 2 ...
 SUMS = ".sums"  # after an output's name: the float32 tensor that its parts are added up in
+_MOST_BUFFERS = 8
 
 
 class Load(NamedTuple):
     window: Window
     origin: str
+    picks: Picks | None = None
+    buffers: int | None = None  # None for two, or one if there is no room
 
 
 class Store(NamedTuple):
@@ -39,6 +42,8 @@ class Store(NamedTuple):
     adds: bool
     target: Slice
     origin: str
+    picks: Picks | None = None
+    buffers: int | None = None
 
 
 class Product(NamedTuple):
@@ -93,6 +98,7 @@ class TileCore:
         self._has_looped = False  # whether a `loop` has ended in this iteration
         self._items = 0  # the most that any `share` or `grid` had to deal out
         self._sharing = self._has_grid = self._is_symbolic = self._is_individual = False
+        self._integers: dict[Expr, Window] = {}  # the tiles that may pick rows, as they were loaded
         self._traced = self._calls = 0  # loads, stores and matmuls: those traced, and all
 
     @property
@@ -178,22 +184,34 @@ class TileCore:
                 self._begin()
             yield chunk(total, step, number)
 
-    def load(self, source: Slice) -> Expr:
+    def load(self, source: Slice, buffers: int | None = None) -> Expr:
         """A tile of an input. It goes to L1 if a matmul takes it, and to UB if maths does."""
         if not isinstance(source, Slice):
             raise ArgumentError(f"load takes a slice of an input, in GM, not {shown(source)}")
         if source.is_output:
             raise ArgumentError(f"{source} is an output, which cannot be loaded; keep its tile")
-        tile = self._load(source.window())
-        self._moved(source, tile.detail)
-        return tile.to("int32") if tile.dtype == "int64" else tile  # TileOp checks that it fits
+        window = source.window()
+        load = Load(window, self._origin(), self._picks(source), _buffers(buffers))
+        self._moved(source, load)
+        tile = Expr("load", (), (window.rows, window.cols), window.dtype, load)
+        tile = tile.to("int32") if tile.dtype == "int64" else tile  # TileOp checks that it fits
+        if window.dtype in INDEX_TYPES and not load.picks:
+            self._integers[tile] = window
+        return tile
+
+    def _picks(self, part: Slice) -> Picks | None:
+        if part.picked is None:
+            return None
+        axis, tile = part.picked
+        if tile not in self._integers:
+            raise ArgumentError(
+                f"rows are picked by {tile}, but the scalar unit reads their numbers from GM: "
+                "index with core.load of an int32 or int64 input, with no maths on it"
+            )
+        return Picks(self._integers[tile], len(part.box[axis]))
 
     def _moved(self, part: Slice, how: Load | Store) -> None:
         """For an outline, which keeps where tiles come from and go."""
-
-    def _load(self, window: Window) -> Expr:
-        shape = window.rows, window.cols
-        return Expr("load", (), shape, window.dtype, Load(window, self._origin()))
 
     def indices(self, part: range | slice, axis: int = 1) -> Expr:
         """The numbers of a range, in int32: as a column for axis 0, and as a row for axis 1."""
@@ -203,10 +221,12 @@ class TileCore:
         if not isinstance(part, range) or part.step != 1 or not part:
             raise ArgumentError(f"indices takes a range with step 1, not {shown(part)}")
         shape = (1, len(part)) if whole("axis", axis, 0, 1) else (len(part), 1)
-        numbers = self._load(Window(INDICES, "int32", 0, *shape, 1))
-        return numbers + part.start
+        ramp = Expr("ramp", (), shape, "int32")
+        return Expr("indices", (ramp,), shape, "int32", repr(float(part.start)))
 
-    def store(self, target: Slice, tile: Expr | float, add: bool = False) -> None:
+    def store(
+        self, target: Slice, tile: Expr | float, add: bool = False, buffers: int | None = None
+    ) -> None:
         """Round a tile to an output's type and write it. With `add`, the stores are summed."""
         if not isinstance(target, Slice):
             raise ArgumentError(f"store takes a slice of an output first, not {shown(target)}")
@@ -216,7 +236,11 @@ class TileCore:
         if isinstance(tile, Real):
             tile = full((window.rows, window.cols), float(tile), window.dtype)
         tile = _tile("the tile to store", tile)
-        if len(target.shape) == 1 and squeezed(tile.shape) == squeezed(target.shape):
+        if (
+            len(target.shape) == 1
+            and not target.picked
+            and squeezed(tile.shape) == squeezed(target.shape)
+        ):
             window = (target[:, None] if tile.shape[0] > 1 else target).window()
         if tile.shape != (window.rows, window.cols):
             raise ArgumentError(f"the tile has shape {tile.shape}, but {target} has {target.shape}")
@@ -228,7 +252,9 @@ class TileCore:
         tile = tile.to(window.dtype)
         if tile.op == "compare":
             tile = Expr("cast", (where(tile, 1.0, 0.0),), tile.shape, "bool", "")
-        store = Store(window, bool(add), target, self._origin())
+        store = Store(
+            window, bool(add), target, self._origin(), self._picks(target), _buffers(buffers)
+        )
         self._moved(target, store)
         self._stores.append(Expr("store", (tile,), tile.shape, tile.dtype, store))
 
@@ -242,10 +268,14 @@ class TileCore:
         transpose_b: bool = False,
         hf32: bool = False,
     ) -> Expr:
-        """start + a @ b, in float32. If `start` is a matmul's result, the sum stays in L0C."""
+        """start + a @ b, in float32 or int32. If `start` is a matmul's, the sum stays in L0C."""
         if not self._has_cube:
             raise NeedsCube
         a, b = _tile("a", a), _tile("b", b)
+        if isinstance(a.detail, Permuted):  # the load into L0 transposes for nothing
+            a, transpose_a = a.args[0], not transpose_a
+        if isinstance(b.detail, Permuted):
+            b, transpose_b = b.args[0], not transpose_b
         m, k = a.shape[:: -1 if transpose_a else 1]
         other, n = b.shape[:: -1 if transpose_b else 1]
         if k != other:
@@ -256,17 +286,18 @@ class TileCore:
         if a.dtype != b.dtype:
             raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; make them alike with .to(...)")
         dtype = "hf32" if hf32 and a.dtype == "float32" else a.dtype
-        if dtype not in self.chip.cube.dtypes:
+        if dtype not in cube_types(self.chip):
             raise ArgumentError(
                 f"the tiles are {dtype}, but the cube of {self.chip.name} takes "
-                f"{', '.join(self.chip.cube.dtypes)}; convert them with .to(...)"
+                f"{', '.join(cube_types(self.chip))}; convert them with .to(...)"
             )
         product = Product(bool(transpose_a), bool(transpose_b), dtype, self._origin())
-        if isinstance(start, Expr) and start.op == "matmul":
+        summed = "int32" if dtype == "int8" else "float32"
+        if isinstance(start, Expr) and (start.op, start.dtype) == ("matmul", summed):
             if start.shape != (m, n):
                 raise ArgumentError(f"start has shape {start.shape}, but a @ b has {(m, n)}")
-            return Expr("matmul", (a, b, start), (m, n), "float32", product)
-        result = Expr("matmul", (a, b), (m, n), "float32", product)
+            return Expr("matmul", (a, b, start), (m, n), summed, product)
+        result = Expr("matmul", (a, b), (m, n), summed, product)
         return result if start is None or isinstance(start, Real) and not start else result + start
 
     def _origin(self) -> str:
@@ -298,6 +329,10 @@ def _sampled(count: int, most: int | None, outer: int, total: int) -> list[tuple
     each, rest = divmod(total - (head + tail) * outer, most - head - tail)
     weights = [outer] * head + [each + (at < rest) for at in range(most - head - tail)]
     return [*enumerate(weights), *((number, outer) for number in range(count - tail, count))]
+
+
+def _buffers(count: object) -> int | None:
+    return None if count is None else whole("buffers", count, 1, _MOST_BUFFERS)
 
 
 def _tile(name: str, value: object) -> Expr:
@@ -333,7 +368,10 @@ class Trace:
         known: dict[Hashable, Expr] = {}
         for node in sorted(nodes_of(*core._stores), key=lambda node: node.born):
             node.args = tuple([same[arg] for arg in node.args])
-            alone = node.op in ("load", "store", "matmul", "table", "view")
+            if node.op == "table" and _counts_up(node):
+                node.op, node.detail = "ramp", None
+            # Indices are made where they are used: kept for a later use, they would fill UB.
+            alone = node.op in ("load", "store", "matmul", "table", "view", "indices")
             key = (
                 id(node)
                 if alone
@@ -353,8 +391,9 @@ class Trace:
         for node in self.nodes:
             detail = node.detail
             if isinstance(detail, Load | Store):
-                detail = *detail.window[:2], *detail.window[3:], detail.origin
-            elif node.op in ("adds", "muls", "maxs", "mins"):
+                picks = detail.picks and (detail.picks.index.shape, detail.picks.rows)
+                detail = detail.window.shape, detail.origin, picks, detail.buffers
+            elif node.op in ("adds", "muls", "maxs", "mins", "indices"):
                 detail = None
             args = [place[arg] for arg in node.args]
             described.append((node.op, node.shape, node.dtype, detail, self.iteration(node), *args))
@@ -363,9 +402,16 @@ class Trace:
     def numbers(self) -> list[Any]:
         """What the signature leaves out."""
         return [
-            node.detail.window.offset if isinstance(node.detail, Load | Store) else node.detail
+            (node.detail.window.offset, node.detail.picks)
+            if isinstance(node.detail, Load | Store)
+            else node.detail
             for node in self.nodes
         ]
+
+
+def _counts_up(table: Expr) -> bool:
+    is_line = table.rank == 2 and 1 in table.shape
+    return is_line and table.detail.reshape(-1).tolist() == list(range(table.size))
 
 
 def digest(values: Sequence[Any]) -> str:

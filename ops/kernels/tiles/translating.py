@@ -17,12 +17,13 @@ from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..compiler.expr import Expr
 from ..loops import DoesNotFit, balanced, chunks, copy_plan
+from .rearranging import crosses_rows, is_rearranged, ramp, rearranged
 from .slices import Window
 from .tasks import WORKSPACES, Buffer, Task
 from .tracing import Load, Product, Store, Trace
 from .vector_work import UbTile, VectorCode, VectorWork
 
-_LEAVES = ("load", "const", "compare")  # a comparison is done where something selects by it
+_LEAVES = ("load", "const", "ramp", "compare")  # a comparison is done where something selects by it
 _PRODUCTS = ("matmul", "rows")
 _VIEWS = ("view", "squeeze", "take", "table")
 
@@ -40,13 +41,14 @@ class _Operand(NamedTuple):
 def is_rounded_product(node: Expr) -> bool:
     """A matmul's result, or that in a narrower float: the way out of L0C rounds for nothing."""
     if node.op == "cast" and node.dtype in FLOATS and not node.detail:
-        return node.args[0].op in _PRODUCTS
+        return node.args[0].op in _PRODUCTS and node.args[0].is_float
     return node.op in _PRODUCTS
 
 
-def sums_down(trace: Trace) -> bool:
-    """Whether rows are reduced together, so that vector cores cannot split them."""
-    return any(n.op == "reduce" and n.shape[0] != n.args[0].shape[0] for n in trace.nodes)
+def mixes_rows(trace: Trace) -> bool:
+    """Whether rows are reduced together or moved, so that vector cores cannot split them."""
+    summed = (n.op == "reduce" and n.shape[0] != n.args[0].shape[0] for n in trace.nodes)
+    return any(summed) or any(map(crosses_rows, trace.nodes))
 
 
 class Translation:
@@ -65,10 +67,12 @@ class Translation:
                 self._multiply(node, node.detail)
             elif node.op == "store":
                 self._store(node.args[0], node.detail)
+            elif is_rearranged(node):
+                self.work.hold(node, rearranged(self.work, node))
             elif node.op in _VIEWS or node.rank > 2:
                 raise ArgumentError(
-                    f"{self._next_line(node)}: its tile comes from one that is reshaped, permuted, "
-                    "sliced or gathered, which only a tensor in GM can be"
+                    f"{self._next_line(node)}: its tile comes from one that is reshaped or "
+                    "gathered, which only a tensor in GM can be"
                 )
             elif node.op not in _LEAVES and not is_rounded_product(node):
                 self.work.compute(node)
@@ -109,9 +113,12 @@ class Translation:
 
     def _into_ub(self, node: Expr) -> UbTile:
         if isinstance(node.detail, Load):
-            window, origin = node.detail
+            window, origin, picks, buffers = node.detail
             with self._right_after(node):
-                return self.work.load(lambda: window, window, origin, (origin, window.name))
+                site = origin, window.name
+                return self.work.load(lambda: window, window, origin, site, (), picks, buffers)
+        if node.op == "ramp":
+            return ramp(self.work, node.shape)
         if node.op == "compare":  # as a tile of its own, only to be spread or converted
             raise ArgumentError(f"{self._next_line(node)}: convert the comparison with .to(...)")
         product = node.args[0] if node.op == "cast" else node
@@ -136,11 +143,8 @@ class Translation:
         def move(kind: type[Fixpipe], core: int) -> list[Instruction]:
             part = work.share(rows, core)
             ends = held.buffer.address, acc.address + (first + part.start) * stride
-            return (
-                [kind(*ends, dtype, len(part), cols, stride, held.pitch, vector_core=core)]
-                if part
-                else []
-            )
+            operands = *ends, dtype, len(part), cols, stride, held.pitch
+            return [kind(*operands, vector_core=core, src_dtype=product.dtype)] if part else []
 
         def to_each() -> list[Instruction]:
             return [x for core in range(work.cores) for x in move(Fixpipe, core)]
@@ -164,18 +168,29 @@ class Translation:
         def emit() -> list[Instruction]:
             to, stride = window(), round_up(cols, N0) * 4
             src = acc.address + first * stride
-            return [Fixpipe(to.at(0), src, to.dtype, rows, cols, stride, to.pitch, atomic=adds)]
+            operands = to.at(0), src, to.dtype, rows, cols, stride, to.pitch
+            return [Fixpipe(*operands, atomic=adds, src_dtype=product.dtype)]
 
         with self._right_after(product.args[0] if product.op == "rows" else product):
             self._on_cube("fixpipe", emit, [acc], into, acc.origin)
 
     def _store(self, tile: Expr, store: Store) -> None:
         window, origin = store.window, store.origin
-        if is_rounded_product(tile) and self._has("fixpipe"):
+        if is_rounded_product(tile) and self._has("fixpipe") and not store.picks:
             self._fix(tile.args[0] if tile.op == "cast" else tile, lambda: window, (), store.adds)
         else:
             site = origin, window.name
-            self.work.store(tile, lambda: window, window.stride, origin, site, store.adds)
+            self.work.store(
+                tile,
+                lambda: window,
+                window.stride,
+                origin,
+                site,
+                store.adds,
+                (),
+                store.picks,
+                store.buffers,
+            )
 
     def _in_l1(self, node: Expr, origin: str) -> Buffer:
         if node in self._l1:
@@ -184,10 +199,10 @@ class Translation:
         blocks = ceil_div(cols * SIZES[node.dtype], BLOCK)
         origin = node.detail.origin if isinstance(node.detail, Load) else origin
         l1 = self._l1[node] = Buffer("l1", rows * blocks * BLOCK, origin)
-        if isinstance(node.detail, Load):
+        if isinstance(node.detail, Load) and not node.detail.picks:  # a gather goes to UB
             window = node.detail.window
             with self._right_after(node):
-                self._load_l1(l1, lambda: window, (), (origin, window.name))
+                self._load_l1(l1, lambda: window, (), (origin, window.name), node.detail.buffers)
         elif self._has("ub_to_l1"):
             with self._right_after(node):
                 self._send(self.work.in_rows(node), l1, blocks)
@@ -211,7 +226,12 @@ class Translation:
         self.work.add("mte3", emit, [held.buffer], [l1], l1.origin, site=l1.origin)
 
     def _load_l1(
-        self, l1: Buffer, window: Callable[[], Window], after: Sequence[Buffer], site: object
+        self,
+        l1: Buffer,
+        window: Callable[[], Window],
+        after: Sequence[Buffer],
+        site: object,
+        buffers: int | None = None,
     ) -> None:
         def emit() -> Sequence[Instruction]:
             source = window()
@@ -224,7 +244,7 @@ class Translation:
                 ]
             return _in_blocks(l1.address, source, not after)
 
-        self._on_cube("mte2", emit, after, [l1], l1.origin, site=site, late=True)
+        self._on_cube("mte2", emit, after, [l1], l1.origin, site=site, late=True, buffers=buffers)
 
     def _multiply(self, node: Expr, product: Product) -> None:
         (m, n), origin, (left, right, *start) = node.shape, product.origin, node.args

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES
-from npusim.isa.instructions import Instruction, Vtranspose
+from npusim.isa.instructions import Gather, Instruction, Scatter, Vtranspose
 from npusim.isa.memory import Address
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
@@ -15,7 +15,7 @@ from ..compiler.expr import Expr
 from ..compiler.forms import WORDS
 from ..legalise import needs_scratch
 from ..loops import chunk, copy_plan
-from .slices import Window
+from .slices import Picks, Window
 from .tasks import Buffer, Task
 
 # "lanes": row by row. A tile of one column may also be "packed", its elements side by side, or
@@ -185,6 +185,9 @@ class VectorWork:
                 self._held[node] = self._fetch(node)
         return self._held[node]
 
+    def hold(self, node: Expr, tile: UbTile) -> None:
+        self._held[node] = tile
+
     def in_form(self, held: UbTile, form: Form) -> UbTile:
         if held.form == form:
             return held
@@ -221,7 +224,8 @@ class VectorWork:
             results = [result, result._replace(buffer=bits)]
             self._run("select", node.detail, results, *sources, in_place=same)
         else:
-            self._run("arithmetic", (node.op, node.detail), [result], *sources, in_place=same)
+            op = "adds" if node.op == "indices" else node.op
+            self._run("arithmetic", (op, node.detail), [result], *sources, in_place=same)
         return result
 
     def _expand(self, node: Expr) -> UbTile:
@@ -279,17 +283,18 @@ class VectorWork:
         origin: str,
         site: Hashable,
         after: Sequence[Buffer] = (),
+        picks: Picks | None = None,
+        buffers: int | None = None,
     ) -> UbTile:
         """`window` is known only once buffers lie. It has the shape and the stride of `like`."""
-        form: Form = (
-            "packed" if like.cols == 1 and (like.stride == 1 or like.rows == 1) else "lanes"
-        )
-        held = self.new((like.rows, like.cols), like.dtype, form, origin)
+        is_run = like.cols == 1 and (like.stride == 1 or like.rows == 1) and not picks
+        held = self.new((like.rows, like.cols), like.dtype, "packed" if is_run else "lanes", origin)
 
         def emit(core: int) -> Sequence[Instruction]:
-            return self._move(held, window(), core, False)
+            rows = self.share(held.rows, core)
+            return _load(held, window(), rows, picks) if rows else ()
 
-        self.add("mte2", emit, after, [held.buffer], origin, site=site, late=True)
+        self.add("mte2", emit, after, [held.buffer], origin, site=site, late=True, buffers=buffers)
         return held
 
     def store(
@@ -301,24 +306,49 @@ class VectorWork:
         site: Hashable,
         adds: bool = False,
         into: Sequence[Buffer] = (),
+        picks: Picks | None = None,
+        buffers: int | None = None,
     ) -> None:
         held = self.held(node)
         if held.cols == 1 and held.rows > 1:
-            held = self.in_form(held, "packed") if stride == 1 else self.in_rows(node)
+            held = self.in_form(held, "packed") if stride == 1 and not picks else self.in_rows(node)
 
         def emit(core: int) -> Sequence[Instruction]:
-            return self._move(held, window(), core, True, adds) if held.rows > 1 or not core else ()
+            rows = self.share(held.rows, core) if held.rows > 1 or not core else range(0)
+            return _store(held, window(), rows, picks, held.dtype if adds else "") if rows else ()
 
-        self.add("mte3", emit, [held.buffer], into, origin, site=site)
+        self.add("mte3", emit, [held.buffer], into, origin, site=site, buffers=buffers)
 
-    def _move(
-        self, held: UbTile, window: Window, core: int, out: bool, adds: bool = False
-    ) -> Sequence[Instruction]:
-        rows, nbytes = self.share(held.rows, core), held.cols * SIZES[held.dtype]
-        if not rows:
-            return ()
-        gm, ub = window.at(rows.start), held.buffer.address
-        if not out:
-            return copy_plan(nbytes, ((len(rows), held.pitch, window.pitch),)).instructions(ub, gm)
-        plan = copy_plan(nbytes, ((len(rows), window.pitch, held.pitch),))
-        return plan.instructions(gm, ub, held.dtype if adds else "")
+
+def _load(held: UbTile, window: Window, rows: range, picks: Picks | None) -> Sequence[Instruction]:
+    ub, nbytes = held.buffer.address, held.cols * SIZES[held.dtype]
+    if picks:
+        return [Gather(ub, window.at(0), dst_step=held.pitch, **_picking(window, rows, picks))]
+    plan = copy_plan(nbytes, ((len(rows), held.pitch, window.pitch),))
+    return plan.instructions(ub, window.at(rows.start))
+
+
+def _store(
+    held: UbTile, window: Window, rows: range, picks: Picks | None, atomic: str
+) -> Sequence[Instruction]:
+    ub, nbytes = held.buffer.address, held.cols * SIZES[held.dtype]
+    if picks:
+        operands = _picking(window, rows, picks)
+        return [Scatter(window.at(0), ub, src_step=held.pitch, atomic=atomic, **operands)]
+    plan = copy_plan(nbytes, ((len(rows), window.pitch, held.pitch),))
+    return plan.instructions(window.at(rows.start), ub, atomic)
+
+
+def _picking(window: Window, rows: range, picks: Picks) -> dict[str, Any]:
+    """The operands that a gather and a scatter have in common."""
+    index = picks.index
+    step = index.pitch if index.rows > 1 else SIZES[index.dtype]
+    return {
+        "index": index.at(0) + rows.start * step,
+        "index_dtype": index.dtype,
+        "index_step": step,
+        "rows": picks.rows,
+        "row_stride": window.pitch,
+        "nbytes": window.cols * SIZES[window.dtype],
+        "repeats": len(rows),
+    }
