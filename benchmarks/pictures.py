@@ -1,4 +1,4 @@
-"""Redraws the docs' pictures of layouts, the timeline and the pages: python -m benchmarks.pictures"""
+"""Redraws the docs' layouts, timeline and pages: python -m benchmarks.pictures"""
 
 import shutil
 import tempfile
@@ -47,7 +47,7 @@ def player(browser: Browser, path: Path) -> None:
     x, w = (rng.standard_normal(s).astype("float16") for s in ((1, 48, 7, 7), (32, 48, 3, 3)))
     op = npusim.ops.Convolution(padding=1)
     npusim.debug(op, x, w, kernel="Conv2D", tiling={"k": 96, "cores": 1}).save(path)
-    page = opened(browser, path, 715)
+    page = opened(browser, path, 706)
     for _ in range(5):
         page.keyboard.press("ArrowRight")
     page.screenshot(path=IMAGES / "core.png")

@@ -25,9 +25,10 @@ class _Matrix(NamedTuple):
 
 
 def plot_layout(spec: TensorSpec, path: PathLike | None) -> Figure | None:
-    figure, matrix = new_figure(path, 6.4, 4.6), _matrix(spec)
-    axes = figure.subplots()
+    matrix = _matrix(spec)
     height, width = min(matrix.shape[0], _MOST_ROWS), min(matrix.shape[1], _MOST_COLUMNS)
+    figure = new_figure(path, 6.4, min(1.2 + 5.6 * height / max(width, 1), 4.6))
+    axes = figure.subplots()
     row, column = np.mgrid[:height, :width]
     block, lane = np.divmod(column, spec.c0 if spec.is_fractal else max(matrix.shape[1], 1))
     pitch = spec.c0 if spec.is_fractal else matrix.shape[1]

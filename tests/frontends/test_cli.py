@@ -120,7 +120,7 @@ def test_replay_prints_measured_beside_simulated(tmp_path):
         ("run resnet18 --fuse", "needs a step"),
         ("run resnet18 --step --optimizer adam", "did you mean 'adamw'"),
         ("run resnet18 --set l1.size", "KEY=VALUE"),
-        ("run resnet18 --route plain", "does not apply"),
+        ("run resnet18 --route c04", "applies to no gradient"),
         ("run MatMul 4x4 4x4 --no-input-grad", "--no-input-grad does not apply to an op"),
         ("run MatMul 4x4 4x4 --batch 0", "--batch does not apply to an op"),
         ("run MatMul 4x4 four", "neither a shape"),

@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.studies import plots, store
+from npusim.studies import store
 from npusim.studies.advice import advice_table, advise
 from npusim.studies.result import mark_pareto
 from tests.frontends import models
@@ -262,10 +262,8 @@ def test_changed_chips_are_named_by_what_differs(table, tmp_path):
     assert "l1.size=1MiB" in (tmp_path / "chips.svg").read_text()
 
 
-def test_a_line_has_a_true_axis(table, tmp_path, monkeypatch):
-    drawn = []
-    monkeypatch.setattr(plots, "save_figure", lambda figure, _: drawn.append(figure.axes[0]))
-    in_threads(table, {"hbm.bandwidth": ["3.2TB/s", "100GB/s", "200GB/s"]}).plot(tmp_path / "a.png")
+def test_a_line_has_a_true_axis(table):
+    drawn = in_threads(table, {"hbm.bandwidth": ["3.2TB/s", "100GB/s", "200GB/s"]}).plot().axes
     assert list(drawn[0].lines[0].get_xdata()) == [1e11, 2e11, 3.2e12]
 
 

@@ -228,9 +228,9 @@ def branches(core, x, y):
         pass
 
 
-def permuted(core, x, y):
+def reshaped(core, x, y):
     for rows in core.share(4096, 64):
-        core.store(y[rows], core.load(x[rows]).permute((1, 0)))  # here
+        core.store(y[rows], core.load(x[rows]).reshape((32, 128)).reshape((64, 64)))  # here
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,7 @@ def permuted(core, x, y):
         (stored_twice, "stored twice"),
         (leaves_a_gap, "no store reaches element [4000, 0] of y"),
         (branches, "use where"),
-        (permuted, "only a tensor in GM"),
+        (reshaped, "only a tensor in GM"),
     ],
 )
 def test_a_mistake_is_an_error_at_the_users_line(kernel, words):

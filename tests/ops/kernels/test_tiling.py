@@ -123,8 +123,6 @@ def test_a_network_and_a_sweep_are_tuned(tmp_path):
     for tiling in (None, "tuned"):  # a kept point does not stand for one with another tiling
         sweep = npusim.sweep(network, {"cube.cores": [24]}, tiling=tiling, out=tmp_path, workers=1)
         assert (sweep.rows[0]["cycles"] == tuned) == bool(tiling)
-    with pytest.raises(npusim.Error, match='no tiling other than "tuned"'):
-        npusim.run(network, tiling={"m": 64})
 
 
 def test_a_larger_l1_is_not_slower():

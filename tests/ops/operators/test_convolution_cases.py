@@ -122,7 +122,7 @@ def test_padding_is_not_memory_traffic():
         TensorSpec((1, 16, 8, 8), "float16", "NC1HWC0"),
         TensorSpec((16, 16, 3, 3), "float16", "FRACTAL_Z"),
     )
-    (kernel,) = npusim.run(ops.Convolution(padding=1), x, w, tiling={"m": 64}).kernels
+    (kernel,) = npusim.run(ops.Convolution(padding=1), x, w, tiling={"cores": 1}).kernels
     assert kernel.bytes["gm>l1"] == x.nbytes + w.nbytes
 
 
