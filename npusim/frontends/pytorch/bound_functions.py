@@ -83,7 +83,7 @@ def _op_for(func: Any, others: Mapping[str, Any]) -> Op | None:
     """A function that makes the op gets the arguments that it names, and those that are set."""
     make, parameters = FUNCTIONS[func], _signature(func).parameters
     changed = {name for name, value in others.items() if value != parameters[name].default}
-    changed -= {name for name in changed if others[name] in ((), {})}
+    changed -= {name for name in changed if others[name] in ((), {}) or name.startswith("_")}
     takes = {} if isinstance(make, Op) else inspect.signature(make).parameters
     kinds = {parameter.kind for parameter in takes.values()}
     if not isinstance(make, Op) and inspect.Parameter.VAR_POSITIONAL in kinds:

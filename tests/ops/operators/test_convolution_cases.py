@@ -122,8 +122,9 @@ def test_padding_is_not_memory_traffic():
         TensorSpec((1, 16, 8, 8), "float16", "NC1HWC0"),
         TensorSpec((16, 16, 3, 3), "float16", "FRACTAL_Z"),
     )
-    (kernel,) = npusim.run(ops.Convolution(padding=1), x, w, tiling={"cores": 1}).kernels
-    assert kernel.bytes["gm>l1"] == x.nbytes + w.nbytes
+    (kernel,) = npusim.run(ops.Convolution(padding=1), x, w, tiling={"m": 32, "cores": 1}).kernels
+    halos = 2 * 8 * 32  # each of two tiles needs a row of the other's pixels
+    assert kernel.bytes["gm>l1"] == x.nbytes + w.nbytes + halos
 
 
 def test_a_full_hd_layer_is_timed():
