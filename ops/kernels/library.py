@@ -9,6 +9,7 @@ from math import prod
 from npusim.isa.code import Code
 from npusim.isa.spec import ACTIVATION_FORMATS, TensorSpec, from_logical, round_up
 
+from .compiler import joining
 from .compiler.access import Access, Axis, access, has_strides
 from .compiler.copying import Copy, launch_copies, launch_fill
 from .compiler.dilation import launch_dilation
@@ -198,9 +199,9 @@ def dense(lowering: Lowering, src: Tensor) -> Tensor:
     if src.strides is None:
         return src
     if (src, src.spec) not in lowering.converted:
-        copy = lowering.new(src.spec)
-        write(lowering, "Contiguous", read(src), Target(copy))
-        return lowering.remember(src, copy)
+        result = lowering.new(src.spec)
+        joining.copy(lowering, "Contiguous", src, result)
+        return lowering.remember(src, result)
     return lowering.converted[src, src.spec]
 
 

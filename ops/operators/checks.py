@@ -56,17 +56,17 @@ class CheckFirstStep(Check):
 
 @dataclass(frozen=True)
 class CheckIndex(Check):
-    """Each index is from `least` to `size` - 1."""
+    """Each index is from `least` to `size` - 1, or is the one that is `ignored`."""
 
     size: int
     least: int = 0
+    ignored: int | None = None
 
     def verify(self, values: Array) -> None:
-        wide = values.astype(np.int64)
+        wide = values[values != self.ignored].astype(np.int64)
         if (outside := wide[(wide < self.least) | (wide >= self.size)]).size:
             raise OutOfRangeError(
-                f"index {outside[0]} is out of range: it must be from {self.least} to "
-                f"{self.size - 1}"
+                f"an index is {outside[0]}, but must be from {self.least} to {self.size - 1}"
             )
 
 

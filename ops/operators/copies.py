@@ -3,7 +3,7 @@
 A view launches nothing, unless the strides cannot give it or the tensor is fractal.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
@@ -15,8 +15,9 @@ from npusim.isa.spec import TensorSpec, logical_shape
 from ..kernels import library
 from ..kernels.compiler import maths
 from ..kernels.compiler.expr import Expr, broadcast, full, where
-from ..kernels.compiler.joining import assemble, concatenate
+from ..kernels.compiler.joining import assemble, concatenate, copy
 from ..kernels.compiler.partition import Target, read, write
+from ..kernels.compiler.shuffling import Piece, shuffled
 from ..kernels.lowering import Lowering
 from ..kernels.strides import inverse, ordered_strides, reshaped_strides
 from ..kernels.tensor import Tensor
@@ -242,9 +243,9 @@ class Contiguous(Op):
         if a.spec.is_fractal and lowering.fractal:  # a graph compiler would drop the copy
             return [a]
         order = None if self.order is None else permutation("order", self.order, a.shape)
-        copy = _in_order(lowering, TensorSpec(a.shape, a.dtype), order)
-        write(lowering, self.label, read(a), Target(copy))
-        return [copy]
+        result = _in_order(lowering, TensorSpec(a.shape, a.dtype), order)
+        copy(lowering, self.label, a, result)
+        return [result]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return call.dy
@@ -302,20 +303,19 @@ class Pad(Op):
         (spec,), pairs = self.infer(a.spec), pad_pairs("pads", self.pads, len(a.shape))
         padded = _ordered_like(lowering, spec, a)
 
-        def writer(lowering: Lowering, rest: Tensor) -> None:
+        def pieces(rest: Tensor) -> Iterator[Piece]:
             inside = read(a)
             for axis, before in enumerate(pairs[0]):
                 size = spec.shape[axis]
                 low, high = (min(max(at, 0), size) for at in (before, before + a.shape[axis]))
                 for border in (rest.sliced(axis, part) for part in (range(low), range(high, size))):
-                    values = full(border.shape, self.value, a.dtype)
-                    write(lowering, self.label, values, Target(border))
+                    yield full(border.shape, self.value, a.dtype), border
                 rest = rest.sliced(axis, range(low, high))
                 inside = inside.slice(axis, low - before, high - before)
-            write(lowering, self.label, inside, Target(rest))
+            yield inside, rest
 
         borders = [border for side in pairs for border in enumerate(side)]
-        assemble(lowering, self.label, padded, writer, borders)
+        assemble(lowering, self.label, padded, pieces, borders)
         return [padded]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
@@ -373,19 +373,21 @@ class SliceScatter(Op):
         middle = start + woven * self.step
         end = middle + len(places) - woven
 
-        def writer(lowering: Lowering, target: Tensor) -> None:
+        def pieces(target: Tensor) -> Iterator[Piece]:
             for low, high, values in (
                 (0, start, old.slice(axis, 0, start)),
                 (middle, end, new.slice(axis, woven, len(places))),
                 (end, size, old.slice(axis, end, size)),
             ):
-                write(lowering, self.label, values, Target(target.sliced(axis, range(low, high))))
+                yield values, target.sliced(axis, range(low, high))
             stretch = target.sliced(axis, range(start, middle))
             values = self._woven(old.slice(axis, start, middle), new.slice(axis, 0, woven), axis)
-            write(lowering, self.label, values, Target(stretch.split(axis, self.step)))
+            yield values, stretch.split(axis, self.step)
 
         ends = [(axis, width) for width in (start, end - middle, size - end)]
-        assemble(lowering, self.label, result, writer, ends)
+        layers = [(old, result), (new, result.sliced(axis, places))]
+        others = shuffled(lowering.chip, self.label, layers, result)
+        assemble(lowering, self.label, result, pieces, ends, others)
 
     def _woven(self, old: Expr, new: Expr, axis: int) -> Expr:
         lead, trail = new.shape[: axis + 1], new.shape[axis + 1 :]

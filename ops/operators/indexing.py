@@ -1,6 +1,6 @@
 """Reading and writing by index. The scalar unit reads each index and starts a burst for it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, prod
 from typing import Any
@@ -9,21 +9,29 @@ from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import FLOATS, canonical
 from npusim.isa.spec import TensorSpec, logical_shape
 
-from ..kernels.compiler import maths
+from ..kernels.compiler import maths, one_hot
 from ..kernels.compiler.expr import Expr, as_index, full, where
 from ..kernels.compiler.partition import Target, evaluate, read, write
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
 from .arguments import axes_of, flag, number
 from .basic import cast_like
+from .checks import CheckIndex
 from .copies import Expand, Reshape, zeros_like
-from .op import Call, Op, Value
+from .op import Call, Check, Op, Value
 from .vector_op import VectorOp
 
 
 def _require_index(dtype: str) -> None:
     if dtype in FLOATS or dtype == "bool":
         raise ArgumentError(f"index is {dtype}, but must be an integer type")
+
+
+def _in_range(x: TensorSpec, axis: int, from_end: bool = True) -> Mapping[int, Check]:
+    """For an op whose second input indexes an axis of x."""
+    shape = logical_shape(x)
+    size = shape[axes_of("axis", axis, shape)[0]]
+    return {1: CheckIndex(size, -size * from_end)}
 
 
 def _within(shape: Sequence[int], index: Sequence[int], axis: int) -> None:
@@ -53,7 +61,10 @@ class Gather(VectorOp):
         _within(x.shape, index.shape, axis)
         for other, size in enumerate(index.shape):
             x = x if other == axis else x.slice(other, 0, size)
-        return x.take(axis, index)
+        return x.take(axis, index, checked=True)
+
+    def requires(self, x: TensorSpec, index: TensorSpec) -> Mapping[int, Check]:
+        return _in_range(x, self.axis)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [Scatter(self.axis, True)(zeros_like(call.x[0]), call.x[1], call.dy[0]), None]
@@ -73,6 +84,9 @@ class IndexSelect(VectorOp):
     def compute(self, x: Expr, index: Expr) -> Expr:
         return _slices(x, self.axis, index, from_end=True)
 
+    def requires(self, x: TensorSpec, index: TensorSpec) -> Mapping[int, Check]:
+        return _in_range(x, self.axis)
+
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [index_update(zeros_like(call.x[0]), self.axis, call.x[1], call.dy[0], True), None]
 
@@ -83,7 +97,7 @@ def _slices(x: Expr, axis: int, index: Expr, from_end: bool) -> Expr:
     before, after, rank = x.shape[:axis], x.shape[axis + 1 :], max(index.rank, 1)
     rows = x.reshape((*before, x.shape[axis], *[1] * (rank - 1), *after))
     places = index.reshape((*[1] * axis, *(index.shape or (1,)), *[1] * len(after)))
-    return rows.take(axis, places, from_end).reshape((*before, *index.shape, *after))
+    return rows.take(axis, places, from_end, checked=True).reshape((*before, *index.shape, *after))
 
 
 def index_update(base: Value, axis: int, index: Value, source: Value, adds: bool) -> Any:
@@ -111,6 +125,9 @@ class Embedding(VectorOp):
 
     def compute(self, weight: Expr, index: Expr) -> Expr:
         return _slices(weight, 0, index, self.from_end)
+
+    def requires(self, weight: TensorSpec, index: TensorSpec) -> Mapping[int, Check]:
+        return _in_range(weight, 0, self.from_end)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         weight, index = call.x
@@ -166,9 +183,16 @@ class Scatter(Op):
             raise ArgumentError(f"source has shape {source.shape}, but index has {index.shape}")
         return [TensorSpec(shape, base.dtype)]
 
+    def requires(self, base: TensorSpec, *_: TensorSpec) -> Mapping[int, Check]:
+        return _in_range(base, self.axis)
+
     def _lower(self, lowering: Lowering, base: Tensor, index: Tensor, source: Tensor) -> Any:
         self.infer(base.spec, index.spec, source.spec)
-        target = Target(base, self.axis % len(base.shape), read(index), self.adds)
+        axis = self.axis % len(base.shape)
+        if one_hot.is_quicker(lowering.chip, base, axis, index):
+            values = one_hot.scattered(read(base), axis, read(index), read(source), self.adds)
+            return evaluate(lowering, self.label, [values])
+        target = Target(base, axis, read(index), self.adds)
         return [_scattered(lowering, self.label, read(base), target, read(source))]
 
     def gradient(self, call: Call) -> Sequence[Value | None]:

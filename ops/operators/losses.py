@@ -1,17 +1,19 @@
 """Softmax and the losses. `reduction` is "mean", "sum" or "none"."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from npusim.base.errors import ArgumentError, whole
+from npusim.isa.spec import TensorSpec, logical_shape
 
 from ..kernels.compiler import maths
 from ..kernels.compiler.expr import Expr, broadcast, constant, where
 from ..kernels.strides import Sizes
 from .arguments import axes_of, choice, flag, number
+from .checks import CheckIndex
 from .norms import require_shape
-from .op import Call, Op, Value
+from .op import Call, Check, Op, Value
 from .vector_op import VectorOp, result_type
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -98,10 +100,9 @@ class NllLoss(_Classes, VectorOp):
         axis, labels, counts, weight = self._labels(x.shape, target, weight)
         classes, smoothing = x.shape[axis], self.label_smoothing
         index = where(counts, labels, 0)
-        weights = where(
-            counts, 1.0 if weight is None else weight.take(axis, index, from_end=False), 0.0
-        )
-        losses = -x.take(axis, index, from_end=False) * weights
+        shares = 1.0 if weight is None else weight.take(axis, index, from_end=False, checked=True)
+        weights = where(counts, shares, 0.0)
+        losses = -x.take(axis, index, from_end=False, checked=True) * weights
         if smoothing:
             spread = (x if weight is None else x * weight).sum(axis)
             losses = losses * (1 - smoothing) - spread * (smoothing / classes)
@@ -110,6 +111,10 @@ class NllLoss(_Classes, VectorOp):
             return losses.to(x.dtype).reshape(target.shape), total.to(x.dtype)
         loss = losses.sum().reshape(())
         return (loss / total if self.reduction == "mean" else loss).to(x.dtype), total.to(x.dtype)
+
+    def requires(self, x: TensorSpec, *_: Any) -> Mapping[int, Check]:
+        shape = logical_shape(x)
+        return {1: CheckIndex(shape[len(shape) > 1], ignored=self.ignore_index)} if shape else {}
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         grad = NllLossGrad(self.reduction, self.ignore_index, self.label_smoothing, call.x[0].shape)

@@ -8,11 +8,12 @@ from typing import Any
 from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.spec import TensorSpec, logical_shape, round_up
 
-from ..kernels.compiler import maths
+from ..kernels.compiler import maths, one_hot
 from ..kernels.compiler.expr import Expr, full, where
 from ..kernels.compiler.partition import Target, evaluate, read, write
 from ..kernels.compiler.sections import join_in_sequence, one_kernel
 from ..kernels.lowering import Lowering
+from ..kernels.strides import inverse
 from ..kernels.tensor import Tensor
 from ..kernels.vector.sort import blocks_for, longest_block, merge_passes, sort_blocks
 from .copies import zeros_like
@@ -21,6 +22,8 @@ from .op import Call, Op, Value
 from .vector_op import VectorOp
 
 _SHORT_ROW = 256  # within which comparing all pairs is quicker than a bitonic sort's many passes
+_TINY_ROW = 8  # within which it is quicker than the sort instructions, which pad a row to 32
+_SHORT_PERMUTATION = 32  # within which it is quicker than a second sort
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,15 @@ class Sort(Op):
         return TensorSpec(shape, x.dtype), TensorSpec(shape, "int64")
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
-        return [Scatter(-1, True)(zeros_like(call.x[0]), call.y[1], call.dy[0])]
+        scatter = Unsort(-1) if self.count == call.x[0].shape[-1] else Scatter(-1, True)
+        return [scatter(zeros_like(call.x[0]), call.y[1], call.dy[0])]
 
     def _lower(self, lowering: Lowering, x: Tensor) -> Sequence[Tensor]:
         specs, first = self.infer(x.spec), len(lowering.kernels)
         if not prod(specs[0].shape):
             return list(map(lowering.new, specs))
+        if x.shape[-1] <= _TINY_ROW and one_hot.selects_exactly(lowering.chip, x.dtype):
+            return self._by_selects(lowering, read(x))
         rows = read(x).reshape((prod(x.shape[:-1]), x.shape[-1]))
         fits_a_score = x.dtype in FLOATS or SIZES[x.dtype] < 4
         if merges := fits_a_score and longest_block(lowering.chip):
@@ -51,7 +57,7 @@ class Sort(Op):
         else:
             order = self._by_ranks if x.shape[-1] <= _SHORT_ROW else self._by_stages
             places = order(lowering, rows).slice(1, 0, self.count)
-            values = rows.take(1, places)
+            values = rows.take(1, places, checked=True)
         results = list(map(lowering.new, specs))
         with one_kernel(lowering, self.label):
             for found, result in zip((values, places), results, strict=True):
@@ -104,6 +110,19 @@ class Sort(Op):
         )
         return values if self.descending else -values, places
 
+    def _by_selects(self, lowering: Lowering, x: Expr) -> Sequence[Tensor]:
+        first, (*rows, length) = len(lowering.kernels), x.shape
+        (ranks,) = evaluate(lowering, self.label, [_ranks(x, self.descending)])
+        listed = (*rows, 1, length)
+        hits = read(ranks).reshape(listed).eq(maths.positions((self.count, 1), 0).to("float32"))
+        values = one_hot.chosen(hits, x.reshape(listed), -1).to(x.dtype)
+        places = one_hot.chosen(hits, maths.iota(length).to("float32"), -1).to("int32").to("int64")
+        found = [result.reshape((*rows, self.count)) for result in (values, places)]
+        results = evaluate(lowering, self.label, found)
+        if not any(kernel.code.syncs for kernel in lowering.kernels[first:]):
+            join_in_sequence(lowering, first, name=self.label)
+        return results
+
     def _by_ranks(self, lowering: Lowering, x: Expr) -> Expr:
         (ranks,) = evaluate(lowering, self.label, [Rank(self.descending).compute(x)])
         order, places = lowering.new(TensorSpec(x.shape, "int32")), maths.positions(x.shape, 1)
@@ -123,6 +142,22 @@ class Sort(Op):
 
 
 @dataclass(frozen=True)
+class Unsort(Scatter):
+    """A scatter whose index has each place of the axis once, as that of a sort does."""
+
+    def _lower(self, lowering: Lowering, base: Tensor, index: Tensor, source: Tensor) -> Any:
+        axis, length = self.axis % len(index.shape), index.shape[self.axis]
+        if not _SHORT_PERMUTATION < length <= longest_block(lowering.chip) * 4 or index.is_empty:
+            return super()._lower(lowering, base, index, source)
+        order = [*(other for other in range(len(index.shape)) if other != axis), axis]
+        (keys,) = evaluate(lowering, self.label, [read(index).permute(order).to("float32")])
+        _, origins = Sort(False, length)._lower(lowering, keys)
+        places = read(origins).permute(inverse(order))
+        values = read(source).to(base.dtype).take(axis, places, checked=True)
+        return evaluate(lowering, self.label, [values])
+
+
+@dataclass(frozen=True)
 class Rank(VectorOp):
     """Where a stable sort of the last axis puts each element: how many come before it.
 
@@ -132,10 +167,14 @@ class Rank(VectorOp):
     descending: bool = False
 
     def compute(self, x: Expr) -> Expr:
-        *rows, n = x.shape
-        own, other = x.reshape((*rows, n, 1)), x.reshape((*rows, 1, n))
-        earlier = maths.positions((n, n), 1) < maths.positions((n, n), 0)
-        return _precedes(other, own, earlier, self.descending).sum(-1).to("int64").reshape(x.shape)
+        return _ranks(x, self.descending).to("int64")
+
+
+def _ranks(x: Expr, descending: bool) -> Expr:
+    *rows, n = x.shape
+    own, other = x.reshape((*rows, n, 1)), x.reshape((*rows, 1, n))
+    earlier = maths.positions((n, n), 1) < maths.positions((n, n), 0)
+    return _precedes(other, own, earlier, descending).to("float32").sum(-1).reshape(x.shape)
 
 
 def _precedes(a: Expr, b: Expr, if_tied: Expr, descending: bool) -> Expr:

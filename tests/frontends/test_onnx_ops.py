@@ -152,7 +152,7 @@ def test_an_op_gives_the_references_values(tmp_path, body, opset, feeds, ends):
         ('y = Resize<mode="area">(x, , s)', {"s": f32(1, 2)}, "mode.*area"),
         ("y = Resize(x, , s)", {"s": f32(1, 0)}, "scales is .* 2 positive numbers"),
         ("y = Softmax<axis=2>(x)", {}, "axis is 2, but must be from -2 to 1"),
-        ("y = Gather(x, i)", {"i": [0, 3]}, "index 3 is out of range"),
+        ("y = Gather(x, i)", {"i": [0, 3]}, "an index is 3, but must be"),
         ("y = Add(x, b)", {"b": normal(4)}, r"Add.*\(4,\)"),
         ("y = Reshape(x, s)", {"s": [2, -1]}, "Reshape.*9 elements"),
     ],

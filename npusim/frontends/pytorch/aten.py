@@ -18,6 +18,7 @@ from npusim.ops.operators.copies import Strided, zeros
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.op import Value
 from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
+from npusim.ops.operators.sorting import Unsort
 from npusim.ops.operators.vector_op import result_type
 
 from .. import shaping
@@ -256,7 +257,9 @@ def _scatter(
     for other, size in enumerate(index.shape):
         part = part if part.shape[other] == size else ops.Slice(other, 0, size)(part)
     site.draft.apply(CheckIndex(x.shape[axis]), index)
-    return reshape(ops.Scatter(axis, mode is not None)(x, index, part), site.shape)
+    permutes = site.permutations.get(index.name) == axis % len(x.shape) and index.shape == x.shape
+    kind = Unsort if permutes and mode is None else ops.Scatter
+    return reshape(kind(axis, mode is not None)(x, index, part), site.shape)
 
 
 def _gather(site: Site, x: Value, axis: int, index: Value, *_: Any) -> Any:
@@ -310,7 +313,10 @@ def _dropout(site: Site, x: Value, p: float, train: bool | None) -> Any:
 
 def _sort(site: Site, x: Value, axis: int, descending: bool, count: int | None = None) -> Any:
     found = shaping.sort(_with_an_axis(x), axis, descending, count if x.shape else None)
-    return [reshape(value, site.shape) for value in found]
+    values, places = (reshape(value, site.shape) for value in found)
+    if x.shape and site.shape == x.shape:
+        site.permutations[places.name] = axis % len(x.shape)
+    return values, places
 
 
 _AS_THEY_ARE: dict[str, ops.Op] = {

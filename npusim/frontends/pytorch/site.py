@@ -30,6 +30,7 @@ class Site:
     specs: Sequence[TensorSpec] = ()  # theirs
     changed: dict[int, Value] = field(default_factory=dict)  # new values of arguments, by place
     pools: dict[str, Any] = field(default_factory=dict)  # how to go back, by a pool's indices
+    permutations: dict[str, int] = field(default_factory=dict)  # the axis, by a sort's indices
 
     @property
     def shape(self) -> Sizes:

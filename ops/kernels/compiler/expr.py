@@ -277,16 +277,19 @@ class Expr:
 
     __iter__ = None
 
-    def take(self, axis: int, index: "Expr", from_end: bool = True) -> "Expr":
+    def take(
+        self, axis: int, index: "Expr", from_end: bool = True, checked: bool = False
+    ) -> "Expr":
         """The elements at `index` along an axis. The index has the same rank, and broadcasts.
 
-        A negative one counts from the end, or without `from_end` is an error.
+        A negative one counts from the end, or without `from_end` is an error. Indices that
+        are `checked` are known to be in range, so short rows may be gathered from in UB.
         """
         place = axis % self.rank
         shape = broadcast((*self.shape[:place], 1, *self.shape[place + 1 :]), index.shape)
         if prod(shape) and not self.shape[place]:
             raise ArgumentError(f"axis {axis} of shape {self.shape} is empty, so no index fits it")
-        return Expr("take", (self, as_index(index)), shape, self.dtype, (place, from_end))
+        return Expr("take", (self, as_index(index)), shape, self.dtype, (place, from_end, checked))
 
 
 def as_index(index: Expr) -> Expr:

@@ -111,7 +111,7 @@ class Placement:
             return self._term("load", (), expr.dtype, self.number(expr.detail.name, operand))
         if expr.op == "take":
             table, index = (arg.detail for arg in expr.args)
-            axis, from_end = expr.detail
+            axis, from_end, _ = expr.detail
             operand = self.indexed(table, axis, index, expr.shape, axes)._replace(from_end=from_end)
             return self._term("load", (), expr.dtype, self.number(table.name, operand))
         if expr.op == "const":

@@ -132,8 +132,8 @@ def pairs(x: Expr) -> Expr | None:
         if inner is None:
             return None
         if x.op == "take":
-            index, (axis, from_end) = x.args[1], x.detail
-            return inner.take(axis, index.reshape((*index.shape, 1)), from_end)
+            index, (axis, *options) = x.args[1], x.detail
+            return inner.take(axis, index.reshape((*index.shape, 1)), *options)
         return inner.expand((*x.shape, 2)) if x.op == "expand" else inner.reshape((*x.shape, 2))
     if isinstance(x.detail, _Joined):
         return x.args[0]

@@ -3,7 +3,7 @@
 Written where they belong, such parts would take a burst for each row.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cache
 from math import gcd, prod
 
@@ -16,11 +16,12 @@ from . import maths
 from .expr import Expr, where
 from .partition import Target, read, write
 from .sections import join_in_sequence, one_kernel
+from .shuffling import Piece, Way, shuffled
 
 MOST_PARTS = 4  # each takes a select on every element
 _FEW_ROWS = 64  # whose bursts take less than a transpose's start
 _LOADED = ("load", "view", "squeeze", "table", "take", "reduce")
-Writer = Callable[[Lowering, Tensor], None]  # writes all the parts into a tensor
+Pieces = Callable[[Tensor], Iterable[Piece]]  # all the parts, with their places in a tensor
 
 
 def side_by_side(parts: Sequence[Expr], axis: int) -> Expr:
@@ -56,11 +57,10 @@ def concatenate(
 ) -> None:
     parts = [part for part in parts if part.size]
 
-    def in_turn(lowering: Lowering, target: Tensor) -> None:
+    def in_turn(target: Tensor) -> Iterator[Piece]:
         start = 0
         for part in parts:
-            place = target.sliced(axis, range(start, start + part.shape[axis]))
-            write(lowering, name, part, Target(place))
+            yield part, target.sliced(axis, range(start, start + part.shape[axis]))
             start += part.shape[axis]
 
     def by_selects(lowering: Lowering) -> None:
@@ -81,9 +81,9 @@ def assemble(
     lowering: Lowering,
     name: str,
     result: Tensor,
-    writer: Writer,
+    pieces: Pieces,
     parts: Sequence[tuple[int, int]],
-    others: Sequence[Callable[[Lowering], None]] = (),
+    others: Sequence[Way] = (),
 ) -> None:
     """In the fastest way. `parts` has the axis and the width of each part that is written."""
     shape, steps = result.shape, result.steps
@@ -95,7 +95,8 @@ def assemble(
 
     def in_place(lowering: Lowering, target: Tensor = result) -> None:
         with one_kernel(lowering, name):
-            writer(lowering, target)
+            for values, place in pieces(target):
+                write(lowering, name, values, Target(place))
 
     def transposed(lowering: Lowering) -> None:
         cut = max(steps[axis] for axis, _ in parts)  # the axes outside it become the rows
@@ -106,11 +107,33 @@ def assemble(
         write(lowering, name, read(whole), Target(result))
         join_in_sequence(lowering, first, name=name)
 
-    runs = (width * steps[axis] * result.spec.itemsize for axis, width in parts)
-    line = lowering.chip.l2.line
-    is_short = any(nbytes < (line // 2 if nbytes % BLOCK else line // 4) for nbytes in runs)
-    ways: list[Callable[[Lowering], None]] = [in_place, *[transposed, *others] * is_short]
-    key = name, result.spec, steps, tuple(parts), len(ways)
+    ways: list[Way] = [in_place]
+    if any(
+        _is_short(lowering, width * steps[axis] * result.spec.itemsize) for axis, width in parts
+    ):
+        ways += [transposed, *others, *shuffled(lowering.chip, name, list(pieces(result)), result)]
+    _launch_fastest(lowering, (name, result.spec, steps, tuple(parts)), ways)
+
+
+def copy(lowering: Lowering, name: str, source: Tensor, result: Tensor) -> None:
+    """All of a view, to a tensor of its own."""
+    values, run = read(source), 1
+    ways: list[Way] = [lambda lowering: write(lowering, name, values, Target(result))]
+    if not source.spec.is_fractal and source.spec.shape == result.shape:
+        for step, own, size in sorted(zip(result.steps, source.steps, result.shape, strict=True)):
+            run *= size if step == own == run else 1
+        if values.size > _FEW_ROWS * run and _is_short(lowering, run * result.spec.itemsize):
+            ways += shuffled(lowering.chip, name, [(values, result)], result)
+    _launch_fastest(lowering, (name, source.spec, source.strides, result.strides), ways)
+
+
+def _is_short(lowering: Lowering, nbytes: int) -> bool:
+    """Whether bursts of this length waste most of their time."""
+    return nbytes < lowering.chip.l2.line // (2 if nbytes % BLOCK else 4)
+
+
+def _launch_fastest(lowering: Lowering, key: Hashable, ways: Sequence[Way]) -> None:
+    key = key, len(ways)
     if key not in lowering.chosen:
         lowering.chosen[key] = ways.index(lowering.fastest(ways, lambda trial, way: way(trial)))
     ways[lowering.chosen[key]](lowering)

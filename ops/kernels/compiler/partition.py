@@ -19,6 +19,9 @@ from .formats import convert
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula
 from .sections import join_in_sequence
+from .shuffling import lookup
+
+_COPIED_FOR_A_BURST = 32  # elements that are transposed in less time than a ragged burst takes
 
 
 class Target(NamedTuple):
@@ -126,9 +129,33 @@ class _Compiler:
             seen = expr.detail(self._in_gm(source)) or expr.detail(self._in_gm(source, True))
             self.replaced[expr] = load(seen)
         elif expr.op == "take":
-            leaves = tuple(load(self._unblocked(arg)) for arg in expr.args)
-            self.replaced[expr] = Expr("take", leaves, expr.shape, expr.dtype, expr.detail)
-            self._seen.add(self.replaced[expr])
+            self._open_take(expr)
+
+    def _open_take(self, expr: Expr) -> None:
+        (table, index), (axis, _, checked) = map(self._unblocked, expr.args), expr.detail
+        if checked and (found := self._looked_up(table, axis, index, expr.shape)):
+            self.stored[expr], self.replaced[expr] = found, read(found)
+            return
+        leaves = load(table), load(index)
+        self.replaced[expr] = Expr("take", leaves, expr.shape, expr.dtype, expr.detail)
+        self._seen.add(self.replaced[expr])
+
+    def _looked_up(self, table: Access, axis: int, index: Access, shape: Sizes) -> Tensor | None:
+        """By gathers in UB: as the tensors lie, or else once the axis is their innermost."""
+        lowering, chip = self.lowering, self.lowering.chip
+        if launch := lookup(chip, table, axis, index, shape):
+            # Writes of one name may become sections that run side by side.
+            return launch(lowering, "Lookup" if self.targets else self.name)
+        order = [*(other for other in range(len(shape)) if other != axis), axis]
+        specs = TensorSpec(table.shape, table.dtype), TensorSpec(index.shape, "int32")
+        copies = [Tensor("", s).strided(s.shape, ordered_strides(s.shape, order)) for s in specs]
+        is_worth = index.shape == shape and prod(table.shape) <= _COPIED_FOR_A_BURST * prod(shape)
+        if not is_worth or not lookup(chip, access(copies[0]), axis, access(copies[1]), shape):
+            return None
+        copies = [copy._replace(name=lowering.new(copy.spec).name) for copy in copies]
+        for source, copy in zip((table, index), copies, strict=True):
+            write(lowering, "Transpose", load(source).to(copy.dtype), Target(copy))
+        return self._looked_up(access(copies[0]), axis, access(copies[1]), shape)
 
     def _in_gm(self, expr: Expr, dense: bool = False) -> Access:
         node = self.resolve(expr)
