@@ -1,6 +1,7 @@
 """Random numbers from a counter: each element's place and the seed, hashed on the vector unit."""
 
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,17 @@ from npusim.isa.spec import TensorSpec
 
 from ..kernels.compiler import int64, maths
 from ..kernels.compiler.expr import Expr, constant, where
+from ..kernels.compiler.partition import evaluate, read
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
 from ..kernels.vector.random import random_mask
 from .arguments import Ints, as_tuple, axes_of, choice, ints, number
 from .op import Call, Op, Value
 from .vector_op import Elementwise, VectorOp
+
+# Two numbers keep their distance through a round of a shuffle with a chance of a half.
+_SPARE_ROUNDS, _LEAST_ROUNDS = 8, 24
+_ROUNDS_IN_A_KERNEL = 8
 
 
 def mixed(x: Expr) -> Expr:
@@ -52,6 +58,9 @@ class RandomIntegers(VectorOp):
     def compute(self) -> Expr:
         count, span = math.prod(self.shape), self.high - self.low
         low, high = (_hashed(count, self.seed + offset) for offset in (0, 2**30))
+        if span <= 2**15:  # the high word of a product with 32 bits, half a word at a time
+            bits = ((low >> 16) * span + ((low & 0xFFFF) * span >> 16) + 2**15 * span) >> 16
+            return self._values(bits)
         low = low ^ (low >> 16 & 0xFFFF)  # so that its low bits are as good as its high ones
         if span <= 2**16:  # 31 bits then favour no number by more than 2**-15 of its chance
             bits = maths.remainder(low & 2**31 - 1, constant(span))
@@ -60,6 +69,9 @@ class RandomIntegers(VectorOp):
         else:  # unsigned, with what lies past the span folded back
             bits, past = int64.joined(low, high), span - 2**64
             bits = where((bits < 0) & (bits >= past), bits - past, bits)
+        return self._values(bits)
+
+    def _values(self, bits: Expr) -> Expr:
         values = bits + self.low if abs(self.low) < 2**30 else bits.to("int64") + self.low
         return maths.first(values.to(self.dtype), self.shape)
 
@@ -91,6 +103,50 @@ class Random(VectorOp):
         elif self.dtype != "float32":  # rounding must not reach 1
             values = maths.minimum(values, 1 - 2.0 ** (-11 if self.dtype == "float16" else -8))
         return maths.first(values.to(self.dtype), shape)
+
+
+@dataclass(frozen=True)
+class Bernoulli(VectorOp):
+    """1 with probability `p`, else 0."""
+
+    inputs = ()
+    shape: Sequence[int]
+    p: float
+    seed: int
+    dtype: str
+
+    def compute(self) -> Expr:
+        drawn = _uniform(math.prod(self.shape), self.seed) < self.p
+        return maths.first(drawn.to(self.dtype), self.shape)
+
+
+@dataclass(frozen=True)
+class RandomPermutation(Op):
+    """Of 0 to count - 1, by the swap-or-not shuffle of Hoang, Morris and Rogaway, without a sort.
+
+    A round pairs each number x with key - x, and a hash of the larger says whether the two swap.
+    """
+
+    inputs = ()
+    count: int
+    seed: int
+    dtype: str
+
+    def infer(self) -> Sequence[TensorSpec]:
+        return [TensorSpec((whole("n", self.count, 0, 2**31 - 1),), self.dtype)]
+
+    def _lower(self, lowering: Lowering) -> Sequence[Tensor]:
+        rounds = max(self.count.bit_length() + _SPARE_ROUNDS, _LEAST_ROUNDS)
+        x, keys = maths.iota(self.count), random.Random(self.seed)
+        for done in range(rounds if self.count > 1 else 0):
+            if done and not done % _ROUNDS_IN_A_KERNEL:
+                x = read(*evaluate(lowering, self.label, [x]))
+            partner = keys.randrange(self.count) - x
+            partner = partner - (partner >> 31) * self.count
+            hashed = maths.maximum(x, partner) * GOLDEN + keys.randrange(-(2**31), 2**31)
+            swaps = (hashed + (hashed >> 16)) * (keys.randrange(-(2**31), 2**31) | 1) >> 31
+            x = x + (partner - x & swaps)
+        return evaluate(lowering, self.label, [x.to(self.dtype)])
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,6 @@ from .arguments import choice, number
 from .arithmetic import Binary, Function
 
 
-def _is_negative(x: Expr) -> Expr:
-    """-0 too."""
-    return x + 1.0 / x < 0
-
-
 def _cosine_of(x: Expr) -> Expr:
     return maths.sqrt((1.0 - x) * (x + 1.0))
 
@@ -48,12 +43,9 @@ def _acosh(x: Expr) -> Expr:
 
 # Each function, and its slope.
 FUNCTIONS: dict[str, tuple[Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
-    "tan": (lambda x: maths.sin(x) / maths.cos(x), lambda x: maths.power(maths.cos(x), -2)),
-    "asin": (lambda x: maths.atan(x / _cosine_of(x)), lambda x: 1.0 / _cosine_of(x)),
-    "acos": (
-        lambda x: maths.atan(maths.sqrt((1.0 - x) / (x + 1.0))) * 2.0,
-        lambda x: -1.0 / _cosine_of(x),
-    ),
+    "tan": (maths.tan, lambda x: maths.power(maths.cos(x), -2)),
+    "asin": (maths.asin, lambda x: 1.0 / _cosine_of(x)),
+    "acos": (maths.acos, lambda x: -1.0 / _cosine_of(x)),
     "sinh": (_sinh, _cosh),
     "cosh": (_cosh, _sinh),
     "asinh": (_asinh, lambda x: maths.rsqrt(x * x + 1.0)),
@@ -89,9 +81,7 @@ class Atan2(Binary):
     floats = True
 
     def formula(self, a: Expr, b: Expr) -> Expr:
-        angle = maths.atan(where(abs(a).eq(abs(b)), abs(maths.sign(a)), abs(a / b)))
-        angle = where(_is_negative(b), math.pi - angle, angle)
-        return where(_is_negative(a), -angle, angle)
+        return maths.atan2(a, b)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.copies import Strided, zeros
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.op import Value
-from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
+from npusim.ops.operators.random import Bernoulli, DropoutDoMask, RandomIntegers, RandomPermutation
 from npusim.ops.operators.sorting import Unsort
 from npusim.ops.operators.vector_op import result_type
 
@@ -291,6 +291,8 @@ def _random(site: Site, kind: str, shift: Any = 0, scale: Any = 1, dtype: str = 
 
 def _bernoulli(site: Site, x: Value, p: Any = None, *_: Any) -> Any:
     chance = x if p is None else p
+    if not isinstance(chance, Value):
+        return source(site.draft, Bernoulli(site.shape, chance, site.seed(), site.dtype))
     return ops.Compare("lt")(_random(site, "uniform", dtype="float32"), chance)
 
 
@@ -309,6 +311,11 @@ def _random_integers(site: Site, *given: Any) -> Any:
 
 def _dropout(site: Site, x: Value, p: float, train: bool | None) -> Any:
     return ops.Dropout(0.0 if train is False else p, site.seed())(x)
+
+
+def _elu_backward(site: Site, dy: Value, *given: Any) -> Any:
+    *scales, from_result, x = given
+    return NotImplemented if from_result else backward_of(special.Elu)(site, dy, x, *scales)
 
 
 def _sort(site: Site, x: Value, axis: int, descending: bool, count: int | None = None) -> Any:
@@ -388,6 +395,7 @@ _RULES: dict[str, Rule] = {
     "leaky_relu": lambda s, x, slope: ops.LeakyRelu(slope)(x),
     "elu": lambda s, x, *scales: special.Elu(*scales)(x),
     "softplus": lambda s, x, *given: ops.Softplus()(x) if given == (1, 20) else NotImplemented,
+    "elu_backward": _elu_backward,
     "gelu_backward": backward_of(ops.Gelu),
     "hardsigmoid_backward": backward_of(ops.HardSigmoid),
     "hardswish_backward": backward_of(ops.HardSwish),
@@ -483,7 +491,7 @@ _RULES: dict[str, Rule] = {
     "uniform": lambda s, x, low, high, _: _random(s, "uniform", low, high - low),
     "normal normal_functional": _normal,
     "randint randint_like": _random_integers,
-    "randperm": lambda s, *_: shaping.sort(_random(s, "uniform", dtype="float32"), 0, False)[1],
+    "randperm": lambda s, *_: source(s.draft, RandomPermutation(s.shape[0], s.seed(), s.dtype)),
 }
 
 

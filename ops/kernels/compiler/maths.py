@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import reduce
+from operator import add, mul
 
 import numpy as np
 
@@ -25,6 +27,22 @@ _ERFC_TAIL = (
 _PROBIT = (1.59553004, 0.0733163212, -4.7377921e-4, -1.96907025e-5)
 # π in parts of few bits, so that their products with a count of half turns are exact.
 _PI = (3.140625, 9.65118408203125e-4, 2.5331974029541016e-6, 1.984187036896401e-9)
+# Our own minimax fits in x², of sin(x) / x to π/2, tan(x) / x to π/4, atan(x) / x to 1 and
+# asin(x) / x to 1/2; and in x, of acos(x) / sqrt(1 - x) from 0 to 1.
+_SIN = (1.0, -0.166666589, 0.0083330495, -1.98083039e-4, 2.60277257e-6)
+_TAN = (1.0, 0.3333313, 0.133395047, 0.0533522007, 0.0246431279, 0.002775224, 0.00959103902)
+_ATAN = (
+    *(1.0, -0.333323916, 0.199742131, -0.140413207),
+    *(0.0996844982, -0.0602027465, 0.0247337546, -0.00482243769),
+)
+_ASIN = (1.0, 0.166667525, 0.0749529728, 0.0454704258, 0.0241792477, 0.0421667955)
+_ACOS = (
+    *(1.5707963, -0.214598699, 0.0889773482, -0.0501644113),
+    *(0.0308634239, -0.0170461512, 0.00663943137, -0.00125370434),
+)
+_LONG_QUOTIENT = 46  # bits, past which a remainder is quicker by squaring
+_SPARE_BITS = {"float16": 6, "bfloat16": 9}  # that exp(y ln x) may have wrong within their range
+_UNIT = 2**23  # of a float32's exponent, among its bits
 _FAR = 2.0**16  # up to here those products are exact; past it a float32 is a multiple of 2**-7
 _DIGIT = 28  # bits; five such digits span the floats past _FAR
 _TURN = 2 * Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781")
@@ -51,13 +69,29 @@ def log(x: Expr) -> Expr:
     return unary("ln", x.to("float32"))
 
 
+def _bits(x: Expr) -> Expr:
+    """A float32's own, as int32. UB holds bytes, which an instruction takes in its own type."""
+    return Expr("adds", (x.to("float32"),), x.shape, "int32", "0.0")
+
+
+def _from_bits(word: Expr) -> Expr:
+    return Expr("muls", (word,), word.shape, "float32", "1.0")
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    """For an int32 from -126 to 127."""
+    return _from_bits(exponent * _UNIT + 127 * _UNIT)
+
+
+def signed(x: Expr) -> Expr:
+    """A finite whole number that is negative if x's sign bit is set, and 0 only for +0."""
+    return _bits(x).to("float32")
+
+
 def _scaled(x: Expr, exponent: Expr) -> Expr:
     """Exactly x · 2 ** exponent, for a whole exponent within ±200."""
     half = floor(exponent * 0.5)
-    near = exp(half * math.log(2))
-    split = near * 65537.0  # Veltkamp's: the first 8 bits, which are those of a power of two
-    factor = split - (split - near)
-    return x * factor * (factor * (exponent - half * 2.0 + 1.0))
+    return x * _power_of_two(half.to("int32")) * _power_of_two((exponent - half).to("int32"))
 
 
 def exp2(x: Expr) -> Expr:
@@ -165,26 +199,34 @@ def gelu(x: Expr) -> Expr:
     return x / normal_odds(x) if SIZES[x.dtype] < 4 else x * normal_cdf(x)
 
 
-def _sine(x: Expr, turns: Expr, whole: Expr) -> Expr:
-    """sin(x - turns·π), with the sign turned for an odd `whole`."""
+def _less_half_turns(x: Expr, turns: Expr, scale: float = 1.0) -> Expr:
+    """x - turns · scale · π"""
     for part in _PI:
-        x = x - turns * part
-    series = x * polynomial(x * x, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
-    return series * ((whole - floor(whole * 0.5) * 2.0) * -2.0 + 1.0)
+        x = x - turns * (part * scale)
+    return x
+
+
+def _sine(x: Expr, turns: Expr, whole: Expr, negated: bool = False) -> Expr:
+    """sin(x - turns·π), with the sign turned for an odd `whole`."""
+    x = _less_half_turns(x, turns)
+    one = _from_bits((whole.to("int32") << 31) + (127 * _UNIT - 2**31 * negated))
+    return x * one * polynomial(x * x, _SIN)
 
 
 def _nearer(x: Expr) -> Expr:
     """Without its whole turns, if it is large: Payne and Hanek's way, in turns of 2 ** 32."""
     if x.dtype == "float16":
         return x
-    left, phase, fraction = x.to("float32"), constant(0), constant(0.0)
-    for power in range(4 * _DIGIT - 7, -8, -_DIGIT):
-        digit = rounded(left * 2.0**-power, "trunc")
-        left = left - digit * 2.0**power
+    powers = range(4 * _DIGIT - 7, -8, -_DIGIT)
+    left, phases, fractions = x * 2.0 ** -powers[0], [], []
+    for power in powers:
+        digit = left if power == powers[-1] else rounded(left, "trunc")
+        left = (left - digit) * 2.0**_DIGIT
         whole, rest = divmod(Fraction(2) ** (power + 32) / _TURN, 1)
-        phase = phase + digit.to("int32") * ((whole + 2**31) % 2**32 - 2**31)
-        fraction = fraction + digit * float(rest)
-    return where(abs(x) < _FAR, x, (phase + fraction) * (2 * math.pi / 2**32))
+        phases.append(digit.to("int32") * ((whole + 2**31) % 2**32 - 2**31))
+        fractions.append(digit * float(rest))
+    turns = reduce(add, phases) + reduce(add, fractions)
+    return where(abs(x) < _FAR, x, turns * (2 * math.pi / 2**32))
 
 
 def near_sin(x: Expr) -> Expr:
@@ -199,20 +241,50 @@ def sin(x: Expr) -> Expr:
 
 def cos(x: Expr) -> Expr:
     x = _nearer(x)
-    whole = floor(x * (1 / math.pi)) + 1.0
-    return _sine(x, whole - 0.5, whole)
+    whole = floor(x * (1 / math.pi))
+    return _sine(x, whole + 0.5, whole, negated=True)
+
+
+def tan(x: Expr) -> Expr:
+    x = _nearer(x)
+    quarters = rounded(x * (2 / math.pi), "nearest")
+    x, halves = _less_half_turns(x, quarters, 0.5), quarters * 0.5
+    near = _odd(x, _TAN)
+    return where(halves.eq(floor(halves)), near, -1.0 / near)
+
+
+def _odd(x: Expr, coefficients: Sequence[float]) -> Expr:
+    return x * polynomial(x * x, coefficients)
 
 
 def atan(x: Expr) -> Expr:
-    """Folded to [0, 1], then to within π/8 of 0, where the series is short."""
+    """Past ±1, from that of 1 / x."""
+    size, inside = abs(x.to("float32")), clamp(x.to("float32"), -1.0, 1.0)
+    angle = _odd(inside / maximum(size, 1.0), _ATAN)
+    return where(size > 1, inside * (math.pi / 2) - angle, angle)
+
+
+def atan2(a: Expr, b: Expr) -> Expr:
+    rise, run = abs(a.to("float32")), abs(b.to("float32"))
+    low, high = minimum(rise, run), maximum(rise, run)
+    angle = _odd(where(low.eq(high), minimum(signed(high), 1.0), low / high), _ATAN)
+    angle = where(rise > run, math.pi / 2 - angle, angle)
+    angle = where(signed(b) < 0, math.pi - angle, angle)
+    return where(signed(a) < 0, -angle, angle)
+
+
+def asin(x: Expr) -> Expr:
+    """Past ±1/2, from half the angle that is left to a right one."""
     size = abs(x.to("float32"))
-    folded = minimum(size, 1.0 / size)
-    high = folded > math.tan(math.pi / 8)
-    near = where(high, (folded - 1.0) / (folded + 1.0), folded)
-    angle = near * polynomial(near * near, [(-1) ** n / (2 * n + 1) for n in range(8)])
-    angle = angle + where(high, math.pi / 4, 0.0)
-    angle = where(size > 1, math.pi / 2 - angle, angle)
+    angle = _odd(minimum(size, sqrt(size * -0.5 + 0.5)), _ASIN)
+    angle = where(size > 0.5, angle * -2.0 + math.pi / 2, angle)
     return where(x < 0, -angle, angle)
+
+
+def acos(x: Expr) -> Expr:
+    size = abs(x.to("float32"))
+    angle = sqrt(1.0 - size) * polynomial(size, _ACOS)
+    return where(x < 0, math.pi - angle, angle)
 
 
 def power(x: Expr, exponent: Like) -> Expr:
@@ -224,16 +296,36 @@ def power(x: Expr, exponent: Like) -> Expr:
         return _whole_power(x.wide(), int(y.detail))
     if not x.is_float and not y.is_float:
         return _integer_power(x.wide(), y)
+    types = {own.dtype for own in (x, y) if own.op != "const"}
+    spare = _SPARE_BITS.get(types.pop()) if len(types) == 1 else None
     base, y = x.to("float32"), y.to("float32")
-    size = where(abs(base).eq(1), 1.0, exp2(y * log2(abs(base))))
-    odd = (y - floor(y * 0.5) * 2.0).eq(1)
-    complex_root = where(y.eq(floor(y)) | base.eq(-math.inf), size, math.nan)
-    result = where(y.eq(0), 1.0, where(base < 0, where(odd, -size, complex_root), size))
-    if y.op != "const":  # whole powers of whole numbers are exact, as far as float32 holds them
-        small = clamp(floor(y), 0.0, 31.0)
-        exact = _by_squaring(base, small.to("int32"), 5)
-        result = where(y.eq(small) & base.eq(floor(base)), exact, result)
-    return where(y.ne(y) & base.ne(1), y, result)
+    size = _narrow_power(abs(base), y, spare) if spare else _wide_power(abs(base), y)
+    bounded = minimum(abs(y), 2.0**25)  # an infinity counts as even
+    rest = bounded - floor(bounded * 0.5) * 2.0
+    root = where(base.eq(-math.inf), 1.0, math.nan)  # which would be complex
+    factor = where(rest.eq(floor(rest)), rest * -2.0 + 1.0, root)
+    return where(y.eq(0), 1.0, where(base < 0, size * factor, size))
+
+
+def _narrow_power(size: Expr, y: Expr, spare: int) -> Expr:
+    """For a result of 16 bits. A whole power may be a tie, so its inexact bits are rounded off."""
+    found = exp(where(size.eq(1), 0.0, y * log(size)))
+    snapped = _from_bits(_bits(found) + 2 ** (spare - 1) & -(2**spare))
+    return where(y.eq(floor(y)), where(found < math.inf, snapped, found), found)
+
+
+def _wide_power(size: Expr, y: Expr) -> Expr:
+    found = where(size.eq(1), 1.0, exp2(y * log2(size)))
+    if y.op == "const":
+        return found
+    # Whole powers of whole numbers are exact, as far as float32 holds them.
+    small = left = clamp(floor(y), 0.0, 31.0)
+    exact, square = constant(1.0), size
+    for _ in range(5):
+        half = left * 0.5
+        left = floor(half)
+        exact, square = where(left.eq(half), exact, exact * square), square * square
+    return where(y.eq(small), where(size.eq(floor(size)), exact, found), found)
 
 
 def _by_squaring(x: Expr, y: Expr, bits: int) -> Expr:
@@ -283,32 +375,76 @@ def _whole_power(x: Expr, exponent: int) -> Expr:
     return half * half * x if exponent % 2 else half * half
 
 
-def _halves(x: Expr) -> tuple[Expr, Expr]:
-    """Veltkamp's split into two numbers of 12 bits, whose products are exact."""
-    scale = where(abs(x) > 1, 2.0**-13, 1.0)  # or it could overflow
-    small = x * scale
-    spread = small * 4097.0
-    high = (spread - (spread - small)) / scale
-    return high, x - high
+def _upper_half(x: Expr) -> Expr:
+    """Veltkamp's split: 12 bits, which leave 12, so that the products of such halves are exact."""
+    spread = x * 4097.0
+    return spread - (spread - x)
+
+
+def _residue(a: Expr, b: Expr, bits: int) -> Expr:
+    """|a| less a multiple of b, within ±|b|, for a quotient of so many bits."""
+    left, size = abs(a.to("float32")), abs(b.to("float32"))
+    if a.dtype == b.dtype == "float16":
+        return _left_of_halves(left, size)
+    if bits <= _LONG_QUOTIENT:
+        return _left_by_products(left, size, bits)
+    return _left_by_squaring(left, size)
 
 
 def _fmod(a: Expr, b: Expr, bits: int) -> Expr:
-    """With the sign of a, for a quotient of so many bits.
-
-    A round takes 23 of them off, by Dekker's exact product.
-    """
-    left, size = abs(a.to("float32")), abs(b.to("float32"))
-    for remaining in range(bits, 0, -23):
-        step = size
-        for _ in range(ceil_div(remaining - 100, 70)):  # a multiple, lest the quotient overflow
-            step = where(abs(left) * 2.0**-100 > step, step * 2.0**70, step)
-        quotient = rounded(left / step, "trunc")
-        (high, low), (step_high, step_low) = _halves(quotient), _halves(step)
-        product = quotient * step
-        lost = high * step_high - product + high * step_low + low * step_high + low * step_low
-        left = where(quotient.eq(0), left, left - product - where(lost.eq(lost), lost, 0.0))
-    left = where(left < 0, left + size, left)
+    """With the sign of a."""
+    left = _residue(a, b, bits)
+    left = where(left < 0, left + abs(b.to("float32")), left)
     return where(a < 0, -left, left)
+
+
+def _left_of_halves(left: Expr, size: Expr) -> Expr:
+    """A round takes 13 bits off the quotient, whose product with a float16 is exact."""
+    size = minimum(size, 2.0**17)  # an infinity takes nothing off either
+    for scale in (2.0**26, 2.0**13, 1.0):
+        step = size * scale
+        left = left - rounded(left / step, "nearest") * step
+    return left
+
+
+def _left_by_products(left: Expr, size: Expr, bits: int) -> Expr:
+    """A round takes 23 bits off the quotient, by Dekker's exact product."""
+    scale = where(size > 1, 2.0**-13, 1.0)  # or its split could overflow
+    size_high = _upper_half(size * scale) / scale
+    size_low = size - size_high
+    for _ in range(ceil_div(bits, 23)):
+        quotient = rounded(left / size, "trunc")
+        high, product = _upper_half(quotient), quotient * size
+        low = quotient - high
+        lost = high * size_high - product + high * size_low + low * size_high + low * size_low
+        left = where(quotient.eq(0), left, left - product - where(lost.eq(lost), lost, 0.0))
+    return left
+
+
+def _left_by_squaring(left: Expr, size: Expr) -> Expr:
+    """For whole mantissas m and n, whose exponents are k apart: m · (2 ** k mod n) mod n.
+
+    A quotient is estimated in float32. What it leaves is exact in int32, though the products wrap.
+    """
+    words = _bits(left), _bits(size)
+    high, low = (maximum(word & 255 * _UNIT, _UNIT) for word in words)
+    mantissa, modulus = words[0] - high + _UNIT, words[1] - low + _UNIT
+    inverse = 1.0 / modulus
+
+    def reduced(*factors: Expr) -> Expr:
+        estimate = reduce(mul, [factor.to("float32") for factor in factors]) * inverse
+        exact = reduce(mul, [factor.to("int32") for factor in factors])
+        return exact - rounded(estimate, "nearest").to("int32") * modulus
+
+    apart = maximum(high - low, 0) >> 23
+    eighth = minimum(apart >> 3, 30)
+    rest = reduced(_power_of_two(eighth))
+    for squarings in range(3):
+        rest = reduced(rest) if squarings == 2 else rest  # the estimates' errors have grown
+        rest = reduced(rest, rest)
+    rest = reduced(rest, _power_of_two(apart - eighth * 8))
+    found = reduced(reduced(rest, mantissa)) * (1 / _UNIT) * _from_bits(low)
+    return where(left < size, left, where(size > 0, found + left * 0.0, math.nan))
 
 
 def _quotient_bits(a: Expr, b: Expr) -> int:
@@ -323,16 +459,24 @@ def remainder(a: Expr, b: Expr, trunc: bool = False) -> Expr:
     """With the sign of b, or with `trunc` of a."""
     if not a.is_float and not b.is_float:
         return a - integer_divide(a, b, trunc) * b
-    left = _fmod(a, b, _quotient_bits(a, b))
-    return left if trunc else where(left * sign(b) < 0, left + b, left)
+    if trunc:
+        return _fmod(a, b, _quotient_bits(a, b))
+    left = _residue(a, b, _quotient_bits(a, b))
+    left = where(a < 0, -left, left)
+    return where(left * signed(b) < 0, left + b, left)
 
 
 def floor_divide(a: Expr, b: Expr) -> Expr:
     if not a.is_float and not b.is_float:
         return integer_divide(a, b, trunc=False)
-    left = _fmod(a, b, 46)  # beside a longer quotient, what is left no longer counts
-    quotient = rounded((a - left) / b, "nearest") - (left * sign(b) < 0).to("float32")
-    return where(b.eq(0) | ((abs(a / b) > 2.0**46) & (abs(a) < math.inf)), a / b, quotient)
+    if a.dtype == b.dtype and SIZES[a.dtype] == 2:  # float32 tells such a quotient from a whole one
+        ratio = a / b
+        whole = where(a * signed(b) < 0, minimum(floor(ratio), -1.0), floor(ratio))
+        return where(b.eq(0), ratio, whole * (a * 0.0 + 1.0))
+    left = _fmod(a, b, _LONG_QUOTIENT)  # beside a longer quotient, what is left no longer counts
+    quotient = rounded((a - left) / b, "nearest") - (left * signed(b) < 0).to("float32")
+    is_long = abs(a / b) + a * 0.0 > 2.0**_LONG_QUOTIENT  # and a is finite
+    return where(b.eq(0), a / b, where(is_long, a / b, quotient))
 
 
 def integer_divide(a: Expr, b: Expr, trunc: bool) -> Expr:

@@ -14,6 +14,7 @@ from npusim.isa.dtypes import SIZES
 from .expr import identity
 from .forms import Form
 from .formula import Term, stages
+from .interleaving import interleaved
 from .outline import Outline
 
 _SMALL_INTEGERS = ("bool", "int8", "uint8")
@@ -69,6 +70,8 @@ class Schedule:
         stage = stages(self.terms) if self._carried else [0] * len(self.terms)
         for number in range(max(stage) + 1):
             self._pass(number, stage)
+        for routine in self.routines:
+            routine.actions = interleaved(routine.actions)
 
     @property
     def routines(self) -> list[Routine]:
