@@ -106,6 +106,15 @@ def test_every_bit_of_randint_is_random():
     assert (shares[:30] - 0.5).abs().max() < 0.04 and shares[30] == 0
 
 
+@pytest.mark.parametrize("bounds", [(10,), (-3, 2)])
+def test_randint_keeps_within_its_bounds(bounds):
+    def draw(x):
+        return x + torch.randint(*bounds, (400,)), torch.randint_like(x.expand(400), *bounds)
+
+    for drawn in simulated(draw, T(0)).values():
+        assert drawn.unique().tolist() == list(range(*bounds))
+
+
 A = torch.arange(6.0).reshape(3, 2)
 OUT_OF_RANGE = {
     "index": (lambda a, i, j: a[i, j], A, T([0]), T([2])),

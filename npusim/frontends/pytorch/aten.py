@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -302,7 +303,8 @@ def _normal(site: Site, *given: Any) -> Any:
 
 
 def _random_integers(site: Site, *given: Any) -> Any:
-    bounds = [bound for bound in given if type(bound) is int]
+    # They come first, or after the tensor. A later int is the schema's default for the type.
+    bounds = list(takewhile(lambda bound: type(bound) is int, given[isinstance(given[0], Value) :]))
     if not bounds:  # the bound is a tensor
         return NotImplemented
     low, high = [0, *bounds][-2:]
