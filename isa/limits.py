@@ -91,6 +91,8 @@ def _lacking_in_vector(x: Any, chip: Chip) -> str:
         return ""
     if dtype not in vector_types(chip):
         return f"the vector unit computes in {', '.join(vector_types(chip))}; cast to float32 first"
+    if isinstance(x, Vreduce) and x.op == "prod":
+        return "no reduction multiplies; transpose, and multiply the rows"
     if isinstance(x, Vreduce) and (x.span == "block" or x.op != "sum"):
         folded = ("float16", "float32") if is_full else ("float16",)
         if dtype not in folded:

@@ -6,11 +6,13 @@ from math import prod
 from typing import Any
 
 from npusim import ops
+from npusim.isa.dtypes import FLOATS
 from npusim.ops.kernels.strides import Sizes, inverse
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.indexing import index_update
 from npusim.ops.operators.op import Value
+from npusim.ops.operators.reductions import ReduceProduct
 from npusim.ops.operators.sorting import Sort
 
 
@@ -66,7 +68,9 @@ def tile(x: Value, reps: Sequence[int]) -> Any:
 
 
 def product_over(x: Value, axis: int) -> Any:
-    """The axis stays, with size 1. The vector unit has no such reduction, so halves multiply."""
+    """The axis stays, with size 1. Integers are multiplied half by half."""
+    if x.dtype in FLOATS:
+        return ReduceProduct(axis, keepdims=True)(x)
     if not x.shape[axis]:
         shape = [1 if a == axis % len(x.shape) else n for a, n in enumerate(x.shape)]
         return source(x.draft, ops.Fill(shape, 1, x.dtype))

@@ -104,6 +104,20 @@ class ReduceMean(Reduction):
 
 
 @dataclass(frozen=True)
+class ReduceProduct(Reduction):
+    """Of floats."""
+
+    def reduce(self, x: Expr, axes: Sizes) -> Expr:
+        return x._reduce("prod", axes).to(x.dtype)
+
+    def derivative(self, dy: Expr, y: Expr, x: Expr) -> Expr:
+        axes, is_zero = self.over(x), x.eq(0).to("float32")
+        factors = x + is_zero
+        others = factors._reduce("prod", axes) / factors
+        return where(is_zero.sum(axes) > is_zero, 0.0, others) * self.beside(dy, x)
+
+
+@dataclass(frozen=True)
 class ReduceVariance(Reduction):
     """The squared deviations, over their count less `correction`."""
 
@@ -191,21 +205,29 @@ class IntegerMatMul(VectorOp):
 
 @dataclass(frozen=True)
 class CumSum(VectorOp):
-    """Running sums along an axis; from its end if `reverse`. Integers give int64."""
+    """Running sums along an axis; from its end if `reverse`. Integers give int64.
+
+    With `wraps` they give int32, which takes a fraction of the instructions.
+    """
 
     axis: int
     reverse: bool = False
+    wraps: bool = False
 
     def __post_init__(self) -> None:
         self._set(axis=whole("axis", self.axis, None), reverse=flag("reverse", self.reverse))
+        self._set(wraps=flag("wraps", self.wraps))
 
     def compute(self, x: Expr) -> Expr:
-        dtype, shape = x.dtype if x.is_float else "int64", x.shape or (1,)
+        dtype, shape = (
+            x.dtype if x.is_float else "int32" if self.wraps else "int64",
+            x.shape or (1,),
+        )
         (axis,) = axes_of("axis", self.axis, shape)
         if not x.size:
             return x.to(dtype)
         rows = x.reshape((prod(shape[:axis]), shape[axis], prod(shape[axis + 1 :])))
-        is_narrow = x.is_float or int64.magnitude(x) * shape[axis] < 2**31
+        is_narrow = x.is_float or not self.wraps and int64.magnitude(x) * shape[axis] < 2**31
         before, length, after = rows.shape
         # With the axis outermost, the rows that are gathered and added are long.
         turns = after < _SCAN_ROW and before >= _SCAN_BLOCK

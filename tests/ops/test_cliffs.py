@@ -9,8 +9,10 @@ import npusim
 from npusim import TensorSpec, ops
 from npusim.ops.kernels.lowering import Lowering
 from npusim.ops.kernels.vector.pool_bits import max_pool_bits
+from npusim.ops.operators.reductions import ReduceProduct
 from tests import helpers as h
 from tests.frontends.against_eager import assert_as_eager, simulated
+from tests.ops.operators import checking as c
 
 CHIP = npusim.load_chip("ascend910b2")
 SMALL_UB = CHIP.replace({"ub.size": 8192})
@@ -300,3 +302,40 @@ def test_a_running_product_is_far_from_quadratic():
 @pytest.mark.parametrize("shape", [(5, 0, 5), (2, 3, 0, 4), (0, 3, 4, 4)])
 def test_an_empty_tensor_is_flipped(shape):
     assert_as_eager(lambda x: x.flip(1, 2), torch.zeros(shape, requires_grad=True))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_product_is_one_reduction(seed):
+    rng = np.random.default_rng(seed)
+    shape = c.some_shape(rng, rank=int(rng.integers(1, 4)), most=6000)
+    x = c.values(rng, shape, "float32", 0.02) + h.pick(rng, [1, -1])
+    x[rng.random(shape) < 1 / max(*shape, 1)] = 0
+    axis, x = int(rng.integers(len(shape))), x.astype(c.numpy_dtype(h.pick(rng, c.TYPES)))
+    c.check(rng, ReduceProduct(axis), lambda x: x.prod(axis), [x], slack=4)
+
+
+def test_products_of_short_rows_are_near_their_bytes():
+    x = empty(2**22, 5)
+    assert timed(lambda x: x.prod(-1), x).time_us < 2 * bytes_us(x)
+
+
+@pytest.mark.parametrize("window", [(-1, 2, 1), (1, 5, 2), (1, 2, 3), (0, 3, 3), (-1, 18, 1)])
+def test_the_gradient_of_windows_adds_up_their_overlaps(window):
+    assert_as_eager(lambda x: x.unfold(*window), randn(4, 12, 20, grad=True))
+
+
+def test_the_gradient_of_windows_needs_no_scatter():
+    x, dy = empty(64, 2**16), empty(64, 2**16 - 1, 2)
+    assert timed(gradient_of(lambda x: x.unfold(1, 2, 1)), x, dy).time_us < 6 * bytes_us(x, dy)
+
+
+def test_a_running_sum_in_int32_wraps():
+    x = (randn(2, 1100) * 2**29).int()
+    assert_as_eager(lambda x: x.cumsum(1, dtype=torch.int32), x, exact=True)
+
+
+def test_bags_by_offsets_cost_little_more_than_a_gather_and_a_scatter():
+    index, offsets = (empty(n, dtype=torch.int64) for n in (2**18, 2**14))
+    w = empty(100_000, 64, dtype=torch.float32)
+    bags = timed(lambda *x: F.embedding_bag(*x, mode="sum"), index, w, offsets)
+    assert bags.time_us < 3.3 * timed(F.embedding, index, w).time_us

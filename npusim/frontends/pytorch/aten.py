@@ -422,7 +422,7 @@ _RULES: dict[str, Rule] = {
     "min": _extreme(ops.ReduceMin, ops.ArgMin, ops.Minimum()),
     "var var_mean": _variance,
     "prod": _product,
-    "cumsum": lambda s, x, axis, _: ops.CumSum(axis)(
+    "cumsum": lambda s, x, axis, _: ops.CumSum(axis, wraps=s.dtype == "int32")(
         cast_to(x, s.dtype) if s.dtype in FLOATS else x
     ),
     "sort": lambda s, x, *given: _sort(s, x, *given[-2:]),

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._decomp import decomposition_table
 
 from .ordering import scan
 
 aten = torch.ops.aten
+_MOST_OVERLAPS = 16  # windows that hold one element, each of which takes two kernels
 
 
 def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
@@ -95,6 +97,20 @@ def _masked_scatter_backward(dy: Any, mask: Any, shape: Any) -> Any:
     return dy.new_zeros(size + 1).index_put([places], dy.reshape(-1), True)[:size].reshape(shape)
 
 
+def _unfold_backward(dy: Any, shape: Any, dim: int, size: int, step: int) -> Any:
+    """Windows that overlap little: each `step` of their elements tile the axis, with no scatter."""
+    if not shape or not dy.numel() or size > _MOST_OVERLAPS * step:
+        return decomposition_table[aten.unfold_backward.default](dy, shape, dim, size, step)
+    dim, terms = dim % len(shape), []
+    for start, part in zip(range(0, size, step), dy.split(step, -1), strict=True):
+        if part.shape[-1] < step:
+            part = aten.constant_pad_nd(part, [0, step - part.shape[-1]])
+        line = part.movedim(-1, dim + 1).flatten(dim, dim + 1)
+        ends = [start, shape[dim] - start - line.shape[dim]]
+        terms.append(aten.constant_pad_nd(line, [0, 0] * (len(shape) - 1 - dim) + ends))
+    return sum(terms[1:], terms[0])
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce.two: _scatter_reduce,
     aten.scatter.reduce: _scatter_product,
@@ -106,4 +122,5 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.masked_scatter_backward.default: _masked_scatter_backward,
     aten.diagonal_scatter.default: _diagonal_scatter,
     aten.col2im.default: _col2im,
+    aten.unfold_backward.default: _unfold_backward,
 }

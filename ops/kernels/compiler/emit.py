@@ -33,7 +33,7 @@ from ..strides import Sizes
 from .forms import WORDS
 
 VectorLoop = tuple[int, Sizes]
-FOLDS = {"sum": "add", "max": "max", "min": "min"}
+FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS
 

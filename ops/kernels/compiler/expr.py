@@ -23,7 +23,7 @@ Axes = int | Sequence[int] | None
 BIRTHS = count()  # numbers the nodes as they are made, which is a tile kernel's program order
 _WITH_SCALAR = ("add", "mul", "max", "min")
 _IDENTITIES: dict[str, dict[str, float]] = {
-    "float32": {"sum": 0.0, "max": -inf, "min": inf},
+    "float32": {"sum": 0.0, "prod": 1.0, "max": -inf, "min": inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
     "int64": {"sum": 0, "max": -(2**63), "min": 2**63 - 1},
 }
@@ -214,6 +214,7 @@ class Expr:
         return tuple(sorted(axis % self.rank for axis in given)) if self.rank else ()
 
     def _reduce(self, op: str, axes: Axes) -> "Expr":
+        """Also "prod", of floats, which tile kernels lack."""
         source, over = self.wide(), self._axes(axes)
         shape = tuple(1 if axis in over else size for axis, size in enumerate(self.shape))
         if shape == self.shape:

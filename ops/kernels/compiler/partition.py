@@ -254,7 +254,7 @@ class _Compiler:
         for root, tensor in results.items():
             if root in partial:
                 shape = (code.tiling["split"], *squeezed(root.shape))
-                joined = getattr(read(self._allocate(tensor, names, shape)), root.detail)(0)
+                joined = read(self._allocate(tensor, names, shape))._reduce(root.detail, 0)
                 self.joins.add(joined)
                 self.replaced[root] = joined.reshape(root.shape)
             elif root in self.targets:

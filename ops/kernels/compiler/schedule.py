@@ -26,15 +26,18 @@ class Value:
     home: str = "temporary"  # or "kept" between routines, or the queue that holds it: "in" or "out"
 
 
-_KINDS = {"pack": "transpose"}
-
-
 class Action(NamedTuple):
     op: str
     dst: Value
     args: tuple[Value, ...] = ()
     detail: Any = None
     scratch: tuple[Value, ...] = ()
+
+
+def _kind(action: Action) -> str:
+    if action.op == "reduce" and action.detail == "prod":
+        return "product"
+    return "transpose" if action.op == "pack" else action.op
 
 
 @dataclass(eq=False)
@@ -81,7 +84,7 @@ class Schedule:
     def work(self) -> set[tuple[str, str]]:
         """What its actions do, each with the type that it takes."""
         actions = (action for routine in self.routines for action in routine.actions if action.args)
-        return {(_KINDS.get(a.op, a.op), a.args[0].form.dtype) for a in actions}
+        return {(_kind(action), action.args[0].form.dtype) for action in actions}
 
     def _pass(self, number: int, stage: list[int]) -> None:
         before, within = Routine(), Routine()

@@ -39,7 +39,7 @@ def scratch_bytes(chip: Chip) -> int:
 
 def needs_scratch(chip: Chip, op: str, dtype: str) -> bool:
     """For a generator's `op` on `dtype`. That of a "select" is the type that it compares."""
-    if op == "reduce" and dtype not in FLOATS:
+    if op == "product" or op == "reduce" and dtype not in FLOATS:
         return True
     if op in ("select", "abs") and dtype not in FLOATS:
         return not chip.has("vector_integers")

@@ -16,7 +16,7 @@ from ..loops import chunks
 from .cutting import Scratch, cut_along
 
 _WORDS = BLOCK // 4
-_FOLDS = {"sum": "vadd", "max": "vmax", "min": "vmin"}
+_FOLDS = {"sum": "vadd", "prod": "vmul", "max": "vmax", "min": "vmin"}
 
 
 def _pitch(nbytes: int) -> int:
@@ -112,7 +112,7 @@ def _reduce_words(x: Vreduce, chip: Chip, scratch: Scratch) -> Iterator[Any]:
 def _neutral(op: str, dtype: str) -> float:
     largest = float("inf") if dtype in FLOATS else 2.0**31 - 1
     lowest = -largest if dtype in FLOATS else -largest - 1
-    return {"sum": 0.0, "max": lowest, "min": largest}[op]
+    return {"sum": 0.0, "prod": 1.0, "max": lowest, "min": largest}[op]
 
 
 RULES: dict[str, Callable[..., Iterator[Any]]] = {
