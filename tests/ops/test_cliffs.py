@@ -339,3 +339,11 @@ def test_bags_by_offsets_cost_little_more_than_a_gather_and_a_scatter():
     w = empty(100_000, 64, dtype=torch.float32)
     bags = timed(lambda *x: F.embedding_bag(*x, mode="sum"), index, w, offsets)
     assert bags.time_us < 3.3 * timed(F.embedding, index, w).time_us
+
+
+def test_a_resize_with_many_taps_has_tiles_of_several_rows():
+    x, dy = empty(8, 64, 64, 64, dtype=torch.bfloat16), empty(8, 64, 128, 128, dtype=torch.bfloat16)
+    resize = lambda x: F.interpolate(x, scale_factor=2, mode="bicubic")  # noqa: E731
+    assert timed(gradient_of(resize), x, dy).time_us < 6 * bytes_us(x, dy)
+    chip = CHIP.replace({"ub.size": 2**16})
+    assert_as_eager(resize, randn(1, 9, 7, 50, grad=True), chip=chip)

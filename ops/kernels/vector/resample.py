@@ -4,6 +4,7 @@ It goes down and then across. Along each axis, the taps come as runs that one in
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
@@ -16,17 +17,19 @@ from npusim.isa.core import Core
 from npusim.isa.dtypes import Array
 from npusim.isa.instructions import Instruction
 from npusim.isa.memory import Address
-from npusim.isa.spec import BLOCK, TensorSpec, ceil_div, logical_shape
+from npusim.isa.spec import BLOCK, TensorSpec, ceil_div, logical_shape, round_up
 from npusim.isa.stream import Offsets
 
 from ..compiler.emit import Emitter
-from ..legalise import scratch_bytes
-from ..loops import balanced, chunk, landing
+from ..legalise import legalised, scratch_bytes
+from ..loops import DoesNotFit, balanced, chunk, chunks, landing
+from ..usage import usage
 from .planes import Patch, Planes
 from .tiled import TiledKernel, fit_ub, worthwhile_cores
 
 _LONGEST_PERIOD = 8  # outputs after which the taps repeat
 _MOST_RUNS = 128  # along an axis
+_NARROW = 48  # columns of a tile, below which UB is so short that its shape matters
 
 
 class Run(NamedTuple):
@@ -81,7 +84,15 @@ def _runs(places: Array, weights: Array, period: int) -> Runs | None:
 
 @cached(256)
 def resample(name: str, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[Runs, Runs]) -> Code:
-    kernel = _Resample(name, chip, x, y, axes)
+    width = logical_shape(y)[3]
+    kernel = _Resample(name, chip, x, y, axes, width, 1)
+    if (cols := kernel.tile[1]) < min(width, _NARROW):
+        # A narrower tile has more rows, which share their sources. Whole blocks move faster.
+        kernels = [kernel]
+        for widest in sorted({cols // parts // y.c0 * y.c0 for parts in (1, 2, 4)} - {0}):
+            with suppress(DoesNotFit):
+                kernels.append(_Resample(name, chip, x, y, axes, widest, x.c0))
+        kernel = min(kernels, key=_Resample.cycles)
     return kernel.code(rows=kernel.tile[0], cols=kernel.tile[1])
 
 
@@ -94,12 +105,32 @@ class _Part(NamedTuple):
 
 
 @cached(1024)
-def _part(runs: Runs, outputs: range) -> _Part:
+def _part(runs: Runs, outputs: range, size: int, multiple: int) -> _Part:
+    """As far as the axis's `size` allows, it takes a `multiple` of sources."""
     inside = [own for run in runs if (own := run.within(outputs)).length]
     first = min((run.source for run in inside), default=0)
     last = max((run.source + (run.length - 1) * run.source_step for run in inside), default=0)
+    count = min(round_up(last + 1 - first, multiple), size)
+    first = min(first, size - count)
     moved = (r._replace(first=r.first - outputs.start, source=r.source - first) for r in inside)
-    return _Part(outputs, range(first, last + 1), tuple(moved))
+    return _Part(outputs, range(first, first + count), tuple(moved))
+
+
+@cached(1024)
+def _firsts(runs: Runs, outputs: int) -> frozenset[int]:
+    """The runs that write each output for the first time, so that it need not be cleared.
+
+    None if some run has both new outputs and others.
+    """
+    written, found = np.zeros(outputs, bool), set()
+    for number, run in enumerate(runs):
+        own = written[run.first :: run.step][: run.length]
+        if not own.any():
+            own[:] = True
+            found.add(number)
+        elif not own.all():
+            return frozenset()
+    return frozenset(found if written.all() else ())
 
 
 def _only_picks(runs: Runs, outputs: int) -> bool:
@@ -111,8 +142,16 @@ def _only_picks(runs: Runs, outputs: int) -> bool:
 
 class _Resample(TiledKernel):
     def __init__(
-        self, name: str, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[Runs, Runs]
+        self,
+        name: str,
+        chip: Chip,
+        x: TensorSpec,
+        y: TensorSpec,
+        axes: tuple[Runs, Runs],
+        widest: int,
+        multiple: int,
     ) -> None:
+        """A tile has at most `widest` columns, and loads a `multiple` of columns."""
         self.name, self.chip, self.axes, self.extents = name, chip, axes, logical_shape(y)[2:]
         self.x, self.y = self.tensors = Planes("x", x), Planes("y", y)
         self.picks = list(map(_only_picks, axes, self.extents))
@@ -123,17 +162,25 @@ class _Resample(TiledKernel):
         )
         computing = taps * y.nbytes * self.pixel / BLOCK / chip.vector.binary_rate
         self.cores = worthwhile_cores(chip, computing + (x.nbytes + y.nbytes) / chip.gm_to_ub.rate)
-        height, width = self.extents
-        sizes = [balanced(height, height * self.x.count // self.cores), width]
+        height = self.extents[0]
+        sizes = [balanced(height, height * self.x.count // self.cores), widest]
         self.scratch = scratch_bytes(chip)
+        self.sizes, self.multiples = logical_shape(x)[2:], (1, multiple)
         self.tile, self.depth = fit_ub(name, chip, sizes, self._footprint)
         self.grid = [self.x.count, *map(ceil_div, self.extents, self.tile)]
+
+    def cycles(self) -> float:
+        """Of a core, from the busiest pipe of a tile in the middle."""
+        core = Core(self.chip)
+        self.start(core)(*((count - 1) // 2 for count in self.grid))
+        used = usage(legalised(core.stream, self.chip, self.scratch), self.chip)
+        return max(used.issue, *used.pipes.values()) * ceil_div(prod(self.grid), self.cores)
 
     def _reach(self, tile: Sequence[int]) -> list[int]:
         """The most sources that a tile has, along each axis."""
         return [
-            max(len(_part(runs, chunk(total, n, at)).sources) for at in range(ceil_div(total, n)))
-            for runs, total, n in zip(self.axes, self.extents, tile, strict=True)
+            max(len(self._part(axis, part).sources) for part in chunks(self.extents[axis], n))
+            for axis, n in enumerate(tile)
         ]
 
     def _buffers(self, tile: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -149,12 +196,17 @@ class _Resample(TiledKernel):
         queued, others = self._buffers(tile)
         return depth * sum(queued) + sum(others) + self.scratch
 
+    def _part(self, axis: int, outputs: range) -> _Part:
+        return _part(self.axes[axis], outputs, self.sizes[axis], self.multiples[axis])
+
     def _parts(self, place: Sequence[int]) -> list[_Part]:
-        return list(map(_part, self.axes, map(chunk, self.extents, self.tile, place)))
+        return list(map(self._part, (0, 1), map(chunk, self.extents, self.tile, place)))
 
     def signature(self, *place: int) -> Hashable:
         parts = self._parts(place[1:])
-        return self.x.lanes(place[0]), *((len(part.outputs), part.runs) for part in parts)
+        return self.x.lanes(place[0]), *(
+            (len(part.outputs), len(part.sources), part.runs) for part in parts
+        )
 
     def corners(self, *place: int) -> Offsets:
         down, across = self._parts(place[1:])
@@ -169,9 +221,10 @@ class _Resample(TiledKernel):
         """From [rows][sources][nbytes] to [rows][outputs][nbytes]."""
         emit, found = Emitter(self.chip), []
         pitches = len(part.outputs) * nbytes, len(part.sources) * nbytes
-        if not self.picks[axis]:
+        firsts = _firsts(part.runs, len(part.outputs))
+        if not firsts:
             found += emit.fill(dst, 0, "float32", [(rows * pitches[0] // BLOCK, (BLOCK,))])
-        for run in part.runs:
+        for number, run in enumerate(part.runs):
             ends = dst + run.first * nbytes, src + run.source * nbytes
             loops = [
                 (nbytes // BLOCK, (BLOCK, BLOCK)),
@@ -181,7 +234,8 @@ class _Resample(TiledKernel):
             if self.picks[axis]:
                 found += emit.copy(*ends, loops)
             else:
-                found += emit.arithmetic("axpy", "float32", ends, loops, run.weight)
+                op = "muls" if number in firsts else "axpy"
+                found += emit.arithmetic(op, "float32", ends, loops, run.weight)
         return found
 
     def start(self, core: Core) -> Callable[..., None]:
