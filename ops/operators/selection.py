@@ -66,6 +66,10 @@ def pool_by_planes(x: Value, kernel: Sizes, stride: Sizes, pads: Sizes) -> Any:
     x has a batch and channels. `pads` has the begin and the end of each axis.
     """
     (batch, channels, *sizes), rank = x.shape, len(kernel)
+    if rank == 2 and batch > 1 and 0 < 2 * channels <= x.spec.c0:
+        # The lanes go along the channels, so the batch's planes fill those that would be padding.
+        y = pool_by_planes(Reshape((1, batch * channels, *sizes))(x), kernel, stride, pads)
+        return Reshape((batch, channels, *y.shape[2:]))(y)
     if rank == 2:
         return MaxPool(kernel, stride, pads)(x)[0]
     if rank == 1:

@@ -347,3 +347,10 @@ def test_a_resize_with_many_taps_has_tiles_of_several_rows():
     assert timed(gradient_of(resize), x, dy).time_us < 6 * bytes_us(x, dy)
     chip = CHIP.replace({"ub.size": 2**16})
     assert_as_eager(resize, randn(1, 9, 7, 50, grad=True), chip=chip)
+
+
+def test_a_max_pool_of_few_channels_fills_its_lanes_with_the_batch():
+    pool = lambda x: F.max_pool2d(x, 3, 2, 1)  # noqa: E731
+    few, many = (timed(pool, empty(*lead, 56, 56)).time_us for lead in ((256, 3), (48, 16)))
+    assert few < 1.1 * many
+    assert_as_eager(pool, randn(7, 3, 9, 8, grad=True), exact=True)

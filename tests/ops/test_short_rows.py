@@ -102,9 +102,18 @@ def test_a_sorts_gradient_goes_back_to_each_place(shape, axis):
     assert_as_eager(lambda x: x.sort(dim=axis, stable=True), randn(*shape, grad=True), exact=True)
 
 
+@pytest.mark.parametrize("chip", h.GENERATIONS[1:])
+def test_slices_of_short_rows_are_packed_before_they_are_computed_on(chip):
+    def function(x):
+        return x[..., :2] * x[..., 3:], x.mT[:, 1:4].amax(1)
+
+    assert_as_eager(function, randn(3, 700, 5), exact=True, chip=chip)
+
+
 X, INDEX = empty(2**18, 7), empty(2**18, 7, dtype=torch.int64)
 CALLS = {
     "slice": (lambda x: x[:, :4].contiguous(), [X], 2),
+    "add": (lambda x: x[:, :3] + x[:, 4:], [X], 6),
     "roll": (lambda x: x.roll(1, -1), [X], 3),
     "gather": (lambda x, at: x.gather(1, at), [X, INDEX], 2),
     "scatter": (lambda x, at: x.scatter_add(1, at, x), [X, INDEX], 8),

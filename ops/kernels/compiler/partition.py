@@ -19,7 +19,7 @@ from .formats import convert
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula
 from .sections import join_in_sequence
-from .shuffling import lookup
+from .shuffling import compacted, has_short_rows, lookup
 
 _COPIED_FOR_A_BURST = 32  # elements that are transposed in less time than a ragged burst takes
 
@@ -214,6 +214,8 @@ class _Compiler:
             if own[root] == domain or not own[root].reduced and own[root].sizes == domain.sizes
         ]
         placement, terms = self._placed(domain, roots)
+        if not placement.foreign and self._compact(roots, placement):
+            return
         if placement.foreign:
             domains = {domain_of(reduction) for reduction in placement.foreign}
             self.store([*placement.foreign, *(r for r in pending if own[r] in domains - {domain})])
@@ -296,6 +298,15 @@ class _Compiler:
         for root in roots:
             visit(root)
         return list(nodes)
+
+    def _compact(self, roots: Sequence[Expr], placement: Placement) -> bool:
+        """Pack the inputs that would take a burst for each short row. False if there are none."""
+        if not any(has_short_rows(source) for source, _ in placement.loads):
+            return False
+        loads = (n for n in self._beneath(roots) if n.op == "load" and has_short_rows(n.detail))
+        packed = {n: read(copy) for n in loads if (copy := compacted(self.lowering, n))}
+        self.replaced |= packed
+        return bool(packed)
 
     def _unpack(self, roots: Sequence[Expr]) -> bool:
         """Make the fractal inputs plain, whose least tile is smaller. False if there are none."""

@@ -22,6 +22,7 @@ Piece = tuple[Expr, Tensor]  # values, and the view of a result that they go to
 Way = Callable[[Lowering], None]
 _GATHERED = {2: "float16", 4: "int32", 8: "int32"}  # the bits are only moved
 _FEW_BURSTS = 256  # which take less than another kernel's launch
+_MANY_ROWS = 2048  # whose bursts take longer than a kernel that packs them
 _SHORT_RUN = 32  # elements, whose gathers take less than a ragged burst
 
 
@@ -64,6 +65,31 @@ def shuffled(chip: Chip, name: str, pieces: Sequence[Piece], result: Tensor) -> 
         lowering.launch_on(plan.code(name), tensors)
 
     return [launch]
+
+
+def has_short_rows(source: Access) -> bool:
+    """Whether it has many rows of less than a block, with gaps between them."""
+    if source.fractal or (count := prod(source.shape)) < 2 * _MANY_ROWS:
+        return False
+    run = 1
+    for axis in sorted(source.axes, key=lambda axis: axis.stride):
+        if axis.size > 1 and not axis.stride:
+            return False
+        run *= axis.size if axis.stride == run else 1
+    return 1 < run < BLOCK // SIZES[source.dtype] and count >= run * _MANY_ROWS
+
+
+def compacted(lowering: Lowering, values: Expr) -> Tensor | None:
+    """A dense copy of a load, if gathers can make one."""
+    source: Access = values.detail
+    order = sorted(range(values.rank), key=lambda axis: -source.axes[axis].stride)
+    spec = TensorSpec(values.shape, values.dtype)
+    result = Tensor("", spec).strided(spec.shape, ordered_strides(spec.shape, order))
+    if not shuffled(lowering.chip, "Contiguous", [(values, result)], result):
+        return None
+    result = result._replace(name=lowering.new(spec).name)
+    shuffled(lowering.chip, "Contiguous", [(values, result)], result)[0](lowering)
+    return result
 
 
 def lookup(
