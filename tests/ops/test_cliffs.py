@@ -10,6 +10,7 @@ from npusim import TensorSpec, ops
 from npusim.ops.kernels.lowering import Lowering
 from npusim.ops.kernels.vector.pool_bits import max_pool_bits
 from npusim.ops.operators.reductions import ReduceProduct
+from npusim.ops.operators.sorting import Sort
 from tests import helpers as h
 from tests.frontends.against_eager import assert_as_eager, simulated
 from tests.ops.operators import checking as c
@@ -354,3 +355,11 @@ def test_a_max_pool_of_few_channels_fills_its_lanes_with_the_batch():
     few, many = (timed(pool, empty(*lead, 56, 56)).time_us for lead in ((256, 3), (48, 16)))
     assert few < 1.1 * many
     assert_as_eager(pool, randn(7, 3, 9, 8, grad=True), exact=True)
+
+
+@pytest.mark.parametrize("shape, count", [((3, 7000), 8), ((70, 190), 3), ((2, 2900), 50)])
+def test_a_short_topk_merges_only_the_heads_of_its_lists(shape, count):
+    x = randn(*shape).numpy()
+    values, places = npusim.run(Sort(True, count), x, check=True).outputs
+    np.testing.assert_array_equal(places, np.argsort(-x, kind="stable")[:, :count])
+    np.testing.assert_array_equal(values, np.take_along_axis(x, places, 1))

@@ -39,6 +39,15 @@ class Blocks(NamedTuple):
     together: int  # rows in a tile, if a row is one block
 
 
+class _Round(NamedTuple):
+    """Of merges, each of `lists`. Only the first `kept` of each list's `length` pairs take part."""
+
+    lists_in: int
+    length: int
+    kept: int
+    lists: int
+
+
 def longest_block(chip: Chip) -> int:
     """0 on a chip that lacks the instructions, or the room."""
     runs = min(chip.ub.size // _MERGE_BYTES, LONGEST_LIST) // SORTED_AT_ONCE
@@ -132,15 +141,24 @@ class _SortBlocks(_Pass):
         }
 
     @property
-    def _rounds(self) -> list[int]:
-        return _merges(self.blocks.length // SORTED_AT_ONCE) or []
+    def _rounds(self) -> list[_Round]:
+        found, run = [], SORTED_AT_ONCE
+        count = self.blocks.together * self.blocks.length // run
+        for lists in _merges(self.blocks.length // SORTED_AT_ONCE) or []:
+            kept = self.blocks.kept if 2 * self.blocks.kept <= run else run
+            found.append(_Round(count, run, kept, lists))
+            count, run = count // lists, kept * lists
+        return found
 
     def pairs(self) -> int:
-        return self.blocks.together * self.blocks.length * (1 + len(self._rounds))
+        merged = sum(own.lists_in * own.kept for own in self._rounds)
+        return self.blocks.together * self.blocks.length + merged
 
     def start(self, core: Core) -> Callable[..., None]:
         _, length, kept, together = self.blocks
         size, rounds = together * length, self._rounds
+        moves = len(rounds) + sum(own.kept < own.length for own in rounds)
+        pitch = rounds[-1].kept * rounds[-1].lists if rounds else length
         loads = core.queue("ub", size * PAIR, "mte2", "vector")
         stores = core.queue("ub", size * PAIR, "vector", "mte3")
         spare = core.alloc("ub", size * PAIR)
@@ -157,14 +175,18 @@ class _SortBlocks(_Pass):
                         "adds", "int32", [buffer] * 2, loops, _SIGN
                     )
                     core.stream += flip
-                here, there = (spare, result) if len(rounds) % 2 else (result, spare)
+                here, there = (spare, result) if moves % 2 else (result, spare)
                 core.emit(Vsort(here, buffer, buffer + size * 4, size // SORTED_AT_ONCE))
-                run = SORTED_AT_ONCE
-                for lists in rounds:
-                    core.emit(Vmerge(there, here, run, lists, size // run // lists))
-                    here, there, run = there, here, run * lists
+                for count, run, first, lists in rounds:
+                    if first < run:
+                        heads = [(first * PAIR // BLOCK, (BLOCK, BLOCK))]
+                        heads.append((count, (first * PAIR, run * PAIR)))
+                        core.stream += Emitter(self.chip).copy(there, here, heads)
+                        here, there = there, here
+                    core.emit(Vmerge(there, here, first, lists, count // lists))
+                    here, there = there, here
             with stores.read() as result:
-                rows = ((together, kept * PAIR, length * PAIR),)
+                rows = ((together, kept * PAIR, pitch * PAIR),)
                 strided_copy(core, dst, result, kept * PAIR, rows)
 
         return emit
