@@ -125,3 +125,10 @@ CALLS = {
 def test_short_rows_take_a_few_times_their_bytes(name):
     function, inputs, most = CALLS[name]
     assert timed(function, *inputs, chip=CHIP).time_us < 12 + most * bytes_us(*inputs)
+
+
+def test_places_are_transposed_before_they_are_widened_to_int64():
+    x = empty(2**21, 7)
+    assert timed(lambda x: x.argmax(1), x).time_us < 12 + 4 * bytes_us(x)
+    for chip in h.GENERATIONS:
+        assert_as_eager(lambda x: x.max(1), randn(3000, 7, grad=True), exact=True, chip=chip)

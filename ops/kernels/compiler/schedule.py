@@ -149,8 +149,10 @@ class Schedule:
                 routine, term, self._totals.get(number) or self._summand(routine, term)
             )
         source = self.terms[term.args[0]]
-        if source.op == "load" and source.dtype == "int64" and form.kind == "blocks":
-            return self._load(routine, source.detail, term.dtype)  # int32 would lose the high word
+        is_int64_load = source.op == "load" and source.dtype == "int64"
+        if is_int64_load and (form.kind == "blocks" or self._is_transposed(source.detail)):
+            # Cast first: a block's int32 would lose the high word, and a transpose takes 4 bytes.
+            return self._load(routine, source.detail, term.dtype)
         args = tuple(map(self._value, term.args))
         if term.op == "cast" and not term.detail:
             value = self._cast(routine, args[0], term.dtype)
@@ -197,6 +199,10 @@ class Schedule:
             form = form._replace(dtype=_wide(form.dtype))
         return raw, form._replace(outer=rest + run, gap=gap), form
 
+    def _is_transposed(self, operand: int) -> bool:
+        raw, _, form = self._forms(operand)
+        return form.kind == "lanes" and raw != form
+
     def _load(self, routine: Routine, operand: int, dtype: str = "") -> Value:
         raw, transposed, form = self._forms(operand)
         transposed, form = (own._replace(dtype=dtype or own.dtype) for own in (transposed, form))
@@ -206,18 +212,15 @@ class Schedule:
         if raw == form:  # the queue's buffer is given back at the end of the routine
             outlives = self._inner and routine is self.passes[-1][0]
             return self._act(routine, "copy", form, (value,)) if outlives else value
-        if form.kind == "blocks":
-            value = self._act(
-                routine, "spread", transposed, (self._cast(routine, value, form.dtype),)
-            )
-        else:
-            value = self._act(routine, "transpose", transposed, (value,))
+        op = "spread" if form.kind == "blocks" else "transpose"
+        value = self._act(routine, op, transposed, (self._cast(routine, value, form.dtype),))
         return self._copy(routine, value, form)
 
     def _store(self, routine: Routine, operand: int, number: int) -> None:
         term = self.terms[number]
-        # Casts come last: only 4-byte values can be broadcast or packed.
-        if term.op == "cast" and not term.detail and self.outline.lane not in self._digits[number]:
+        # Casts come last: only 4-byte values can be broadcast or packed, and none wider transposed.
+        is_late = self.outline.lane not in self._digits[number] or self._widens_last(operand)
+        if term.op == "cast" and not term.detail and is_late:
             number = term.args[0]
         if term.op == "const" and not self._operands[operand].is_padded:
             value = self._act(routine, "fill", self._forms(operand)[0], (), term.detail)
@@ -229,11 +232,16 @@ class Schedule:
         value.home = "out"
         routine.stores.append((operand, value))
 
+    def _widens_last(self, operand: int) -> bool:
+        own = self._operands[operand]
+        return own.dtype == "int64" and not own.is_padded and self._is_transposed(operand)
+
     def _as_stored(self, routine: Routine, operand: int, value: Value) -> Value:
         (raw, transposed, form), is_padded = self._forms(operand), self._operands[operand].is_padded
         value = self._copy(routine, value, transposed._replace(dtype=value.form.dtype))
-        if form.kind == "blocks":
-            value = self._act(routine, "pack", raw._replace(dtype=value.form.dtype), (value,))
+        if form.kind == "blocks" or self._widens_last(operand):
+            op = "pack" if form.kind == "blocks" else "transpose"
+            value = self._act(routine, op, raw._replace(dtype=value.form.dtype), (value,))
             return self._cast(routine, value, raw.dtype)
         value = self._cast(routine, value, raw.dtype)
         has_other_readers = value.home == "in" and len(self.terms) > 1
