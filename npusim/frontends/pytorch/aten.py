@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 from math import prod
 from typing import Any
 
@@ -17,7 +18,8 @@ from npusim.ops.operators.checks import CheckIndex
 from npusim.ops.operators.copies import Strided, zeros
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.op import Value
-from npusim.ops.operators.random import DropoutDoMask, RandomIntegers
+from npusim.ops.operators.random import Bernoulli, DropoutDoMask, RandomIntegers, RandomPermutation
+from npusim.ops.operators.sorting import Unsort
 from npusim.ops.operators.vector_op import result_type
 
 from .. import shaping
@@ -256,7 +258,9 @@ def _scatter(
     for other, size in enumerate(index.shape):
         part = part if part.shape[other] == size else ops.Slice(other, 0, size)(part)
     site.draft.apply(CheckIndex(x.shape[axis]), index)
-    return reshape(ops.Scatter(axis, mode is not None)(x, index, part), site.shape)
+    permutes = site.permutations.get(index.name) == axis % len(x.shape) and index.shape == x.shape
+    kind = Unsort if permutes and mode is None else ops.Scatter
+    return reshape(kind(axis, mode is not None)(x, index, part), site.shape)
 
 
 def _gather(site: Site, x: Value, axis: int, index: Value, *_: Any) -> Any:
@@ -288,6 +292,8 @@ def _random(site: Site, kind: str, shift: Any = 0, scale: Any = 1, dtype: str = 
 
 def _bernoulli(site: Site, x: Value, p: Any = None, *_: Any) -> Any:
     chance = x if p is None else p
+    if not isinstance(chance, Value):
+        return source(site.draft, Bernoulli(site.shape, chance, site.seed(), site.dtype))
     return ops.Compare("lt")(_random(site, "uniform", dtype="float32"), chance)
 
 
@@ -297,7 +303,8 @@ def _normal(site: Site, *given: Any) -> Any:
 
 
 def _random_integers(site: Site, *given: Any) -> Any:
-    bounds = [bound for bound in given if type(bound) is int]
+    # They come first, or after the tensor. A later int is the schema's default for the type.
+    bounds = list(takewhile(lambda bound: type(bound) is int, given[isinstance(given[0], Value) :]))
     if not bounds:  # the bound is a tensor
         return NotImplemented
     low, high = [0, *bounds][-2:]
@@ -308,9 +315,17 @@ def _dropout(site: Site, x: Value, p: float, train: bool | None) -> Any:
     return ops.Dropout(0.0 if train is False else p, site.seed())(x)
 
 
+def _elu_backward(site: Site, dy: Value, *given: Any) -> Any:
+    *scales, from_result, x = given
+    return NotImplemented if from_result else backward_of(special.Elu)(site, dy, x, *scales)
+
+
 def _sort(site: Site, x: Value, axis: int, descending: bool, count: int | None = None) -> Any:
     found = shaping.sort(_with_an_axis(x), axis, descending, count if x.shape else None)
-    return [reshape(value, site.shape) for value in found]
+    values, places = (reshape(value, site.shape) for value in found)
+    if x.shape and site.shape == x.shape:
+        site.permutations[places.name] = axis % len(x.shape)
+    return values, places
 
 
 _AS_THEY_ARE: dict[str, ops.Op] = {
@@ -382,6 +397,7 @@ _RULES: dict[str, Rule] = {
     "leaky_relu": lambda s, x, slope: ops.LeakyRelu(slope)(x),
     "elu": lambda s, x, *scales: special.Elu(*scales)(x),
     "softplus": lambda s, x, *given: ops.Softplus()(x) if given == (1, 20) else NotImplemented,
+    "elu_backward": _elu_backward,
     "gelu_backward": backward_of(ops.Gelu),
     "hardsigmoid_backward": backward_of(ops.HardSigmoid),
     "hardswish_backward": backward_of(ops.HardSwish),
@@ -406,7 +422,7 @@ _RULES: dict[str, Rule] = {
     "min": _extreme(ops.ReduceMin, ops.ArgMin, ops.Minimum()),
     "var var_mean": _variance,
     "prod": _product,
-    "cumsum": lambda s, x, axis, _: ops.CumSum(axis)(
+    "cumsum": lambda s, x, axis, _: ops.CumSum(axis, wraps=s.dtype == "int32")(
         cast_to(x, s.dtype) if s.dtype in FLOATS else x
     ),
     "sort": lambda s, x, *given: _sort(s, x, *given[-2:]),
@@ -477,7 +493,7 @@ _RULES: dict[str, Rule] = {
     "uniform": lambda s, x, low, high, _: _random(s, "uniform", low, high - low),
     "normal normal_functional": _normal,
     "randint randint_like": _random_integers,
-    "randperm": lambda s, *_: shaping.sort(_random(s, "uniform", dtype="float32"), 0, False)[1],
+    "randperm": lambda s, *_: source(s.draft, RandomPermutation(s.shape[0], s.seed(), s.dtype)),
 }
 
 

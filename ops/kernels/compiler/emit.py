@@ -33,7 +33,7 @@ from ..strides import Sizes
 from .forms import WORDS
 
 VectorLoop = tuple[int, Sizes]
-FOLDS = {"sum": "add", "max": "max", "min": "min"}
+FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 OWN = "own "  # keeps the name of a user's instruction apart from those of our ops
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS

@@ -26,7 +26,7 @@ Axes = int | Sequence[int] | None
 BIRTHS = count()  # numbers the nodes as they are made, which is a tile kernel's program order
 _WITH_SCALAR = ("add", "mul", "max", "min")
 _IDENTITIES: dict[str, dict[str, float]] = {
-    "float32": {"sum": 0.0, "max": -inf, "min": inf},
+    "float32": {"sum": 0.0, "prod": 1.0, "max": -inf, "min": inf},
     "int32": {"sum": 0, "max": -(2**31), "min": 2**31 - 1},
     "int64": {"sum": 0, "max": -(2**63), "min": 2**63 - 1},
 }
@@ -256,6 +256,7 @@ class Expr:
         return tuple(sorted(axis % self.rank for axis in given)) if self.rank else ()
 
     def _reduce(self, op: str, axes: Axes) -> "Expr":
+        """Also "prod", of floats, which tile kernels lack."""
         source, over = self.wide(), self._axes(axes)
         shape = tuple(1 if axis in over else size for axis, size in enumerate(self.shape))
         if shape == self.shape:
@@ -347,16 +348,19 @@ class Expr:
 
     __iter__ = None
 
-    def take(self, axis: int, index: "Expr", from_end: bool = True) -> "Expr":
+    def take(
+        self, axis: int, index: "Expr", from_end: bool = True, checked: bool = False
+    ) -> "Expr":
         """The elements at `index` along an axis. The index has the same rank, and broadcasts.
 
-        A negative one counts from the end, or without `from_end` is an error.
+        A negative one counts from the end, or without `from_end` is an error. Indices that
+        are `checked` are known to be in range, so short rows may be gathered from in UB.
         """
         place = axis % self.rank
         shape = broadcast((*self.shape[:place], 1, *self.shape[place + 1 :]), index.shape)
         if prod(shape) and not self.shape[place]:
             raise ArgumentError(f"axis {axis} of shape {self.shape} is empty, so no index fits it")
-        return Expr("take", (self, as_index(index)), shape, self.dtype, (place, from_end))
+        return Expr("take", (self, as_index(index)), shape, self.dtype, (place, from_end, checked))
 
 
 def as_index(index: Expr) -> Expr:

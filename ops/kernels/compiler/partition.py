@@ -19,6 +19,9 @@ from .formats import convert
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula
 from .sections import join_in_sequence
+from .shuffling import compacted, has_short_rows, lookup
+
+_COPIED_FOR_A_BURST = 32  # elements that are transposed in less time than a ragged burst takes
 
 
 class Target(NamedTuple):
@@ -126,9 +129,33 @@ class _Compiler:
             seen = expr.detail(self._in_gm(source)) or expr.detail(self._in_gm(source, True))
             self.replaced[expr] = load(seen)
         elif expr.op == "take":
-            leaves = tuple(load(self._unblocked(arg)) for arg in expr.args)
-            self.replaced[expr] = Expr("take", leaves, expr.shape, expr.dtype, expr.detail)
-            self._seen.add(self.replaced[expr])
+            self._open_take(expr)
+
+    def _open_take(self, expr: Expr) -> None:
+        (table, index), (axis, _, checked) = map(self._unblocked, expr.args), expr.detail
+        if checked and (found := self._looked_up(table, axis, index, expr.shape)):
+            self.stored[expr], self.replaced[expr] = found, read(found)
+            return
+        leaves = load(table), load(index)
+        self.replaced[expr] = Expr("take", leaves, expr.shape, expr.dtype, expr.detail)
+        self._seen.add(self.replaced[expr])
+
+    def _looked_up(self, table: Access, axis: int, index: Access, shape: Sizes) -> Tensor | None:
+        """By gathers in UB: as the tensors lie, or else once the axis is their innermost."""
+        lowering, chip = self.lowering, self.lowering.chip
+        if launch := lookup(chip, table, axis, index, shape):
+            # Writes of one name may become sections that run side by side.
+            return launch(lowering, "Lookup" if self.targets else self.name)
+        order = [*(other for other in range(len(shape)) if other != axis), axis]
+        specs = TensorSpec(table.shape, table.dtype), TensorSpec(index.shape, "int32")
+        copies = [Tensor("", s).strided(s.shape, ordered_strides(s.shape, order)) for s in specs]
+        is_worth = index.shape == shape and prod(table.shape) <= _COPIED_FOR_A_BURST * prod(shape)
+        if not is_worth or not lookup(chip, access(copies[0]), axis, access(copies[1]), shape):
+            return None
+        copies = [copy._replace(name=lowering.new(copy.spec).name) for copy in copies]
+        for source, copy in zip((table, index), copies, strict=True):
+            write(lowering, "Transpose", load(source).to(copy.dtype), Target(copy))
+        return self._looked_up(access(copies[0]), axis, access(copies[1]), shape)
 
     def _in_gm(self, expr: Expr, dense: bool = False) -> Access:
         node = self.resolve(expr)
@@ -187,6 +214,8 @@ class _Compiler:
             if own[root] == domain or not own[root].reduced and own[root].sizes == domain.sizes
         ]
         placement, terms = self._placed(domain, roots)
+        if not placement.foreign and self._compact(roots, placement):
+            return
         if placement.foreign:
             domains = {domain_of(reduction) for reduction in placement.foreign}
             self.store([*placement.foreign, *(r for r in pending if own[r] in domains - {domain})])
@@ -227,7 +256,7 @@ class _Compiler:
         for root, tensor in results.items():
             if root in partial:
                 shape = (code.tiling["split"], *squeezed(root.shape))
-                joined = getattr(read(self._allocate(tensor, names, shape)), root.detail)(0)
+                joined = read(self._allocate(tensor, names, shape))._reduce(root.detail, 0)
                 self.joins.add(joined)
                 self.replaced[root] = joined.reshape(root.shape)
             elif root in self.targets:
@@ -269,6 +298,15 @@ class _Compiler:
         for root in roots:
             visit(root)
         return list(nodes)
+
+    def _compact(self, roots: Sequence[Expr], placement: Placement) -> bool:
+        """Pack the inputs that would take a burst for each short row. False if there are none."""
+        if not any(has_short_rows(source) for source, _ in placement.loads):
+            return False
+        loads = (n for n in self._beneath(roots) if n.op == "load" and has_short_rows(n.detail))
+        packed = {n: read(copy) for n in loads if (copy := compacted(self.lowering, n))}
+        self.replaced |= packed
+        return bool(packed)
 
     def _unpack(self, roots: Sequence[Expr]) -> bool:
         """Make the fractal inputs plain, whose least tile is smaller. False if there are none."""
