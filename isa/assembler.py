@@ -14,9 +14,11 @@ from npusim.base.files import PathLike, as_path, read_lines
 
 from .builder import TENSOR_NAME, Builder, KernelBuilder
 from .chipfile import PRESETS, load_chip
+from .code import Kernel
 from .disassembler import VERSION
 from .dtypes import numpy_dtype
 from .instructions import MNEMONICS, Instruction
+from .links import collective_between, group_of
 from .memory import BUFFERS, Address
 from .operands import convert, operands
 from .program import Program
@@ -24,6 +26,7 @@ from .spec import TensorSpec
 
 _WORD = re.compile(r'\s*(?:([\w.]+)\s*=)?("(?:[^"\\]|\\.)*+"|[^\s"#=]*+)')
 _ADDRESS = re.compile(rf"({TENSOR_NAME.pattern})(?:\[(.*)\])?")
+_GROUP = {"ranks": "", "stride": "1", "chips": "0"}
 Named = dict[str, str]
 
 
@@ -94,7 +97,7 @@ def _expect(bare: list[str], count: int, named: Named, allowed: tuple[str, ...],
 
 def _is_statement(words: list[str], directives: Iterable[str]) -> bool:
     """A title may well start with one of these words of plain English."""
-    english = {"constant", "data", "gather", "loop", "scatter"}
+    english = {"collective", "constant", "data", "gather", "loop", "scatter"}
     return words[0] in {*directives, *MNEMONICS} - english
 
 
@@ -115,6 +118,7 @@ class _Parser:
             "constant": self._tensor,
             "data": self._data,
             "kernel": self._kernel,
+            "collective": self._collective,
             "tiling": self._tiling,
             "core": self._core,
         }
@@ -164,7 +168,7 @@ class _Parser:
             self.titled = True
 
     def _before_kernels(self, word: str) -> None:
-        if self.kernel:
+        if self.builder._kernels:
             raise ArgumentError(f"`{word}` must come before the first kernel")
 
     def _chip(self, bare: list[str], named: Named) -> None:
@@ -219,6 +223,22 @@ class _Parser:
             self.kernel.vectors = whole("vectors", _number(named["vectors"]), 1, limits.CORES)
         if "macs" in named:
             self.kernel.macs = whole("macs", _number(named["macs"]), 0, 2**80)
+
+    def _collective(self, bare: list[str], named: Named) -> None:
+        form = "collective KIND ranks=N src=TENSOR dst=TENSOR"
+        _expect(bare, 2, named, ("ranks", "src", "dst", "stride", "chips", "layer"), form)
+        if not named.keys() >= {"ranks", "src", "dst"}:
+            raise ArgumentError(f"expected `{form}`")
+        group = group_of(*(_number(named.get(key, default)) for key, default in _GROUP.items()))
+        for name in (named["src"], named["dst"]):
+            if name not in self.builder._tensors:
+                raise unknown("tensor", name, self.builder._tensors)
+        ends = {f"{end}0": named[end] for end in ("src", "dst")}
+        transfer = collective_between(
+            bare[1].lower(), group, *map(self.builder._tensors.get, ends.values())
+        )
+        self.builder._kernels.append(Kernel(transfer.code, ends, _text(named.get("layer", ""))))
+        self.kernel = None
 
     def _current(self, word: str) -> KernelBuilder:
         if not self.kernel:

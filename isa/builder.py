@@ -9,7 +9,7 @@ from npusim.base.files import PathLike
 
 from .chip import Chip, vectors_per_cube
 from .chipfile import load_chip
-from .code import Code, Kernel
+from .code import Code, Kernel, require_hbm
 from .control_flow import require_structure
 from .dtypes import Array
 from .instructions import Control, CrossFlag, SyncAll
@@ -62,7 +62,7 @@ class Builder:
         self._inputs: list[str] = []
         self._outputs: list[str | None] = []
         self._constants: dict[str, Array] = {}
-        self._kernels: list[KernelBuilder] = []
+        self._kernels: list[KernelBuilder | Kernel] = []  # a collective comes ready
 
     def workspace(self, name: str, spec: TensorSpec) -> Address:
         """Declare a GM tensor that only the program sees."""
@@ -99,13 +99,16 @@ class Builder:
                 f'unit is mix, but each core of {self.chip.name} has all the pipes; use "cube"'
             )
         vectors = vectors_per_cube(self.chip) if unit == "mix" else 0
-        self._kernels.append(KernelBuilder(self.chip, str(name), unit, vectors=vectors))
-        return self._kernels[-1]
+        kernel = KernelBuilder(self.chip, str(name), unit, vectors=vectors)
+        self._kernels.append(kernel)
+        return kernel
 
     def build(self) -> Program:
-        kernels = tuple(_kernel(kernel, self._tensors) for kernel in self._kernels)
+        kernels = tuple(
+            own if isinstance(own, Kernel) else _kernel(own, self._tensors) for own in self._kernels
+        )
         tensors = dict(self._tensors)
-        return Program(
+        program = Program(
             self.chip,
             tensors,
             tuple(self._inputs),
@@ -113,6 +116,8 @@ class Builder:
             kernels,
             constants=dict(self._constants),
         )
+        require_hbm(program, self.chip)
+        return program
 
 
 def _kernel(kernel: KernelBuilder, tensors: dict[str, TensorSpec]) -> Kernel:

@@ -161,6 +161,7 @@ class Hbm(_Part):
     cube_core_rate: Rate = Field(1000, description="assumed: no limit but that of the path")
     latency_ns: Delay = 0
     efficiency: Annotated[float, _Number, Field(ge=0.01, le=1)] = 1
+    usable: Annotated[float, _Number, Field(ge=0.01, le=1)] = 0.953  # by a step
 
 
 class Link(_Part):
@@ -200,6 +201,22 @@ class Random(_Part):
     bandwidth: Bandwidth = 16e9  # of a mask with a bit for each element
 
 
+class Host(_Part):
+    op_us: Delay = Field(0, description="assumed: the total is then the device's time alone")
+
+
+class Server(_Part):
+    chips: Annotated[int, _Number, Field(ge=1, le=limits.CHIPS)] = 8
+    link_bandwidth: Bandwidth = 18.4e9  # of one link, one way
+    startup_us: Delay = 16
+    task_us: Delay = 6
+
+
+class Fabric(_Part):
+    bandwidth: Bandwidth = 22.5e9  # for each chip, one way
+    latency_us: Delay = 1.5
+
+
 class Energy(_Part):
     mac_fp16_pj: Amount = 0.78
     mac_bf16_pj: Amount = 0.64
@@ -212,6 +229,7 @@ class Energy(_Part):
     sram_growth_pj: Amount = 0.875
     noc_pj: Amount = 18.6
     hbm_pj: Amount = 67
+    link_pj: Amount = 80
     static_w_per_mm2: Amount = 0.135
 
 
@@ -258,6 +276,9 @@ class Chip(_Part):
     scalar: Scalar
     launch: Launch
     random: Random = Random()
+    host: Host = Host(op_us=0)
+    server: Server = Server()
+    network: Fabric = Fabric()
     energy: Energy = Energy()
     area: Area = Area()
     own: tuple[tuple[str, float], ...] = ()  # the values set for keys that users have declared

@@ -13,9 +13,11 @@ from .control_flow import Reader, nominal, resolved
 from .dtypes import Array
 from .instructions import Instruction
 from .plan import Plan
+from .sections import Section
 from .spec import TensorSpec
 from .stream import Item, Offsets, unrolled
 
+LINK = "link"  # the unit of a transfer between chips, which takes no core
 STAND_IN = " (stand-in)"  # ends the name of a kernel that takes the place of an op that we lack
 
 
@@ -139,6 +141,9 @@ class Kernel:
     layer: str = ""
     phase: str = ""
     route: str | None = None  # of the convolution's gradient that it works for
+    section: Section = Section()
+    op: int | None = field(default=None, compare=False)  # the host launches an op's kernels at once
+    recomputes: bool = False  # what the forward pass had, and did not keep
 
     @property
     def name(self) -> str:
@@ -153,7 +158,16 @@ class Kernel:
         return self.code.unit
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.name} on {self.cores} {self.code.unit} cores>"
+        where = f"{self.cores} {self.unit} cores" if self.cores else "the links"
+        return f"<Kernel {self.name} on {where}>"
+
+
+class Role(NamedTuple):
+    """What a tensor is to the user."""
+
+    name: str
+    kind: str
+    layer: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,6 +181,7 @@ class Listing:
     constants: Mapping[str, Array] = field(default_factory=dict)  # inputs that travel inside
     # For an output that is the new value of an input, that input: it is updated in place.
     updates: Mapping[str, str] = field(default_factory=dict)
+    roles: Mapping[str, Role] = field(default_factory=dict)  # of a network's tensors
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Listing) and self._content() == other._content()
@@ -177,6 +192,12 @@ class Listing:
     def _content(self) -> dict[str, Any]:
         constants = {name: array.tobytes() for name, array in self.constants.items()}
         return vars(self) | {"constants": constants}
+
+    def role(self, name: str) -> Role:
+        if name in self.roles:
+            return self.roles[name]
+        kind = "activation" if name in self.output_names else "workspace"
+        return Role(name, "input" if name in self.input_names else kind)
 
     @property
     def given(self) -> set[str]:
@@ -200,27 +221,28 @@ def lifetimes(program: Listing) -> Iterator[tuple[Kernel, set[str], set[str]]]:
         seen |= used
 
 
-def memory_in_use(program: Listing) -> list[int]:
-    """The bytes of GM that are held before the first kernel, and then during each."""
-    size = {name: spec.nbytes for name, spec in program.tensors.items()}
-    unwritten = {name for name in program.output_names if name} - program.given
-    last = {name: at for at, k in enumerate(program.kernels) for name in k.tensors.values()}
-    live = sum(size[name] for name in program.given)
-    held = [live]
-    for at, (kernel, born, dead) in enumerate(lifetimes(program)):
-        for output in unwritten.intersection(kernel.tensors.values()):
-            unwritten.remove(output)
-            old = program.updates.get(output)
-            in_place = old is not None and last.get(old, at) <= at
-            live += size[output] - (size[old] if old and in_place else 0)
-        live += sum(size[name] for name in born)
-        held.append(live)
-        live -= sum(size[name] for name in dead)
-    return held
+def held_sizes(program: Listing) -> dict[str, int]:
+    """The bytes that each tensor takes. An output that replaces its input adds none to those."""
+    sizes = {name: spec.nbytes for name, spec in program.tensors.items()}
+    uses = [(name, at) for at, k in enumerate(program.kernels) for name in k.tensors.values()]
+    first, last, given = dict(reversed(uses)), dict(uses), program.given
+    for new, old in program.updates.items():
+        if new not in given and new in first and last.get(old, 0) <= first[new]:
+            sizes[new] = max(sizes[new] - sizes[old], 0)
+    return sizes
 
 
 def gm_bytes(program: Listing) -> int:
-    return max(memory_in_use(program))
+    """The most that is held at once, if each kernel runs once and in order."""
+    sizes, unwritten = held_sizes(program), set(program.output_names) - program.given
+    peak = live = sum(sizes[name] for name in program.given)
+    for kernel, born, dead in lifetimes(program):
+        outputs = unwritten.intersection(kernel.tensors.values())
+        unwritten -= outputs
+        live += sum(sizes[name] for name in (*born, *outputs) if name)
+        peak = max(peak, live)
+        live -= sum(sizes[name] for name in dead)
+    return peak
 
 
 def require_hbm(program: Listing, chip: Chip) -> None:

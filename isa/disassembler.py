@@ -10,6 +10,7 @@ from .chip import Chip, parameters
 from .chipfile import PRESETS, load_chip
 from .code import Kernel, Listing
 from .instructions import Instruction
+from .links import Transfer, transfer_of
 from .memory import Address
 from .operands import text_defaults
 from .spec import BLOCK, TensorSpec
@@ -74,6 +75,9 @@ def _tensor_line(role: str, name: str, spec: TensorSpec) -> str:
 
 def _kernel_lines(kernel: Kernel) -> Iterator[str]:
     code = kernel.code
+    if transfer := transfer_of(kernel):
+        yield _collective_line(transfer, kernel)
+        return
     header = f"kernel {json.dumps(code.name)} unit={code.unit}"
     header += f" vectors={code.vectors}" if code.vectors else ""
     header += f" layer={json.dumps(kernel.layer)}" if kernel.layer else ""
@@ -85,3 +89,12 @@ def _kernel_lines(kernel: Kernel) -> Iterator[str]:
         yield f"core {index}"
         for instruction in code.text(index):
             yield instruction_text(instruction, kernel.tensors)
+
+
+def _collective_line(transfer: Transfer, kernel: Kernel) -> str:
+    group, ends = transfer.group, kernel.tensors
+    line = f"collective {transfer.kind} ranks={group.ranks} src={ends['src0']} dst={ends['dst0']}"
+    line += f" stride={group.stride}" * (group.stride > 1) + f" chips={group.chips}" * bool(
+        group.chips
+    )
+    return line + f" layer={json.dumps(kernel.layer)}" * bool(kernel.layer)

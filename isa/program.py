@@ -7,7 +7,7 @@ from itertools import islice
 from npusim.base import markup
 from npusim.base.files import PathLike, replacing
 
-from .code import Kernel, Listing, lifetimes, require_hbm
+from .code import Kernel, Listing, lifetimes
 from .disassembler import instruction_text, program_lines
 from .spec import TensorSpec
 from .stream import written
@@ -19,9 +19,6 @@ _MOST_LINES = 40
 @dataclass(frozen=True, eq=False, repr=False)
 class Program(Listing):
     """The result of `lower`, `Builder.build` or `load_program`. `str` gives its assembly text."""
-
-    def __post_init__(self) -> None:
-        require_hbm(self, self.chip)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

@@ -117,6 +117,11 @@ def debug(
     if arrays is None:
         raise ArgumentError("debug shows values, so it needs arrays for the inputs, not specs")
     require_runnable(program, target, options, numbers=True)
+    if not program.kernels[number].cores:
+        name = program.kernels[number].name
+        raise ArgumentError(
+            f"kernel is {shown(kernel)}, but {name} runs on the links, not on a core"
+        )
     core = whole("core", core, 0, program.kernels[number].cores - 1)
     return Stops(partial(Stepper, program, target, arrays, number, options.warm, exact), core)
 
@@ -142,8 +147,14 @@ def _stages(
         yield program, arrays
     elif workload._edges:
         choices = choices_for(workload, route, tiling)
-        lowered, arrays, _ = with_values(workload, values_in(inputs) or {}, chip, choices)
-        yield lowered.program, arrays
+        if workload._recipe.chips > 1:
+            raise ArgumentError(
+                f"debug follows one chip, but the network has {workload._recipe.chips:,}; leave "
+                "parallel out"
+            )
+        ranks = with_values(workload, values_in(inputs) or {}, chip, choices)
+        choices.require_followed(ranks.lowered[0].program.kernels)
+        yield ranks.lowered[0].program, ranks.inputs[0]
     else:
         choices = choices_for(workload, route, tiling)
         yield from programs_alone(workload, values_in(inputs) or {}, chip, options, choices)

@@ -2,26 +2,39 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError, in_layer
 from npusim.cautions import asks_for_nan
+from npusim.fitting import programs_of, require_room
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import Array
 from npusim.isa.program import Program
+from npusim.machine.checker import faults, require_clean
 from npusim.machine.executor import require_host_memory
+from npusim.machine.placing import in_sequence
 from npusim.machine.timing import cycles_alone, require_steps
 from npusim.ops.graph.choices import Choices
 from npusim.ops.graph.host import RANDOM_STEP, Step
-from npusim.ops.graph.lower import Lowered, lower_network
+from npusim.ops.graph.lower import Lowered, lower_stage
 from npusim.ops.graph.network import Network
+from npusim.ops.graph.parallel.stages import unrolled
 from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.host import Choose
 from npusim.ops.operators.op import Check
-from npusim.program_runs import Options, described, run_program, verify_inputs, with_numbers
+from npusim.program_runs import (
+    Options,
+    described,
+    numbers_of,
+    placed,
+    require_few_chips,
+    run_program,
+    verify_inputs,
+)
 from npusim.progress import progress
 from npusim.routing import network_routes, problem_in
 from npusim.traces import KernelResult, Result
@@ -51,52 +64,98 @@ def run_network(
         _network=title,
         _inputs=described(network.inputs.items()) if network._edges else "",
         _advice=network._advice,
-        _routes=routes if any(kernel.route for kernel in result.kernels) else None,
+        _routes=routes if any(kernel.route for kernel in result._schedule.listed) else None,
     )
 
 
 def _words(network: Network, choices: Choices) -> list[str]:
     options = {"fused": network.fuse, "fractal layouts": network.fractal}
-    return [name for name, chosen in options.items() if chosen] + choices.words()
+    return network._recipe.words() + [name for name, on in options.items() if on] + choices.words()
 
 
 def _run_graph(
     network: Network, values: Values, chip: Chip, options: Options, choices: Choices
 ) -> Result:
-    lower = partial(lower_network, network, chip, cycles_alone, choices)
-    if values is None:
-        return run_program(lower().program, None, chip, options)
-    lowered, inputs, next_step = with_values(network, values, chip, choices)
-    if lowered.checks or any(isinstance(node.op, Choose) for node in network.nodes):
-        # Checks take no time, and an optimiser's first step is timed as those that follow.
-        timed = run_program(lower().program, None, chip, options)
-        result = with_numbers(timed, lowered.program, inputs, options)
+    """It is timed without the checks, and an optimiser's first step as those that follow."""
+    ranks = None if values is None else with_values(network, values, chip, choices)
+    recipe, anatomy = network._recipe, network._anatomy
+    if ranks and ranks.is_as_timed:
+        programs = [ranks.lowered[0].program]
     else:
-        result = run_program(lowered.program, inputs, chip, options)
-    names = lowered.program.output_names
-    buffers: dict[Any, Any] = dict(zip(names, result.outputs or (), strict=True))
-    _verify(lowered, buffers)
-    state = {name: fetched(buffers[t.name], t) for name, t in lowered.state.items()}
-    outputs = tuple(fetched(buffers[tensor.name], tensor) for tensor in lowered.outputs.values())
-    return replace(result, outputs=outputs, state=state | next_step)
+        programs = programs_of(network, chip, choices)
+    choices.require_followed([kernel for program in programs for kernel in program.kernels])
+    require_room(network, programs, chip)
+    for program in programs:
+        require_steps(program, whole=options.exact or bool(options.check))
+        if options.check:
+            require_clean(faults(program, chip))
+    placement = placed(programs, recipe.pipeline, chip, options)
+    require_room(network, programs, chip, placement)
+    samples, tokens = (n and n * recipe.batches for n in (anatomy.samples, anatomy.tokens))
+    result = Result(chip, placement.schedule(), _samples=samples, _tokens=tokens)
+    return _with_numbers(result, network, ranks, options) if ranks else result
+
+
+class Ranks(NamedTuple):
+    """A run with numbers: each chip's program and inputs."""
+
+    lowered: Sequence[Lowered]
+    inputs: Sequence[Sequence[Array]]
+    next_step: dict[str, Array]  # the state that the host moves on
+    is_as_timed: bool
 
 
 def with_values(
     network: Network, values: Mapping[str, Array], chip: Chip, choices: Choices
-) -> tuple[Lowered, list[Array], dict[str, Array]]:
-    """Lowered for these values; its program's inputs; and the state that the host moves on."""
-    arrays = checked(network, values)
-    step = Step(
-        counters={name: float(arrays[name]) for name in network._counters},
-        given={*values, *network._defaults} & network._state.keys(),
-        number=int(arrays.get(RANDOM_STEP, 0)),
-    )
-    lowered = lower_network(network, chip, cycles_alone, choices, step)
-    require_host_memory(lowered.program)
-    inputs = [stored(arrays[name], tensor) for name, tensor in lowered.inputs.items()]
-    _verify(lowered, dict(zip(lowered.program.input_names, inputs, strict=True)))
-    moved = {RANDOM_STEP: np.array(step.number + 1, np.int64)} if RANDOM_STEP in arrays else {}
-    return lowered, inputs, moved
+) -> Ranks:
+    recipe, (stages, wholes) = network._recipe, network._job
+    require_few_chips(recipe.chips)
+    arrays, named = checked(network, values), {*values, *network._defaults}
+    counters = {name: float(arrays[name]) for name in network._counters}
+    given = {name for own in stages for name in own.state if named.issuperset(wholes.names(name))}
+    number = int(arrays.get(RANDOM_STEP, 0))
+
+    @cache
+    def lowered_for(stage: int, rank: int) -> Lowered:
+        """Each micro-batch of each rank draws its own random numbers."""
+        draft = stages[stage]
+        if recipe.accumulate > 1:
+            draft = unrolled(draft, stage, wholes.per_sample)
+        step = Step(counters, given, (number * recipe.chips + rank) * recipe.accumulate)
+        return lower_stage(network, draft, chip, cycles_alone, choices, step)
+
+    width, draws = recipe.pipeline.width, RANDOM_STEP in arrays
+    lowered = [lowered_for(rank // width, rank * draws) for rank in range(recipe.chips)]
+    require_host_memory(*(own.program for own in lowered))
+    inputs = []
+    for rank, own in enumerate(lowered):
+        inputs.append([stored(wholes.piece(n, arrays, rank), x) for n, x in own.inputs.items()])
+        _verify(own, dict(zip(own.program.input_names, inputs[-1], strict=True)))
+    chooses = any(isinstance(node.op, Choose) for node in stages[0].nodes)
+    is_as_timed = recipe.chips * recipe.accumulate == 1 and not (lowered[0].checks or chooses)
+    moved = {RANDOM_STEP: np.array(number + 1, np.int64)} if draws else {}
+    return Ranks(lowered, inputs, moved, is_as_timed)
+
+
+def _with_numbers(timed: Result, network: Network, ranks: Ranks, options: Options) -> Result:
+    recipe, (stages, wholes) = network._recipe, network._job
+    programs = [own.program for own in ranks.lowered]
+    made = zip(programs, numbers_of(timed, programs, ranks.inputs, options), strict=True)
+    buffers: list[Any] = [dict(zip(own.output_names, x, strict=True)) for own, x in made]
+    for own, buffer in zip(ranks.lowered, buffers, strict=True):
+        _verify(own, buffer)
+
+    def fetch(side: str, stage: int, name: str, replica: int, member: int) -> Array:
+        rank = stage * recipe.pipeline.width + replica * recipe.tp + member
+        tensor = getattr(ranks.lowered[rank], side)[name]
+        return fetched(buffers[rank][tensor.name], tensor)
+
+    found: dict[str, dict[str, Array]] = {"outputs": {}, "state": {}}
+    for side, (stage, draft) in product(found, enumerate(stages)):
+        for name in getattr(draft, side):
+            found[side] |= wholes.joined(name, partial(fetch, side, stage))
+    outputs = tuple(found["outputs"][name] for name in wholes.outputs)
+    return replace(timed, outputs=outputs, state=found["state"] | ranks.next_step)
 
 
 def _verify(lowered: Lowered, buffers: Mapping[str, Array]) -> None:
@@ -140,8 +199,8 @@ def _run_each_alone(
 ) -> Result:
     """Each op starts with the same L2: what runs between two of them is not simulated."""
     timed: dict[int, Result] = {}
-    kernels: list[KernelResult] = []
-    memory, outputs = [0], []
+    ops: list[list[KernelResult]] = []
+    outputs, fullest = [], None
     programs = programs_alone(network, values, chip, options, choices)
     with progress(network.name, len(network.nodes)) as advance:
         for node, (program, arrays) in zip(network.nodes, programs, strict=True):
@@ -151,8 +210,9 @@ def _run_each_alone(
             if arrays is not None:
                 made = zip(result.outputs or (), program.outputs, strict=True)
                 outputs += [fetched(a, Tensor("", s)) for a, s in made if s and a is not None]
-            kernels += [replace(k, layer=node.layer, phase=node.phase) for k in result.kernels]
-            memory += result._memory[1:]
+            ops.append([replace(k, layer=node.layer, phase=node.phase) for k in result.kernels])
+            fullest = max(fullest or result, result, key=lambda own: own.peak_hbm_bytes)
             advance()
-    choices.require_followed(kernels)
-    return Result(chip, kernels, None if values is None else tuple(outputs), _memory=memory)
+    schedule = in_sequence(chip, ops, fullest._schedule.held if fullest else ())
+    choices.require_followed(schedule.placed)
+    return Result(chip, schedule, None if values is None else tuple(outputs))

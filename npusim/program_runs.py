@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.base import limits
 from npusim.base.errors import ArgumentError, unknown
 from npusim.cautions import warn_if_slow, warn_of_overflow
 from npusim.isa.chip import Chip
-from npusim.isa.code import memory_in_use, require_hbm
+from npusim.isa.code import require_hbm
 from npusim.isa.dtypes import Array
 from npusim.isa.program import Program
+from npusim.isa.sections import Pipeline
 from npusim.isa.spec import TensorSpec
 from npusim.machine.checker import faults, misfits, require_clean
-from npusim.machine.executor import execute, require_host_memory
-from npusim.machine.timing import require_steps, time_program
+from npusim.machine.executor import Outputs, execute, require_host_memory
+from npusim.machine.placing import Placement, Timed
+from npusim.machine.timing import require_steps, time_passes
 from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.arguments import flag
 from npusim.ops.operators.op import Op, spec_of
@@ -53,24 +56,51 @@ def require_runnable(program: Program, chip: Chip, options: Options, numbers: bo
 def run_program(
     program: Program, arrays: Sequence[Array] | None, chip: Chip, options: Options
 ) -> Result:
+    """With collectives, every rank runs it on the same arrays, and the outputs are rank 0's."""
     require_runnable(program, chip, options, numbers=arrays is not None)
-    with progress("timing", len(program.kernels)) as advance:
-        kernels = time_program(program, chip, options.warm, advance, options.exact)
     inputs = described(zip(program.input_names, program.inputs, strict=True))
-    result = Result(chip, kernels, _memory=memory_in_use(program), _inputs=inputs)
-    return result if arrays is None else with_numbers(result, program, arrays, options)
+    result = Result(chip, placed([program], Pipeline(), chip, options).schedule(), _inputs=inputs)
+    if arrays is None:
+        return result
+    require_few_chips(result.chips)
+    outputs = numbers_of(result, [program] * result.chips, [arrays] * result.chips, options)
+    return replace(result, outputs=outputs[0])
 
 
-def with_numbers(
-    result: Result, program: Program, arrays: Sequence[Array], options: Options
-) -> Result:
-    require_steps(program)
-    warn_if_slow(result.kernels)
-    with progress("computing", sum(kernel.cores for kernel in program.kernels)) as advance:
-        outputs = execute(program, result.chip, arrays, advance)
+def placed(
+    programs: Sequence[Program], pipeline: Pipeline, chip: Chip, options: Options
+) -> Placement:
+    """Each stage's program timed, and all in one schedule."""
+    rounds, stages = min(pipeline.micro_batches, 2), []
+    with progress("timing", rounds * sum(len(own.kernels) for own in programs)) as advance:
+        for program in programs:
+            timed = time_passes(program, chip, options.warm, advance, options.exact, rounds)
+            stages.append(Timed(program, *timed))
+    return Placement(stages, pipeline, chip)
+
+
+def require_few_chips(chips: int) -> None:
+    if chips > limits.CHIPS_WITH_NUMBERS:
+        raise ArgumentError(
+            f"the numbers would be computed on {chips:,} chips; the limit is "
+            f"{limits.CHIPS_WITH_NUMBERS}. Leave the values out for the timing alone"
+        )
+
+
+def numbers_of(
+    timed: Result, programs: Sequence[Program], arrays: Sequence[Sequence[Array]], options: Options
+) -> list[Outputs]:
+    """From a program and its inputs for each rank."""
+    require_host_memory(*programs)
+    for program in {id(own): own for own in programs}.values():
+        require_steps(program)
+    warn_if_slow(timed._schedule.listed)
+    cores = sum(kernel.cores for program in programs for kernel in program.kernels)
+    with progress("computing", cores) as advance:
+        outputs = execute(programs, timed.chip, arrays, advance)
     if not options.expects_nan:
-        warn_of_overflow(program, arrays, outputs)
-    return replace(result, outputs=outputs)
+        warn_of_overflow(programs[-1], arrays[-1], outputs[-1])
+    return outputs
 
 
 def arrays_for(program: Program, inputs: Sequence[Any]) -> Sequence[Array] | None:

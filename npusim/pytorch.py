@@ -1,6 +1,6 @@
 """PyTorch models on the simulator: captured, or run op by op. Needs the torch extra."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from npusim.base.errors import ArgumentError, import_extra, shown
@@ -8,6 +8,7 @@ from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import canonical
 from npusim.ops.graph.network import Network, network_of
+from npusim.ops.graph.recipe import read_parallel, read_recipe
 from npusim.ops.operators.arguments import flag
 from npusim.ops.operators.op import Op
 from npusim.ops.operators.precision import math_type
@@ -29,26 +30,36 @@ def capture(
     cube_math_type: str | int = "torch_npu",
     fuse: bool = False,
     fractal: bool = False,
+    accumulate: int = 1,
+    clip_grad_norm: float | None = None,
+    master_weights: bool = False,
+    parallel: Mapping[str, Any] | None = None,
 ) -> Network:
     """A training step of a module or a function, as a network. It computes and changes nothing.
 
     `inputs` is a tensor, a tuple, or a dict of keyword arguments. `loss` maps the output to a
     scalar; the default is its `.loss`, else its sum. `optimizer` is "sgd", "adamw" or a torch.optim
     instance. `backward=False` captures just the call.
+
+    `inputs` is one of the `accumulate` micro-batches of one replica; `parallel` takes dp, zero and
+    overlap. With `master_weights`, the optimiser works on float32 copies of 16-bit parameters.
     """
     import_extra("torch", "torch")
     from npusim.frontends.pytorch import capturing
 
-    for name, given in (("model", model), ("loss", loss or callable)):
-        if not callable(given):
-            raise ArgumentError(f"{name} is {shown(given)}, but must be a module or a function")
+    for name, function in (("model", model), ("loss", loss or callable)):
+        if not callable(function):
+            raise ArgumentError(f"{name} is {shown(function)}, but must be a module or a function")
     if optimizer is not None and not flag("backward", backward):
         raise ArgumentError("an optimizer needs gradients; leave it out, or backward=False")
     dtype = None if autocast is None else canonical(autocast, "autocast", ("float16", "bfloat16"))
     math = math_type(cube_math_type)
+    given = {"accumulate": accumulate, "clip_grad_norm": clip_grad_norm}
+    recipe = read_recipe(given | {"master_weights": master_weights} | read_parallel(parallel))
     draft = capturing.capture(
         capturing.Request(model, inputs, loss, backward, optimizer, dtype, math)
     )
+    draft.recipe = recipe
     name = getattr(model, "__name__", type(model).__name__)
     return network_of(draft, name, flag("fractal", fractal), flag("fuse", fuse))
 

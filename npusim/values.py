@@ -22,8 +22,8 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
             f"the values lack {', '.join(map(shown, missing[:3]))}{more}; give one for each of "
             "network.inputs, or none for the timing alone"
         )
-    specs = {name: network._specs[name] for name in network._inputs} | network.state
-    for name in values.keys() - specs.keys() - network._outputs.keys():
+    specs = network._job.wholes.inputs | network.state
+    for name in values.keys() - specs.keys() - network._job.wholes.outputs.keys():
         if str(name).startswith("optimizer."):
             raise unknown("state", name, network.state)
     given = {**network._defaults, **values}

@@ -46,6 +46,7 @@ from .operators.arithmetic import (
 from .operators.attention import Attention, AttentionGrad
 from .operators.basic import Cast, Dilation, Fill, Tile, TransData, Transpose
 from .operators.batch_norm import BatchNorm
+from .operators.collectives import AllGather, AllReduce, AllToAll, ReduceScatter
 from .operators.conv.backward import Conv2DBackpropFilter, Conv2DBackpropInput, ConvolutionBackward
 from .operators.conv.forward import Convolution, ConvolutionTranspose
 from .operators.conv.tbc import ConvTbcBackward
@@ -93,7 +94,8 @@ from .operators.tile_op import TileOp
 from .operators.vector_op import Elementwise, VectorOp
 
 __all__ = [
-    "Abs", "AdaptiveAvgPool", "Add", "ApplyAdam", "ApplyAdamW", "ApplyMomentum", "ApplyRMSProp",
+    "Abs", "AdaptiveAvgPool", "Add", "AllGather", "AllReduce", "AllToAll",
+    "ApplyAdam", "ApplyAdamW", "ApplyMomentum", "ApplyRMSProp",
     "Arange", "ArgMax", "ArgMin", "Atan", "Attention", "AttentionGrad", "AvgPool", "BatchNorm",
     "BinaryCrossEntropy", "Bitwise",
     "Cast", "Clamp", "ClipGradNorm", "Compare", "Concat", "Contiguous", "Conv2DBackpropFilter",
@@ -104,7 +106,8 @@ __all__ = [
     "LayerNorm", "LeakyRelu", "Log", "Log1p", "LogSoftmax", "MatMul", "MaxPool", "MaxPoolGrad",
     "MaxPoolGradWithMask", "Maximum", "Minimum", "MirrorPad", "MseLoss", "Mul", "Neg", "NllLoss",
     "Not", "Op", "Pad", "Permute", "Pow", "Random", "ReduceAll", "ReduceAny", "ReduceMax",
-    "ReduceMean", "ReduceMin", "ReduceSum", "ReduceVariance", "Relu", "Remainder", "Reshape",
+    "ReduceMean", "ReduceMin", "ReduceScatter", "ReduceSum",
+    "ReduceVariance", "Relu", "Remainder", "Reshape",
     "Resize", "RmsNorm", "Roll", "Round", "Rsqrt", "Scatter", "Sigmoid", "Sign", "Silu", "Sin",
     "Slice", "SliceScatter", "Softmax", "Softplus", "Split", "Sqrt", "Sub", "Tanh", "Tile",
     "TileOp", "TransData", "Transpose", "VectorOp", "Where", "maths",

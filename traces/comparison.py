@@ -23,15 +23,16 @@ def require_result(name: str, value: object) -> None:
 
 def aligned_by(a: Record, b: Record) -> str:
     """The attribute of a kernel. An op has no layers, so its kernels go by name."""
-    return "layer" if any(k.layer for result in (a, b) for k in result.kernels) else "name"
+    return "layer" if any(k.layer for result in (a, b) for k, _ in result._weighted()) else "name"
 
 
 def differences(a: Record, b: Record, key: str) -> list[Difference]:
     """The largest first."""
     times: dict[tuple[str, str], list[float]] = {}
     for side, result in enumerate((a, b)):
-        for kernel in result.kernels:
-            times.setdefault((getattr(kernel, key), kernel.phase), [0, 0])[side] += kernel.time_us
+        for kernel, count in result._weighted():
+            pair = times.setdefault((getattr(kernel, key), kernel.phase), [0, 0])
+            pair[side] += kernel.time_us * count
     rows = (Difference(name, phase, *pair) for (name, phase), pair in times.items())
     return sorted(rows, key=lambda row: -abs(row.b_us - row.a_us))
 

@@ -12,6 +12,7 @@ from npusim.isa.dtypes import Array
 from npusim.isa.instructions import PIPES, Barrier, CrossFlag, Flag, Instruction
 from npusim.isa.stream import Item, written
 
+COMPUTE = "compute"  # the stream of the kernels that run on the cores
 _INSTANT = Flag, CrossFlag, Barrier
 _PATHS_OF = {
     "mte1": ("l1>",),
@@ -88,6 +89,14 @@ class KernelResult:
     _mean_core_cycles: float = field(repr=False, compare=False)
     phase: str = ""  # forward, backward or optimizer, in a network
     route: str | None = None  # of the convolution's gradient that it works for
+    rank: int = 0  # the chip's number
+    stream: str = COMPUTE
+    start_us: float = 0.0
+    micro_batch: int = field(default=0, repr=False)
+    count: int = field(default=1, repr=False)  # of launches that it stands for, in a folded list
+    _start: int = field(default=0, repr=False)  # in cycles
+    _launched: float = field(default=0, repr=False)  # the cycle at which the host had launched it
+    _held: int = field(default=0, repr=False, compare=False)  # bytes of HBM in use as it runs
     _setup_cycles: int = field(default=0, repr=False)  # of the core that has the longest
     energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
@@ -106,7 +115,9 @@ class KernelResult:
 
     @property
     def bound(self) -> str:
-        """launch, uneven cores, HBM, cube, vector, scalar, or a transfer path such as "gm>l1"."""
+        """launch, uneven cores, HBM, cube, vector, scalar, links, or a path such as "gm>l1"."""
+        if not self.cores:
+            return "latency" if 2 * self.launch_cycles >= self.cycles else self._transfer_bound
         body = self.cycles - self.launch_cycles
         pipe = max(self.busy, key=self.busy.__getitem__)
         if self.launch_cycles >= body:
@@ -117,6 +128,10 @@ class KernelResult:
             return "uneven cores"
         paths = [path for path in self.bytes if path.startswith(_PATHS_OF.get(pipe, ()))]
         return max(paths, key=self.bytes.__getitem__, default=pipe)
+
+    @property
+    def _transfer_bound(self) -> str:
+        return "HBM" if self._hbm_cycles + 1 >= self.cycles - self.launch_cycles else "links"
 
     @cached_property
     def peak_buffers(self) -> dict[str, int]:
@@ -140,9 +155,36 @@ class KernelResult:
             yield from set(written(stream))
 
 
+def launched_as(
+    result: KernelResult, kernel: Kernel, replay: Callable[..., Events]
+) -> KernelResult:
+    about = {"layer": kernel.layer, "phase": kernel.phase, "route": kernel.route}
+    return _changed(result, **about, _kernel=kernel, _events=replay)
+
+
+def moved(
+    result: KernelResult, mhz: float, start: float, launched: float, held: int, **others: int
+) -> KernelResult:
+    """At its place in a schedule."""
+    times = {"_start": round(start), "start_us": round(start) / mhz, "_launched": launched}
+    return _changed(result, **times, **others, _held=held)
+
+
+def _changed(result: KernelResult, **changes: Any) -> KernelResult:
+    """As `replace`, in a tenth of its time, which counts in a step of thousands of kernels."""
+    changed = object.__new__(KernelResult)
+    vars(changed).update(vars(result), **changes)
+    return changed
+
+
 def launched(result: KernelResult) -> Kernel:
     assert result._kernel is not None
     return result._kernel
+
+
+def cube_type(result: KernelResult) -> str:
+    """In which it multiplies, if it does."""
+    return next((dtype for pipe, dtype in result._activity if pipe == "cube"), "")
 
 
 def replays(kernels: Sequence[KernelResult]) -> tuple[list[KernelResult], list[int]]:
@@ -158,10 +200,10 @@ def events(result: KernelResult, whole: bool = False) -> Events:
     return result._events(launched(result).code, whole)
 
 
-def recording_once(kernels: Sequence[KernelResult]) -> list[KernelResult]:
-    """The same, keeping their events, for several views in a row."""
-    kept = {kernel._events: kernel._events and cache(kernel._events) for kernel in kernels}
-    return [replace(kernel, _events=kept[kernel._events], _keeps_events=True) for kernel in kernels]
+def recording_once() -> Callable[[KernelResult], KernelResult]:
+    """Makes kernels keep their events, for several views in a row."""
+    kept = cache(lambda replay: replay and cache(replay))
+    return lambda kernel: replace(kernel, _events=kept(kernel._events), _keeps_events=True)
 
 
 def as_dict(result: KernelResult) -> dict[str, Any]:

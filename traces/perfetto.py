@@ -1,10 +1,9 @@
-"""Chrome/Perfetto JSON: a process for each core, a thread for each pipe, and a kernel track."""
+"""Chrome/Perfetto JSON: each rank's tracks, a process for each core, a thread for each pipe."""
 
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import count, islice
-from math import inf
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.files import PathLike, replacing
 from npusim.isa.code import Code
 from npusim.isa.disassembler import instruction_text
-from npusim.isa.dtypes import Array
 from npusim.isa.instructions import (
     PIPES,
     CrossFlag,
@@ -26,18 +24,17 @@ from npusim.isa.instructions import (
 )
 
 from .budget import allowance
-from .chips import chip_label
 from .kernel import CoreEvents, Events, KernelResult, events, launched, replays
-from .record import Record, spans, with_starts
+from .record import Record, busiest_rank
+from .tracks import Tracks, event
 
 VERSION = 1
 BUDGET_BYTES = 46_000_000
-_KERNEL_BYTES = 800  # of its slices and counters above the cores, without the names
 _SAMPLE_BYTES = 100  # of a counter's sample
 
 
 def save_trace(result: Record, path: PathLike, full: Iterable[str] | bool) -> None:
-    layers = dict.fromkeys(kernel.layer for kernel in result.kernels)
+    layers = dict.fromkeys(kernel.layer for kernel in result._schedule.listed)
     if not isinstance(full, bool | Iterable):
         raise ArgumentError(f"full is {shown(full)}, but must be layer names, or True for all")
     chosen = (
@@ -65,10 +62,6 @@ def save_trace(result: Record, path: PathLike, full: Iterable[str] | bool) -> No
         file.write(f'\n],"otherData":{json.dumps(about)}}}\n')
 
 
-def _event(**fields: Any) -> str:
-    return json.dumps(fields, separators=(",", ":"))
-
-
 def _core_bytes(group: CoreEvents) -> int:
     """An upper estimate, from one instruction of each kind."""
     samples = dict(zip(group.kinds, group.stream, strict=True))
@@ -92,7 +85,8 @@ def _arguments(x: Instruction, tensors: Mapping[str, str]) -> str:
 class _Trace:
     def __init__(self, result: Record, chosen: set[str]) -> None:
         self.result, self.chosen, self.mhz = result, chosen, result.chip.clock_mhz
-        distinct, self.which = replays(result.kernels)
+        self.tracks, self.kernels = Tracks(result), busiest_rank(result)  # whose cores are shown
+        distinct, self.which = replays(self.kernels)
         self.recorded = [events(kernel) for kernel in distinct]
         self._bytes = {g: _core_bytes(g) for r in self.recorded for g in r.groups}
         self.sizes = [
@@ -101,80 +95,44 @@ class _Trace:
         ]
         self.allowance = self._allowance()
         self.cut = 0
-        self._stops: dict[int, float] = {}  # by cycle, where the slices that end there do
-        self._flows = count(1)
-        self._named: set[tuple[int, int]] = set()
+        self._flows = self.tracks.flows
         self._texts: dict[Instruction, str] = {}
         # By core, kind and flag: the cycle and the place in the trace of each cross-core flag.
         self._crossings: dict[tuple[int, type, Any], list[tuple[int, str]]] = defaultdict(list)
 
     def _allowance(self) -> float:
         """The most bytes that any one kernel may take, for all to fit the budget."""
-        kernels = self.result.kernels
-        left = BUDGET_BYTES - sum(
-            _KERNEL_BYTES + len(json.dumps(2 * k.layer + k.name)) for k in kernels
-        )
         sizes = (
             self.sizes[i]
-            for i, k in zip(self.which, kernels, strict=True)
+            for i, k in zip(self.which, self.kernels, strict=True)
             if k.layer not in self.chosen
         )
-        return allowance(sizes, left)
+        return allowance(sizes, BUDGET_BYTES - self.tracks.nbytes)
 
     def left_out(self) -> str:
-        if not self.cut:
-            return ""
-        return (
-            f"{self.cut} of {len(self.result.kernels)} kernels are left out in part, to stay "
+        cut = (
+            f"{self.cut} of {len(self.kernels)} kernels are left out in part, to stay "
             "under 50 MB: each shows its slowest core only, as far as its `shown` says. "
             "Ask for layers in full with full=[...] or --full."
         )
+        return " ".join(filter(None, (cut if self.cut else "", self.tracks.left_out())))
 
     def events(self) -> Iterator[str]:
-        yield from self._names(0, 0, chip_label(self.result.chip), "kernels")
-        yield from self._spans("phase", 1)
-        yield from self._spans("layer", 2)
-        for (start, _), held in zip(
-            with_starts(self.result), self.result._memory[1:], strict=False
-        ):
-            ts, sample = round(start / self.mhz, 7), {"MiB": round(held / 2**20, 3)}
-            yield _event(ph="C", pid=0, name="HBM in use", ts=ts, args=sample)
-        for (start, kernel), index in zip(with_starts(self.result), self.which, strict=True):
+        yield from self.tracks.overview()
+        for kernel, index in zip(self.kernels, self.which, strict=True):
             whole = kernel.layer in self.chosen or self.sizes[index] <= self.allowance
             whole &= self.recorded[index].shortened == 1
-            yield from self._kernel(kernel, start, self.recorded[index], whole)
-        if self.cut:
-            yield _event(
-                ph="i", s="g", pid=0, tid=0, ts=0, name="left out", args={"note": self.left_out()}
-            )
-
-    def _spans(self, key: str, tid: int) -> Iterator[str]:
-        for name, start, end in spans(self.result, key):
-            yield from self._names(0, tid, "", f"{key}s")
-            ts, dur = self._nested(start, end)
-            yield _event(ph="X", pid=0, tid=tid, cat=key, name=name, ts=ts, dur=dur, args={})
-
-    def _nested(self, start: int, end: int) -> tuple[float, float]:
-        """As `_times`, but never past a phase or a layer that ends at the same cycle."""
-        (ts,), (dur,) = self._times(np.array([start]), np.array([end]))
-        if ts + dur > self._stops.get(end, inf):
-            dur = round(self._stops[end] - ts - 1e-7, 7)
-        self._stops[end] = ts + dur
-        return ts, dur
-
-    def _names(self, pid: int, tid: int, process: str, thread: str) -> Iterator[str]:
-        if (pid, -1) not in self._named:
-            yield _event(ph="M", pid=pid, name="process_name", args={"name": process})
-            yield _event(ph="M", pid=pid, name="process_sort_index", args={"sort_index": pid})
-        if (pid, tid) not in self._named:
-            yield _event(ph="M", pid=pid, tid=tid, name="thread_name", args={"name": thread})
-        self._named |= {(pid, -1), (pid, tid)}
-
-    def _times(self, start: Array, end: Array) -> tuple[list[float], list[float]]:
-        """Viewers round ts and dur to nanoseconds apart; that must not make neighbours overlap."""
-        ts, stop = start / self.mhz, end / self.mhz
-        room = np.rint(stop * 1000) - np.rint(ts * 1000)
-        return ts.round(7).tolist(), np.minimum(stop - ts, (room + 0.499) / 1000).round(7).tolist()
+            if kernel.cores:
+                yield from self._kernel(kernel, kernel._start, self.recorded[index], whole)
+            else:
+                yield from self.tracks.kernel(kernel, "all")
+        for kernel in self.result._schedule.shown:
+            if kernel.rank != self.kernels[0].rank:
+                yield from self.tracks.kernel(
+                    kernel, f"the cores are rank {self.kernels[0].rank}'s"
+                )
+        if note := self.left_out():
+            yield event(ph="i", s="g", pid=0, tid=0, ts=0, name="left out", args={"note": note})
 
     def _kernel(
         self, kernel: KernelResult, origin: int, recorded: Events, whole: bool
@@ -192,18 +150,8 @@ class _Trace:
                 for group in slowest
             )
             shown += " in a sample of its loops" * (recorded.shortened != 1)
-        ts, dur = self._nested(origin, origin + kernel.cycles)
-        args = {
-            "layer": kernel.layer,
-            "cores": kernel.cores,
-            "cycles": kernel.cycles,
-            "bound": kernel.bound,
-            "shown": shown,
-        }
-        yield _event(
-            ph="X", pid=0, tid=0, cat="kernel", name=kernel.name, ts=ts, dur=dur, args=args
-        )
-        counter = '"ph":"C","pid":0,"name":"HBM bandwidth"'
+        yield from self.tracks.kernel(kernel, shown)
+        counter = f'"ph":"C","pid":{self.tracks.pid(kernel.rank)},"name":"HBM bandwidth"'
         for at, rate in [*load, (kernel.cycles, 0)]:
             ts, gbps = round((origin + at) / self.mhz, 7), round(rate * self.mhz / 1000, 3)
             yield f'{{{counter},"ts":{ts},"args":{{"GB/s":{gbps}}}}}'
@@ -245,19 +193,21 @@ class _Trace:
             for pipe in ("scalar", *(x.pipe for x in dict.fromkeys(stream)))
         }
         for pipe, tid in tids.items():
-            yield from self._names(pid, tid, f"{unit}core {number}", pipe)
+            yield from self.tracks.names(pid, tid, f"{unit}core {number}", pipe)
 
         seats = {pipe: f'"pid":{pid},"tid":{tid}' for pipe, tid in tids.items()}
         heads = {pipe: f'{{"ph":"X",{seat},"cat":"{pipe}","name":' for pipe, seat in seats.items()}
         start, end = origin + np.array(group.issuing[: len(stream)], int).reshape(-1, 2).T
-        for cycles, ts, dur in zip((end - start).tolist(), *self._times(start, end), strict=True):
+        for cycles, ts, dur in zip(
+            (end - start).tolist(), *self.tracks.times(start, end), strict=True
+        ):
             yield f'{heads["scalar"]}"issue","ts":{ts},"dur":{dur},"args":{{"cycles":{cycles}}}}}'
 
         start, end = origin + group.start[: len(stream)], origin + group.end[: len(stream)]
         flags = {kind for kind in set(map(type, stream)) if issubclass(kind, (Flag, CrossFlag))}
         is_flag = [type(x) in flags for x in stream]
         start = np.where(is_flag, end, start)  # an instant: the time spent waiting is not busy
-        times = zip((end - start).tolist(), *self._times(start, end), strict=True)
+        times = zip((end - start).tolist(), *self.tracks.times(start, end), strict=True)
         arrows, tensors = self._arrows(stream), launched(kernel).tensors
         for place, (x, (cycles, ts, dur)) in enumerate(zip(stream, times, strict=True)):
             if x not in self._texts:

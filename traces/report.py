@@ -14,9 +14,9 @@ from .budget import allowance
 from .chips import chip_label
 from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
 from .comparison import aligned_by, chip_differences, differences, require_result
-from .kernel import CoreEvents, KernelResult, events, launched, replays
+from .kernel import CoreEvents, KernelResult, cube_type, events, launched, replays
 from .page import packed, save_page, to_json
-from .record import Record
+from .record import Record, busiest_rank
 from .tables import cores_text, facts, waits_text
 
 VERSION = 2
@@ -35,7 +35,7 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
             "rows": differences(result, compare, key),
             "keys": chip_differences(result, compare),
         }
-    names = (kernel.name for run in results for kernel in run.kernels)
+    names = (kernel.name for run in results for kernel in run._schedule.listed)
     details = [_details(run, MOST_INSTRUCTIONS // len(results)) for run in results]
     data = {
         "version": VERSION,
@@ -51,9 +51,9 @@ def save_report(result: Record, path: PathLike, compare: Record | None) -> None:
 
 
 def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
-    """A kernel is its layer, its phase, its kind's number and the HBM that is held during it."""
-    chip, (distinct, which) = result.chip, replays(result.kernels)
-    memory = result._memory[1:] or [0] * len(which)
+    """A kernel is its layer, phase and kind, the HBM that is held, its start and its count."""
+    chip, kernels = result.chip, busiest_rank(result)
+    distinct, which = replays(kernels)
     return {
         "what": result._title,
         "inputs": result._inputs,
@@ -65,12 +65,18 @@ def _run_data(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
         },
         "bandwidth": chip.hbm.bandwidth,
         "hbm": chip.hbm.size,
+        "cycles": result.cycles,
+        "chips": result.chips,
+        "rank": kernels[0].rank if kernels else 0,
+        "count": result._schedule.count,
+        "joules": result.energy_j,
+        "mfu": result.mfu,
         "peakMemory": result.peak_hbm_bytes,
         "skipped": list(result.skipped.items()),
         "kinds": list(map(_kind_data, distinct)),
         "kernels": [
-            (kernel.layer, kernel.phase, kind, held)
-            for kernel, kind, held in zip(result.kernels, which, memory, strict=True)
+            (k.layer, k.phase, kind, k._held, k._start, k.count)
+            for k, kind in zip(kernels, which, strict=True)
         ],
     }
 
@@ -83,7 +89,7 @@ def _kind_data(kernel: KernelResult) -> dict[str, Any]:
         "cycles": kernel.cycles,
         "launch": kernel.launch_cycles,
         "macs": kernel.macs,
-        "dtype": next((dtype for pipe, dtype in kernel._activity if pipe == "cube"), ""),
+        "dtype": cube_type(kernel),
         "hbm": kernel.hbm_bytes,
         "hits": round(kernel.l2_hit_rate, 3),
         "padding": round(kernel.padding_share, 3),
@@ -94,7 +100,7 @@ def _kind_data(kernel: KernelResult) -> dict[str, Any]:
 
 
 def _details(result: Record, budget: int) -> dict[str, Any]:
-    distinct, _ = replays(result.kernels)
+    distinct, _ = replays(busiest_rank(result))
     recorded = list(map(events, distinct))
     counts = (len(group.work) for own in recorded for group in own.groups)
     most = int(min(allowance(counts, budget), budget))

@@ -33,7 +33,7 @@ class Result(Record):
 
     def explain(self) -> str:
         """Why each kernel takes as long as it does, and which routes would be faster."""
-        paragraphs = [explanation(kernel, self.chip) for kernel in self.kernels]
+        paragraphs = [explanation(kernel, self.chip) for kernel in self._schedule.listed]
         advice = "\n".join(faster_routes(self._routes() if self._routes else ()))
         return "\n\n".join(filter(None, (*paragraphs, advice)))
 
@@ -57,13 +57,14 @@ class Result(Record):
         save_report(self, path, compare)
 
     def _is_long(self) -> bool:
-        return len(self.kernels) > (_SCREEN if self._network else _PAGE)
+        return self._schedule.count > (_SCREEN if self._network else _PAGE)
 
     def __str__(self) -> str:
         return summary(self) if self._is_long() else kernel_table(self)
 
     def __repr__(self) -> str:
-        return f"<Result on {self.chip.name}: {len(self.kernels)} kernels, {self.time_us:.2f} us>"
+        count = self._schedule.count
+        return f"<Result on {self.chip.name}: {count} kernels, {self.time_us:.2f} us>"
 
     def _repr_html_(self) -> str:
         return preformatted(str(self)) if self._is_long() else html_table(self)

@@ -4,6 +4,7 @@ from npusim.base.text import printable
 from npusim.base.units import size_text
 
 from .record import Record
+from .schedule import kinds_text
 from .tables import energy_line, text_table, total_line
 from .trust import trust
 
@@ -27,16 +28,52 @@ def summary(result: Record) -> str:
                 ]
             )
     table = text_table(["costliest", "", "kernels", "time us", "share"], rows, ("costliest", ""))
-    memory = f"peak memory: {size_text(result.peak_hbm_bytes)} of {size_text(result.chip.hbm.size)}"
-    energy = energy_line(result.energy, result.time_us)
-    facts = [memory, energy] if result._memory else [energy]
-    return "\n".join(
-        [printable(result._title), table, *facts, _trust_line(result), total_line(result)]
-    )
+    facts = [_rates_line(result), _breakdown_line(result), *_memory_lines(result)]
+    facts += [energy_line(result.energy, result.time_us), _trust_line(result), _host_line(result)]
+    return "\n".join([printable(result._title), table, *filter(None, facts), total_line(result)])
+
+
+def _rates_line(result: Record) -> str:
+    unit = "samples" if result.tokens_per_s is None else "tokens"
+    rate, mfu = result.tokens_per_s or result.samples_per_s, f"MFU {result.mfu:.1%}"
+    if rate is None:
+        return f"rate: {mfu}"
+    each = f" ({_figure(rate / result.chips)} on each chip)" * (result.chips > 1)
+    return f"rate: {_figure(rate)} {unit}/s{each}, {mfu}"
+
+
+def _figure(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def _breakdown_line(result: Record) -> str:
+    shares = {name: us / (result.time_us or 1) for name, us in result.breakdown.items()}
+    if shares["compute"] == 1:
+        return ""
+    parts = ", ".join(f"{name} {share:.1%}" for name, share in shares.items() if share >= 5e-4)
+    is_bubble = len(result._schedule.ranks) > 1 and not result.chip.host.op_us
+    return f"time: {parts}" + " (the pipeline's bubble)" * (is_bubble and "idle" in parts)
+
+
+def _memory_lines(result: Record) -> list[str]:
+    if not result.peak_hbm_bytes:
+        return []
+    hbm = result.chip.hbm
+    usable = f"{size_text(round(hbm.size * hbm.usable))} usable"
+    kinds = kinds_text(result._schedule.held)
+    return [f"peak memory: {size_text(result.peak_hbm_bytes)} of {usable}", f"  {kinds}"]
+
+
+def _host_line(result: Record) -> str:
+    op_us, ops = result.chip.host.op_us, result._schedule.ops
+    if op_us:
+        return f"host: {ops:,} ops at {op_us:g} us each take {ops * op_us:,.1f} us"
+    limit = _figure(result.time_us / max(ops, 1))
+    return f"host: left out, so this is the device's time; it would bound past host.op_us={limit}"
 
 
 def _trust_line(result: Record) -> str:
-    generation, share, error, _ = trust(result.chip, result.kernels)
+    generation, share, error, _ = trust(result.chip, result._weighted())
     line = f"checked: {share:.0%} of the time is in kinds of kernel measured on the {generation}"
     return line + f", where ours are {error:.0%} off" * bool(share)
 

@@ -5,21 +5,26 @@ Libraries are imported where they are used, to keep `import npusim` quick.
 
 import csv
 import io
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from npusim.base import markup
 from npusim.base.text import printable
 from npusim.base.units import size_text
 from npusim.isa.chip import Chip, buffer_size
+from npusim.isa.instructions import PIPES
 from npusim.isa.plan import Written
 
 from .chips import chip_label
-from .kernel import KernelResult, launched
+from .kernel import COMPUTE, KernelResult, launched
 from .record import Record
 
 Rows = list[list[str]]
+# These have a column only if some kernel's value is another.
+_USUAL = {"route": (None, "plain"), "rank": (0,), "stream": (COMPUTE,), "count": (1,)}
 _SPARED_BY = {"TransData": "fractal=True (--fractal)", "Cast": "fuse=True (--fuse)"}
 
 
@@ -71,6 +76,7 @@ def energy_line(energy: Mapping[str, float], time_us: float) -> str:
 
 
 def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
+    kernels = result._schedule.listed
     header = [
         "layer",
         "kernel",
@@ -88,17 +94,20 @@ def _kernel_rows(result: Record) -> tuple[list[str], Rows]:
         + [f"{k.macs / 1e9:.3f}" if k.macs else ""]
         + [f"{k.busy[p] / k.cycles:.0%}" if k.busy[p] else "" for p in ("cube", "vector", "mte2")]
         + [k.bound]
-        for k in result.kernels
+        for k in kernels
     ]
-    if any(kernel.route not in (None, "plain") for kernel in result.kernels):
-        header.append("route")
-        rows = [[*row, k.route or ""] for row, k in zip(rows, result.kernels, strict=True)]
-    first = 0 if any(kernel.layer for kernel in result.kernels) else 1
+    for name, usual in _USUAL.items():
+        if any(getattr(kernel, name) not in usual for kernel in kernels):
+            header.append(name)
+            cells = (getattr(kernel, name) for kernel in kernels)
+            rows = [[*row, "" if x is None else str(x)] for row, x in zip(rows, cells, strict=True)]
+    first = 0 if any(kernel.layer for kernel in kernels) else 1
     return header[first:], [row[first:] for row in rows]
 
 
 def total_line(result: Record, beside: Sequence[Chip] = ()) -> str:
     chip = chip_label(result.chip, beside)
+    chip = f"{result.chips:,} x {chip}" if result.chips > 1 else chip
     line = f"total on {chip}: {result.cycles:,} cycles, {result.time_us:,.2f} us"
     if result.skipped_us:
         line += f", of which {result.skipped_us:,.2f} us stand in for ops not simulated"
@@ -109,7 +118,7 @@ def total_line(result: Record, beside: Sequence[Chip] = ()) -> str:
 
 def kernel_table(result: Record) -> str:
     return (
-        text_table(*_kernel_rows(result), ("layer", "kernel", "bound", "route"))
+        text_table(*_kernel_rows(result), ("layer", "kernel", "bound", "route", "stream"))
         + "\n"
         + total_line(result)
     )
@@ -117,28 +126,37 @@ def kernel_table(result: Record) -> str:
 
 def layer_table(result: Record) -> str:
     rows, total = [], result.time_us
-    for (layer, phase), group in groupby(result.kernels, lambda k: (k.layer, k.phase)):
-        kernels = list(group)
-        time, slowest = sum(k.time_us for k in kernels), max(kernels, key=lambda k: k.cycles)
-        macs = sum(k.macs for k in kernels)
+    for (layer, phase), kernels in _by_layer(result._schedule.listed):
+        time = sum(k.time_us * k.count for k in kernels)
+        macs, count = sum(k.macs * k.count for k in kernels), sum(k.count for k in kernels)
+        slowest = max(kernels, key=lambda k: k.cycles)
         shares = [f"{time:.2f}", f"{time / total:.1%}", f"{macs / 1e9:.2f}"]
-        rows.append([layer, phase, str(len(kernels)), *shares, f"{slowest.name} ({slowest.bound})"])
+        rows.append([layer, phase, str(count), *shares, f"{slowest.name} ({slowest.bound})"])
     header = ["layer", "phase", "kernels", "time us", "share", "GMAC", "slowest kernel"]
     return (
         text_table(header, rows, ("layer", "phase", "slowest kernel")) + "\n" + total_line(result)
     )
 
 
+def _by_layer(kernels: Sequence[KernelResult]) -> Iterable[tuple[Any, list[KernelResult]]]:
+    """In the order in which they ran. A layer's micro-batches are taken together."""
+    place = attrgetter("layer", "phase")
+    if not any(kernel.micro_batch for kernel in kernels):
+        return [(key, list(own)) for key, own in groupby(kernels, place)]
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[place(kernel)].append(kernel)
+    return groups.items()
+
+
 def kernel_csv(result: Record) -> str:
     names = ["layer", "name", "cores", "cycles", "time_us", "macs", "bound", "hbm_bytes"]
-    pipes = list(result.kernels[0].busy) if result.kernels else []
+    last = ["phase", "energy_j", "route", "rank", "stream", "start_us", "micro_batch", "count"]
     rows = (
-        [getattr(k, name) for name in names] + [*k.busy.values(), k.phase, k.energy_j, k.route]
-        for k in result.kernels
+        [*attrgetter(*names)(k), *map(k.busy.get, PIPES), *attrgetter(*last)(k)]
+        for k in result._schedule.shown
     )
-    return csv_text(
-        [*names, *(f"busy_{pipe}" for pipe in pipes), "phase", "energy_j", "route"], rows
-    )
+    return csv_text([*names, *(f"busy_{pipe}" for pipe in PIPES), *last], rows)
 
 
 def html_table(result: Record) -> str:
@@ -155,7 +173,7 @@ def explanation(kernel: KernelResult, chip: Chip) -> str:
             )
     table = text_table(["pipe", "busy", "share", "waited for"], rows, ("pipe", "waited for"))
     heading = f"{title}: {kernel.cycles:,} cycles on {cores_text(kernel)}, bound by {kernel.bound}"
-    return "\n".join([heading, table, *facts(kernel, chip)])
+    return "\n".join([heading, *[table] * bool(rows), *facts(kernel, chip)])
 
 
 def waits_text(kernel: KernelResult, pipe: str) -> str:
@@ -164,12 +182,21 @@ def waits_text(kernel: KernelResult, pipe: str) -> str:
 
 
 def cores_text(kernel: KernelResult) -> str:
+    if not kernel.cores:
+        return f"the links of {kernel.tiling['ranks']:,} chips"
     counts = {unit: len(launched(kernel).code.cores_of(unit)) for unit in ("cube", "vector")}
     return " and ".join(f"{count} {unit}" for unit, count in counts.items() if count) + " cores"
 
 
 def facts(kernel: KernelResult, chip: Chip) -> list[str]:
     moved = ", ".join(f"{path} {size_text(nbytes)}" for path, nbytes in kernel.bytes.items())
+    if not kernel.cores:
+        return [
+            f"latency: {kernel.launch_cycles:,} cycles, in {kernel.tiling['chunks']} chunks",
+            f"each chip sends: {moved or 'nothing'}",
+            f"HBM: {size_text(kernel.hbm_bytes)}",
+            energy_line(kernel.energy, kernel.time_us),
+        ]
     buffers = ", ".join(
         f"{name} {size_text(used)} of {size_text(buffer_size(chip, name))}"
         for name, used in kernel.peak_buffers.items()

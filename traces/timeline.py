@@ -1,6 +1,7 @@
 """The timeline picture: phases, layers and kernels, each pipe of the slowest core, and HBM."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from npusim.isa.dtypes import Array
 
 from .chips import chip_label
 from .colours import PHASE_COLOURS, PIPE_COLOURS, kernel_colours
-from .kernel import Events, events, replays
-from .record import Record, Span, with_starts
+from .kernel import COMPUTE, Events, KernelResult, events, replays
+from .record import Record, Span, busiest_rank
 from .record import spans as spans_of
 
 _BINS = 1300  # about one to a pixel
@@ -27,12 +28,14 @@ _SHADES = ("#e4e9f5", "#b9c4e0")
 def plot_timeline(result: Record, path: PathLike | None) -> Figure | None:
     figure = new_figure(path, 13, 6.6)
     top, middle, bottom, memory = figure.subplots(4, sharex=True, height_ratios=[1.5, 6, 1.3, 1.3])
-    distinct, which = replays(result.kernels)
+    kernels = busiest_rank(result)
+    distinct, which = replays(kernels)
     recorded = [_busy_spans(events(kernel)) for kernel in distinct]
     spans: dict[tuple[str, str], list[Array]] = defaultdict(list)
-    for (start, _), index in zip(with_starts(result), which, strict=True):
+    for kernel, index in zip(kernels, which, strict=True):
         for row, found in recorded[index].items():
-            spans[row].append(found + [start, start, 0])
+            if kernel.cores:  # a transfer runs beside them, and the levels take no overlaps
+                spans[row].append(found + [kernel._start, kernel._start, 0])
     edges, width = np.linspace(0, max(result.cycles, 1), _BINS + 1), max(result.time_us, 1e-3)
     load = _mean_level(spans.pop(("", "hbm"), []), edges) * result.chip.clock_mhz / 1000
     rows = [
@@ -60,15 +63,15 @@ def plot_timeline(result: Record, path: PathLike | None) -> Figure | None:
         ylim=(0, 1.05 * result.chip.hbm.bandwidth / 1e9),
         ylabel="HBM, GB/s",
     )
-    times = np.cumsum([0, *(kernel.time_us for kernel in result.kernels)])
-    held = np.array(result._memory[1:] or [0] * len(result.kernels)) / 2**20
+    times = [*(kernel.start_us for kernel in kernels), result.time_us]
+    held = np.array([kernel._held for kernel in kernels]) / 2**20
     memory.fill_between(times, [*held, 0], step="post", color="#9aa7b8", linewidth=0)
     memory.set(xlabel="time, µs", ylabel="held, MiB", ylim=(0, 1.1 * held.max(initial=1e-3)))
-    _draw_kernels(top, middle, result)
+    _draw_kernels(top, middle, result, kernels)
     top.set_title(
         f"{literal(result._title, 80)} on "
         f"{literal(chip_label(result.chip))}: "
-        f"{len(result.kernels)} kernels, {result.time_us:,.1f} µs",
+        f"{result._schedule.count:,} kernels, {result.time_us:,.1f} µs",
         loc="left",
     )
     return finished(figure, path)
@@ -102,14 +105,23 @@ def _mean_level(spans: list[Array], edges: Array) -> Array:
     return mean
 
 
-def _draw_kernels(axes: Axes, pipes: Axes, result: Record) -> None:
-    colours = kernel_colours(kernel.name for kernel in result.kernels)
-    kernels = [Span(k.name, start, start + k.cycles) for start, k in with_starts(result)]
-    rows = {key: list(spans_of(result, key)) for key in ("layer", "phase")}
-    rows = {"kernel": kernels} | {key: own for key, own in rows.items() if own}
+def _draw_kernels(axes: Axes, pipes: Axes, result: Record, shown: Sequence[KernelResult]) -> None:
+    colours = kernel_colours(kernel.name for kernel in result._schedule.listed)
+    kernels, transfers = (
+        [Span(k.name, k._start, k._start + k.cycles) for k in shown if bool(k.cores) == on_cores]
+        for on_cores in (True, False)
+    )
+    rows = {key: list(spans_of(shown, key)) for key in ("layer", "phase")}
+    rows["pass"] = [
+        Span(own.label, round(own.start), round(own.end))
+        for own in result._schedule.passes
+        if own.stream == COMPUTE and own.rank == shown[0].rank
+    ]
+    rows = {"transfer": transfers, "kernel": kernels} | rows
+    rows = {key: own for key, own in rows.items() if own or key == "kernel"}
     mhz, total = result.chip.clock_mhz, result.cycles
     for y, (key, own) in enumerate(rows.items()):
-        palette = {"kernel": colours, "phase": PHASE_COLOURS}.get(key, {})
+        palette = {"transfer": colours, "kernel": colours, "phase": PHASE_COLOURS}.get(key, {})
         faces = [palette.get(span.name, _SHADES[n % 2]) for n, span in enumerate(own)]
         bars = [(start / mhz, (end - start) / mhz) for _, start, end in own]
         edge = len(own) <= _FEW

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -38,18 +38,23 @@ def _generation(chip: Chip) -> str:
     return "910A" if chip.has("coupled") else "950" if chip.has("plain_layouts") else "910B"
 
 
-def trust(chip: Chip, kernels: Sequence[KernelResult]) -> Trust:
-    """A fused kernel is checked if each of its ops is, and a hand-written one never."""
+def trust(chip: Chip, kernels: Iterable[tuple[KernelResult, float]]) -> Trust:
+    """A fused kernel is checked if each of its ops is, and a hand-written one never.
+
+    Each kernel comes with how often it runs.
+    """
     generation, unchecked = _generation(chip), defaultdict[str, float](float)
     errors, checked, off = _errors()[generation], 0.0, 0.0
-    for kernel in kernels:
-        name = kernel.name
+    for kernel, times in kernels:
+        name, time_us = kernel.name, kernel.time_us * times
         kinds = name.removeprefix(_FUSED).split("_") if is_fused(name) else [name]
-        if errors.keys() >= set(kinds) and not isinstance(launched(kernel).code.plan, Written):
-            checked += kernel.time_us
-            off += kernel.time_us * max(errors[kind] for kind in kinds)
+        is_written = isinstance(launched(kernel).code.plan, Written)
+        leaves_server = "gm>network" in kernel.bytes  # no collective was measured between servers
+        if errors.keys() >= set(kinds) and not is_written and not leaves_server:
+            checked += time_us
+            off += time_us * max(errors[kind] for kind in kinds)
         else:
-            unchecked[name] += kernel.time_us
+            unchecked[name] += time_us
     longest = dict(sorted(unchecked.items(), key=lambda item: -item[1]))
     total = checked + sum(longest.values())
     return Trust(generation, checked / (total or 1), off / (checked or 1), longest)

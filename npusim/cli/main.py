@@ -2,12 +2,15 @@
 
 import gc
 import json
+import re
 import sys
 import warnings
-from typing import Annotated, NoReturn
+from itertools import pairwise
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import npusim.running
 from npusim.base.collector import fewer_collections
@@ -34,8 +37,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """--recompute may come without its number, which typer has no way to say."""
+        words = list(args)
+        for place, (word, following) in enumerate(pairwise([*args, ""])):
+            if word == "--recompute" and not re.fullmatch(r"-?[\d.]+|true|false", following.lower()):
+                words[place] += "=true"
+        return super().parse_args(ctx, words)
+
+
 for command in (run, debug, sweep, advise, replay):
-    app.command()(with_groups(command))
+    app.command(cls=_Command)(with_groups(command))
 
 
 def _print_version(wanted: bool) -> None:

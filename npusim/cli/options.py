@@ -15,7 +15,7 @@ from npusim.ops.graph.network import Network
 from npusim.running import DEFAULT_CHIP
 from npusim.studies.executors import dask_cluster
 
-from .workloads import pairs, route_from, sizes_from, tiling_from
+from .workloads import literal, pairs, parallel_from, route_from, sizes_from, tiling_from
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into this folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
@@ -102,6 +102,22 @@ class NetworkOptions:
     cube_math_type: Annotated[
         str, Option(help="How a network's cube ops take float32, such as keep_dtype or use_hf32.")
     ] = "torch_npu"
+    accumulate: Annotated[int, Option(help="The micro-batches in a step, each of --batch.")] = 1
+    clip_grad_norm: Annotated[
+        float | None, Option(metavar="NORM", help="Scale the gradients down to this norm.")
+    ] = None
+    master_weights: Annotated[
+        bool, Option("--master-weights", help="Keep float32 copies of a saved step's weights.")
+    ] = False
+    parallel: Annotated[
+        list[str] | None,
+        Option(metavar="KEY=VALUE,...", help="Split over chips, such as tp=2,pp=2,dp=4,zero=1."),
+    ] = None
+    seq: Annotated[int | None, Option(help="A language model's tokens in each sequence.")] = None
+    recompute: Annotated[
+        str | None,
+        Option(metavar="[N]", help="Recompute a language model's blocks: all, or N on each stage."),
+    ] = None
 
     def given(self) -> dict[str, object]:
         """Whether each flag was given, but for --dtype, which an op takes too."""
@@ -125,6 +141,12 @@ class NetworkOptions:
             inference=self.inference,
             sizes=sizes_from(self.size),
             cube_math_type=self.cube_math_type,
+            accumulate=self.accumulate,
+            clip_grad_norm=self.clip_grad_norm,
+            master_weights=self.master_weights,
+            parallel=parallel_from(self.parallel),
+            seq=self.seq,
+            recompute=literal(self.recompute) if self.recompute else False,
         )
 
 

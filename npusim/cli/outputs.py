@@ -38,7 +38,7 @@ def require_savable(flag: str, path: Path, inputs: Collection[Path], folder: Fol
 def save_views(
     result: Result, other: Result | None, folder: Path, full: Sequence[str] | None
 ) -> None:
-    result = replace(result, kernels=recording_once(result.kernels))
+    result = replace(result, _schedule=result._schedule.with_kernels(recording_once()))
     result.save_trace(folder / "trace.json", "all" in (full or ()) or full or ())
     result.plot_timeline(folder / "timeline.png")
     result.save_report(folder / "report.html", other)

@@ -134,7 +134,10 @@ def _simulated(
 
 
 def _require_layers(names: Sequence[str], program: Program | Network) -> None:
-    parts = program.kernels if isinstance(program, Program) else program.nodes
+    stages = () if isinstance(program, Program) else program._job.stages
+    parts = (
+        program.kernels if isinstance(program, Program) else [n for s in stages for n in s.nodes]
+    )
     layers = dict.fromkeys(part.layer for part in parts)
     for name in names:
         if name not in (*layers, "all"):

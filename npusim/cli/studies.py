@@ -29,7 +29,7 @@ def sweep(
         list[str] | None,
         Option(
             metavar="KEY=A,B,...",
-            help="A chip key, chip, batch, dtype, fuse or fractal, with its values.",
+            help="A chip key, chip, or a network's option such as batch or tp, with its values.",
         ),
     ] = None,
     point: Annotated[
@@ -91,12 +91,12 @@ def _values(
     if points:
         entries = (filter(None, re.split(r"[\s,]+(?=[\w.]+=)", own.strip())) for own in points)
         given = [workloads.pairs("--point", list(own)) for own in entries]
-        listed = [{key: _value(word) for key, word in point.items()} for point in given]
+        listed = [{key: _value(key, word) for key, word in point.items()} for point in given]
         return [fixed | point if "chip" in point else point for point in listed], fixed
     if not words:
         raise ArgumentError("there is nothing to sweep; give --vary KEY=A,B,... or --point")
     values = {
-        key: [_value(word.strip()) for word in text.split(",") if word.strip()]
+        key: [_value(key, word.strip()) for word in text.split(",") if word.strip()]
         for key, text in words.items()
     }
     if "chip" in values:  # each chip takes the changes, so they are keys with one value
@@ -104,7 +104,11 @@ def _values(
     return values, fixed
 
 
-def _value(word: str) -> int | str:
+def _value(key: str, word: str) -> Any:
+    if key.lower() == "layers":
+        return workloads.blocks_from(word)
+    if key.lower() == "clip_grad_norm":
+        return workloads.literal(word.title())
     if word.lower() in ("true", "false"):
         return word.lower() == "true"
     return int(word) if word.isdecimal() and len(word) < 20 else word

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import files_read
-from npusim.frontends.builtin import BUILT_IN
+from npusim.frontends.loading import NAMES
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import Array
 from npusim.isa.program import Program
@@ -22,7 +22,10 @@ from npusim.running import DEFAULT_CHIP, lower_problem, problem_of
 from . import options, workloads
 
 Workload = Annotated[
-    str, Argument(help="A built-in network, a .csv, .onnx, .json or .npu file, or an op's name.")
+    str,
+    Argument(
+        help="A built-in network; a config.json; a .csv, .onnx, .json or .npu file; or an op."
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -125,5 +128,5 @@ def refuse(kind: str, given: dict[str, object]) -> None:
 
 def _require_known(workload: str) -> None:
     is_name = workload.isidentifier() and not os.path.exists(workload)
-    if is_name and workload.lower() not in BUILT_IN:
-        raise unknown("workload", workload, [*BUILT_IN, *workloads.OPS])
+    if is_name and workload.lower() not in NAMES:
+        raise unknown("workload", workload, [*NAMES, *workloads.OPS])

@@ -55,6 +55,26 @@ def sizes_from(words: Sequence[str] | None) -> dict[str, int | tuple[int, ...]]:
     return sizes
 
 
+def parallel_from(words: Sequence[str] | None) -> dict[str, Any]:
+    """`tp=2,pp=2,layers=14,18`. A key by itself, as `sequence_parallel`, is true."""
+    found: dict[str, Any] = {}
+    entries = (
+        x for word in words or () for x in re.split(r"[\s,;]+(?=[a-z])(?<!=\s)", word.lower())
+    )
+    for entry in filter(None, (entry.strip(" ,;") for entry in entries)):
+        key, equals, text = (part.strip() for part in entry.partition("="))
+        key = key.replace("-", "_")
+        if key in found:
+            raise ArgumentError(f"--parallel gives {shown(key)} twice; give it once")
+        found[key] = blocks_from(text) if key == "layers" else literal(text) if equals else True
+    return found
+
+
+def blocks_from(text: str) -> list[Any]:
+    """Of each stage: 14,18 or 14+18."""
+    return list(map(literal, re.findall(r"[^\s,+:()[\]]+", text)))
+
+
 def literal(text: str) -> Any:
     """A number, a boolean or a tuple such as 2,1, if the text is one; else the text."""
     try:

@@ -62,6 +62,7 @@ class Layers:
         draft, spec = self.draft, TensorSpec(x.shape[1:2], "float32")
         scales = [self.model.parameter(f"{name}.{kind}", spec.shape) for kind in ("weight", "bias")]
         running = [draft.input(f"{name}.running_{kind}", spec) for kind in ("mean", "var")]
+        self.model.buffers += [value.name for value in running]
         if not self.training:
             return self.light(name, "BatchNorm", ops.BatchNorm(False), x, *scales, *running)[0]
         count = draft.input(f"{name}.num_batches_tracked", TensorSpec((), "int64"))

@@ -1,5 +1,6 @@
 """`load_network`, and the same network at another batch or type."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,9 @@ from npusim.isa.program import Program
 from npusim.isa.spec import TensorSpec, ceil_div, logical_shape
 from npusim.ops.graph.alone import heavy_ops_alone
 from npusim.ops.graph.draft import Draft
-from npusim.ops.graph.network import Layer, Network, network_of
-from npusim.ops.graph.saving import load
+from npusim.ops.graph.network import Layer, Network, changed, network_of, with_options
+from npusim.ops.graph.recipe import Recipe, read_parallel, read_recipe
+from npusim.ops.graph.saving import load, read_json
 from npusim.ops.graph.training import optimiser_named
 from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
 from npusim.ops.operators.arguments import flag
@@ -22,10 +24,16 @@ from npusim.ops.operators.op import Op, input_names
 from npusim.ops.operators.precision import math_type
 
 from .builtin import BUILT_IN, built_in
+from .language.built_in import CONFIGS
+from .language.config import is_config, read_config
+from .language.loading import Source, language_network
 from .model import Mode, Model, inference_pass, set_math_type, training_step
 from .onnx.axes import GivenSizes
 from .onnx.reading import read_onnx
 from .table import read_table
+
+NAMES = (*BUILT_IN, *CONFIGS)
+_CONFIG = "config.json"
 
 
 def load_network(
@@ -42,8 +50,14 @@ def load_network(
     inference: bool = False,
     sizes: GivenSizes | None = None,
     cube_math_type: str | int = "torch_npu",
+    accumulate: int = 1,
+    clip_grad_norm: float | None = None,
+    master_weights: bool = False,
+    parallel: Mapping[str, Any] | None = None,
+    seq: int | None = None,
+    recompute: bool | int = False,
 ) -> Network:
-    """A built-in network, an ONNX file, a layer table or a saved network.
+    """A built-in network, a Hugging Face config, an ONNX file, a layer table or a saved network.
 
     With `step`, it is a whole training step in mixed precision. With `inference`, it is the forward
     pass alone, in evaluation mode. `fuse` joins the vector ops of either. With neither, it is the
@@ -54,6 +68,9 @@ def load_network(
     an ONNX file's named axes, or the whole shape of an input. `fractal` keeps tensors in fractal
     layouts between layers. `cube_math_type` is that of every op on the cube; a saved network
     keeps its own.
+
+    `batch` is one of the `accumulate` micro-batches of one replica. `parallel` splits the step over
+    chips. `seq` and `recompute` are a language model's.
     """
     optimiser_named(optimizer)
     options = _Options(
@@ -66,7 +83,11 @@ def load_network(
         inference=flag("inference", inference),
         sizes=_checked_sizes(sizes),
         cube_math_type=math_type(cube_math_type),
+        seq=seq,
+        recompute=recompute,
     )
+    given = {"accumulate": accumulate, "clip_grad_norm": clip_grad_norm}
+    recipe = read_recipe(given | {"master_weights": master_weights} | read_parallel(parallel))
     if step and inference:
         raise ArgumentError("step and inference are both set, but a network is one or the other")
     if hasattr(source, "state_dict"):
@@ -76,17 +97,29 @@ def load_network(
             f"a {type(source).__name__} is not a network; call npusim.run on it for each chip, or "
             "put ops in a Network([(name, op, specs)])"
         )
+    built = source.lower() if isinstance(source, str) else ""
+    if built in CONFIGS:
+        return _language(built, CONFIGS[built], built, options, recipe, batch, dtype)
     path = as_path(source)
+    path = path / _CONFIG if built not in BUILT_IN and os.path.isdir(path) else path
+    tree = read_json(path) if path.suffix.lower() == ".json" else None
+    if is_config(tree):
+        name = path.absolute().parent.name if path.name == _CONFIG else path.stem
+        return _language(name, tree, path, options, recipe, batch, dtype)
+    for key in (
+        key for key, value in (("seq", seq), ("recompute", recompute)) if value not in (None, False)
+    ):
+        raise ArgumentError(f"{key} is for a language model from a config.json; leave it out")
     if path.suffix.lower() == ".json":
-        return _saved(path, options, batch, dtype)
+        return _saved(tree, path, options, recipe, batch, dtype)
     _require_consistent(options)
     if sizes and path.suffix.lower() != ".onnx":
         raise ArgumentError("sizes sets the named axes of an ONNX file; leave it out")
-    if isinstance(source, str) and source.lower() in BUILT_IN:
-        return _load(source.lower(), options, batch, dtype)
+    if built in BUILT_IN:
+        return _load(built, options, recipe, batch, dtype)
     if path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
-        return _load(path, options, batch, dtype)
-    raise unknown("network", source, [*BUILT_IN, "or the path of a .csv, .onnx or .json file"])
+        return _load(path, options, recipe, batch, dtype)
+    raise unknown("network", source, [*NAMES, "or the path of a .csv, .onnx or .json file"])
 
 
 class _Options(NamedTuple):
@@ -101,6 +134,8 @@ class _Options(NamedTuple):
     inference: bool
     sizes: GivenSizes
     cube_math_type: str
+    seq: int | None
+    recompute: bool | int
 
     @property
     def mode(self) -> Mode:
@@ -134,8 +169,33 @@ def _require_consistent(options: _Options) -> None:
         )
 
 
+def _language(
+    name: str, config: Any, where: object, options: _Options, recipe: Recipe, batch: Any, dtype: Any
+) -> Network:
+    try:
+        shape = read_config(config)
+    except ArgumentError as error:
+        raise ArgumentError(f"{where}: {error}") from None
+    if options.mode == "alone":
+        raise ArgumentError(
+            f"{shown(name)} is a language model, which needs step=True (--step) or inference=True "
+            "(--inference)"
+        )
+    _require_consistent(options)
+    if options.sizes:
+        raise ArgumentError("sizes sets the named axes of an ONNX file; give seq and batch")
+    source = Source(name, shape, options.step, options.optimizer, options.cube_math_type)
+    settings = {"batch": batch, "dtype": dtype, "seq": options.seq, "recompute": options.recompute}
+    return with_options(language_network(source, recipe, **settings), options.fractal, options.fuse)
+
+
 def _load(
-    source: str | Path, options: _Options, batch: Any, dtype: Any, reloading: bool = False
+    source: str | Path,
+    options: _Options,
+    recipe: Recipe,
+    batch: Any,
+    dtype: Any,
+    reloading: bool = False,
 ) -> Network:
     """`source` is a built-in's name or a path. On `reloading`, `batch` replaces that of `sizes`."""
     batch = None if batch is None else whole("batch", batch, 1)
@@ -154,17 +214,21 @@ def _load(
         draft = inference_pass(model)
     else:
         draft = _alone(model, name, options.forward, options.input_grad)
+    draft.recipe = recipe
     network = network_of(draft, name, options.fractal, options.fuse)
     if options.mode == "alone":
         vars(network)["_advice"] = "--step (step=True) simulates the whole training step"
     source = source if isinstance(source, str) else source.absolute()
     reload = partial(_load, source, options, batch=batch, dtype=dtype, reloading=True)
-    vars(network)["_reload"] = reload
+    settings = {"batch": model.batch if model.tells_batch else batch or 1, "dtype": dtype}
+    vars(network).update(_reload=reload, _settings=settings)
     return network
 
 
-def _saved(path: Path, options: _Options, batch: object, dtype: object) -> Network:
-    draft, name, was_fractal, was_fused = load(path)
+def _saved(
+    tree: Any, path: Path, options: _Options, recipe: Recipe, batch: object, dtype: object
+) -> Network:
+    draft, name, was_fractal, was_fused = load(tree, path)
     trains = any(node.phase == "backward" for node in draft.nodes)
     changes = {
         "batch": batch is not None,
@@ -182,7 +246,8 @@ def _saved(path: Path, options: _Options, batch: object, dtype: object) -> Netwo
             f"{option} cannot change a saved network, which has its ops and shapes; leave it out, "
             "or save another"
         )
-    return network_of(draft, name, options.fractal or was_fractal, options.fuse or was_fused)
+    network = network_of(draft, name, options.fractal or was_fractal, options.fuse or was_fused)
+    return changed(network, recipe.changes())
 
 
 def _alone(model: Model, name: str, forward: bool, input_grad: bool) -> Draft:
@@ -195,19 +260,13 @@ def _alone(model: Model, name: str, forward: bool, input_grad: bool) -> Draft:
     return draft
 
 
-def varied(network: Network, batch: object = None, dtype: object = None) -> Network:
-    changes = {
-        name: value for name, value in (("batch", batch), ("dtype", dtype)) if value is not None
-    }
+def varied(network: Network, changes: Mapping[str, Any]) -> Network:
+    """With other values for keywords of `load_network`, or for keys of `parallel`."""
+    if network._reload or network._edges or not changes.keys() <= {"batch", "dtype"}:
+        return changed(network, changes)
     if not changes:
         return network
-    if network._reload:
-        return network._reload(**changes)
-    if network._edges:
-        raise ArgumentError(
-            f"the {' and '.join(changes)} of a captured or saved network cannot change; capture "
-            "one for each"
-        )
+    batch, dtype = changes.get("batch"), changes.get("dtype")
     size = None if batch is None else whole("batch", batch, 1)
     name = None if dtype is None else canonical(dtype)
     layers = [_varied_layer(layer, size, name) for layer in network.layers]

@@ -14,7 +14,7 @@ from npusim.isa.spec import TensorSpec
 from npusim.ops import Add, BinaryCrossEntropy, Cast, CrossEntropy, Fill, Reshape
 from npusim.ops.graph.backward import add_backward
 from npusim.ops.graph.draft import Draft
-from npusim.ops.graph.training import finish_step
+from npusim.ops.graph.training import finish_step, note_step
 from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators.basic import cast_to
 from npusim.ops.operators.checks import CheckIndex
@@ -43,6 +43,7 @@ class Model:
     # Inputs that stand for other layers' results, and so get a gradient too.
     sources: list[str] = field(default_factory=list)
     batch: int = 1
+    tells_batch: bool = True
     about: str = ""
 
     def parameter(self, name: str, shape: Sizes, dtype: str = "float32") -> Any:
@@ -79,8 +80,16 @@ def inference_pass(model: Model) -> Draft:
         )
     draft.prune()
     _drop_master_weights(draft, set(model.parameters))
+    _note_data(model, ())
     draft.about = ", ".join(filter(None, (model.about, "inference")))
     return draft
+
+
+def _note_data(model: Model, buffers: Sequence[str]) -> None:
+    draft, held = model.draft, {*model.parameters, *model.buffers, *buffers}
+    data = tuple(name for name in draft.inputs if name not in held and draft.specs[name].shape)
+    samples = model.batch if model.tells_batch else None
+    draft.anatomy = draft.anatomy._replace(data=data, samples=samples)
 
 
 def _drop_master_weights(draft: Draft, parameters: set[str]) -> None:
@@ -115,6 +124,8 @@ def training_step(model: Model, optimiser: Optimiser | None) -> Draft:
             stacklevel=2,
         )
     gradients = add_backward(draft, seeds, [*model.parameters, *model.sources])  # type: ignore[arg-type]
+    _note_data(model, buffers)
+    note_step(draft, gradients, {name: draft.outputs[name] for name in buffers})
     finish_step(draft, gradients, dict.fromkeys(model.parameters, optimiser), buffers)
     update = optimiser.label if optimiser else "no optimiser"
     draft.about = ", ".join(filter(None, (model.about, f"training step with {update}")))

@@ -46,6 +46,8 @@ def table_model(layers: Sequence[TableLayer]) -> Model:
         last = _apply(model, layer, x, number)
         model.loose.append(last)
     model.results.append(model.loose.pop())
+    model.tells_batch = not isinstance(layers[0].op, ops.MatMul)  # whose rows may be tokens
+    model.batch = layers[0].x[0] if model.tells_batch else 1
     return model
 
 

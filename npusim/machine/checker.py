@@ -9,6 +9,7 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.code import Kernel
 from npusim.isa.disassembler import instruction_text
+from npusim.isa.dtypes import Array
 from npusim.isa.instructions import SetCrossFlag, SyncAll, WaitCrossFlag
 from npusim.isa.program import Program
 
@@ -45,15 +46,22 @@ def misfits(program: Program, chip: Chip) -> Iterator[Finding]:
             yield from _operands(program, Streams(kernel, chip, [core]))
 
 
+def _whole(program: Program, name: str) -> tuple[Array, Array]:
+    return np.array([0]), np.array([program.tensors[name].nbytes])
+
+
 def faults(program: Program, chip: Chip, strict: bool = False) -> Iterator[Finding]:
     """Every fault, kernel by kernel. Where operands are wrong, nothing else is looked for."""
     if program.chip is not chip and (unfit := list(islice(misfits(program, chip), MOST_FINDINGS))):
         yield from unfit
         return
     written, read_only = dict.fromkeys(program.tensors, NOTHING), program.read_only
-    for name in program.given:
-        written[name] = np.array([0]), np.array([program.tensors[name].nbytes])
+    written |= {name: _whole(program, name) for name in program.given}
     for kernel in program.kernels:
+        if not kernel.cores:  # a transfer between chips fills its results
+            filled = (name for local, name in kernel.tensors.items() if local.startswith("dst"))
+            written |= {name: _whole(program, name) for name in filled}
+            continue
         streams = Streams(kernel, chip, range(kernel.cores))
         if fatal := _fatal(program, streams):
             yield from fatal

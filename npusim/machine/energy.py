@@ -7,7 +7,7 @@ from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.dtypes import SIZES
 from npusim.isa.memory import BIAS_TABLE
 
-# By ("bytes", memory), and by (pipe, type) for MACs and elements.
+# By ("bytes", memory), by ("link", path), and by (pipe, type) for MACs and elements.
 Activity = Mapping[tuple[str, str], int]
 COMPONENTS = ("cube", "vector", "l0a", "l0b", "l0c", "l1", "ub", "l2", "hbm", "static")
 
@@ -23,6 +23,8 @@ def energy_of(chip: Chip, activity: Activity, hbm_bytes: int, time_us: float) ->
             picojoules["vector"] += count * (
                 energy.vector_32bit_pj if wide else energy.vector_16bit_pj
             )
+        elif kind == "link":
+            picojoules["links"] = picojoules.get("links", 0) + count * energy.link_pj
         elif what == "gm":
             picojoules["l2"] += count * (energy.noc_pj + _sram_pj(chip, chip.l2.size))
         elif kind == "bytes":

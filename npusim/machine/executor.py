@@ -11,6 +11,7 @@ from npusim.isa.code import Code, gm_bytes, lifetimes
 from npusim.isa.dtypes import Array, numpy_dtype
 from npusim.isa.instructions import Seat
 from npusim.isa.instructions.base import buffers_of
+from npusim.isa.links import transfer_of
 from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
 from npusim.isa.wide import widened
@@ -18,32 +19,66 @@ from npusim.isa.wide import widened
 from .effects import Effects
 from .findings import CheckError
 from .order import Interleaving, linked_cores
+from .transfers import Links
 
 _MOST_FREE = 64 * 2**20  # bytes of dead tensors that are kept, of sets of buffers, of wide operands
 _LEAST_USES = 4  # of each element by the cube, which repay the copying of wide operands
 _Spare = dict[bool, list[Memories]]  # by whether they are wide
+Outputs = tuple[Array | None, ...]
 
 
 def execute(
-    program: Program, chip: Chip, inputs: Sequence[Array], core_done: Callable[[], None]
-) -> tuple[Array | None, ...]:
-    gm = run_kernels(program, chip, inputs, core_done)
-    return tuple(
-        gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
-        if name and spec
-        else None
-        for name, spec in zip(program.output_names, program.outputs, strict=True)
-    )
+    programs: Sequence[Program],
+    chip: Chip,
+    inputs: Sequence[Sequence[Array]],
+    core_done: Callable[[], None],
+) -> list[Outputs]:
+    """A program and its inputs for each rank."""
+    memories = run_kernels(programs, chip, inputs, core_done)
+    return [
+        tuple(
+            gm[name].view(numpy_dtype(spec.dtype)).reshape(spec.storage_shape)
+            if name and spec
+            else None
+            for name, spec in zip(program.output_names, program.outputs, strict=True)
+        )
+        for program, gm in zip(programs, memories, strict=True)
+    ]
 
 
 def run_kernels(
-    program: Program,
+    programs: Sequence[Program],
     chip: Chip,
-    inputs: Sequence[Array],
+    inputs: Sequence[Sequence[Array]],
     core_done: Callable[[], None],
     count: int | None = None,
-) -> dict[str, Array]:
-    """The bytes of each tensor in GM at the end, or as kernel number `count` starts."""
+) -> list[dict[str, Array]]:
+    """The bytes of each rank's tensors in GM at the end, or as kernel number `count` starts."""
+    heap, spare, links = _Heap(), _Spare({False: [], True: []}), Links(chip)
+    memories = [_given(*pair, heap) for pair in zip(programs, inputs, strict=True)]
+
+    def run(rank: int, program: Program, gm: dict[str, Array]) -> Iterator[None]:
+        """Pauses for as long as it waits for other ranks."""
+        for number, (kernel, born, dead) in enumerate(lifetimes(program)):
+            gm |= {name: heap.take(program.tensors[name].nbytes) for name in born}
+            if number == count:
+                return
+            tensors = {local: gm[name] for local, name in kernel.tensors.items()}
+            if transfer := transfer_of(kernel):
+                yield from links.carry(rank, transfer, tensors)
+            else:
+                with in_layer(kernel.layer):
+                    _Launch(kernel.code, chip, program.lowered, tensors, spare).run(core_done)
+            for name in dead:
+                heap.give(gm.pop(name))
+
+    with np.errstate(all="ignore"):  # the hardware overflows in silence
+        links.run([run(rank, programs[rank], gm) for rank, gm in enumerate(memories)])
+    return memories
+
+
+def _given(program: Program, inputs: Sequence[Array], heap: "_Heap") -> dict[str, Array]:
+    """GM before the first kernel."""
     gm: dict[str, Array] = {}
     read_only = program.read_only
     for name, array in (*zip(program.input_names, inputs, strict=True), *program.constants.items()):
@@ -54,20 +89,7 @@ def run_kernels(
         else:  # the caller's array stays as it is
             gm[name] = gm[name].copy()
     outputs = {name for name in program.output_names if name} - program.given
-    heap = _Heap()
-    gm |= {name: heap.take(program.tensors[name].nbytes) for name in outputs}
-    spare: _Spare = {False: [], True: []}
-    with np.errstate(all="ignore"):  # the hardware overflows in silence
-        for number, (kernel, born, dead) in enumerate(lifetimes(program)):
-            gm |= {name: heap.take(program.tensors[name].nbytes) for name in born}
-            if number == count:
-                break
-            tensors = {local: gm[name] for local, name in kernel.tensors.items()}
-            with in_layer(kernel.layer):
-                _Launch(kernel.code, chip, program.lowered, tensors, spare).run(core_done)
-            for name in dead:
-                heap.give(gm.pop(name))
-    return gm
+    return gm | {name: heap.take(program.tensors[name].nbytes) for name in outputs}
 
 
 class _Heap:
@@ -168,9 +190,10 @@ def join_group(cube: Memories, *vectors: Memories) -> None:
         vector.spaces["l1"] = cube.spaces["l1"]
 
 
-def require_host_memory(program: Program) -> None:
-    kept = sum(program.tensors[name].nbytes for name in program.updates)  # the old values stay
-    require_host_bytes(gm_bytes(program) + kept)
+def require_host_memory(*programs: Program) -> None:
+    """For one on each rank. The old values of what is updated stay."""
+    kept = sum(own.tensors[name].nbytes for own in programs for name in own.updates)
+    require_host_bytes(sum(map(gm_bytes, programs)) + kept)
 
 
 def require_host_bytes(need: int) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.dtypes import SIZES, Array
 from npusim.isa.instructions import Instruction, SyncAll
+from npusim.isa.links import chips_of
 from npusim.isa.memory import BUFFERS, Memories, Region
 from npusim.isa.plan import Written
 from npusim.isa.program import Program
@@ -46,7 +47,8 @@ class Stepper:
         exact: bool,
     ) -> None:
         self.program, self.chip, self.kernel = program, chip, program.kernels[number]
-        self.gm = run_kernels(program, chip, inputs, lambda: None, number)
+        ranks = chips_of(program)  # each with the same inputs
+        self.gm = run_kernels([program] * ranks, chip, [inputs] * ranks, lambda: None, number)[0]
         self._tensors = {local: self.gm[name] for local, name in self.kernel.tensors.items()}
         self.code, kernels = self.kernel.code, list(program.kernels)
         if self.code.reads_control:  # it is timed as it runs with these values

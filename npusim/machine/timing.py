@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,11 +13,14 @@ from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code, Kernel, Listing, lifetimes
+from npusim.isa.links import Transfer, transfer_of
+from npusim.isa.sections import Section
 from npusim.isa.spec import TensorSpec
-from npusim.traces.kernel import Events, KernelResult
+from npusim.traces.kernel import Events, KernelResult, launched_as
 
 from .l2 import L2, Misses, Traffic
 from .launch import KernelRun, KernelWork, Tensors, started_cold
+from .transfers import time_transfer, transfer_events
 
 _CROWDED = 0.02  # of the time
 _MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
@@ -64,17 +66,39 @@ def require_steps(program: Listing, whole: bool = True) -> None:
 def time_program(
     program: Listing, chip: Chip, warm: bool, kernel_done: Callable[[], None], exact: bool = False
 ) -> list[KernelResult]:
+    """Each kernel once, in order."""
+    return list(time_passes(program, chip, warm, kernel_done, exact)[0].values())
+
+
+def time_passes(
+    program: Listing,
+    chip: Chip,
+    warm: bool,
+    kernel_done: Callable[[], None],
+    exact: bool,
+    micro_batches: int = 1,
+) -> tuple[dict[int, KernelResult], dict[int, KernelResult]]:
+    """By their places: the kernels of the first micro-batch, and with its L2, of all later ones."""
     l2 = L2(chip.l2.size)
     if warm:  # an allocator hands out recently used memory, so the outputs' lines are there too
         names = (name for name in (*program.input_names, *program.output_names) if name)
         l2.preload({name: program.tensors[name].nbytes for name in names})
-    timer, results = Timer(chip, exact), []
-    for kernel, _, dead in lifetimes(program):
-        results.append(timer.time(kernel, program.tensors, l2))
-        for name in dead:
-            l2.drop(name)
-        kernel_done()
-    return results
+    timer, lives = Timer(chip, exact), list(lifetimes(program))
+
+    def timed(runs: Callable[[Section], bool]) -> dict[int, KernelResult]:
+        results = {}
+        for place, (kernel, _, dead) in enumerate(lives):
+            if runs(kernel.section):
+                results[place] = timer.time(kernel, program.tensors, l2)
+                for name in dead:
+                    l2.drop(name)
+                kernel_done()
+        return results
+
+    if micro_batches == 1:
+        return timed(lambda section: True), {}
+    first = timed(lambda section: section.repeats or section.name == "before")
+    return first, timed(lambda section: section.name != "before")
 
 
 class Timer:
@@ -100,6 +124,8 @@ class Timer:
         return known[tensors]
 
     def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
+        if transfer := transfer_of(kernel):
+            return self._transfer(kernel, transfer, l2)
         code, (names, tensors) = kernel.code, _tensors(kernel, specs)
         traffic, results = self._known(code, tensors)
         cold = not l2.fetch(_binary(kernel, traffic))
@@ -110,14 +136,16 @@ class Timer:
         result = results[misses, self.exact][cold]
         replay = partial(_events, self.chip, tensors, misses, result.launch_cycles, result.cycles)
         events = self._replays.setdefault((code, tensors, misses, cold, kernel.route), replay)
-        return replace(
-            result,
-            layer=kernel.layer,
-            phase=kernel.phase,
-            route=kernel.route,
-            _kernel=kernel,
-            _events=events,
-        )
+        return launched_as(result, kernel, events)
+
+    def _transfer(self, kernel: Kernel, transfer: Transfer, l2: L2) -> KernelResult:
+        """What it writes goes to the HBM, past L2."""
+        for local, name in kernel.tensors.items():
+            if local.startswith("dst"):
+                l2.drop(name)
+        result = time_transfer(self.chip, transfer)
+        events = self._replays.setdefault(transfer, partial(transfer_events, result))
+        return launched_as(result, kernel, events)
 
     def _run(self, code: Code, tensors: Tensors, misses: Misses) -> KernelRun:
         work, kept = self._work(code, tensors), _KEPT.get()

@@ -13,13 +13,15 @@ from npusim.frontends.loading import varied
 from npusim.isa.chip import Chip, chip_keys, is_dropped
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network, with_options
+from npusim.ops.graph.recipe import Recipe
 from npusim.ops.operators.arguments import flag
 from npusim.traces.chips import chip_label, value_text
 
 from .store import network_digest
 
 Point = dict[str, Any]
-_NETWORK_KEYS = ("batch", "dtype", "fuse", "fractal")
+_RELOADING = ("batch", "dtype", "seq", "recompute", *Recipe._fields)
+_NETWORK_KEYS = (*_RELOADING, "fuse", "fractal")
 _KEYS = ("chip", *_NETWORK_KEYS, "type")
 
 
@@ -109,9 +111,12 @@ class Variants:
     def network(self, point: Point) -> tuple[Network, str]:
         """With its digest."""
         changes = {key_name(key): value for key, value in point.items()}
-        batch, dtype, fuse, fractal = variant = [changes.get(key) for key in _NETWORK_KEYS]
+        variant = {key: changes[key] for key in _NETWORK_KEYS if key in changes}
+        fuse, fractal = variant.get("fuse"), variant.get("fractal")
         if repr(variant) not in self._networks:
-            network = varied(self._network, batch, dtype)
+            given = (key for key in _RELOADING if key in variant)
+            kept = (key for key in given if variant[key] is not None or key in Recipe._fields)
+            network = varied(self._network, {key: variant[key] for key in kept})
             network = with_options(
                 network,
                 network.fractal if fractal is None else flag("fractal", fractal),
@@ -126,6 +131,8 @@ class Variants:
         Where the example is text, so is that value: a column has one type.
         """
         own = {"chip": self._chip, "fuse": self._network.fuse, "fractal": self._network.fractal}
+        own |= self._network._recipe._asdict()
+        own |= {key: self._network._settings.get(key) for key in ("seq", "recompute")}
 
         def default(key: str) -> object:
             name = key_name(key)

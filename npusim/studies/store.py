@@ -40,7 +40,8 @@ def simulator_version() -> str:
 
 
 def network_digest(network: Network) -> str:
-    edges = network.nodes, network.state, network._outputs, network._orders
+    edges: Any = network.nodes, network.state, network._outputs, network._orders
+    edges += network._recipe, network._anatomy
     described = network.layers, network.fractal, network.fuse, edges
     modules = sorted({type(node.op).__module__ for node in network.nodes})
     sources = (_source(name) for name in modules if not name.startswith("npusim."))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
 from npusim.base.files import PathLike, as_path, files_read
 from npusim.base.units import bytes_in
+from npusim.fitting import without_advice
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
@@ -45,7 +46,8 @@ def sweep(
 ) -> Sweep:
     """Time `network` at every combination of a dict's lists, or at each dict of a list.
 
-    The keys are chip keys, chip, batch, dtype, fuse and fractal. Points run on `executor`, or on
+    The keys are chip keys, chip, keywords of `load_network` and keys of its `parallel`.
+    Points run on `executor`, or on
     `workers` local processes. With `out`, a folder, each is kept as it finishes and is not run
     again. A point that cannot run, or that passes one of `limits`, is a row with its error.
     `l2`, `route`, `tiling` and `exact` are those of `run`.
@@ -185,7 +187,7 @@ def _time_point(network: Network, chip: Chip, options: Mapping[str, Any], versio
             f"a worker has npusim {simulator_version()}, not {version}; install the same on all"
         )
     try:
-        with progress("", 0, show=False):
+        with progress("", 0, show=False), without_advice():
             result = run(network, chip=chip, **options)
     except Error as error:
         return _failure(str(error))

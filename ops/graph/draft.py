@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,14 @@ import numpy as np
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown
 from npusim.isa.dtypes import Array
+from npusim.isa.sections import Section
 from npusim.isa.spec import TensorSpec, logical_shape
 
 from ..kernels.strides import Sizes
-from ..operators.op import Check, Input, Op, Value, defines, input_names, spec_of
+from ..operators.op import Input, Op, Value, defines, input_names, spec_of
 from ..operators.vector_op import VectorOp
+from .anatomy import Anatomy
+from .recipe import Recipe
 
 
 class Node(NamedTuple):
@@ -25,6 +29,13 @@ class Node(NamedTuple):
     outputs: tuple[str | None, ...]
     layer: str = ""
     phase: str = ""
+    section: Section = Section()
+    recomputes: bool = False  # what the forward pass had, and did not keep
+
+    @property
+    def scope(self) -> tuple[str, Section]:
+        """Only nodes of one scope can share a kernel."""
+        return self.phase, self.section
 
     @property
     def reads(self) -> list[str]:
@@ -54,8 +65,15 @@ class Draft:
         self.orders: dict[str, Sizes] = {}
         self.skipped: Counter[str] = Counter()
         self.about = ""
+        self.anatomy, self.recipe = Anatomy(), Recipe()
+        self.roles: dict[str, tuple[str, str]] = {}  # a name and a kind, for what a pass has made
         self.layer, self.phase = "", "forward"
         self._inferred: dict[str, Sequence[TensorSpec | None]] = {}
+
+    def copy(self) -> "Draft":
+        copied = Draft(self.edges)
+        vars(copied).update({name: copy(own) for name, own in vars(self).items()})
+        return copied
 
     def value(self, name: Any) -> Any:
         """A node's input or output as ops are called on it."""
@@ -90,7 +108,7 @@ class Draft:
         specs = self.infer(op, [v.spec if isinstance(v, Value) else v for v in inputs])
         results = tuple(self.tensor(spec) if spec else None for spec in specs)
         names = tuple(v.name if isinstance(v, Value) else v for v in inputs)
-        self._append(
+        self.append(
             Node(op, names, tuple(v.name if v else None for v in results), self.layer, self.phase)
         )
         return results
@@ -103,9 +121,9 @@ class Draft:
         inputs = (
             self.input(name, s).name if s else None for name, s in zip(names, specs, strict=True)
         )
-        self._append(Node(op, tuple(inputs), (), layer, phase))
+        self.append(Node(op, tuple(inputs), (), layer, phase))
 
-    def _append(self, node: Node) -> None:
+    def append(self, node: Node) -> None:
         if len(self.nodes) >= limits.NODES:
             raise ArgumentError(f"a network has at most {limits.NODES:,} ops")
         self.nodes.append(node)
@@ -131,7 +149,8 @@ class Draft:
         same: dict[Any, str] = {}  # for the output of an expanded op, what now gives it
         while waiting:
             node = waiting.pop()
-            node = node._replace(inputs=tuple(_renamed(name, same) for name in node.inputs))
+            if not same.keys().isdisjoint(node.inputs):
+                node = node._replace(inputs=tuple(_renamed(name, same) for name in node.inputs))
             if not defines(node.op, "expand") or keep(node.op):
                 self.nodes.append(node)
                 continue
@@ -143,16 +162,21 @@ class Draft:
             del self.nodes[first:]
         for named in (self.outputs, self.state):
             named.update({name: _renamed(tensor, same) for name, tensor in named.items()})
+        self.anatomy = self.anatomy.renamed({x: _renamed(x, same) for x in self.anatomy.tensors})
 
     def prune(self) -> None:
-        """Drop what no output and no check depends on."""
+        """Drop what no output, no check and no send depends on."""
         needed, kept = {*self.outputs.values(), *self.state.values()}, []
         for node in reversed(self.nodes):
-            if needed.intersection(node.outputs) or isinstance(node.op, Check):
-                kept.append(
-                    node._replace(outputs=tuple(n if n in needed else None for n in node.outputs))
+            if needed.isdisjoint(node.outputs) and not node.op._has_effect:
+                continue
+            if not needed.issuperset(node.outputs):
+                node = node._replace(
+                    outputs=tuple(n if n in needed else None for n in node.outputs)
                 )
-                needed.update(node.reads)
+            kept.append(node)
+            needed.update(node.reads)
+        self.anatomy = self.anatomy.renamed({x: x for x in self.anatomy.tensors if x in needed})
         self.nodes = kept[::-1]
         self.constants = {name: a for name, a in self.constants.items() if name in needed}
 

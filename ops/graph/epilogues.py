@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 
 from npusim.isa.code import Code, Kernel
 
@@ -35,9 +36,12 @@ def join_epilogues(lowering: Lowering, lasting: Collection[str]) -> None:
         if (
             vector is None
             or not isinstance(vector.code.plan, VectorPlan)
-            or vector.phase != cube.phase
+            or (vector.phase, vector.section) != (cube.phase, cube.section)
         ):
             continue
+        names = list(vector.tensors.values())
+        if any(names.count(name) > 1 for name in lowering.reused.intersection(names)):
+            continue  # in place, one vector core would read a row while the other writes it
         keeps = len(readers) > 1 or result in lasting
         joined = _joined(lowering, cube, local, vector, keeps)
         if joined is None:
@@ -71,4 +75,4 @@ def _joined(
     tensors = {**cube.tensors, **vector.tensors}
     if not code.vectors and not keeps:  # it never leaves the core
         tensors = {own: tensor for own, tensor in tensors.items() if tensor != result}
-    return Kernel(code, tensors, cube.layer, cube.phase, cube.route)
+    return replace(cube, code=code, tensors=tensors)

@@ -105,7 +105,7 @@ def fuse(draft: Draft, phase: str | None = None) -> None:
         made = [name for member in group.members.values() for name in member.writes]
         open_groups |= dict.fromkeys(made, group)
         later = (at for name in made for at in readers[name] if at > place)
-        if not any(domains[at] and draft.nodes[at].phase == node.phase for at in later):
+        if not any(domains[at] and draft.nodes[at].scope == node.scope for at in later):
             close(group)
     for group in dict.fromkeys(open_groups.values()):
         close(group)
@@ -130,7 +130,7 @@ def _joined(source: _Group, group: _Group, of_parts: Domain | None) -> Domain | 
     tensors -= {name for node in members for name in node.writes}
     if len(members) > _MOST_OPS or len(tensors) > _MOST_TENSORS:
         return None
-    if len({node.phase for node in members}) > 1:
+    if len({node.scope for node in members}) > 1:
         return None
     first, second = source.domain, group.domain
     concats = sum(isinstance(node.op, Concat) for node in members)
@@ -154,7 +154,7 @@ def _domains(draft: Draft) -> list[Domain | None]:
         specs = [draft.value(name).spec if isinstance(name, str) else name for name in node.inputs]
         key = repr((node.op, specs, [name is None for name in node.outputs]))
         if key not in known:
-            known[key] = _domain(node, specs, draft.specs[node.writes[0]])
+            known[key] = _domain(node, specs, draft.specs[node.writes[0]]) if node.writes else None
         found.append(known[key])
     return found
 

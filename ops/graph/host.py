@@ -93,12 +93,12 @@ def settle(draft: Draft, step: Step | None) -> None:
     for named in (draft.outputs, draft.state):
         named.update({name: chosen.get(tensor, tensor) for name, tensor in named.items()})
     if step and step.number:
-        draft.nodes = [_reseeded(node, step.number) for node in draft.nodes]
+        draft.nodes = [reseeded(node, step.number) for node in draft.nodes]
 
 
-def _reseeded(node: Node, number: int) -> Node:
+def reseeded(node: Node, number: int) -> Node:
     op: Any = node.op
-    if not draws(op):
+    if not number or not draws(op):
         return node
     return node._replace(op=replace(op, seed=(op.seed + number * _SEED_STEP) % 2**31))
 

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.base.errors import ArgumentError, in_layer
 from npusim.isa.chip import Chip
+from npusim.isa.code import require_hbm
 from npusim.isa.program import Program
+from npusim.isa.sections import Section
 from npusim.isa.spec import TensorSpec
 
 from ..kernels import library
@@ -27,7 +30,9 @@ from .fusion import fuse
 from .host import Step, settle
 from .in_place import LastReads
 from .layouts import fractal_weights, handed
-from .network import Network, draft_of
+from .memo import Memo
+from .network import Network
+from .roles import roles_of
 
 
 class Lowered(NamedTuple):
@@ -52,11 +57,13 @@ def lower_op(
     tensors = {renamed.get(name, name): spec for name, spec in lowering.tensors.items()}
     tensors |= {name: tensor.spec for name, tensor in outputs.items() if tensor}
     kernels = tuple(
-        replace(kernel, tensors={k: renamed.get(name, name) for k, name in kernel.tensors.items()})
+        replace(kernel, tensors={k: renamed.get(n, n) for k, n in kernel.tensors.items()}, op=0)
         for kernel in lowering.kernels
     )
     named = tuple(name if tensor else None for name, tensor in outputs.items())
-    return Program(lowering.chip, tensors, tuple(given), named, kernels, True, lowering.constants)
+    program = Program(chip, tensors, tuple(given), named, kernels, True, lowering.constants)
+    require_hbm(program, chip)
+    return program
 
 
 def offered_routes(op: Op, specs: Sequence[Any], chip: Chip, choice: Choice) -> dict[str, Offer]:
@@ -106,8 +113,14 @@ def _own(lowering: Lowering, op: Op, tensor: Tensor, taken: set[str]) -> Tensor:
     return whole
 
 
-def lower_network(
+def lower_network(network: Network, chip: Chip, cost_function: CostFunction) -> Lowered:
+    """For timing: its only stage, or its first."""
+    return lower_stage(network, network._job.stages[0], chip, cost_function)
+
+
+def lower_stage(
     network: Network,
+    stage: Draft,
     chip: Chip,
     cost_function: CostFunction,
     choices: Choices | None = None,
@@ -116,9 +129,8 @@ def lower_network(
     """For timing; or with `step` for that run's numbers, which also keeps what its checks need."""
     fractal = network.fractal and "plain_layouts" not in chip.features
     lowering = Lowering(chip, cost_function, fractal=fractal, fuse=network.fuse)
-    draft = draft_of(network)
-    lowering.refuses_early = False
-    draft.expand()
+    draft = stage.copy()
+    lowering.refuses_early, lowering.chips = False, draft.recipe.chips
     settle(draft, step)
     checks = _checks_apart(draft, step is not None)
     stored = fractal_weights(draft) if fractal else {}
@@ -131,9 +143,8 @@ def lower_network(
     if network.fuse or draft.fused_optimizer:
         fuse(draft, None if network.fuse else "optimizer")
     found = _lower_nodes(lowering, draft, given, choices)
-    if choices:
-        choices.require_followed(lowering.kernels)
     lowering.constants |= {given.pop(name).name: array for name, array in draft.constants.items()}
+    lowering.section = Section()
     outputs, state = (
         {
             name: _settled(lowering, found[tensor], draft.specs[tensor])
@@ -154,6 +165,7 @@ def lower_network(
         lowered=True,
         constants=lowering.constants,
         updates={new[name].name: old.name for name, old in given.items() if name in new},
+        roles=roles_of(draft, found, lowering.kernels),
     )
     checked = [(node, outputs.pop(name)) for name, node in checks.items()]
     return Lowered(program, given, outputs, state, checked)
@@ -178,7 +190,7 @@ def _checks_of(draft: Draft, node: Node) -> Iterator[Node]:
     specs = [draft.specs[name] if isinstance(name, str) else name for name in node.inputs]
     for place, check in node.op.requires(*specs).items():
         if isinstance(name := node.inputs[place], str):
-            yield Node(check, (name,), (), node.layer, node.phase)
+            yield Node(check, (name,), (), node.layer, node.phase, node.section)
         else:
             with in_layer(node.layer):
                 check.verify(np.array(name))
@@ -192,14 +204,20 @@ def _settled(lowering: Lowering, tensor: Tensor, declared: TensorSpec) -> Tensor
 def _lower_nodes(
     lowering: Lowering, draft: Draft, given: Mapping[str, Tensor], choices: Choices | None = None
 ) -> dict[str, Tensor]:
-    found, reads = dict(given), LastReads(draft, given)
+    found, reads, memo = dict(given), LastReads(draft, given), Memo(lowering)
     for place, node in enumerate(draft.nodes):
-        lowering.layer, lowering.phase = node.layer, node.phase
+        lowering.layer, lowering.phase, lowering.op = node.layer, node.phase, place
+        lowering.section, lowering.recomputes = node.section, node.recomputes
         lowering.spare = reads.spare(place, found, lowering.constants)
         with in_layer(node.layer):
-            if choices:
-                _fastest(lowering, draft, node, found, choices.of(node)).apply(lowering, node.op)
-            results = _lower_node(lowering, draft, node, found)
+            choice = choices and _fastest(lowering, draft, node, found, choices.of(node))
+            if choice:
+                choice.apply(lowering, node.op)
+            inputs = _inputs(lowering, draft, node, found)
+            declared = tuple(draft.specs[name] for name in node.reads)
+            others = declared, tuple(map(bool, node.outputs)), choice and repr(choice)
+            lower = partial(_lower_node, lowering, draft, node, inputs)
+            results = memo.results(node.op, inputs, others, lower)
         found |= {name: t for name, t in zip(node.outputs, results, strict=True) if name and t}
         reads.note(node, found)
     return found
@@ -213,7 +231,7 @@ def _fastest(
     def launch(trial: Lowering, way: Choice) -> None:
         trial.converted = dict(lowering.converted)
         way.apply(trial, node.op)
-        _lower_node(trial, draft, node, dict(found))
+        _lower_node(trial, draft, node, _inputs(trial, draft, node, dict(found)))
 
     if not choice.searches:
         return choice
@@ -223,17 +241,22 @@ def _fastest(
     return lowering.fastest(choice.each_route(trial.offers), launch)
 
 
+def _inputs(lowering: Lowering, draft: Draft, node: Node, found: dict[str, Tensor]) -> list[Any]:
+    """A vector op casts what it reads; for any other, that is done now, and once."""
+    for name in () if isinstance(node.op, VectorOp) else node.reads:
+        found[name] = library.cast(lowering, found[name], draft.specs[name].dtype)
+    return [found[name] if isinstance(name, str) else name for name in node.inputs]
+
+
 def _lower_node(
-    lowering: Lowering, draft: Draft, node: Node, found: dict[str, Tensor]
+    lowering: Lowering, draft: Draft, node: Node, given: Sequence[Any]
 ) -> Sequence[Tensor | None]:
-    op, inputs = node.op, list[Any](node.inputs)
+    op, inputs = node.op, list(given)
     compiled = isinstance(op, VectorOp)
     for place, name in enumerate(node.inputs):
         if isinstance(name, str):
             declared = draft.specs[name]
-            if not compiled:
-                found[name] = library.cast(lowering, found[name], declared.dtype)
-            tensor = handed(lowering, op, found[name], declared)
+            tensor = handed(lowering, op, given[place], declared)
             if compiled and not has_strides(tensor.spec):
                 tensor = library.plain(lowering, tensor)
             inputs[place] = read(tensor).to(declared.dtype) if compiled else tensor

@@ -12,13 +12,18 @@ from npusim.isa.dtypes import Array
 from npusim.isa.spec import TensorSpec
 
 from ..kernels.strides import Sizes
+from ..operators.collectives import Collective
 from ..operators.op import Op, input_specs, output_names
 from ..operators.skipped import Skipped
+from .anatomy import Anatomy
 from .choices import Choices
 from .draft import Draft, Node, infer
 from .host import RANDOM_STEP, draws
+from .parallel.job import Job, job_of
+from .recipe import MODEL_KEYS, Recipe, read_recipe
 from .replacing import Replacements, replace_ops
 from .saving import save
+from .subgraph import size_of
 
 
 class Layer(NamedTuple):
@@ -53,7 +58,10 @@ class Network:
     _orders: Mapping[str, Sizes] = field(hash=False)  # of the axes in memory, if not their own
     _about: str = field(compare=False)  # what it is of its model, in words
     _advice: str = field(compare=False)  # how to get the skipped ops simulated
-    # Loads the network again, with another batch or type.
+    _anatomy: Anatomy = field(hash=False)
+    _recipe: Recipe
+    _settings: Mapping[str, Any] = field(compare=False)  # such as its batch and its type
+    # Loads the network again, with a `recipe`, and with other values for any of its settings.
     _reload: Callable[..., "Network"] | None = field(default=None, compare=False)
 
     def __init__(
@@ -93,18 +101,22 @@ class Network:
             _orders=draft.orders,
             _about=draft.about,
             _advice="",
+            _anatomy=draft.anatomy,
+            _recipe=draft.recipe,
+            _settings={},
         )
 
     @property
     def inputs(self) -> dict[str, TensorSpec]:
         """What `run` takes values for."""
-        return {name: self._specs[name] for name in self._inputs if name not in self._defaults}
+        given = self._job.wholes.inputs
+        return {name: spec for name, spec in given.items() if name not in self._defaults}
 
     @property
     def outputs(self) -> dict[str, TensorSpec]:
         """What `result.outputs` are, in order."""
         if self._edges:
-            return {name: self._specs[tensor] for name, tensor in self._outputs.items()}
+            return dict(self._job.wholes.outputs)
         found: dict[str, TensorSpec] = {}
         for index, (layer, op, specs) in enumerate(self.layers):
             with in_layer(layer):
@@ -117,14 +129,15 @@ class Network:
     def state(self) -> dict[str, TensorSpec]:
         """What goes on from step to step beside the outputs. `run` may be given values for it."""
         random = {RANDOM_STEP: TensorSpec((), "int64")} if self._draws else {}
-        return {name: self._specs[name] for name in self._state} | random
+        return self._job.wholes.state | random
+
+    @cached_property
+    def _job(self) -> Job:
+        return job_of(draft_of(self))
 
     @cached_property
     def _draws(self) -> bool:
-        draft = draft_of(self)
-        if draft.edges:
-            draft.expand()
-        return draft.edges and any(draws(node.op) for node in draft.nodes)
+        return self._edges and any(draws(n.op) for own in self._job.stages for n in own.nodes)
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
@@ -145,20 +158,21 @@ class Network:
         replace_ops(draft, replacements)
         network = network_of(draft, self.name, self.fractal, self.fuse)
         reload = self._reload and partial(_reloaded, self._reload, replacements)
-        vars(network).update(_advice=self._advice, _reload=reload)
+        vars(network).update(_advice=self._advice, _reload=reload, _settings=self._settings)
         return network
 
     def __getstate__(self) -> dict[str, Any]:
         """A sweep's worker never reloads, and could not be sent a user's lambda."""
         replaced = isinstance(self._reload, partial) and self._reload.func is _reloaded
-        return vars(self) | ({"_reload": None} if replaced else {})
+        kept = {name: own for name, own in vars(self).items() if name != "_job"}
+        return kept | ({"_reload": None} if replaced else {})
 
     def save(self, path: PathLike) -> None:
         """As JSON, which `load_network` reads."""
         save(draft_of(self), self.name, self.fractal, self.fuse, path)
 
     def __repr__(self) -> str:
-        return f"<Network {self.name}: {len(self.nodes)} ops>"
+        return f"<Network {self.name}: {size_of(self.nodes)} ops>"
 
 
 def _reloaded(
@@ -177,6 +191,14 @@ def require_computable(network: Network) -> None:
             f"the network has no numbers, as {shown(lacking[0].op.label)} is not simulated; run "
             "it without values"
         )
+    if (
+        any(isinstance(node.op, Collective) for node in network.nodes)
+        and not network._anatomy.chunks
+    ):
+        raise ArgumentError(
+            "the network has no numbers, as it is one rank's, and the other ranks' values are "
+            "unknown; run it without values"
+        )
     constants = network._constants.items()
     if any(not array.size and network._specs[name].nbytes for name, array in constants):
         raise ArgumentError(
@@ -188,15 +210,45 @@ def require_computable(network: Network) -> None:
 def network_of(draft: Draft, name: str, fractal: bool = False, fuse: bool = False) -> Network:
     network = Network.__new__(Network)
     network._take(draft, name, fractal, fuse)
+    if draft.recipe != Recipe():
+        vars(network)["_job"] = job_of(draft_of(network))  # so that a refusal comes now
     return network
 
 
 def with_options(network: Network, fractal: bool, fuse: bool) -> Network:
     if fuse and not network._edges:
         raise ArgumentError("fuse needs a step: step=True, or --step")
-    changed = Network.__new__(Network)
-    vars(changed).update(vars(network), fractal=fractal, fuse=fuse)
-    return changed
+    made = Network.__new__(Network)
+    vars(made).update(vars(network), fractal=fractal, fuse=fuse)
+    return made
+
+
+def changed(network: Network, changes: Mapping[str, Any]) -> Network:
+    """With other values for keys of its recipe, or of its settings."""
+    if not changes:
+        return network
+    own = {key: value for key, value in changes.items() if key in Recipe._fields}
+    recipe = read_recipe(network._recipe._asdict() | own)
+    settings = {key: value for key, value in changes.items() if key not in own}
+    laid_out = [key for key in MODEL_KEYS if getattr(recipe, key) != getattr(network._recipe, key)]
+    for key in settings.keys() - {"batch", "dtype", *network._settings}:
+        raise ArgumentError(f"{key} is for a language model, as its config.json gives it")
+    if network._reload and (settings or laid_out):
+        return with_options(
+            network._reload(recipe=recipe, **settings), network.fractal, network.fuse
+        )
+    if settings or laid_out and network._anatomy.chunks:
+        raise ArgumentError(
+            f"the {' and '.join([*settings, *laid_out])} of a captured or saved network cannot "
+            "change; capture or load one for each"
+        )
+    draft = draft_of(network)
+    draft.recipe = recipe
+    made = network_of(draft, network.name, network.fractal, network.fuse)
+    vars(made).update(
+        {name: getattr(network, name) for name in ("_advice", "_reload", "_settings")}
+    )
+    return made
 
 
 def draft_of(network: Network) -> Draft:
@@ -206,6 +258,7 @@ def draft_of(network: Network) -> Draft:
     draft.inputs, draft.outputs = list(network._inputs), dict(network._outputs)
     draft.state, draft.constants = dict(network._state), dict(network._constants)
     draft.defaults, draft.counters = dict(network._defaults), dict(network._counters)
+    draft.anatomy, draft.recipe = network._anatomy, network._recipe
     draft.fused_optimizer = network._fused_optimizer
     draft.orders, draft.about = dict(network._orders), network._about
     draft.skipped = Counter(network.skipped) - Counter(n.op.label for n in _lacking(draft.nodes))

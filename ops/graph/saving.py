@@ -3,23 +3,27 @@
 import base64
 import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, TypeAdapter, ValidationError
 
 from npusim.base import limits
-from npusim.base.errors import ArgumentError, Error, shown, unknown
+from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
 from npusim.base.files import PathLike, read_bytes, write_text
 from npusim.isa.dtypes import numpy_dtype
 from npusim.isa.spec import BLOCK, TensorSpec
 
 from ..operators.arguments import permutation
 from ..operators.op import OPS, Op, input_specs, saved_name
+from .anatomy import Anatomy
 from .draft import Draft, Node
+from .recipe import read_recipe
+from .subgraph import Body, Subgraph, size_of
 
 VERSION = 2
 _READS = (1, 2)  # the second only adds keys and ops
@@ -48,17 +52,37 @@ def save(draft: Draft, name: str, fractal: bool, fuse: bool, path: PathLike) -> 
         "constants": {
             n: base64.b64encode(a.tobytes()).decode() for n, a in draft.constants.items()
         },
+        "recipe": draft.recipe.changes(),
+        "anatomy": draft.anatomy._asdict(),
     }
-    nodes = (
-        _plain(node.op)
-        | {"inputs": _plain(node.inputs), "outputs": node.outputs}
-        | {"layer": node.layer, "phase": node.phase}
-        for node in draft.nodes
-    )
+    calls = (node.op for node in draft.nodes if isinstance(node.op, Subgraph))
+    bodies = {body: n for n, body in enumerate(dict.fromkeys(call.body for call in calls))}
     # A line for each key and for each node, so that it can be read and compared.
     lines = [f"{json.dumps(key)}: {json.dumps(value)}," for key, value in head.items()]
-    listed = ",\n".join(map(json.dumps, nodes))
-    write_text(path, "\n".join(["{", *lines, '"nodes": [', listed, "]}\n"]))
+    if bodies:
+        lines += ['"subgraphs": [', ",\n".join(map(_body_text, bodies)), "],"]
+    write_text(path, "\n".join(["{", *lines, _nodes_text(draft.nodes, bodies) + "}\n"]))
+
+
+def _nodes_text(nodes: Iterable[Node], bodies: Mapping[Body, int]) -> str:
+    def op_of(op: Op) -> Any:
+        if isinstance(op, Subgraph):
+            return {"op": "Subgraph", "arguments": {"body": bodies[op.body], "number": op.number}}
+        return _plain(op)
+
+    entries = (
+        op_of(node.op)
+        | {"inputs": _plain(node.inputs), "outputs": node.outputs}
+        | {"layer": node.layer, "phase": node.phase}
+        for node in nodes
+    )
+    return "\n".join(['"nodes": [', ",\n".join(map(json.dumps, entries)), "]"])
+
+
+def _body_text(body: Body) -> str:
+    inputs = {name: _plain(body.specs[name])["spec"] for name in body.inputs}
+    head = json.dumps({"name": body.name, "inputs": inputs, "outputs": body.outputs})
+    return f"{head[:-1]}, {_nodes_text(body.nodes, {})}}}"
 
 
 def _plain(value: Any) -> Any:
@@ -91,6 +115,13 @@ class _SavedNode(_Strict):
     phase: Literal["", "forward", "backward", "optimizer"] = ""
 
 
+class _SavedBody(_Strict):
+    name: str
+    inputs: dict[str, dict[str, Any]]
+    outputs: list[str]
+    nodes: list[Any]
+
+
 class _Saved(_Strict):
     format: str
     version: int
@@ -108,19 +139,29 @@ class _Saved(_Strict):
     tensors: dict[str, dict[str, Any]]
     orders: dict[str, list[int]] = {}
     constants: dict[str, str] = {}
+    recipe: dict[str, Any] = {}
+    anatomy: dict[str, Any] | None = None
+    subgraphs: list[_SavedBody] = []
     nodes: list[Any]
 
 
-def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
-    """The network, its name, and whether it is fractal and fused."""
+def read_json(path: PathLike) -> Any:
     data = read_bytes(path, limits.NETWORK_FILE_BYTES)
     with _at(str(path)):
         try:
-            tree = json.loads(data)
+            return json.loads(data)
         except json.JSONDecodeError as error:
             raise ArgumentError(f"line {error.lineno}: this is not JSON: {error.msg}") from None
+
+
+def load(tree: Any, path: PathLike) -> tuple[Draft, str, bool, bool]:
+    """From a file's JSON: the network, its name, and whether it is fractal and fused."""
+    with _at(str(path)):
         if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
-            raise ArgumentError(f'this is no saved network, which has "format": "{_FORMAT}"')
+            raise ArgumentError(
+                f'this is no saved network, which has "format": "{_FORMAT}", '
+                'and no config.json, which has "model_type"'
+            )
         if tree.get("version") not in _READS:
             version = shown(tree.get("version"))
             hint = ", as a number without quotes" * isinstance(tree.get("version"), str)
@@ -178,21 +219,71 @@ def _draft(saved: _Saved) -> Draft:
                 array = np.frombuffer(data, numpy_dtype(spec.dtype))
                 draft.constants[name] = array.reshape(spec.shape) if data else array
     draft.inputs = saved.inputs
-    for number, entry in enumerate(saved.nodes):
-        known = entry if isinstance(entry, dict) else {}
-        with _at(
-            f"node {number} ({shown(known.get('op'))} of layer {shown(known.get('layer', ''))})"
-        ):
-            _add(draft, _SavedNode.model_validate(entry))
+    _add_all(draft, saved.nodes, list(map(_body, saved.subgraphs)))
+    if size_of(draft.nodes) > limits.NODES:
+        raise ArgumentError(f"it has {size_of(draft.nodes):,} ops; the limit is {limits.NODES:,}")
     for name, tensor in (*saved.outputs.items(), *saved.state.items()):
         if tensor not in draft.specs:
             raise ArgumentError(f"{shown(name)} is the tensor {shown(tensor)}, which no node gives")
     draft.outputs, draft.state = saved.outputs, saved.state
+    with _at("recipe"):
+        draft.recipe = read_recipe(saved.recipe)
+    with _at("anatomy"):
+        draft.anatomy = _anatomy(draft, saved.anatomy)
     return draft
 
 
-def _add(draft: Draft, saved: _SavedNode) -> None:
-    op = _restored({"op": saved.op, "arguments": saved.arguments})
+def _anatomy(draft: Draft, saved: Mapping[str, Any] | None) -> Anatomy:
+    if saved is None:  # version 1 tells these by their names alone
+        data = (n for n in draft.inputs if re.fullmatch(r"input\d+", n) and draft.specs[n].shape)
+        gradients = {
+            n: draft.outputs[f"grad.{n}"] for n in draft.inputs if f"grad.{n}" in draft.outputs
+        }
+        changed = (n for n in draft.inputs if n in draft.outputs and n not in gradients)
+        return Anatomy(
+            tuple(data), gradients=gradients, carried={n: draft.outputs[n] for n in changed}
+        )
+    anatomy = TypeAdapter(Anatomy).validate_python(saved)
+    for name in (
+        *anatomy.data,
+        *anatomy.gradients,
+        *anatomy.carried,
+        *anatomy.shardings,
+        *anatomy.tensors,
+    ):
+        if name not in draft.specs:
+            raise ArgumentError(f"the network has no tensor {shown(name)}")
+    return anatomy
+
+
+def _body(saved: _SavedBody) -> Body:
+    draft = Draft()
+    with _at(f"subgraph {shown(saved.name)}"):
+        for name, spec in saved.inputs.items():
+            draft.tensor(TensorSpec(**spec), name)
+        _add_all(draft, saved.nodes, ())
+        for name in set(saved.outputs) - draft.specs.keys():
+            raise ArgumentError(f"no node gives its output {shown(name)}")
+    return Body(
+        saved.name, tuple(saved.inputs), tuple(draft.nodes), tuple(saved.outputs), draft.specs
+    )
+
+
+def _add_all(draft: Draft, entries: Sequence[Any], bodies: Sequence[Body]) -> None:
+    for number, entry in enumerate(entries):
+        known = entry if isinstance(entry, dict) else {}
+        with _at(
+            f"node {number} ({shown(known.get('op'))} of layer {shown(known.get('layer', ''))})"
+        ):
+            _add(draft, _SavedNode.model_validate(entry), bodies)
+
+
+def _add(draft: Draft, saved: _SavedNode, bodies: Sequence[Body]) -> None:
+    if saved.op == "Subgraph":
+        body = bodies[whole("body", saved.arguments.get("body"), 0, len(bodies) - 1)]
+        op = Subgraph(body, saved.arguments.get("number", 0))
+    else:
+        op = _restored({"op": saved.op, "arguments": saved.arguments})
     inputs = _restored(saved.inputs)
     for name in inputs:
         if not isinstance(name, int | float | None) and (
@@ -231,7 +322,7 @@ def _restored(value: Any, depth: int = 0) -> Any:
             f"the op {shown(kind)} is not one of ours; load the network from Python, after "
             "importing or defining that class"
         )
-    if "." not in kind and (kind not in OPS or kind.startswith(("_", "Fused"))):
+    if "." not in kind and (kind not in OPS or kind.startswith(("_", "Fused", "Subgraph"))):
         raise unknown("op", kind, OPS)
     arguments = {name: _restored(item, depth + 1) for name, item in value["arguments"].items()}
     return OPS[kind](**arguments)

@@ -8,6 +8,7 @@ from npusim.isa.spec import TensorSpec
 
 from ..operators.op import Value
 from ..operators.optimisers import ApplyAdamW, ApplyMomentum, CountStep, Optimiser
+from .anatomy import module_of
 from .draft import Draft
 
 OPTIMISERS: dict[str, Optimiser] = {"sgd": ApplyMomentum(), "adamw": ApplyAdamW()}
@@ -19,6 +20,14 @@ def optimiser_named(name: object) -> Optimiser | None:
     if not isinstance(name, str) or name.lower() not in OPTIMISERS:
         raise unknown("optimizer", name, [*OPTIMISERS, "none"])
     return OPTIMISERS[name.lower()]
+
+
+def note_step(draft: Draft, gradients: Mapping[str, Value], changed: Mapping[str, str]) -> None:
+    """What the backward pass leaves, before any optimiser: the recipe's passes start from that."""
+    draft.anatomy = draft.anatomy._replace(
+        gradients={name: gradient.name for name, gradient in gradients.items()},
+        carried={name: new for name, new in changed.items() if name not in draft.anatomy.data},
+    )
 
 
 def finish_step(
@@ -61,7 +70,7 @@ def _update(
     state = [draft.tensor(weight.spec, f"optimizer.{name}.{kind}") for kind in optimiser.state]
     if name in draft.orders:
         draft.orders |= {old.name: draft.orders[name] for old in state}
-    with draft.within(name.rpartition(".")[0] or name, "optimizer"):
+    with draft.within(module_of(name), "optimizer"):
         new_weight, *new_state = optimiser(weight, gradient, *state, *ticked)
     draft.outputs[name] = new_weight.name
     draft.state |= {old.name: new.name for old, new in zip(state, new_state, strict=False)}

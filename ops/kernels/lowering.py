@@ -9,6 +9,7 @@ from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code, Kernel, require_fits
 from npusim.isa.dtypes import Array
+from npusim.isa.sections import Section
 from npusim.isa.spec import TensorSpec
 
 from .cube.tiling import TilingRequest
@@ -60,6 +61,9 @@ class Lowering:
         self.converted: dict[tuple[Tensor, TensorSpec], Tensor] = {}
         self.refuses_early = True  # a network goes on, so as to say what all of it needs
         self.layer = self.phase = ""  # of the op being lowered
+        self.section, self.op, self.recomputes = Section(), 0, False  # likewise, as in Kernel
+        self.chips = 0  # of the whole job
+        self.searches = 0  # that `fastest` has made
         self.spare = ""  # the buffer of an input of that op which nothing will read again
         self.reused: set[str] = set()  # the buffers that have been updated in place
         self._tables: dict[tuple[Sizes, str, bytes], Tensor] = {}
@@ -95,7 +99,10 @@ class Lowering:
             except ArgumentError:
                 return inf
 
-        return min(ways, key=cycles) if len(ways) > 1 and self._cost_function else ways[0]
+        if len(ways) == 1 or not self._cost_function:
+            return ways[0]
+        self.searches += 1
+        return min(ways, key=cycles)
 
     @contextmanager
     def part(self, name: str, deterministic: bool) -> Iterator[None]:
@@ -134,7 +141,8 @@ class Lowering:
         self.launch_on(code, {local: tensor.name for local, tensor in tensors.items()})
 
     def launch_on(self, code: Code, names: Mapping[str, str]) -> None:
-        self.kernels.append(Kernel(code, names, self.layer, self.phase, self.route))
+        about = self.layer, self.phase, self.route, self.section, self.op, self.recomputes
+        self.kernels.append(Kernel(code, names, *about))
 
     def remember(self, source: Tensor, converted: Tensor) -> Tensor:
         if self.fractal:

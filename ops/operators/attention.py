@@ -5,13 +5,13 @@ The backward pass works the probabilities out again from those two.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from math import inf, prod
 from typing import Any, ClassVar
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError, whole
+from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.spec import TensorSpec, ceil_div
@@ -47,9 +47,13 @@ class _Attention(TileOp):
     scale: float | None = None
     dropout: float = 0.0
     cube_math_type: str | int = "keep_dtype"
+    window: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.window is not None and not self.causal:
+            raise ArgumentError(f"window is {shown(self.window)}, which needs causal=True")
         self._set(
+            window=None if self.window is None else whole("window", self.window, 1),
             causal=flag("causal", self.causal),
             scale=None if self.scale is None else float(number("scale", self.scale)),
             dropout=float(number("dropout", self.dropout, 0, 1)),
@@ -57,7 +61,7 @@ class _Attention(TileOp):
         )
 
     def _arguments(self, **changes: Any) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(_Attention)} | changes
+        return {own.name: getattr(self, own.name) for own in fields(_Attention)} | changes
 
     def _blocks(self, core: TileCore, q: Slice, k: Slice, rows: int) -> Iterator[tuple[Any, ...]]:
         """This core's tiles of queries, each with its batch item and head. The longest go first."""
@@ -73,12 +77,27 @@ class _Attention(TileOp):
         """The tiles of keys that these queries see, each with whether causality hides a part."""
         stop = min(rows.stop, k.shape[2]) if self.causal else k.shape[2]
         full = (min(rows.start + 1, stop) if self.causal else stop) // cols
-        for at in core.loop(full):
-            yield slice(at * cols, (at + 1) * cols), False
+        clear: Any = 0  # the first tile of which the window hides nothing
+        if self.window:
+            first = max(rows.start + 1 - self.window, 0) // cols
+            clear = min((max(rows.stop - self.window, 0) + cols - 1) // cols, full)
+            for at in range(int(clear - first)):
+                for _ in core.loop(1):
+                    yield slice((first + at) * cols, (first + at + 1) * cols), True
+        for at in core.loop(full - clear):
+            yield slice((clear + at) * cols, (clear + at + 1) * cols), False
         for part in chunks(int(stop - full * cols), cols):
             for _ in core.loop(1):
                 keys = slice(full * cols + part.start, full * cols + part.stop)
-                yield keys, self.causal and bool(keys.stop - 1 > rows.start)
+                yield keys, self.causal and bool(self.window or keys.stop - 1 > rows.start)
+
+    def _useful(self, macs: int, *tensors: Any) -> int:
+        """Not those of the scores that causality hides."""
+        (batch, heads, length, size), (*_, keys, value_size) = tensors[0].shape, tensors[2].shape
+        most = min(keys, self.window or keys)
+        rising = min(length, most) if self.causal else 0  # the queries that each see one key more
+        scores = rising * (rising + 1) // 2 + (length - rising) * most
+        return int(batch * heads * scores * (size + value_size))
 
     def _factor(self, q: Slice) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
@@ -95,8 +114,10 @@ class _Attention(TileOp):
         rows, cols = place[2:]
         if hides:  # in floats, which every chip can compare
             ahead = core.indices(slice(cols.start - rows.start, cols.stop - rows.start), 1)
-            own = core.indices(range(scores.shape[0]), 0)
-            scores = where(ahead.to("float32") <= own.to("float32"), scores, -inf)
+            key, query = ahead.to("float32"), core.indices(range(scores.shape[0]), 0).to("float32")
+            scores = where(key <= query, scores, -inf)
+            if self.window:
+                scores = where(key > query - self.window, scores, -inf)
         return scores
 
     def _row_numbers(self, lowering: Lowering, q: Tensor) -> Tensor | None:
@@ -140,7 +161,8 @@ class Attention(_Attention):
     """softmax(q kᵀ scale + mask) v, on [batch, heads, length, size].
 
     k and v may have fewer heads, each shared by as many of q's. The mask broadcasts to the scores;
-    one of bools keeps those where it is true. `stats` and `seed` are for `AttentionGrad`.
+    one of bools keeps those where it is true. With `window`, a causal query sees only so many keys,
+    its own among them. `stats` and `seed` are for `AttentionGrad`.
     """
 
     inputs = ("q", "k", "v")
@@ -158,6 +180,10 @@ class Attention(_Attention):
 
     def infer(self, q: Any, k: Any, v: Any, mask: Any = None) -> Sequence[TensorSpec | None]:
         _require_shapes(q, k, v, mask)
+        if self.window and k.shape[2] < q.shape[2]:
+            raise ArgumentError(
+                f"window needs as many keys as queries, but k is {k.shape}, q {q.shape}"
+            )
         return [
             TensorSpec((*q.shape[:3], v.shape[3]), q.dtype),
             TensorSpec((2, *q.shape[:3]), "float32"),
@@ -294,9 +320,8 @@ class AttentionGrad(_Attention):
             core.store(dq[own], d_query)
 
     def _useful(self, macs: int, *tensors: Any) -> int:
-        """Not those that work the scores out again."""
-        size, value_size = tensors[0].shape[3], tensors[2].shape[3]
-        return int(macs * 2 * (size + value_size) // (3 * size + 2 * value_size))
+        """Nor those that work the scores out again."""
+        return 2 * super()._useful(macs, *tensors)
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         *given, y, stats, seed, mask = [*tensors, _NONE, _NONE][:8]

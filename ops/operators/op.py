@@ -67,6 +67,8 @@ class Op:
     variadic: ClassVar[bool] = False  # whether the last input may be given many times
     _routed: ClassVar[bool] = False
     _updates: ClassVar[bool] = False  # whether its result may take the place of its first input
+    _has_effect: ClassVar[bool] = False  # and so it stays, though nothing reads a result of it
+    _sums_over_step: ClassVar[bool] = False  # over the data of all micro-batches and replicas
     _types: ClassVar[Sequence[str]] = tuple(SIZES)
     # What `_lower` takes: "views", with any strides and channels first; the same but with the
     # axes "as stored"; "dense" tensors; or "images", which are dense and may be channels last.
@@ -130,6 +132,7 @@ class Check(Op):
     """A condition on a tensor's values, which the host tests in a run with numbers, untimed."""
 
     outputs = ()
+    _has_effect = True
 
     def infer(self, *specs: Any) -> Sequence[TensorSpec | None]:
         return ()

@@ -1,13 +1,18 @@
-"""Optimiser updates, with the arguments and the defaults of torch.optim, and gradient clipping."""
+"""Optimiser updates, with the arguments and defaults of torch.optim; accumulation; clipping."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from npusim.base.errors import ArgumentError
+from npusim.isa.spec import TensorSpec
 
 from ..kernels.compiler import maths
 from ..kernels.compiler.expr import Expr, where
+from ..kernels.compiler.partition import Target, read, write
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
 from .arguments import flag, number
 from .arithmetic import Mul
 from .op import Op, Value
@@ -170,6 +175,25 @@ class ApplyRMSProp(Optimiser):
             direction = rest[-1] * self.momentum + direction
             state.append(direction)
         return [w + direction * -self.lr, *state]
+
+
+@dataclass(frozen=True)
+class Accumulate(Op):
+    """total + x scale, in the total's place."""
+
+    inputs = ("total", "x")
+    _takes = "views"
+    _updates = True
+    scale: float = 1.0
+
+    def infer(self, total: TensorSpec, x: TensorSpec) -> Sequence[TensorSpec]:
+        return [total]
+
+    def _lower(self, lowering: Lowering, total: Tensor, x: Tensor) -> Sequence[Tensor]:
+        term = read(x).wide() if self.scale == 1 else read(x) * self.scale
+        result = lowering.overwritten(total) or lowering.new(total.spec)
+        write(lowering, self.label, read(total) + term, Target(result))
+        return [result]
 
 
 @dataclass(frozen=True)

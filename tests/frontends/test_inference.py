@@ -29,7 +29,7 @@ def test_resnet18_gives_pytorchs_scores_in_evaluation_mode(compiled):
 
 @pytest.mark.parametrize("name", builtin.BUILT_IN)
 def test_a_built_in_has_only_its_forward_pass_and_casts_no_weight(name):
-    network = varied(npusim.load_network(name, inference=True), batch=2)
+    network = varied(npusim.load_network(name, inference=True), {"batch": 2})
     assert network.outputs == {"output0": npusim.TensorSpec((2, 1000), "float16")}
     assert {node.phase for node in network.nodes} == {"forward"}
     assert not network.state and not network.skipped

@@ -38,7 +38,7 @@ def test_sizes_set_named_axes_and_survive_a_reload(tmp_path, options):
     path = written(tmp_path, TWO, w=normal(2, 4))
     assert_as_reference(path, {"x": normal(3, 5, 2), "mask": normal(3, 5, 1)}, **options)
     network = pickle.loads(pickle.dumps(npusim.load_network(path, inference=True, **options)))
-    other = varied(varied(network, batch=7), dtype="float16")
+    other = varied(varied(network, {"batch": 7}), {"dtype": "float16"})
     assert shapes(other) == [(7, 5, 2), (7, 5, 1)]
     assert other.outputs == {"output0": npusim.TensorSpec((7, 5, 4), "float16")}
 

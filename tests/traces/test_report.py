@@ -10,6 +10,7 @@ import pytest
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.machine.placing import in_sequence
 from npusim.traces import report
 from npusim.traces.colours import kernel_colours
 
@@ -245,7 +246,7 @@ def test_ten_thousand_kernels_make_a_small_file_and_a_page_of_rows(show, tmp_pat
     one = resnet()
     times = 10_000 // len(one.kernels) + 1
     kernels = [replace(k, layer=f"copy{n}.{k.layer}") for n in range(times) for k in one.kernels]
-    page = show(replace(one, kernels=kernels, _memory=[0, *one._memory[1:] * times]))
+    page = show(replace(one, _schedule=in_sequence(one.chip, [kernels])))
     assert (tmp_path / "report.html").stat().st_size < 10e6 and len(column(page, "µs")) == 100
 
 

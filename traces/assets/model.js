@@ -5,13 +5,10 @@ const colours = new Map(data.colours);
 
 runs.forEach((run, side) => {
   run.letter = runs.length > 1 ? "AB"[side] : "";
-  run.cycles = 0;
-  run.kernels = run.kernels.map(([layer, phase, number, memory], index) => {
+  run.kernels = run.kernels.map(([layer, phase, number, memory, start, count], index) => {
     const kind = run.kinds[number];
     const { name, bound, cycles } = kind;
-    const start = run.cycles;
-    run.cycles += cycles;
-    return { run, index, layer, phase, kind, name, bound, start, cycles, memory, us: cycles / run.mhz };
+    return { run, index, layer, phase, kind, name, bound, start, cycles, count, memory, us: count * cycles / run.mhz };
   });
   run.us = run.cycles / run.mhz;
 });

@@ -6,19 +6,19 @@ const BARS_IN_VIEW = 7;
 function drawSummary(box, run) {
   const [first] = runs;
   const seconds = run.us / 1e6 || 1;
-  const joules = own => sum(own.kernels, k => k.kind.joules);
-  const atPeak = sum(run.kernels, ({ kind }) => kind.macs / (run.peaks[kind.dtype] ?? Infinity));
+  const joules = own => own.joules;
   const relative = of => (run !== first && of(first) ? `, ${number(of(run) / of(first), 2)} × A's` : "");
-  add(box, "h1", {}, `${run.letter && `${run.letter}: `}${run.what} on ${run.chip}`);
+  add(box, "h1", {}, `${run.letter && `${run.letter}: `}${run.what} on ${run.chips > 1 ? `${number(run.chips)} × ` : ""}${run.chip}`);
+  if (run.chips > 1) add(box, "p", { class: "hint" }, `The kernels below are those of the busiest chip, rank ${run.rank}.`);
   if (run.inputs && (run === first || run.inputs !== first.inputs)) add(box, "p", { class: "hint" }, run.inputs);
   const figures = add(box, "div", { class: "figures" });
   for (const [value, label] of [
     [timeText(run.us), `time${relative(own => own.us)}`],
     [energyText(joules(run)), `energy, at ${number(joules(run) / seconds)} W${relative(joules)}`],
     [sizeText(run.peakMemory), `peak memory, of ${sizeText(run.hbm)}`],
-    [number(run.kernels.length), "kernels"],
-    [percent(atPeak / seconds), "of the cube's peak"],
-    [percent(sum(run.kernels, k => k.kind.hbm) / seconds / run.bandwidth), "of HBM's bandwidth"],
+    [number(run.count), "kernels"],
+    [percent(run.mfu), "of the cube's peak"],
+    [percent(sum(run.kernels, k => k.count * k.kind.hbm) / seconds / run.bandwidth), "of HBM's bandwidth"],
   ]) add(add(figures, "div"), "b", {}, value).after(label);
   const skipped = run.skipped.map(([name, count]) => `${name} ×${count}`).join(", ");
   if (skipped) add(box, "p", { class: "hint" }, `Not simulated: ${skipped}`);

@@ -6,6 +6,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,10 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from npusim.base.errors import ArgumentError, Error, shown
+from npusim.ops.graph.anatomy import Anatomy
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.host import allow_one_step
-from npusim.ops.graph.training import finish_step, optimiser_named
+from npusim.ops.graph.training import finish_step, note_step, optimiser_named
 
 from .autocast import callers_type
 from .branches import NeedsValues, needs_values
@@ -119,6 +121,7 @@ class _Tracer:
         """The gradients, and the new values of what the step changes."""
         request, proxies, draft = self._request, self._proxies, self._recorder.draft
         inputs = {name: self._argument(name, value) for name, value in self._inputs.items()}
+        self._note_data()
         if self._module is not None:
             proxies.enter_model(self._module)
         dtype = getattr(torch, request.autocast or "bfloat16")
@@ -137,12 +140,24 @@ class _Tracer:
         proxies.require_apart()
         gradients = {name: proxies.value(tensor) for name, tensor in found.items()}
         changed = proxies.changed()
+        note_step(draft, gradients, {name: value.name for name, value in changed.items()})
         if self._is_instance:
             self._phase = self._outside = draft.layer = draft.phase = "optimizer"
             new = OptimiserTrace(request.optimizer, self._recorder, proxies, found).trace()
             gradients = {name: new.pop(f"grad.{name}", old) for name, old in gradients.items()}
             changed = {name: new[name] for name in gradients if name in new} | changed | new
         return gradients, {name: value.name for name, value in changed.items()}
+
+    def _note_data(self) -> None:
+        """So far, the draft has only the call's own inputs."""
+        draft = self._recorder.draft
+        shapes = {name: draft.specs[name].shape for name in draft.inputs}
+        first, ids = next(iter(shapes.values()), ()), shapes.get("input_ids")
+        draft.anatomy = Anatomy(
+            data=tuple(name for name, shape in shapes.items() if shape),
+            samples=first[0] if first else None,
+            tokens=prod(ids) if ids else None,
+        )
 
     def _argument(self, name: str, value: Any) -> Any:
         """With proxies for its tensors. Those within a list or a dict are numbered."""

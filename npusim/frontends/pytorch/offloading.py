@@ -15,6 +15,7 @@ from npusim.base.errors import ArgumentError, in_layer, shown
 from npusim.base.files import PathLike
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
+from npusim.machine.placing import in_sequence
 from npusim.ops.operators.precision import math_type
 from npusim.running import run
 from npusim.traces import KernelResult, Result
@@ -66,7 +67,7 @@ class Offload:
             raise ArgumentError(f"model is {shown(model)}, but must be a torch.nn.Module")
         self._chip, self._numbers, self._math = load_chip(chip), numbers, math_type(cube_math_type)
         self._names, self._step = ModuleNames(model), step
-        self._kernels: list[KernelResult] = []
+        self._ops: list[list[KernelResult]] = []
         self._skipped: Counter[str] = Counter()
         self._last: tuple[Any, int] = (None, 0)
         self._transposed: tuple[Any, ...] = ()  # the last transposed view
@@ -79,7 +80,7 @@ class Offload:
     def result(self) -> Result:
         return Result(
             self._chip,
-            list(self._kernels),
+            in_sequence(self._chip, self._ops),
             skipped=dict(self._skipped),
             _network="offloaded" if self._step else "",
             _advice=self._advice,
@@ -182,10 +183,10 @@ class Offload:
         last, start = self._last
         product = node and not self._step and node.name().startswith(("MmBackward", "BmmBackward"))
         if last is not node or not product:
-            start = len(self._kernels)
+            start = len(self._ops)
         updating = self._updating and not torch.is_grad_enabled()  # else it is the step's closure
         phase = "backward" if node else "optimizer" if updating else "forward"
-        self._kernels[start:start] = [replace(k, layer=layer, phase=phase) for k in kernels]
+        self._ops.insert(start, [replace(k, layer=layer, phase=phase, _held=0) for k in kernels])
         self._last = node, start
 
 

@@ -1,0 +1,193 @@
+"""Whether a step fits the HBM; and if not, what holds it, and which options would make it fit."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from math import ceil
+from typing import Any
+
+from npusim.base.errors import ArgumentError
+from npusim.base.units import size_text
+from npusim.isa.chip import Chip
+from npusim.isa.code import gm_bytes
+from npusim.isa.program import Program
+from npusim.machine.placing import Placement, Timed
+from npusim.machine.timing import cycles_alone
+from npusim.ops.graph.choices import Choices
+from npusim.ops.graph.lower import lower_stage
+from npusim.ops.graph.network import Network, changed
+from npusim.ops.graph.recipe import PARALLEL_KEYS
+from npusim.traces.schedule import Held, by_kind, kinds_text
+
+Changes = dict[str, Any]
+_MOST_TRIALS = 3  # of each option
+_MOST_REPLICAS = 1024
+_ADVISES = ContextVar("advises", default=True)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """For the many points of a study, as trying other ways takes some seconds."""
+    token = _ADVISES.set(False)
+    try:
+        yield
+    finally:
+        _ADVISES.reset(token)
+
+
+def usable_bytes(chip: Chip) -> int:
+    return round(chip.hbm.size * chip.hbm.usable)
+
+
+def programs_of(network: Network, chip: Chip, choices: Choices | None = None) -> list[Program]:
+    """One for each stage, for timing."""
+    stages = network._job.stages
+    return [lower_stage(network, own, chip, cycles_alone, choices).program for own in stages]
+
+
+def _untimed(network: Network, programs: Sequence[Program], chip: Chip) -> list[Held]:
+    return Placement(list(map(Timed, programs)), network._recipe.pipeline, chip).held()
+
+
+def require_room(
+    network: Network,
+    programs: Sequence[Program],
+    chip: Chip,
+    placement: Placement | None = None,
+) -> None:
+    """Without the schedule, it refuses only a step of which one micro-batch is too much."""
+    room = usable_bytes(chip)
+    if not placement and max(map(gm_bytes, programs)) <= room:
+        return
+    held = placement.held() if placement else _untimed(network, programs, chip)
+    if (peak := _total(held)) <= room:
+        return
+    message = (
+        f"the step would hold {size_text(peak)} ({kinds_text(held)}), but the HBM of {chip.name} "
+        f"has {size_text(chip.hbm.size)}, of which a step may use {size_text(room)} (hbm.usable)"
+    )
+    if _ADVISES.get():
+        ways = _Advice(network, programs, held, chip).ways()
+        ways.append(f"hbm.size={ceil(peak / chip.hbm.usable / 2**20):,}MiB".replace(",", ""))
+        message += f". It would fit with {'; or with '.join(ways)}"
+        if network._anatomy.chunks and network._anatomy.gradients:
+            message += ". `npusim plan` finds the fastest split over many chips"
+    raise ArgumentError(message)
+
+
+def _total(held: Sequence[Held]) -> int:
+    return sum(own.bytes for own in held)
+
+
+class _Advice:
+    """A rough figure says which changes are worth trying. Each is then lowered, to be sure."""
+
+    def __init__(
+        self, network: Network, programs: Sequence[Program], held: Sequence[Held], chip: Chip
+    ) -> None:
+        self._network, self._chip, self._room = network, chip, usable_bytes(chip)
+        self._recipe, self._settings = network._recipe, network._settings
+        self._kinds = dict.fromkeys(("weight", "gradient", "optimizer"), 0) | by_kind(held)
+        if network._anatomy.gradients:  # at the peak, the backward pass may not have begun
+            self._kinds["gradient"] = max(self._kinds["gradient"], self._kinds["weight"])
+        self._static = sum(self._kinds[kind] for kind in ("weight", "gradient", "optimizer"))
+        self._passing = sum(self._kinds.values()) - self._static  # which shrinks with the batch
+
+    def ways(self) -> list[str]:
+        recompute, batches = self._recompute(), list(self._batches())
+        options = [recompute, batches, self._narrower(), self._sharded(), self._split()]
+        ways = [way for trials in options if (way := self._first(trials))]
+        least = {key: value for own in (*recompute, *batches[-1:]) for key, value in own.items()}
+        if not ways and least:
+            together = [
+                [least],
+                *([least | x for x in own] for own in (self._sharded(True), self._split(True))),
+            ]
+            ways = [way for trials in together if (way := self._first(trials))][:2]
+        if not self._settings and self._passing and self._static < self._room:
+            ways += self._for_capture()
+        return ways
+
+    def _first(self, trials: Sequence[Changes]) -> str | None:
+        for changes in trials[:_MOST_TRIALS] if self._is_hopeful(trials) else ():
+            with suppress(ArgumentError):
+                network = changed(self._network, changes)
+                held = _untimed(network, programs_of(network, self._chip), self._chip)
+                if _total(held) <= self._room:
+                    return f"{_spelt(changes)} ({size_text(_total(held))})"
+        return None
+
+    def _is_hopeful(self, trials: Sequence[Changes]) -> bool:
+        """Recomputing or a smaller batch cannot help where the weights alone are too much."""
+        only_activations = all(own.keys() <= {"recompute", "batch", "accumulate"} for own in trials)
+        return self._static < self._room or not only_activations
+
+    def _recompute(self) -> list[Changes]:
+        can = self._settings.get("recompute", True) is not True and self._network._anatomy.gradients
+        return [{"recompute": True}] if can else []
+
+    def _batches(self) -> Iterator[Changes]:
+        """In a step, with as many more micro-batches, so that it still trains on the same."""
+        batch, accumulate = self._settings.get("batch", 1), self._recipe.accumulate
+        smaller = [batch // n for n in range(2, min(batch, 4096) + 1) if batch % n == 0]
+        for size in smaller:
+            if size == smaller[-1] or self._static + self._passing * size / batch <= self._room:
+                more = {"accumulate": accumulate * batch // size}
+                yield {"batch": size} | (more if self._network._anatomy.gradients else {})
+
+    def _narrower(self) -> list[Changes]:
+        is_wide = self._settings.get("dtype") == "float32"
+        narrow = "bfloat16" if "bfloat16" in self._chip.cube.dtypes else "float16"
+        return (
+            [{"dtype": narrow}] if is_wide and self._static + self._passing < 4 * self._room else []
+        )
+
+    def _sharded(self, is_least: bool = False) -> list[Changes]:
+        """The lowest level of ZeRO, on the fewest replicas."""
+        recipe, kinds, found = self._recipe, self._kinds, []
+        order = ("optimizer", "gradient", "weight") if self._network._anatomy.gradients else ()
+        replicas = recipe.dp
+        while replicas <= _MOST_REPLICAS:
+            for zero in range(max(recipe.zero, 1), len(order) + 1):
+                wholes = {
+                    kind: kinds[kind] * recipe.dp if level < recipe.shards else kinds[kind]
+                    for level, kind in enumerate(order)
+                }
+                left = sum(
+                    wholes[kind] / (replicas if level < zero else 1)
+                    for level, kind in enumerate(order)
+                )
+                if replicas > 1 and left + self._passing * (not is_least) <= self._room:
+                    found.append({"dp": replicas, "zero": zero})
+            replicas *= 2
+        found = [own for own in found if (own["dp"], own["zero"]) != (recipe.dp, recipe.zero)]
+        return found[:1] + [own for own in found[1:] if own["zero"] == 3]
+
+    def _split(self, is_least: bool = False) -> list[Changes]:
+        """A language model's layers over the chips of a server, and then over stages too."""
+        recipe, found = self._recipe, []
+        if "seq" not in self._settings:
+            return []
+        most, passing = self._settings["widest"], self._passing * (not is_least)
+        tp, pp = recipe.tp, recipe.pp
+        while pp < self._settings["blocks"]:
+            is_wider = 2 * tp <= self._chip.server.chips and most % (2 * tp) == 0
+            tp, pp = (2 * tp, pp) if is_wider else (tp, 2 * pp)
+            if (self._static + passing) * recipe.tp * recipe.pp / (tp * pp) <= self._room:
+                split = {"tp": tp, "pp": pp, "sequence_parallel": tp > 1, "layers": None}
+                found.append({key: x for key, x in split.items() if x != getattr(recipe, key)})
+        return found
+
+    def _for_capture(self) -> list[str]:
+        """Its shapes are the user's to change, so these are estimates."""
+        samples = self._network._anatomy.samples or 0
+        fitting = int(0.95 * samples * (self._room - self._static) / self._passing)
+        more = " and accumulate" * bool(self._network._anatomy.gradients)
+        return [f"a batch of about {fitting}{more}"] if 0 < fitting < samples else []
+
+
+def _spelt(changes: Mapping[str, Any]) -> str:
+    """As the keywords of `load_network`."""
+    split = {key: value for key, value in changes.items() if key in PARALLEL_KEYS}
+    words = [f"{key}={value!r}" for key, value in changes.items() if key not in split]
+    return ", ".join(words + [f"parallel={split}"] * bool(split)).replace("'", '"')

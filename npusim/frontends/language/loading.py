@@ -1,0 +1,70 @@
+"""A language model as a Network, and the same again with other settings."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from npusim.base import limits
+from npusim.base.errors import ArgumentError, shown, whole
+from npusim.isa.dtypes import canonical
+from npusim.ops.graph.network import Network, network_of
+from npusim.ops.graph.recipe import Recipe
+from npusim.ops.graph.training import optimiser_named
+
+from .block import Layout
+from .config import Shape
+from .model import inference_pass, training_step
+from .splitting import tensor_splits
+
+_USUAL_SEQ = 4096
+
+
+class Source(NamedTuple):
+    name: str
+    shape: Shape
+    trains: bool
+    optimizer: str | None
+    math: str
+
+
+def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
+    """`given` are its batch, dtype, seq and recompute."""
+    shape, optimiser, recompute = (
+        source.shape,
+        optimiser_named(source.optimizer),
+        given["recompute"],
+    )
+    usual = {"batch": 1, "dtype": shape.dtype or "float16", "recompute": False}
+    usual["seq"] = min(int(shape.rope.max_position_embeddings), _USUAL_SEQ)
+    settings: dict[str, Any] = {key: usual[key] if value is None else value for key, value in given.items()}
+    dtype = settings["dtype"] = canonical(
+        settings["dtype"], "dtype", ("float16", "bfloat16", "float32")
+    )
+    batch, seq = (whole(key, settings[key], 1, limits.TOKENS) for key in ("batch", "seq"))
+    if batch * seq > limits.TOKENS:
+        raise ArgumentError(
+            f"batch x seq is {batch * seq:,} tokens; the limit is {limits.TOKENS:,}. Use accumulate"
+        )
+    if recompute and not source.trains:
+        raise ArgumentError(
+            f"recompute is {shown(recompute)}, but needs a step: step=True, or --step"
+        )
+    if source.trains:
+        recipe = recipe._replace(master_weights=bool(optimiser) and dtype != "float32")
+    layout = Layout(shape, recipe, batch, seq, dtype, source.math, source.trains)
+    words = [f"batch {batch}", f"seq {seq:,}", dtype]
+    if source.trains:
+        draft = training_step(layout, settings["recompute"], optimiser)
+        words.append(f"training step with {optimiser.label if optimiser else 'no optimiser'}")
+        words += [
+            "recomputed" + f" in {recompute} blocks a stage" * (recompute is not True)
+        ] * bool(recompute)
+    else:
+        draft = inference_pass(layout)
+        words.append("inference")
+    draft.about, draft.recipe = ", ".join(words), recipe
+    network = network_of(draft, source.name)
+    vars(network).update(
+        _reload=partial(language_network, source, **settings),
+        _settings=settings | {"blocks": shape.blocks, "widest": tensor_splits(shape)[-1]},
+    )
+    return network
