@@ -1,6 +1,7 @@
 """`bind` on a function of torch's."""
 
 from dataclasses import dataclass
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -117,6 +118,7 @@ def test_an_op_that_only_expands_has_its_parts_gradient_and_follows_autocast(bin
         (Leaky(), "called with negative_slope=0.5; bind it to a function that takes"),
         (lambda slope, negative_slope: Leaky(slope), "takes slope, but this call has only"),
         (lambda negative_slope: 3, "gives 3, not an op"),
+        (lambda negative_slope: ops.Cast("int32"), "gives int32, but here leaky_relu gives"),
         (lambda negative_slope: ops.ReduceSum(), r"gives \(\), but here leaky_relu gives \(4, 8\)"),
     ],
 )
@@ -124,3 +126,66 @@ def test_a_call_that_the_op_does_not_cover_is_refused(bind, op, words):
     bind(F.leaky_relu, op)
     with pytest.raises(npusim.Error, match=words):
         npusim.pytorch.capture(Model(torch.nn.LeakyReLU(0.5)), torch.randn(4, 8))
+
+
+def attention(**arguments):
+    return lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, **arguments)
+
+
+IN_C = {
+    "causal": (F.scaled_dot_product_attention, attention(is_causal=True, scale=0.3), (True, 0.3)),
+    "defaults": (F.scaled_dot_product_attention, attention(), (False, None)),
+    "keyword": (torch.add, lambda x: torch.add(x, x * x, alpha=2), (2,)),
+    "positions": (torch.sum, lambda x: torch.sum(x, 1, True), (1, True)),
+}
+MAKERS = {
+    F.scaled_dot_product_attention: lambda is_causal, scale: ops.Attention(is_causal, scale),
+    torch.add: lambda alpha: ops.Add(alpha),
+    torch.sum: lambda dim, keepdim: ops.ReduceSum(dim, keepdim),
+}
+
+
+@pytest.mark.parametrize("case", IN_C)
+def test_a_function_written_in_c_has_all_its_arguments(bind, case):
+    (function, call, values), x = IN_C[case], torch.randn(4, 8)
+    model, made = Model(call), []
+
+    @wraps(MAKERS[function])
+    def make(**named):
+        made.append(tuple(named.values()))
+        return MAKERS[function](**named)
+
+    bind(function, make)
+    network = npusim.pytorch.capture(model, x)
+    require_pytorchs(network, model, {"input0": x}, model(x), tolerance=1e-3)
+    assert set(made) == {values}
+
+
+def test_a_default_for_each_axis_is_the_default(bind):
+    model, x = torch.nn.Conv2d(2, 3, 3), torch.randn(1, 2, 5, 5)
+    op = ops.Convolution(cube_math_type="use_fp16")
+    bind(F.conv2d, op)
+    assert op in [layer.op for layer in npusim.pytorch.capture(model, x, backward=False).layers]
+
+
+def overwritten(x):
+    F.leaky_relu(x[1:], inplace=True)
+    return x
+
+
+def test_a_call_in_place_changes_its_input(bind):
+    model, x = Model(overwritten), torch.randn(4, 8)
+    bind(F.leaky_relu, lambda inplace: Leaky())
+    network = npusim.pytorch.capture(model, x)
+    assert "Leaky" in require_pytorchs(network, model, {"input0": x}, model(x))
+    with npusim.pytorch.offload(step=True, numbers=False):
+        (found,) = torch.autograd.grad(model(x), model.linear.weight)
+    torch.testing.assert_close(found, model.linear.weight.grad)
+
+
+def test_out_and_a_function_of_torchs_in_the_ops_place_are_refused(bind):
+    bind(torch.exp, ops.Exp())
+    with pytest.raises(npusim.Error, match="called with out="):
+        npusim.pytorch.capture(lambda x: torch.exp(x, out=x), torch.ones(3), backward=False)
+    with pytest.raises(npusim.Error, match="must be an op"):
+        bind(F.relu, F.gelu)

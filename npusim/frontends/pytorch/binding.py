@@ -14,7 +14,7 @@ from .site import BOUND, Rule, Site
 
 def bind(torch_op: Any, op: Op | Callable[..., Op] | None) -> None:
     is_op = isinstance(op, Op) or callable(op) and (not isinstance(op, type) or issubclass(op, Op))
-    if op is not None and not is_op:
+    if op is not None and (not is_op or is_function(op)):
         raise ArgumentError(f"op is {shown(op)}, but must be an op, or a function that gives one")
     table, key = (FUNCTIONS, torch_op) if is_function(torch_op) else (BOUND, _packet(torch_op))
     if op is None:

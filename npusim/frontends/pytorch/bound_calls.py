@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from npusim.base.errors import ArgumentError
+from npusim.isa.dtypes import FLOATS
 from npusim.isa.spec import TensorSpec
 from npusim.ops.graph.backward import input_gradients
 from npusim.ops.graph.draft import Draft, infer
@@ -43,6 +44,9 @@ def call_bound(op: Op, tensors: Sequence[Any], func: Any, args: Any, kwargs: Any
         )
         expected, tree = tree_flatten(func(*fakes[0], **fakes[1]))
     places = [_place_in(tree_leaves((args, kwargs)), tensor) for tensor in tensors]
+    in_place = bool(args) and expected[0] is fakes[0][0] and expected[0]._version > 0
+    if in_place:  # the gradient may need the values that are overwritten
+        tensors = [t.clone() if t is args[0] else t for t in tensors]
     lowered = expected[0].dtype
     if torch.is_autocast_enabled("cpu") and lowered == torch.get_autocast_dtype("cpu"):
         tensors = [t if t is None or not t.is_floating_point() else t.to(lowered) for t in tensors]
@@ -52,8 +56,10 @@ def call_bound(op: Op, tensors: Sequence[Any], func: Any, args: Any, kwargs: Any
         outputs = [spec for spec in infer(op, specs) if spec]
         _require_like(op, outputs, func, expected)
         _PLACES[key] = len(_USES)
-        _USES.append(_Use(op, specs, outputs, _on_host(func, args, kwargs, places)))
+        _USES.append(_Use(op, specs, outputs, _on_host(func, args, kwargs, places, in_place)))
     found = _Apply.apply(_PLACES[key], *tensors)
+    if in_place:
+        return args[0].copy_(found[0])
     return tree_unflatten(
         [y.to(like.dtype) for y, like in zip(found, expected, strict=False)], tree
     )
@@ -63,12 +69,14 @@ def _place_in(leaves: Sequence[Any], tensor: Any) -> list[int]:
     return [at for at, leaf in enumerate(leaves) if leaf is tensor and tensor is not None]
 
 
-def _on_host(func: Any, args: Any, kwargs: Any, places: Sequence[list[int]]) -> Any:
+def _on_host(func: Any, args: Any, kwargs: Any, places: Sequence[list[int]], in_place: bool) -> Any:
     leaves, tree = tree_flatten((args, kwargs))
     leaves = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
 
     def call(*tensors: Any) -> list[Any]:
         given = {at: tensor for own, tensor in zip(places, tensors, strict=True) for at in own}
+        if in_place:
+            given[0] = given[0].clone()
         own = tree_unflatten([given.get(at, leaf) for at, leaf in enumerate(leaves)], tree)
         with torch._C.DisableTorchFunction():
             return list(tree_leaves(func(*own[0], **own[1])))
@@ -83,6 +91,11 @@ def _require_like(op: Op, ours: Sequence[TensorSpec], func: Any, theirs: Sequenc
             f"{op.label} gives {', '.join(str(spec.shape) for spec in ours)}, but here "
             f"{func.__name__} gives {', '.join(map(str, shapes))}"
         )
+    for spec, tensor in zip(ours, theirs, strict=False):
+        if (spec.dtype in FLOATS) != tensor.is_floating_point():
+            raise ArgumentError(
+                f"{op.label} gives {spec.dtype}, but here {func.__name__} gives {tensor.dtype}"
+            )
 
 
 class _Apply(torch.autograd.Function):  # type: ignore[misc]

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from npusim.base.errors import ArgumentError, shown
 from npusim.ops.operators.op import Op
 
 from .bound_calls import call_bound
+from .bound_signatures import arguments_of
 from .patching import patched
 
 FUNCTIONS: dict[Any, Op | Callable[..., Op | None]] = {}
@@ -42,28 +42,18 @@ class _Bound(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if func not in FUNCTIONS:
             return func(*args, **kwargs)
-        tensors, others = _arguments(func, args, kwargs)
-        op = _op_for(func, others)
+        given = arguments_of(func, args, kwargs)
+        tensors, others = _split(given)
+        op = _op_for(func, others, given.signature.parameters)
         if op is None:
             return func(*args, **kwargs)
+        if kwargs.get("out") is not None:
+            raise ArgumentError(f"the bound {func.__name__} is called with out=; use its result")
         return call_bound(op, tensors, func, args, kwargs)
 
 
-@cache
-def _signature(func: Any) -> inspect.Signature:
-    """One that is written in C has none, but PyTorch lists a twin that has."""
-    return inspect.signature(func if inspect.isfunction(func) else get_testing_overrides()[func])
-
-
-def _arguments(func: Any, args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
+def _split(given: inspect.BoundArguments) -> tuple[list[Any], dict[str, Any]]:
     """The tensors in the function's order, with None for one left out; and the rest by name."""
-    try:
-        given = _signature(func).bind(*args, **kwargs)
-    except TypeError as error:
-        raise ArgumentError(
-            f"this call of the bound {func.__name__} is not understood: {error}"
-        ) from None
-    given.apply_defaults()
     named = list(given.arguments.items())
     last = max((at for at, (_, value) in enumerate(named) if _tensors_in(value)), default=-1)
     tensors, others = [], {}
@@ -79,11 +69,20 @@ def _tensors_in(value: Any) -> list[Any]:
     return [x for x in (value if type(value) in (list, tuple) else [value]) if torch.is_tensor(x)]
 
 
-def _op_for(func: Any, others: Mapping[str, Any]) -> Op | None:
+def _is_default(value: Any, default: Any) -> bool:
+    """A module passes (1, 1) for a stride of 1, and an empty *args or **kwargs sets nothing."""
+    if isinstance(value, tuple | list | dict):
+        own = default if isinstance(default, tuple | list) else [default] * len(value)
+        return list(value) == list(own)
+    return bool(value == default)
+
+
+def _op_for(
+    func: Any, others: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter]
+) -> Op | None:
     """A function that makes the op gets the arguments that it names, and those that are set."""
-    make, parameters = FUNCTIONS[func], _signature(func).parameters
-    changed = {name for name, value in others.items() if value != parameters[name].default}
-    changed -= {name for name in changed if others[name] in ((), {}) or name.startswith("_")}
+    make, public = FUNCTIONS[func], (name for name in others if not name.startswith("_"))
+    changed = {name for name in public if not _is_default(others[name], parameters[name].default)}
     takes = {} if isinstance(make, Op) else inspect.signature(make).parameters
     kinds = {parameter.kind for parameter in takes.values()}
     if not isinstance(make, Op) and inspect.Parameter.VAR_POSITIONAL in kinds:
