@@ -33,13 +33,23 @@ def _plain(function: Callable[[Any, Any], Any]) -> Callable[["Index", Any], Any]
     """For an operator that a loop's index has no part in."""
 
     def apply(self: "Index", other: Any) -> Any:
-        if not isinstance(other, Index | Integral):
+        if not isinstance(other, Integral):
             return function(int(self), other)
         return Index(self.scope, function(self.fixed_in_loops(), values_of(other)))
 
     return apply
 
 
+def _fixed(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    """For an operator that takes the plain number of the item being traced."""
+
+    def apply(self: "Index", *others: Any) -> Any:
+        return function(*others, int(self)) if reflected else function(int(self), *others)
+
+    return apply
+
+
+@Integral.register  # so that a tile takes it as an operand
 class Index:
     __array_ufunc__ = None
 
@@ -79,10 +89,10 @@ class Index:
         return str(self.first)
 
     def __add__(self, other: Any) -> Any:
-        if isinstance(other, Integral):
-            return Index(self.scope, self.values + other, self.slopes)
-        if not isinstance(other, Index):
+        if not isinstance(other, Integral):
             return int(self) + other
+        if not isinstance(other, Index):
+            return Index(self.scope, self.values + other, self.slopes)
         loops = self.slopes.keys() | other.slopes.keys()
         slopes = {at: self.slopes.get(at, 0) + other.slopes.get(at, 0) for at in loops}
         return Index(self.scope, self.values + other.values, slopes)
@@ -110,18 +120,25 @@ class Index:
     __floordiv__, __mod__ = _plain(operator.floordiv), _plain(operator.mod)
     __lt__, __le__, __eq__ = _plain(operator.lt), _plain(operator.le), _plain(operator.eq)
     __gt__, __ge__, __ne__ = _plain(operator.gt), _plain(operator.ge), _plain(operator.ne)
+    __and__ = __rand__ = _plain(operator.and_)
+    __or__ = __ror__ = _plain(operator.or_)
+    __xor__ = __rxor__ = _plain(operator.xor)
+    __truediv__, __rtruediv__ = _fixed(operator.truediv), _fixed(operator.truediv, reflected=True)
+    __lshift__, __rlshift__ = _fixed(operator.lshift), _fixed(operator.lshift, reflected=True)
+    __rshift__, __rrshift__ = _plain(operator.rshift), _fixed(operator.rshift, reflected=True)
+    __pow__, __rpow__ = _fixed(pow), _fixed(pow, reflected=True)
+    __rfloordiv__ = _fixed(operator.floordiv, reflected=True)
+    __rmod__, __rdivmod__ = _fixed(operator.mod, reflected=True), _fixed(divmod, reflected=True)
+    __round__, __invert__ = _fixed(round), _fixed(operator.invert)
 
-    def __truediv__(self, other: Any) -> Any:
-        return int(self) / other
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
-    def __rtruediv__(self, other: Any) -> Any:
-        return other / int(self)
+    def __abs__(self) -> "Index":
+        return Index(self.scope, abs(self.fixed_in_loops()))
 
-    def __rfloordiv__(self, other: Any) -> Any:
-        return other // int(self)
-
-    def __rmod__(self, other: Any) -> Any:
-        return other % int(self)
+    def __pos__(self) -> "Index":
+        return self
 
 
 def values_of(number: Any) -> Any:

@@ -78,6 +78,10 @@ class Slice:
     def dtype(self) -> str:
         return self.whole.dtype
 
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
     def __repr__(self) -> str:
         parts = ", ".join(f"{part.start}:{part.stop}" for part in self.box)
         return f"<{self.whole.name}[{parts}] in GM>"
@@ -134,7 +138,11 @@ class Slice:
 
     def _at_first(self, size: int, index: Any) -> tuple[Any, Any]:
         """A symbolic index as it is now, and how far the others are from that."""
-        start, stop = (index, index + 1) if isinstance(index, Index) else ends_of(index, size)
+        if isinstance(index, Index):
+            start = _from_start(index, size)
+            stop = start + 1
+        else:
+            start, stop = (_from_start(end, size) for end in ends_of(index, size))
         low, high = (
             n.ends()[at] if isinstance(n, Index) else n for at, n in enumerate((start, stop))
         )
@@ -151,7 +159,7 @@ class Slice:
     def _part(self, within: range, index: Any) -> range:
         if index is None:
             return within
-        if isinstance(index, range | slice) and index.step in (1, None):
+        if isinstance(index, range | slice) and index.step in (1, None) and _has_whole_ends(index):
             part = within[index.start : index.stop]
         elif isinstance(index, Integral):
             part = within[int(index) : int(index) + 1 or None]
@@ -217,6 +225,16 @@ class Slice:
 
     def __setitem__(self, *_: object) -> NoReturn:
         raise ArgumentError(f"{self} cannot be assigned to; use core.store(slice, tile)")
+
+
+def _from_start(index: Any, size: int) -> Any:
+    """A negative index counts from the end, if it is negative in every iteration."""
+    greatest = index.ends()[1] if isinstance(index, Index) else index
+    return index + size if greatest < 0 else index
+
+
+def _has_whole_ends(part: range | slice) -> bool:
+    return all(end is None or isinstance(end, Integral) for end in (part.start, part.stop))
 
 
 def _is_symbolic(index: Any) -> bool:

@@ -23,6 +23,7 @@ from npusim.isa.user_core import line_of
 from ..compiler.expr import BIRTHS, Expr, Permuted, full, nodes_of, squeezed, where
 from ..loops import chunk, unravel
 from .indices import ends_of, first_of
+from .misuse import misuse
 from .slices import Picks, Slice, Window
 from .tasks import MOST_LAG
 
@@ -347,12 +348,13 @@ def run_kernel(kernel: Callable[[TileCore], object], core: TileCore) -> None:
     """A refusal names the user's line."""
     try:
         kernel(core)
-    except ArgumentError as error:
+    except (ArgumentError, AttributeError, TypeError) as error:
         frames = [f for f in traceback.walk_tb(error.__traceback__) if _is_users(f[0])]
-        if not frames:
+        words = str(error) if isinstance(error, ArgumentError) else misuse(error)
+        if not frames or not words:
             raise
         frame, line = frames[-1]
-        raise ArgumentError(f"{line_of(frame.f_code.co_filename, line)}: {error}") from None
+        raise ArgumentError(f"{line_of(frame.f_code.co_filename, line)}: {words}") from None
 
 
 class Trace:

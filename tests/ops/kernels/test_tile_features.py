@@ -189,3 +189,63 @@ def test_a_tile_has_as_many_buffers_as_it_is_given():
     assert npusim.run(Buffered(), wide, tiling={"buffers": 2, "cores": 1}).cycles
     with pytest.raises(npusim.Error, match="use smaller tiles"):
         npusim.run(Buffered(), wide, tiling={"buffers": 5, "cores": 1})
+
+
+AS_A_NUMBER = {
+    "factor": lambda x, b: x * b,
+    "divisor": lambda x, b: x / 2**b,
+    "term": lambda x, b: x - b,
+    "threshold": lambda x, b: x * (x > b),
+    "bits": lambda x, b: x * ((b & 1) + (b >> 1) + (1 << b) + (b ^ 3 | 4)),
+    "functions": lambda x, b: x + abs(b - 2) ** 2 + sum(divmod(b, 3)) + round(+b),
+}
+
+
+@pytest.mark.parametrize("use", AS_A_NUMBER)
+def test_a_grids_index_is_a_number_like_any_other(use):
+    x, function = RNG.integers(-4, 5, (7, 20)).astype("float32"), AS_A_NUMBER[use]
+
+    def body(core, a, y):
+        for b in core.grid(7):
+            core.store(y[b], function(core.load(a[b]), b))
+
+    check(body, [x], np.stack([function(x[b], b) for b in range(7)]), "ascend910b2")
+
+
+def test_negative_symbolic_indices_count_from_the_end():
+    x = RNG.integers(-4, 5, (4, 40, 20)).astype("float32")
+
+    def body(core, a, y):
+        for b in core.grid(4):
+            for t in core.loop(40):
+                core.store(y[b, t], core.load(a[b - 1, -1 - t, b - 20 : b - 4]))
+
+    expected = np.stack([x[b - 1, ::-1, b - 20 : b - 4] for b in range(4)])
+    check(body, [x], expected, "ascend910b2")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda core, a: core.laod(a), "core has no laod; core has share"),
+        (lambda core, a: core.load(a).exp(), r"a tile has no exp; use maths.exp\(tile\)"),
+        (lambda core, a: core.load(a).astype("float16"), r"use tile.to\(dtype\)"),
+        (lambda core, a: core.load(a).var(1), "a tile has no var; a tile takes"),
+        (lambda core, a: core.load(a) @ core.load(a), "use core.matmul"),
+        (lambda core, a: core.load(a).sum(1, keepdims=True), "take only `axis`"),
+        (lambda core, a: np.exp(core.load(a)), "use npusim.ops.maths"),
+        (lambda core, a: float(core.load(a)), "not 'Expr'; a tile takes"),
+        (lambda core, a: len(a), r"no len\(\); use .shape"),
+        (lambda core, a: a[: a.size / 16], "must be a whole number"),
+    ],
+)
+def test_a_habit_from_numpy_is_refused_at_its_line(mistake, words):
+    op = Written(lambda core, a, y: mistake(core, a), TensorSpec((8, 8), "float32"))
+    with pytest.raises(npusim.Error, match=rf"test_tile_features.py, line \d+: .*{words}"):
+        npusim.run(op, op.result)
+
+
+def test_a_kernels_other_errors_keep_their_type():
+    op = Written(lambda core, a, y: a.shape.rows, TensorSpec((8, 8), "float32"))
+    with pytest.raises(AttributeError, match="'tuple' object"):
+        npusim.run(op, op.result)
