@@ -47,7 +47,7 @@ def save_player(playback: Playback, path: PathLike, first: int) -> str:
     if first >= max(len(entries), 1):
         raise ArgumentError(f"first is {first:,}, but there are {len(entries):,} instructions")
     window = _window(entries, first)
-    before = _still_held(entries[:first])
+    before = _still_relevant(entries[:first], window[0].start) if window else []
     tiles, values = _tiles(playback, window)
     origins = {core: code.origins(core) for core in playback.times}
     seats = [Seat(code.unit_of(core)) for core in playback.times]
@@ -126,14 +126,16 @@ def _extent(first: int, count: int, total: int) -> str:
     return f"Instructions {first:,} to {first + count - 1:,} of {total:,} are shown.{more}"
 
 
-def _still_held(entries: Sequence[_Entry]) -> list[_Entry]:
-    """Of those before the window: the last that wrote at each place on the chip."""
+def _still_relevant(entries: Sequence[_Entry], cycle: int) -> list[_Entry]:
+    """Of those before the window: the last to write each place on the chip, and those running."""
     last: dict[tuple[str, int], _Entry] = {}
     for entry in entries:
         for region in entry.instruction.writes():
             if region.start.memory != "gm":
                 last[region.start.memory, region.span[0]] = entry
-    return sorted(last.values(), key=lambda entry: entry[:4])[-MOST_INSTRUCTIONS:]
+    held = sorted(last.values(), key=lambda entry: entry[:4])[-MOST_INSTRUCTIONS:]
+    running = [entry for entry in entries if entry.end > cycle]
+    return sorted({entry[:4]: entry for entry in (*held, *running)}.values())
 
 
 def _own_writes(entry: _Entry, playback: Playback) -> Sequence[Region]:

@@ -118,3 +118,26 @@ def test_a_long_kernel_has_a_window_that_moves(play, monkeypatch):
     assert page.locator("#held [data-memory=l1] button:disabled").count()
     with pytest.raises(npusim.Error, match=f"there are {total} instructions"):
         play(ops.MatMul(), A, B, tiling=tiling, first=total)
+
+
+def test_a_window_shows_what_began_before_it(play):
+    pipes, tiling = {}, {"m": 16, "n": 16, "k": 16, "cores": 1}
+    for first in (0, 20):
+        page = play(ops.MatMul(), A, B, tiling=tiling, first=first)
+        for place in range(20, 30):
+            page.locator("#slider").fill(str(place - first))
+            pipes.setdefault(first, []).append(set(page.inner_text("#pipes").splitlines()))
+    for whole, window in zip(pipes[0], pipes[20], strict=True):
+        assert window <= whole and all("idle" in row for row in whole - window)
+
+
+def test_on_a_phone_the_timeline_stays_under_the_finger(play):
+    page = play(ops.MatMul(), A, B, width=375)
+    timeline, tops, lines = page.locator("#timeline"), set(), set()
+    timeline.evaluate("element => element.scrollIntoView({block: 'center'})")
+    box = timeline.bounding_box()
+    for lane in range(4):
+        page.touchscreen.tap(box["x"] + 150, box["y"] + 18 * lane + 9)
+        tops.add(timeline.bounding_box()["y"])
+        lines.add(line(page))
+    assert len(lines) == 4 and all(abs(top - box["y"]) <= 2 for top in tops)

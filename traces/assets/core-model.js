@@ -9,14 +9,15 @@ const isFlag = x => x.name.endsWith("_flag") || x.awaits !== "";
 const unitOf = core => data.cores.find(({ id }) => id === core).unit;
 const memoryName = memory => (memory === "bias table" ? "Bias" : memory.toUpperCase());
 
-// A lane is one pipe of one core.
+// A lane is one pipe of one core. It also has what began before the window and runs on into it.
+const unfinished = data.before.filter(x => x.end > instructions[0].start);
 const lanes = data.cores.flatMap(({ id, unit }) =>
   Object.keys(data.pipes)
     .map(pipe => ({
       core: id,
       pipe,
       label: data.cores.length > 1 ? `${unit} core: ${pipe}` : pipe,
-      own: instructions.filter(x => x.core === id && x.pipe === pipe),
+      own: [...unfinished, ...instructions].filter(x => x.core === id && x.pipe === pipe),
     }))
     .filter(lane => lane.own.length));
 

@@ -34,7 +34,7 @@ function drawTile() {
       pen.strokeRect(column * cellWidth, row * cellHeight, across * cellWidth, down * cellHeight);
     }
   }
-  if (cellWidth >= CELL_WITH_DIGITS) writeDigits(pen, own, columns, cellWidth, cellHeight);
+  if (cellWidth >= CELL_WITH_DIGITS) writeDigits(pen, own, columns, most, cellWidth, cellHeight);
   const grey = own.some(value => !Number.isFinite(value)) ? " Grey is NaN or infinite, as are bytes never written." : "";
   byId("tile-scale").textContent = `From blue at −${valueText(most)}, through white at 0, to red at ${valueText(most)}.${grey}`;
   if (!state.cell) return;
@@ -59,10 +59,11 @@ function heatImage(own, rows, columns, most) {
   return canvas;
 }
 
-function writeDigits(pen, own, columns, width, height) {
-  Object.assign(pen, { font: "10px system-ui", textAlign: "center", textBaseline: "middle", fillStyle: "#000" });
+function writeDigits(pen, own, columns, most, width, height) {
+  Object.assign(pen, { font: "10px system-ui", textAlign: "center", textBaseline: "middle" });
   own.forEach((value, place) => {
     const [x, y] = [(place % columns + 0.5) * width, (Math.floor(place / columns) + 0.5) * height];
+    pen.fillStyle = Math.abs(value) > 0.6 * most ? "#fff" : "#000";
     pen.fillText(+value.toPrecision(2), x, y, width - 2);
   });
 }

@@ -75,10 +75,17 @@ function drawHeld(list, held) {
   }
 }
 
+// In a narrow window, the views above the timeline change their height from one instruction to the next.
+function keepingInPlace(element, change) {
+  const { top } = element.getBoundingClientRect();
+  change();
+  scrollBy(0, element.getBoundingClientRect().top - top);
+}
+
 function setUpControls() {
   byId("slider").max = instructions.length - 1;
   byId("slider").oninput = event => goTo(+event.target.value);
-  byId("timeline").onclick = event => goTo(clicked(event).index);
+  byId("timeline").onclick = event => keepingInPlace(byId("timeline"), () => goTo(clicked(event).index ?? 0));
   const clicks = { back: () => step(-1), forward: () => step(1), play, "zoom-in": () => zoom(2), "zoom-out": () => zoom(0.5) };
   for (const [id, action] of Object.entries(clicks)) byId(id).onclick = action;
   const keys = {
