@@ -12,6 +12,7 @@ from npusim.isa.disassembler import instruction_text
 from npusim.isa.dtypes import SIZES, Array, canonical, numpy_dtype
 from npusim.isa.instructions import Seat
 from npusim.isa.instructions.base import buffers_of
+from npusim.isa.memory import BUFFERS
 from npusim.isa.program import Program
 from npusim.machine.stepping import Executed, Stepper
 from npusim.network_runs import programs_alone, values_in, with_values
@@ -90,6 +91,11 @@ def _memory(stepper: Stepper, step: Executed, name: object) -> Array:
     buffers = buffers_of(chip, Seat(code.unit_of(step.core), code.vectors))
     if isinstance(name, str) and name in stepper.gm:
         return step.moment.memory(stepper.gm[name])
+    if isinstance(name, str) and name.lower() in BUFFERS and name.lower() not in buffers:
+        raise ArgumentError(
+            f"core {step.core} is a {code.unit_of(step.core)} core, which has no {name.lower()}; "
+            f"it has {', '.join(buffers)}"
+        )
     if not isinstance(name, str) or name.lower() not in buffers:
         raise unknown("memory", name, [*buffers, *dict.fromkeys(stepper.kernel.tensors.values())])
     return step.moment.memory(step.memories.spaces[name.lower()])[: buffer_size(chip, name.lower())]
@@ -118,6 +124,7 @@ def debug(
         raise ArgumentError("debug shows values, so it needs arrays for the inputs, not specs")
     require_runnable(program, target, options, numbers=True)
     core = whole("core", core, 0, program.kernels[number].cores - 1)
+    arrays = [array.copy() for array in arrays]  # they are read only when the first stop is taken
     return Stops(partial(Stepper, program, target, arrays, number, options.warm, exact), core)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import npusim.debugging
-from npusim.base.errors import whole
+from npusim.base.errors import ArgumentError, whole
 from npusim.base.folder import Folder
 from npusim.isa.program import Program
 from npusim.traces.tables import text_table
@@ -59,6 +59,8 @@ def debug(
         say(f"wrote {out / _PAGE}. {extent}")
         return
     shown = list(islice(enumerate(stops), whole("first", first), first + _MOST_LINES + 1))
+    if first and not shown:
+        raise ArgumentError(f"first is {first:,}, but this core has no instruction that late")
     rows = [[str(n), f"{s.start:,}", f"{s.end:,}", s.pipe, s.text] for n, s in shown[:_MOST_LINES]]
     say(text_table(["", "start", "end", "pipe", "instruction"], rows, ("pipe", "instruction")))
     if len(shown) > _MOST_LINES:

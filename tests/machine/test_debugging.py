@@ -88,7 +88,8 @@ def test_a_stop_reads_memory_as_it_was_then():
     np.testing.assert_array_equal(last.read("L0A", 32, 16, np.float16), a[1])
     np.testing.assert_array_equal(last.read("c", 0, 256, "float16"), (a @ b).ravel())
     for arguments, words in (
-        (("ub", 0, 1, "int8"), "unknown memory 'ub'"),
+        (("ub", 0, 1, "int8"), "is a cube core, which has no ub; it has l1, l0a"),
+        (("gm", 0, 1, "int8"), "unknown memory 'gm'"),
         (("l0a", 65535, 1, "float16"), "count is 1"),
         (("l1", -1, 1, "int8"), "offset is -1"),
     ):
@@ -150,6 +151,18 @@ def test_it_takes_networks():
 def test_a_mistake_is_refused_at_the_call(inputs, arguments, words):
     with pytest.raises(npusim.Error, match=words):
         npusim.debug(ops.Relu(), *inputs, **arguments)
+
+
+def test_the_inputs_are_those_at_the_call():
+    a, b = small((16, 16), (16, 16))
+    expected, stops = a @ b, npusim.debug(ops.MatMul(), a, b)
+    a[:] = 0
+    np.testing.assert_array_equal(wrote(stops, "mmad")[0], expected)
+
+
+def test_the_command_refuses_to_list_past_the_last_instruction():
+    said = cli("debug", "MatMul", "16x16", "16x16", "--first", "99", code=1)
+    assert "first is 99" in said.stderr
 
 
 def test_the_command_lists_the_stops_or_writes_the_page(tmp_path):
