@@ -136,10 +136,12 @@ IN_C = {
     "causal": (F.scaled_dot_product_attention, attention(is_causal=True, scale=0.3), (True, 0.3)),
     "defaults": (F.scaled_dot_product_attention, attention(), (False, None)),
     "keyword": (torch.add, lambda x: torch.add(x, x * x, alpha=2), (2,)),
+    "wrapped": (torch.Tensor.__pow__, lambda x: x**2, (2,)),
     "positions": (torch.sum, lambda x: torch.sum(x, 1, True), (1, True)),
 }
 MAKERS = {
     F.scaled_dot_product_attention: lambda is_causal, scale: ops.Attention(is_causal, scale),
+    torch.Tensor.__pow__: lambda exponent: None,
     torch.add: lambda alpha: ops.Add(alpha),
     torch.sum: lambda dim, keepdim: ops.ReduceSum(dim, keepdim),
 }

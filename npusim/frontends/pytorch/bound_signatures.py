@@ -32,7 +32,7 @@ def _fits(parameter: Parameter, value: object) -> bool:
     """Overloads differ in which arguments are tensors, as in max(a, b) and max(a, dim)."""
     if not isinstance(parameter.annotation, torch.Type) or value is None:
         return True
-    return torch.is_tensor(value) == ("Tensor" in str(parameter.annotation))
+    return isinstance(value, torch.Tensor) == ("Tensor" in str(parameter.annotation))
 
 
 @cache
@@ -42,7 +42,8 @@ def _signatures(func: Any) -> list[Signature]:
     The twin often lacks the last arguments, which the schemas of ATen's op of that name have.
     """
     if inspect.isfunction(func):
-        return [inspect.signature(func)]
+        with suppress(ValueError):  # it only wraps one that is written in C, as Tensor.pow does
+            return [inspect.signature(func)]
     twin = inspect.signature(get_testing_overrides()[func])
     longer = sorted(_extended(twin, func.__name__), key=lambda own: -len(own.parameters))
     return [*longer, twin]
