@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import npusim
+from npusim.base.units import size_text
 from npusim.isa.chip import KEYS
 from npusim.isa.instructions import MNEMONICS
 from npusim.isa.operands import operands
@@ -71,3 +72,10 @@ def test_every_chip_key_is_listed():
     assert [
         key for key in KEYS if f"`{key}`" not in text and f"`{key.split('.')[0]}`" not in text
     ] == []
+
+
+@pytest.mark.parametrize("buffer", ["L1", "L0A", "L0C", "UB", "L2"])
+def test_the_primer_has_each_generations_sizes(buffer):
+    row = re.search(rf"(?m)^\| {buffer}\b[^|]*\| (.*) \|$", page("primer.md"))[1]
+    chips = map(npusim.load_chip, ("ascend910a", "ascend910b2", "ascend950"))
+    assert row.split(" | ") == [size_text(chip[f"{buffer.lower()}.size"]) for chip in chips]
