@@ -24,6 +24,7 @@ from .transfers import time_transfer, transfer_events
 
 _CROWDED = 0.02  # of the time
 _MOST_WHOLE_TILES = 12_000  # which take a few seconds to compile and time
+_MOST_DRIFTING_TILES = 3000  # of a core; over more, a sample was within 0.3%, as drift evens out
 _KEPT: ContextVar[dict[Hashable, KernelRun] | None] = ContextVar("kept runs", default=None)
 
 
@@ -166,7 +167,7 @@ def _is_better_whole(code: Code, run: KernelRun) -> bool:
     """Where cores crowd the memory, how they drift apart counts, which a sample misses."""
     if not code.plan.drifts or run.memory.crowded < _CROWDED * run.memory.now:
         return False
-    return _kinds(code) > 1 and not _is_long(code)
+    return _kinds(code) > 1 and code.tiles <= _MOST_DRIFTING_TILES and not _is_long(code)
 
 
 def _kinds(code: Code) -> int:

@@ -17,14 +17,14 @@ def split(draft: Draft) -> list[Draft]:
     stages, width = draft.recipe.pp, draft.recipe.pipeline.width
     makers = {name: node for node in draft.nodes for name in node.writes}
     sends, receives = defaultdict(list), defaultdict(list)
-    crossings = {
-        (name, node.section.whole): makers[name]
-        for node in draft.nodes
-        for name in node.reads
-        if name in makers and makers[name].section.chunk != EVERY_STAGE
-        if (makers[name].section.chunk - node.section.chunk) % stages
-    }
-    for (name, section), maker in crossings.items():
+    crossings: dict[tuple[str, int], Section] = {}  # by tensor and stage: where it is first read
+    for node in draft.nodes if stages > 1 else ():
+        for name in filter(makers.__contains__, node.reads):
+            chunk = makers[name].section.chunk
+            if chunk != EVERY_STAGE and (chunk - node.section.chunk) % stages:
+                crossings.setdefault((name, node.section.chunk % stages), node.section.whole)
+    for (name, _), section in crossings.items():
+        maker = makers[name]
         source, target = (own.chunk % stages * width for own in (maker.section, section))
         send, about = Send(source, target, width, tag=name), (maker.layer, maker.phase)
         sends[maker.section.whole].append(Node(send, (name,), (), *about, maker.section.whole))

@@ -130,7 +130,10 @@ class TilePlan(Plan):
         return self._items(core, True)
 
     def sample(self, core: int) -> Sequence[Item]:
-        return self._items(core, False)
+        """Of a sampled kernel, equivalent teams share one, which spares compiling it again."""
+        team, member = divmod(core, self.size)
+        first = self.kinds.index(self.kinds[team]) if self.is_sampled else team
+        return self._items(first * self.size + member, False)
 
     @property
     def is_sampled(self) -> bool:
