@@ -209,7 +209,8 @@ class Server(_Part):
     chips: Annotated[int, _Number, Field(ge=1, le=limits.CHIPS)] = 8
     link_bandwidth: Bandwidth = 18.4e9  # of one link, one way
     startup_us: Delay = 16
-    task_us: Delay = 6
+    task_us: Delay = 7
+    staging: Annotated[Size, Field(ge=1024)] = 200 * 2**20  # each filling starts the tasks anew
 
 
 class Fabric(_Part):

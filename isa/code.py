@@ -83,9 +83,15 @@ class Code(Frozen):
         return equivalent_cores(self.plan.signatures())
 
     @cached_property
+    def sample_groups(self) -> Sequence[Sequence[int]]:
+        """Of the cores that one sample stands for."""
+        is_sampled = self.plan.is_sampled
+        return equivalent_cores(self.plan.sample_signatures()) if is_sampled else self.groups
+
+    @cached_property
     def representatives(self) -> Mapping[int, int]:
         """For each core, the first of its group."""
-        return {core: group[0] for group in self.groups for core in group}
+        return firsts_of(self.groups)
 
     @cached_property
     def shares(self) -> Sequence[Share]:
@@ -125,6 +131,10 @@ class Code(Frozen):
         if core == group[0]:
             return group[1:] if scope == "group" else ()
         return group[:1] if scope == "group" else group[1:]
+
+
+def firsts_of(groups: Sequence[Sequence[int]]) -> dict[int, int]:
+    return {core: group[0] for group in groups for core in group}
 
 
 def equivalent_cores(signatures: Sequence[Hashable]) -> list[list[int]]:

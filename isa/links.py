@@ -171,6 +171,9 @@ def cost_of(transfer: Transfer, chip: Chip) -> TransferCost:
         sent["network"] += sum(far)
         # It receives as much as it sends, and reads what it adds to.
         hbm_bytes += sum(block * len(task.blocks) * (2 + task.adds) for task in step)
+    latency *= ceil_div(
+        max(block * (1 if transfer.route else transfer.group.ranks), 1), server.staging
+    )
     # Each further chunk pays the latency again, and leaves less of the transfer uncovered.
     best = sqrt(seconds * 1e6 / latency) if latency else _MOST_CHUNKS
     chunks = min(max(round(best), 1), _MOST_CHUNKS) if transfer.pipelined else 1

@@ -40,6 +40,10 @@ class Plan(Frozen):
         """One for each core. Cores whose streams differ only in GM offsets have the same one."""
         raise NotImplementedError
 
+    def sample_signatures(self) -> Sequence[Hashable]:
+        """Likewise for their samples, which more cores may share."""
+        return self.signatures()
+
     def offsets(self, first: int, core: int) -> Offsets | None:
         """How far a core's addresses lie from an equivalent core's, if a tensor has one figure."""
         return None

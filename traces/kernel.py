@@ -150,7 +150,7 @@ class KernelResult:
         if self._keeps_events:  # which spares emitting it again
             streams: Iterable[Sequence[Item]] = (group.items for group in events(self).groups)
         else:
-            streams = (code.sample(group[0]) for group in code.groups)
+            streams = (code.sample(group[0]) for group in code.sample_groups)
         for stream in streams:
             yield from set(written(stream))
 

@@ -44,7 +44,9 @@ class _Command(TyperCommand):
         """--recompute may come without its number, which typer has no way to say."""
         words = list(args)
         for place, (word, following) in enumerate(pairwise([*args, ""])):
-            if word == "--recompute" and not re.fullmatch(r"-?[\d.]+|true|false", following.lower()):
+            if word == "--recompute" and not re.fullmatch(
+                r"-?[\d.]+|true|false", following.lower()
+            ):
                 words[place] += "=true"
         return super().parse_args(ctx, words)
 

@@ -13,7 +13,7 @@ import numpy as np
 import simpy
 
 from npusim.isa.chip import Chip, launch_cycles, per_cycle
-from npusim.isa.code import Code
+from npusim.isa.code import Code, firsts_of
 from npusim.isa.instructions import PIPES, Cost
 from npusim.isa.instructions.base import Path
 from npusim.isa.stream import Item, unrolled
@@ -37,7 +37,9 @@ class KernelWork:
     """What a kernel's cores do, whatever L2 holds when it starts. Of its sample, unless `whole`."""
 
     def __init__(self, chip: Chip, code: Code, tensors: Tensors, whole: bool) -> None:
-        self.chip, self.code, self.groups = chip, code, code.groups
+        self.chip, self.code = chip, code
+        self.groups = code.groups if whole else code.sample_groups
+        self.stands_for = firsts_of(self.groups)
         self.number = {local: at for at, (names, _) in enumerate(tensors) for local in names}
         self.prices = Prices(chip, self.number)
         self.moved: Counter[tuple[Path, str]] = Counter()  # bytes by path and tensor
@@ -139,7 +141,7 @@ class KernelRun:
             self.memory,
             cache(self.hbm.demand),
             SyncBarrier(len(work.works)),
-            CrossFlags(code, self.memory.env),
+            CrossFlags(code, work.stands_for, self.memory.env),
             pace,
         )
         teams: dict[int, Team] = defaultdict(lambda: Team({}, {}))
@@ -156,7 +158,7 @@ class KernelRun:
 
     def _team(self, core: int) -> int:
         """The core that is timed for its cube core."""
-        return self.code.representatives[self.code.group_of(core)[0]]
+        return self.work.stands_for[self.code.group_of(core)[0]]
 
     def summary(self) -> KernelResult:
         """With its code in L2."""

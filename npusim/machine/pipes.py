@@ -1,7 +1,7 @@
 """One core in time: in-order pipes that run ahead until a flag or a GM transfer holds them."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -25,9 +25,8 @@ _OTHER_CORES, _MOVING, _UNISSUED = -3, -2, -1
 class CrossFlags:
     """When each core of a kernel set each cross-core flag. One core stands for its equivalents."""
 
-    def __init__(self, code: Code, env: simpy.Environment) -> None:
-        self._code, self._env = code, env
-        self._stands_for = code.representatives
+    def __init__(self, code: Code, stands_for: Mapping[int, int], env: simpy.Environment) -> None:
+        self._code, self._stands_for, self._env = code, stands_for, env
         self._times: dict[tuple[int, object], list[int]] = defaultdict(list)
         self._waiting: dict[tuple[int, object], list[Callable[[], None]]] = defaultdict(list)
 

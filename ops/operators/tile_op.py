@@ -1,13 +1,15 @@
 """TileOp: an op whose kernel is written in tiles. docs/kernels.md teaches it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from inspect import signature
 from itertools import groupby, product
 from math import inf, prod
 from typing import Any, ClassVar
 
+from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError, shown, unknown, whole
+from npusim.isa.chip import Chip
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
 
@@ -27,6 +29,7 @@ from .op import Check, Op, input_names, output_names
 Tensors = Mapping[str, Tensor | None]
 Sizes = dict[str, int]
 _TIMED = 4  # of the sizes with the best estimates, under tiling="tuned"
+_KEPT = 24
 
 
 @dataclass(frozen=True)
@@ -126,15 +129,18 @@ class TileOp(Op):
         tensors = {name: t for name, t in {**inputs, **outputs}.items() if t}
         local = {name: tensor._replace(name=_local(name)) for name, tensor in tensors.items()}
         key = self, tuple(local.items()), tuple(lowering.sizes.items()), lowering.tuned
-        if key not in lowering.compiled:
+        compiled = lowering.compiled if self._checks_stores else _ours(lowering.chip)
+        if key not in compiled:
             given = tuple(
                 (local[n], n in outputs) if n in local else None for n in (*inputs, *outputs)
             )
             source = Source(self, given, ())
             best = self._best(lowering, source, tensors)
             code = replace(best.code, macs=self._useful(best.code.macs or 0, *source.slices))
-            lowering.compiled[key] = best._replace(code=code)
-        self._start(lowering, lowering.compiled[key], tensors)
+            if compiled is not lowering.compiled and len(compiled) >= _KEPT:
+                compiled.pop(next(iter(compiled)), None)
+            compiled[key] = best._replace(code=code)
+        self._start(lowering, compiled[key], tensors)
 
     def _start(self, lowering: Lowering, compiled: Compiled, tensors: Mapping[str, Tensor]) -> None:
         """What is added to or scattered is zeroed before, and sums rounded after, in one launch."""
@@ -195,6 +201,12 @@ class TileOp(Op):
         if not made:
             raise refusals[-1]
         return lowering.fastest(made, lambda trial, compiled: self._start(trial, compiled, tensors))
+
+
+@cached(1)
+def _ours(chip: Chip) -> dict[Hashable, Compiled]:
+    """The last few, for a pipeline's stages and a plan's splits. A user may edit a kernel."""
+    return {}
 
 
 def _local(name: str) -> str:

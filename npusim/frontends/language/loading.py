@@ -35,7 +35,9 @@ def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
     )
     usual = {"batch": 1, "dtype": shape.dtype or "float16", "recompute": False}
     usual["seq"] = min(int(shape.rope.max_position_embeddings), _USUAL_SEQ)
-    settings: dict[str, Any] = {key: usual[key] if value is None else value for key, value in given.items()}
+    settings: dict[str, Any] = {
+        key: usual[key] if value is None else value for key, value in given.items()
+    }
     dtype = settings["dtype"] = canonical(
         settings["dtype"], "dtype", ("float16", "bfloat16", "float32")
     )

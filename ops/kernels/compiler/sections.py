@@ -1,12 +1,12 @@
 """Several kernels as the sections of one, such as the parts of a concatenation."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
 from npusim.isa.chip import vectors_per_cube
-from npusim.isa.code import Code, Kernel
+from npusim.isa.code import Code, Kernel, firsts_of
 from npusim.isa.instructions import Barrier, SyncAll
 from npusim.isa.plan import Plan
 from npusim.isa.spec import round_up
@@ -141,9 +141,13 @@ class InSequence(Plan):
         return self._joined(core, lambda plan, own: plan.transfers(own))
 
     def signatures(self) -> Sequence[Hashable]:
-        pairs = [
-            (c.representatives, own) for c, own in zip(self.sections, self._seats, strict=True)
-        ]
+        return self._signatures([code.representatives for code in self.sections])
+
+    def sample_signatures(self) -> Sequence[Hashable]:
+        return self._signatures([firsts_of(code.sample_groups) for code in self.sections])
+
+    def _signatures(self, firsts: Sequence[Mapping[int, int]]) -> Sequence[Hashable]:
+        pairs = list(zip(firsts, self._seats, strict=True))
         size, cores = 1 + self.vectors, range(self.cores)
         own = [tuple(first.get(seats.get(core, -1)) for first, seats in pairs) for core in cores]
         # A group waits for each other, so its cores are timed for another's only all together.

@@ -65,7 +65,9 @@ class Compiler:
         return estimate(schedule, probe.weights, probed, items, teams)
 
     def compile(self, name: str, teams: int, checks_stores: bool) -> Compiled:
-        self.teams = replace(self.teams, count=teams, is_symbolic=self._probe.is_symbolic)
+        # A user's kernel has its stores checked and its MACs counted team by team.
+        options = {"is_symbolic": self._probe.is_symbolic, "shares_samples": not checks_stores}
+        self.teams = replace(self.teams, count=teams, **options)
         return self._on_cube_if_needed(lambda: self._compile(name, checks_stores))
 
     def _traces(self, name: str, checks_stores: bool) -> tuple[list[str], dict[int, Trace]]:
@@ -79,6 +81,8 @@ class Compiler:
             work: Hashable = team
             if outline and not outline.is_individual:
                 work = tuple(item[1:] for item in outline.work(team))
+            if work not in by_work and team not in teams.stand_ins:
+                by_work[work] = digest([work])
             if work not in by_work:
                 trace = teams.trace(team, teams.selection(team))
                 by_work[work] = trace.signature()

@@ -44,6 +44,7 @@ class Teams(Frozen):
     count: int
     has_cube: bool
     is_symbolic: bool = False  # whether it has a `grid` or a `loop`, and a sample can stand for it
+    shares_samples: bool = False  # whether a team's sample may stand for teams with other work
 
     def trace(self, team: int, selection: Selection) -> Trace:
         return Trace(
@@ -78,11 +79,18 @@ class Teams(Frozen):
         return sampling.sample_of(self.outline(team).work(team), self.clip, self._staggers[team])
 
     @cached_property
-    def _staggers(self) -> list[int]:
+    def stand_ins(self) -> Sequence[int]:
+        """For each team, the one whose sample is timed in its place."""
+        if not self.shares_samples or self.clip is None or self._first.is_individual:
+            return range(self.count)
+        return sampling.stand_ins([self._first.work(team) for team in range(self.count)])
+
+    @cached_property
+    def _staggers(self) -> dict[int, int]:
         """The same number for teams whose loops are equally long."""
         seen: dict[Hashable, int] = {}
-        works = (self.outline(team).work(team) for team in range(self.count))
-        return [seen.setdefault(tuple(x.counts for x in work), len(seen)) for work in works]
+        works = {team: self.outline(team).work(team) for team in self.stand_ins}
+        return {t: seen.setdefault(tuple(x.counts for x in w), len(seen)) for t, w in works.items()}
 
 
 @dataclass(frozen=True)
@@ -132,7 +140,9 @@ class TilePlan(Plan):
     def sample(self, core: int) -> Sequence[Item]:
         """Of a sampled kernel, equivalent teams share one, which spares compiling it again."""
         team, member = divmod(core, self.size)
-        first = self.kinds.index(self.kinds[team]) if self.is_sampled else team
+        first = (
+            self.kinds.index(self.kinds[self.teams.stand_ins[team]]) if self.is_sampled else team
+        )
         return self._items(first * self.size + member, False)
 
     @property
@@ -154,3 +164,9 @@ class TilePlan(Plan):
     def signatures(self) -> Sequence[Hashable]:
         members = [min(member, 1) if self.splits_evenly else member for member in range(self.size)]
         return [(kind, member) for kind in self.kinds for member in members]
+
+    def sample_signatures(self) -> Sequence[Hashable]:
+        own, size = self.signatures(), self.size
+        return [
+            own[team * size + member] for team in self.teams.stand_ins for member in range(size)
+        ]

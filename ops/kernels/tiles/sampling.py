@@ -23,6 +23,31 @@ def iterations(work: Sequence[Work]) -> int:
     return sum(item.iterations + sum(item.counts) for item in work)
 
 
+def stand_ins(works: Sequence[Sequence[Work]]) -> list[int]:
+    """For each core, the one whose sample is timed in its place.
+
+    Where many differ, a few stand for those with about as much work. The longest, which ends the
+    kernel, is among them, and so is a core with each kind of item.
+    """
+    firsts: dict[Hashable, int] = {}
+    own = [firsts.setdefault(tuple(x[1:] for x in work), core) for core, work in enumerate(works)]
+    if len(firsts) <= _STAGGERS:
+        return own
+    order = sorted(range(len(works)), key=lambda core: (-iterations(works[core]), own[core]))
+    size = ceil_div(len(order), _STAGGERS)
+    classes = [order[at : at + size] for at in range(0, len(order), size)]
+    chosen = {
+        core: own[cores[len(cores) // 2 * (cores is not classes[0])]]
+        for cores in classes
+        for core in cores
+    }
+    seen = {item.kind for core in set(chosen.values()) for item in works[core]}
+    for core in order:
+        if not seen.issuperset(kinds := {item.kind for item in works[core]}):
+            chosen[core], seen = own[core], seen | kinds
+    return [chosen[core] for core in range(len(works))]
+
+
 def clip_for(work: Sequence[Work]) -> int:
     """With few items, each loop is watched for longer."""
     return min(max(WHOLE_UP_TO // max(len(work), 1), LEAST_CLIP), _MOST_CLIP)

@@ -108,7 +108,9 @@ def test_a_16_bit_step_keeps_float32_gradients_master_weights_and_state(tmp_path
     second, later = small.our_step(network, batch | ours | state, chip)
     name = "model.norm.weight"
     moved = later[f"optimizer.{name}.master"] - masters[name]
-    np.testing.assert_allclose(moved, -1e-3 * (0.9 * ours[f"grad.{name}"] + second[f"grad.{name}"]), atol=2e-7)
+    np.testing.assert_allclose(
+        moved, -1e-3 * (0.9 * ours[f"grad.{name}"] + second[f"grad.{name}"]), atol=2e-7
+    )
 
 
 def test_dropout_differs_between_blocks_and_micro_batches_and_is_recomputed_alike(tmp_path):

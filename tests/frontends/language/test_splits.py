@@ -70,7 +70,9 @@ def test_sharded_master_weights_are_one_chips(tmp_path):
         small.assert_same(other, steps[0], within=1e-5)
 
 
-@pytest.mark.parametrize("split", [{"tp": 2, "sequence_parallel": True}, {"tp": 2, "pp": 2, "dp": 2}])
+@pytest.mark.parametrize(
+    "split", [{"tp": 2, "sequence_parallel": True}, {"tp": 2, "pp": 2, "dp": 2}]
+)
 def test_inference_splits_too(tmp_path, split):
     model, tokens = small.model_in(small.written(tmp_path)), small.batch_of(2 * split.get("dp", 1))
     network = npusim.load_network(tmp_path, 2, "float32", inference=True, seq=8, parallel=split)
