@@ -9,6 +9,7 @@ from npusim.isa.assembler import load_program
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network
 from npusim.running import check, lower, run
+from npusim.studies.planning.search import plan
 from npusim.studies.sweeping import sweep
 from npusim.traces import Result
 from npusim.version import VERSION
@@ -30,6 +31,7 @@ __all__ = [
     "load_program",
     "lower",
     "ops",
+    "plan",
     "pytorch",
     "run",
     "sweep",

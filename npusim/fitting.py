@@ -25,6 +25,12 @@ _MOST_REPLICAS = 1024
 _ADVISES = ContextVar("advises", default=True)
 
 
+class NoRoom(ArgumentError):
+    """A step does not fit the HBM."""
+
+    peak = 0  # bytes
+
+
 @contextmanager
 def without_advice() -> Iterator[None]:
     """For the many points of a study, as trying other ways takes some seconds."""
@@ -72,7 +78,9 @@ def require_room(
         message += f". It would fit with {'; or with '.join(ways)}"
         if network._anatomy.chunks and network._anatomy.gradients:
             message += ". `npusim plan` finds the fastest split over many chips"
-    raise ArgumentError(message)
+    error = NoRoom(message)
+    error.peak = peak
+    raise error
 
 
 def _total(held: Sequence[Held]) -> int:

@@ -28,7 +28,7 @@ from .debug import debug
 from .groups import with_groups
 from .replay import replay
 from .run import run
-from .studies import advise, sweep
+from .studies import advise, plan, sweep
 from .terminal import drop_unwritten_output, say, tell
 
 app = typer.Typer(
@@ -51,7 +51,7 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-for command in (run, debug, sweep, advise, replay):
+for command in (run, debug, sweep, advise, plan, replay):
     app.command(cls=_Command)(with_groups(command))
 
 

@@ -151,11 +151,7 @@ class NetworkOptions:
 
 
 @dataclass(frozen=True)
-class StudyOptions:
-    l2: L2 = "cold"
-    exact: Exact = False
-    route: Route = None
-    tiling: Tiling = None
+class WorkerOptions:
     workers: Annotated[int | None, Option(help="Local processes. Default: one for each CPU.")] = (
         None
     )
@@ -164,14 +160,21 @@ class StudyOptions:
     ] = None
 
     @contextmanager
-    def sweep_arguments(self) -> Iterator[dict[str, Any]]:
+    def arguments(self) -> Iterator[dict[str, Any]]:
         """They hold while the cluster, if there is one, is connected."""
         with dask_cluster(self.dask) if self.dask else nullcontext() as executor:
-            yield {
-                "l2": self.l2,
-                "exact": self.exact,
-                "route": route_from(self.route),
-                "tiling": tiling_from(self.tiling),
-                "workers": self.workers,
-                "executor": executor,
-            }
+            yield {"workers": self.workers, "executor": executor}
+
+
+@dataclass(frozen=True)
+class StudyOptions(WorkerOptions):
+    l2: L2 = "cold"
+    exact: Exact = False
+    route: Route = None
+    tiling: Tiling = None
+
+    @contextmanager
+    def sweep_arguments(self) -> Iterator[dict[str, Any]]:
+        with self.arguments() as where:
+            choices = {"route": route_from(self.route), "tiling": tiling_from(self.tiling)}
+            yield {"l2": self.l2, "exact": self.exact} | choices | where

@@ -1,4 +1,4 @@
-"""The commands that time a network on many chips."""
+"""The commands that time a network in many ways."""
 
 import json
 import re
@@ -11,6 +11,7 @@ from npusim.base.files import as_path, files_read
 from npusim.studies.advice import advice_table
 from npusim.studies.advice import advise as advise_on
 from npusim.studies.folder import Out
+from npusim.studies.planning.search import plan as plan_for
 from npusim.studies.sweeping import sweep as sweep_network
 
 from . import options, workloads
@@ -130,3 +131,29 @@ def advise(
     with study.sweep_arguments() as arguments:
         rows = advise_on(subject, chip, **arguments)
     say(json.dumps({"version": 1, "rows": rows}) if as_json else advice_table(rows))
+
+
+def plan(
+    model: Annotated[str, Argument(help="A built-in language model, a config.json or its folder.")],
+    target: options.ChipOptions,
+    where: options.WorkerOptions,
+    chips: Annotated[int, Option(help="How many there are.")],
+    global_batch: Annotated[int, Option(help="The sequences of a whole step.")],
+    seq: Annotated[int, Option(help="The tokens in each sequence.")],
+    dtype: Annotated[str, Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    as_json: options.Json = False,
+) -> None:
+    """Find the fastest ways to train a language model on so many chips.
+
+    npusim plan llama2_70b --chips 64 --global-batch 512 --seq 4096
+    """
+    sizes: dict[str, Any] = {"chips": chips, "global_batch": global_batch, "seq": seq}
+    with where.arguments() as arguments:
+        found = plan_for(model, chip=target.load(), dtype=dtype, **sizes, **arguments)
+    say(
+        json.dumps({"version": 1, "rows": found.rows, "left_out": found.left_out})
+        if as_json
+        else found
+    )
+    if not found.rows:
+        raise Error("no way to train it fits; use more chips, a shorter seq or a larger hbm.size")

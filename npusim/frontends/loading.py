@@ -1,6 +1,5 @@
 """`load_network`, and the same network at another batch or type."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,7 @@ from npusim.ops.graph.alone import heavy_ops_alone
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.network import Layer, Network, changed, network_of, with_options
 from npusim.ops.graph.recipe import Recipe, read_parallel, read_recipe
-from npusim.ops.graph.saving import load, read_json
+from npusim.ops.graph.saving import load
 from npusim.ops.graph.training import optimiser_named
 from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
 from npusim.ops.operators.arguments import flag
@@ -25,15 +24,14 @@ from npusim.ops.operators.precision import math_type
 
 from .builtin import BUILT_IN, built_in
 from .language.built_in import CONFIGS
-from .language.config import is_config, read_config
-from .language.loading import Source, language_network
+from .language.config import Shape
+from .language.loading import Source, language_network, read_model
 from .model import Mode, Model, inference_pass, set_math_type, training_step
 from .onnx.axes import GivenSizes
 from .onnx.reading import read_onnx
 from .table import read_table
 
 NAMES = (*BUILT_IN, *CONFIGS)
-_CONFIG = "config.json"
 
 
 def load_network(
@@ -98,20 +96,15 @@ def load_network(
             "put ops in a Network([(name, op, specs)])"
         )
     built = source.lower() if isinstance(source, str) else ""
-    if built in CONFIGS:
-        return _language(built, CONFIGS[built], built, options, recipe, batch, dtype)
+    if built not in BUILT_IN and (model := read_model(source)):
+        return _language(*model, options, recipe, batch, dtype)
     path = as_path(source)
-    path = path / _CONFIG if built not in BUILT_IN and os.path.isdir(path) else path
-    tree = read_json(path) if path.suffix.lower() == ".json" else None
-    if is_config(tree):
-        name = path.absolute().parent.name if path.name == _CONFIG else path.stem
-        return _language(name, tree, path, options, recipe, batch, dtype)
     for key in (
         key for key, value in (("seq", seq), ("recompute", recompute)) if value not in (None, False)
     ):
         raise ArgumentError(f"{key} is for a language model from a config.json; leave it out")
     if path.suffix.lower() == ".json":
-        return _saved(tree, path, options, recipe, batch, dtype)
+        return _saved(path, options, recipe, batch, dtype)
     _require_consistent(options)
     if sizes and path.suffix.lower() != ".onnx":
         raise ArgumentError("sizes sets the named axes of an ONNX file; leave it out")
@@ -170,12 +163,8 @@ def _require_consistent(options: _Options) -> None:
 
 
 def _language(
-    name: str, config: Any, where: object, options: _Options, recipe: Recipe, batch: Any, dtype: Any
+    name: str, shape: Shape, options: _Options, recipe: Recipe, batch: Any, dtype: Any
 ) -> Network:
-    try:
-        shape = read_config(config)
-    except ArgumentError as error:
-        raise ArgumentError(f"{where}: {error}") from None
     if options.mode == "alone":
         raise ArgumentError(
             f"{shown(name)} is a language model, which needs step=True (--step) or inference=True "
@@ -225,10 +214,8 @@ def _load(
     return network
 
 
-def _saved(
-    tree: Any, path: Path, options: _Options, recipe: Recipe, batch: object, dtype: object
-) -> Network:
-    draft, name, was_fractal, was_fused = load(tree, path)
+def _saved(path: Path, options: _Options, recipe: Recipe, batch: object, dtype: object) -> Network:
+    draft, name, was_fractal, was_fused = load(path)
     trains = any(node.phase == "backward" for node in draft.nodes)
     changes = {
         "batch": batch is not None,

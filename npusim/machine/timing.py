@@ -152,10 +152,16 @@ class Timer:
         work, kept = self._work(code, tensors), _KEPT.get()
         run = KernelRun(work, misses, self.exact, record=kept is not None and work.whole)
         if not self.exact and _is_better_whole(code, run):
-            run = KernelRun(KernelWork(self.chip, code, tensors, whole=True), misses, False)
+            run = KernelRun(_whole_work(self.chip, code, tensors), misses, False)
         if kept is not None and run.work.whole:
             kept[self.chip, code, tensors, misses] = run
         return run
+
+
+@cached(2)
+def _whole_work(chip: Chip, code: Code, tensors: Tensors) -> KernelWork:
+    """Attention and its gradient are each timed with several states of L2."""
+    return KernelWork(chip, code, tensors, whole=True)
 
 
 def _binary(kernel: Kernel, traffic: Iterable[Traffic]) -> Hashable:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from npusim.base.errors import Error
 from npusim.base.files import read_bytes, require_writable, write_text
 from npusim.isa.chip import Chip, parameters
 from npusim.ops.graph.network import Network
@@ -37,6 +38,14 @@ def simulator_version() -> str:
     for path in sorted((*root.glob("*.py"), *within)):
         digest.update(path.read_text("utf-8").encode())
     return f"{VERSION}+{digest.hexdigest()[:12]}"
+
+
+def require_same_simulator(version: str) -> None:
+    """On a worker."""
+    if version != simulator_version():
+        raise Error(
+            f"a worker has npusim {simulator_version()}, not {version}; install the same on all"
+        )
 
 
 def network_digest(network: Network) -> str:

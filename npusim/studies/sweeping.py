@@ -25,7 +25,15 @@ from .executors import as_executor, local_processes, outcomes
 from .folder import Out, deliver, folder_for
 from .points import Point, Variants, read_points
 from .result import COLUMNS, Row, Sweep, mark_pareto
-from .store import FIGURES, TOTALS, Outcome, Store, point_key, simulator_version
+from .store import (
+    FIGURES,
+    TOTALS,
+    Outcome,
+    Store,
+    point_key,
+    require_same_simulator,
+    simulator_version,
+)
 
 LIMITS = ("area_mm2", "time_us", "energy_j", "power_w", "peak_hbm_bytes")
 
@@ -182,10 +190,7 @@ def _failure(error: str) -> Outcome:
 
 
 def _time_point(network: Network, chip: Chip, options: Mapping[str, Any], version: str) -> Outcome:
-    if version != simulator_version():
-        raise Error(
-            f"a worker has npusim {simulator_version()}, not {version}; install the same on all"
-        )
+    require_same_simulator(version)
     try:
         with progress("", 0, show=False), without_advice():
             result = run(network, chip=chip, **options)

@@ -154,8 +154,9 @@ def read_json(path: PathLike) -> Any:
             raise ArgumentError(f"line {error.lineno}: this is not JSON: {error.msg}") from None
 
 
-def load(tree: Any, path: PathLike) -> tuple[Draft, str, bool, bool]:
-    """From a file's JSON: the network, its name, and whether it is fractal and fused."""
+def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
+    """The network, its name, and whether it is fractal and fused."""
+    tree = read_json(path)
     with _at(str(path)):
         if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
             raise ArgumentError(

@@ -1,21 +1,27 @@
 """A language model as a Network, and the same again with other settings."""
 
+import os
 from functools import partial
 from typing import Any, NamedTuple
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, whole
+from npusim.base.files import PathLike, as_path
 from npusim.isa.dtypes import canonical
 from npusim.ops.graph.network import Network, network_of
 from npusim.ops.graph.recipe import Recipe
+from npusim.ops.graph.saving import read_json
 from npusim.ops.graph.training import optimiser_named
 
 from .block import Layout
-from .config import Shape
+from .built_in import CONFIGS
+from .config import Shape, is_config, read_config
 from .model import inference_pass, training_step
 from .splitting import tensor_splits
 
+TYPES = ("float16", "bfloat16", "float32")
 _USUAL_SEQ = 4096
+_CONFIG = "config.json"
 
 
 class Source(NamedTuple):
@@ -24,6 +30,20 @@ class Source(NamedTuple):
     trains: bool
     optimizer: str | None
     math: str
+
+
+def read_model(source: PathLike) -> tuple[str, Shape] | None:
+    """The name and shape of a built-in, of a config or of the one in a folder, if it is one."""
+    if isinstance(source, str) and source.lower() in CONFIGS:
+        return source.lower(), read_config(CONFIGS[source.lower()])
+    path = as_path(source)
+    path = path / _CONFIG if os.path.isdir(path) else path
+    if path.suffix.lower() != ".json" or not is_config(tree := read_json(path)):
+        return None
+    try:
+        return path.absolute().parent.name if path.name == _CONFIG else path.stem, read_config(tree)
+    except ArgumentError as error:
+        raise ArgumentError(f"{path}: {error}") from None
 
 
 def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
@@ -38,9 +58,7 @@ def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
     settings: dict[str, Any] = {
         key: usual[key] if value is None else value for key, value in given.items()
     }
-    dtype = settings["dtype"] = canonical(
-        settings["dtype"], "dtype", ("float16", "bfloat16", "float32")
-    )
+    dtype = settings["dtype"] = canonical(settings["dtype"], "dtype", TYPES)
     batch, seq = (whole(key, settings[key], 1, limits.TOKENS) for key in ("batch", "seq"))
     if batch * seq > limits.TOKENS:
         raise ArgumentError(

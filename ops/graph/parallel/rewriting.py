@@ -12,6 +12,7 @@ from ..anatomy import module_of
 from ..draft import Draft, Node
 
 _BUCKET = 25 * 2**20  # bytes, as in PyTorch's DDP
+_LARGEST_BUCKET = 200 * 2**20  # a larger one would hold memory, and spare no latency
 _FEWEST_BUCKETS, _MOST_BUCKETS = 8, 32  # on a stage: some, to overlap; not many, for their latency
 
 
@@ -56,7 +57,7 @@ class Rewrite:
 
     def bucket_bytes(self, values: Iterable[Value]) -> float:
         total = sum(value.spec.nbytes for value in values) / self.recipe.pp
-        return min(max(_BUCKET, total / _MOST_BUCKETS), total / _FEWEST_BUCKETS)
+        return min(max(_BUCKET, total / _MOST_BUCKETS), total / _FEWEST_BUCKETS, _LARGEST_BUCKET)
 
     def buckets(self, values: dict[str, Value], most: float) -> Iterator[list[str]]:
         """Of parameters that follow each other, and have one type and one stage."""

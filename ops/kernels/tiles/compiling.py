@@ -66,8 +66,12 @@ class Compiler:
 
     def compile(self, name: str, teams: int, checks_stores: bool) -> Compiled:
         # A user's kernel has its stores checked and its MACs counted team by team.
-        options = {"is_symbolic": self._probe.is_symbolic, "shares_samples": not checks_stores}
-        self.teams = replace(self.teams, count=teams, **options)
+        self.teams = replace(
+            self.teams,
+            count=teams,
+            is_symbolic=self._probe.is_symbolic,
+            shares_samples=not checks_stores,
+        )
         return self._on_cube_if_needed(lambda: self._compile(name, checks_stores))
 
     def _traces(self, name: str, checks_stores: bool) -> tuple[list[str], dict[int, Trace]]:

@@ -16,6 +16,7 @@ from .tracing import Choice, Selection
 WHOLE_UP_TO = 96  # iterations of a core; a shorter kernel is timed whole
 LEAST_CLIP, _MOST_CLIP = 10, 48  # iterations that are kept of a long loop
 _STAGGERS = 4
+_MANY_ITEMS = 40  # of a core, which then differs little from the others
 _WATCHED = 24  # iterations, of the items that stand for others of their kind
 
 
@@ -31,10 +32,11 @@ def stand_ins(works: Sequence[Sequence[Work]]) -> list[int]:
     """
     firsts: dict[Hashable, int] = {}
     own = [firsts.setdefault(tuple(x[1:] for x in work), core) for core, work in enumerate(works)]
-    if len(firsts) <= _STAGGERS:
+    most = _STAGGERS if len(works[0]) < _MANY_ITEMS else 2
+    if len(firsts) <= most:
         return own
     order = sorted(range(len(works)), key=lambda core: (-iterations(works[core]), own[core]))
-    size = ceil_div(len(order), _STAGGERS)
+    size = ceil_div(len(order), most)
     classes = [order[at : at + size] for at in range(0, len(order), size)]
     chosen = {
         core: own[cores[len(cores) // 2 * (cores is not classes[0])]]
