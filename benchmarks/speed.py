@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from npusim.traces.tables import text_table
 
+from .many_chips import rows_of
 from .speed_jobs import Figures
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +51,14 @@ RATIOS = (
     ),
     Ratio("cross-entropy", "cross_entropy_timing 8192 128256", "step_timing resnet50 32", 1, 0.5),
     Ratio("run --out", "command resnet50 1", "command resnet50 0", 2, 1.5),
+    Ratio("Llama-3-8B from its config", "language_timing 1", "step_timing resnet50 32", 1, 0.5),
+    Ratio("Llama-3-8B, 64 micro-batches", "language_timing 64", "language_timing 1", 1.3, 1),
+    Ratio("chips: 4,096 against 64", "cluster_timing 4096", "cluster_timing 64", 2, 1),
+    Ratio("chips: a plan for 64", "plan_timing 64", "step_timing resnet50 32", 40, 20),
+    *(
+        Ratio(f"published: {row['name']}", f"published_timing {n}", "step_timing resnet50 32", 5, 2)
+        for n, row in enumerate(rows_of("runs"))
+    ),
 )
 
 

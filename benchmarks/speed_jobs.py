@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -151,6 +152,32 @@ def fused_timing(name: str, batch: int) -> Figures:
     return timed(lambda: npusim.run(network))
 
 
+def language_timing(accumulate: int) -> Figures:
+    chip = npusim.load_chip("ascend910b2").replace({"hbm.size": "256GiB"})
+    options = {"seq": 8192, "recompute": True, "accumulate": accumulate}
+    load = partial(npusim.load_network, "llama3_8b", dtype="bfloat16", step=True, **options)
+    return timed(lambda: npusim.run(load(), chip=chip))
+
+
+def cluster_timing(chips: int) -> Figures:
+    """With 32 micro-batches for each replica."""
+    parallel = {"tp": 8, "pp": 4, "dp": chips // 32, "zero": 1, "sequence_parallel": True}
+    options = {"optimizer": "adamw", "seq": 4096, "accumulate": 32, "parallel": parallel}
+    return timed(lambda: npusim.run(npusim.load_network("llama2_70b", step=True, **options)))
+
+
+def published_timing(number: int) -> Figures:
+    from benchmarks.many_chips import rows_of, run_of
+
+    return timed(lambda: run_of(rows_of("runs")[number]))
+
+
+def plan_timing(chips: int) -> Figures:
+    return timed(
+        lambda: npusim.plan("llama2_70b", chips=chips, global_batch=512, seq=4096, workers=1)
+    )
+
+
 def command(name: str, writes: int) -> Figures:
     """The whole process of `npusim run --step`."""
     words = [sys.executable, "-m", "npusim", "run", name, "--batch", "32", "--step"]
@@ -177,6 +204,10 @@ JOBS = (
     attention_timing,
     cross_entropy_timing,
     fused_timing,
+    language_timing,
+    cluster_timing,
+    published_timing,
+    plan_timing,
     command,
     full_hd,
 )

@@ -69,8 +69,8 @@ def require_room(
     if (peak := _total(held)) <= room:
         return
     message = (
-        f"the step would hold {size_text(peak)} ({kinds_text(held)}), but the HBM of {chip.name} "
-        f"has {size_text(chip.hbm.size)}, of which a step may use {size_text(room)} (hbm.usable)"
+        f"the step would take {peak:,} bytes ({size_text(peak)}: {kinds_text(held)}), but the HBM "
+        f"of {chip.name} has {size_text(chip.hbm.size)}, of which hbm.usable leaves {size_text(room)}"
     )
     if _ADVISES.get():
         ways = _Advice(network, programs, held, chip).ways()

@@ -134,9 +134,9 @@ def test_peak_memory_is_what_pytorchs_allocator_holds(name, batch, side, optimiz
 def test_a_step_that_does_not_fit_is_refused_with_what_it_needs():
     network = small("vit", "float16", "sgd", False, 64)
     needed, chip = npusim.run(network).peak_hbm_bytes, npusim.load_chip("ascend910b2")
-    assert npusim.run(network, chip=chip.replace({"hbm.size": needed})).cycles
+    assert npusim.run(network, chip=chip.replace({"hbm.size": needed, "hbm.usable": 1})).cycles
     with pytest.raises(npusim.Error, match=f"would take {needed:,} bytes"):
-        npusim.run(network, chip=chip.replace({"hbm.size": 1000}))
+        npusim.run(network, chip=chip.replace({"hbm.size": needed}))
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,19 @@ def assert_close(found, expected, dtype):
         np.testing.assert_allclose(ours.astype("f8"), theirs.numpy(), rtol=0, atol=bound)
 
 
+@pytest.mark.parametrize("window", [1, 16, 40, 70, 500])
+def test_a_window_is_a_banded_mask_without_its_work(window):
+    arrays = inputs(np.random.default_rng(window), (2, 1), (150, 150), (16, 16))
+    behind = np.arange(150)[:, None] - np.arange(150)
+    band, tiling = (behind >= 0) & (behind < window), {"rows": 32, "cols": 16, "cores": 3}
+    found = both_ways(arrays, causal=True, window=window, tiling=tiling)
+    assert_close(found, by_pytorch(arrays, band), "float16")
+    specs = (TensorSpec(x.shape, x.dtype) for x in arrays[:3])
+    (kernel,) = npusim.run(ops.Attention(True, window=window), *specs, tiling=tiling).kernels
+    assert kernel.macs == 2 * 32 * band.sum()
+    assert kernel._issued_macs <= 2 * 32 * 160 * (window + 32 + 2 * 16)
+
+
 @pytest.mark.parametrize("seed", range(24))
 def test_it_equals_pytorch(seed):
     rng = np.random.default_rng(seed)
