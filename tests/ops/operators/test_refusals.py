@@ -72,7 +72,9 @@ REFUSALS = [
     ("unknown tiling key", lambda: run(ops.MatMul(), X, X, tiling={"z": 1})),
     (
         "does not fit",
-        lambda: run(ops.MatMul(), *specs(shapes=[(999, 999)] * 2), tiling={"m": 512, "n": 512}),
+        lambda: run(
+            ops.MatMul(), *specs(shapes=[(99, 99999), (99999, 99)]), tiling={"resident": "a"}
+        ),
     ),
     ("check the shapes", lambda: run(ops.MatMul(), X, DY)),
     ("each once", lambda: run(ops.ReduceSum((1, 1)), X)),
