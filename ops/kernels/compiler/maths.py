@@ -320,9 +320,9 @@ def power(x: Expr, exponent: Like) -> Expr:
     size = _narrow_power(abs(base), y, spare) if spare else _wide_power(abs(base), y)
     bounded = minimum(abs(y), 2.0**25)  # an infinity counts as even
     rest = bounded - floor(bounded * 0.5) * 2.0
-    root = where(base.eq(-math.inf), 1.0, math.nan)  # which would be complex
+    root = where(base.eq(base * 0.5), 1.0, math.nan)  # complex, but for -0 and -inf
     factor = where(rest.eq(floor(rest)), rest * -2.0 + 1.0, root)
-    return where(y.eq(0), 1.0, where(base < 0, size * factor, size))
+    return where(y.eq(0), 1.0, where(signed(base) < 0, size * factor, size))
 
 
 def _narrow_power(size: Expr, y: Expr, spare: int) -> Expr:
