@@ -10,8 +10,10 @@ from npusim.isa.dtypes import FLOATS, canonical
 from npusim.isa.spec import TensorSpec, logical_shape
 
 from ..kernels.compiler import maths, one_hot
-from ..kernels.compiler.expr import Expr, as_index, full, where
-from ..kernels.compiler.partition import Target, evaluate, read, write
+from ..kernels.compiler.access import access
+from ..kernels.compiler.expr import Expr, as_index, full, load, where
+from ..kernels.compiler.partition import Target, evaluate, in_gm, read, write
+from ..kernels.compiler.row_padding import row_padding
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
 from .arguments import axes_of, flag, number
@@ -204,6 +206,8 @@ class Scatter(Op):
 def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, values: Expr) -> Tensor:
     """A tensor that begins as `start`, and takes the values in the way that `target` says."""
     assert target.places is not None
+    if found := _in_padded_rows(lowering, name, start, target, values):
+        return found
     dtype = start.wide().dtype if target.adds else start.dtype
     reused = lowering.overwritten(target.tensor) if dtype == start.dtype else None
     result = part = reused or lowering.new(TensorSpec(start.shape, dtype))
@@ -220,6 +224,30 @@ def _scattered(lowering: Lowering, name: str, start: Expr, target: Target, value
     if dtype == start.dtype:
         return result
     return evaluate(lowering, "Cast", [read(result).to(start.dtype)])[0]
+
+
+def _in_padded_rows(
+    lowering: Lowering, name: str, start: Expr, target: Target, values: Expr
+) -> Tensor | None:
+    """The same with rows of whole blocks, if that is quicker."""
+    assert target.places is not None
+    index, spec = in_gm(target.places), TensorSpec(start.shape, start.dtype)
+    if not index or not start.size or not values.size or values.dtype != start.dtype:
+        return None
+    padding = row_padding(lowering.chip, spec, target.axis, index, values.shape, copies=2)
+    if not padding:
+        return None
+
+    def padded(rows: Expr) -> Expr:
+        source = in_gm(rows)
+        if not source or not padding.can_pad(lowering.chip, source):
+            source = access(dense := lowering.new(TensorSpec(rows.shape, rows.dtype)))
+            write(lowering, "TensorMove", rows, Target(dense))
+        return read(padding.padded(lowering, source))
+
+    wide = Target(Tensor("padded", spec), target.axis, load(padding.index(index)), target.adds)
+    result = _scattered(lowering, name, padded(start), wide, padded(values))
+    return padding.unpadded(lowering, result, start.shape)
 
 
 @dataclass(frozen=True)

@@ -363,3 +363,28 @@ def test_a_short_topk_merges_only_the_heads_of_its_lists(shape, count):
     values, places = npusim.run(Sort(True, count), x, check=True).outputs
     np.testing.assert_array_equal(places, np.argsort(-x, kind="stable")[:, :count])
     np.testing.assert_array_equal(values, np.take_along_axis(x, places, 1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_odd_power_of_minus_zero_is_negative(dtype):
+    y = torch.tensor([-3, -2, -1, -0.5, 0, 0.5, np.inf, -np.inf], dtype=dtype)
+    assert_as_eager(torch.pow, torch.full_like(y, -0.0), y, exact=True)
+
+
+@pytest.mark.parametrize("shape, dtype", [((40, 13), torch.float16), ((2, 9, 3, 7), torch.float32)])
+def test_many_ragged_rows_are_picked_from_a_padded_copy(shape, dtype):
+    chip, axis = CHIP.replace({"mte.ragged_burst_cycles": 10**5}), len(shape) // 4
+    x, index = randn(*shape, dtype=dtype).round(), torch.arange(60) * 7 % shape[axis]
+
+    def function(x, index):
+        picked, rows = x.index_select(axis, index), x.narrow(axis, 1, 8)
+        return picked, x.index_add(axis, index, picked), x.index_copy(axis, index[:8], rows)
+
+    assert_as_eager(function, x, index, exact=True, chip=chip)
+    assert sum(k.name == "Slice" for k in timed(function, x, index, chip=chip).kernels) >= 2
+
+
+def test_ragged_rows_are_picked_nearly_as_fast_as_whole_blocks():
+    index = empty(2**20, dtype=torch.int64)
+    ragged, whole = (timed(F.embedding, index, empty(2**16, n)).time_us for n in (13, 16))
+    assert ragged < 1.3 * whole

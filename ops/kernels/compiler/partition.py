@@ -18,6 +18,7 @@ from .expr import Expr, load, squeezed
 from .formats import convert
 from .formula import Domain, Placement, domain_of, stages
 from .planner import Sharing, compile_formula
+from .row_padding import row_padding
 from .sections import join_in_sequence
 from .shuffling import compacted, has_short_rows, lookup
 
@@ -35,6 +36,14 @@ class Target(NamedTuple):
 
 def read(tensor: Tensor) -> Expr:
     return load(access(tensor))
+
+
+def in_gm(expr: Expr) -> Access | None:
+    """Where it lies, if it is a plain tensor or a view of one."""
+    if expr.op == "load":
+        return None if expr.detail.fractal else expr.detail
+    source = in_gm(expr.args[0]) if expr.op in ("view", "squeeze") else None
+    return source and (expr.detail(source) if expr.op == "view" else source.reshape(expr.shape))
 
 
 def evaluate(lowering: Lowering, name: str, exprs: Sequence[Expr]) -> list[Tensor]:
@@ -133,12 +142,26 @@ class _Compiler:
 
     def _open_take(self, expr: Expr) -> None:
         (table, index), (axis, _, checked) = map(self._unblocked, expr.args), expr.detail
-        if checked and (found := self._looked_up(table, axis, index, expr.shape)):
+        found = self._looked_up(table, axis, index, expr.shape) if checked else None
+        if found := found or self._from_padded_rows(expr, table, index):
             self.stored[expr], self.replaced[expr] = found, read(found)
             return
         leaves = load(table), load(index)
         self.replaced[expr] = Expr("take", leaves, expr.shape, expr.dtype, expr.detail)
         self._seen.add(self.replaced[expr])
+
+    def _from_padded_rows(self, take: Expr, table: Access, index: Access) -> Tensor | None:
+        lowering, (axis, from_end, _) = self.lowering, take.detail
+        spec = TensorSpec(table.shape, table.dtype)
+        padding = row_padding(lowering.chip, spec, axis, index, take.shape, copies=1)
+        if not padding or not padding.can_pad(lowering.chip, table):
+            return None
+        rows = read(padding.padded(lowering, table)).take(
+            axis, load(padding.index(index)), from_end
+        )
+        picked = lowering.new(TensorSpec(padding.shape(take.shape), take.dtype))
+        write(lowering, "Lookup" if self.targets else self.name, rows, Target(picked))
+        return padding.unpadded(lowering, picked, take.shape)
 
     def _looked_up(self, table: Access, axis: int, index: Access, shape: Sizes) -> Tensor | None:
         """By gathers in UB: as the tensors lie, or else once the axis is their innermost."""
