@@ -29,7 +29,7 @@ from .tiled import TiledKernel, fit_ub, worthwhile_cores
 
 _LONGEST_PERIOD = 8  # outputs after which the taps repeat
 _MOST_RUNS = 128  # along an axis
-_NARROW = 48  # columns of a tile, below which UB is so short that its shape matters
+_FEW_ROWS, _WIDE = 4, 128  # a tile of fewer rows and more columns may be better cut across
 
 
 class Run(NamedTuple):
@@ -86,10 +86,11 @@ def _runs(places: Array, weights: Array, period: int) -> Runs | None:
 def resample(name: str, chip: Chip, x: TensorSpec, y: TensorSpec, axes: tuple[Runs, Runs]) -> Code:
     width = logical_shape(y)[3]
     kernel = _Resample(name, chip, x, y, axes, width, 1)
-    if (cols := kernel.tile[1]) < min(width, _NARROW):
+    rows, cols = kernel.tile
+    if cols < width or rows < min(_FEW_ROWS, logical_shape(y)[2]) and cols > _WIDE:
         # A narrower tile has more rows, which share their sources. Whole blocks move faster.
         kernels = [kernel]
-        for widest in sorted({cols // parts // y.c0 * y.c0 for parts in (1, 2, 4)} - {0}):
+        for widest in sorted({cols // parts // y.c0 * y.c0 for parts in (1, 2, 4, 8)} - {0}):
             with suppress(DoesNotFit):
                 kernels.append(_Resample(name, chip, x, y, axes, widest, x.c0))
         kernel = min(kernels, key=_Resample.cycles)
@@ -161,9 +162,11 @@ class _Resample(TiledKernel):
             run.length / n for runs, n in zip(axes, self.extents, strict=True) for run in runs
         )
         computing = taps * y.nbytes * self.pixel / BLOCK / chip.vector.binary_rate
+        # Lanes past the last channel take as long as the others.
+        computing *= self.x.c1 * x.c0 / self.x.channels if not x.is_fractal else 1
         self.cores = worthwhile_cores(chip, computing + (x.nbytes + y.nbytes) / chip.gm_to_ub.rate)
-        height = self.extents[0]
-        sizes = [balanced(height, height * self.x.count // self.cores), widest]
+        height, strips = self.extents[0], self.x.count * ceil_div(self.extents[1], widest)
+        sizes = [balanced(height, height * strips // self.cores), widest]
         self.scratch = scratch_bytes(chip)
         self.sizes, self.multiples = logical_shape(x)[2:], (1, multiple)
         self.tile, self.depth = fit_ub(name, chip, sizes, self._footprint)
@@ -184,13 +187,15 @@ class _Resample(TiledKernel):
         ]
 
     def _buffers(self, tile: Sequence[int]) -> tuple[list[int], list[int]]:
-        """The bytes of a load and a store; and of the pixels on their way between."""
+        """The bytes of a load and a store; and of two buffers that the stages write in turn."""
         x, y, reach, wide = self.x, self.y, self._reach(tile), self.pixel * self.widens
         between = tile[0] * reach[1] * self.pixel
-        return [x.buffer_bytes(*reach), y.buffer_bytes(*tile)], [
-            *(x.scratch_bytes(*reach), prod(reach) * wide),
-            *(between, prod(tile) * wide, y.scratch_bytes(*tile)),
-        ]
+        transposed = max(x.scratch_bytes(*reach), y.scratch_bytes(*tile))
+        if self.widens:
+            spare = [max(transposed, between), max(prod(reach), prod(tile)) * wide]
+        else:
+            spare = [transposed, between]
+        return [x.buffer_bytes(*reach), y.buffer_bytes(*tile)], spare
 
     def _footprint(self, tile: Sequence[int], depth: int) -> int:
         queued, others = self._buffers(tile)
@@ -243,7 +248,8 @@ class _Resample(TiledKernel):
         (loaded, stored), others = self._buffers(self.tile)
         loads = core.queue("ub", loaded, "mte2", "vector", self.depth)
         stores = core.queue("ub", stored, "vector", "mte3", self.depth)
-        x_scratch, wide_x, between, wide_y, y_scratch = (core.alloc("ub", n) for n in others)
+        scratch, wide = (core.alloc("ub", n) for n in others)
+        between = scratch if self.widens else wide
 
         def emit(plane: int, *place: int) -> None:
             down, across = self._parts(place)
@@ -252,18 +258,18 @@ class _Resample(TiledKernel):
             with loads.write() as buffer:
                 x.load(core, buffer, reach)
             with loads.read() as buffer:
-                pixels = x.pixels_of(core, buffer, x_scratch, reach)
+                pixels = x.pixels_of(core, buffer, scratch, reach)
                 if self.widens:
-                    core.stream += cast(wide_x, pixels, "float32", dtype, reach.pixels * x.c0)
-                pixels, row = wide_x if self.widens else pixels, len(reach.cols) * self.pixel
+                    core.stream += cast(wide, pixels, "float32", dtype, reach.pixels * x.c0)
+                pixels, row = wide if self.widens else pixels, len(reach.cols) * self.pixel
                 core.stream += self._along(0, down, between, pixels, 1, row)
             with stores.write() as buffer:
-                pixels = y.pixels_for(buffer, y_scratch)
-                sums = wide_y if self.widens else pixels
+                pixels = y.pixels_for(buffer, scratch)
+                sums = wide if self.widens else pixels
                 core.stream += self._along(1, across, sums, between, len(tile.rows), self.pixel)
                 if self.widens:
                     core.stream += cast(pixels, sums, dtype, "float32", tile.pixels * y.c0)
-                y.settle(core, buffer, y_scratch, tile)
+                y.settle(core, buffer, scratch, tile)
             with stores.read() as buffer:
                 y.store(core, buffer, tile)
 
