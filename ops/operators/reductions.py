@@ -3,21 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from npusim.base.errors import ArgumentError, whole
 from npusim.isa.dtypes import canonical
 from npusim.isa.spec import ceil_div
 
 from ..kernels.compiler import int64, maths
-from ..kernels.compiler.expr import Expr, where
+from ..kernels.compiler.expr import Expr, identity, where
 from ..kernels.strides import Sizes
 from .arguments import Ints, axes_of, flag, ints, number
 from .op import Call, Value
 from .vector_op import VectorOp
 
 _SCAN_ROW = 64  # elements after the axis that are worth a burst
-_SCAN_BLOCK = 32  # a running sum is one masked reduction up to this length, and in blocks beyond
+_SCAN_BLOCK = 8  # a running sum is one masked reduction up to this length, and in blocks beyond
+_MANY_SCANS = 32  # that are worth transposing, to run side by side
 
 
 class Moments(NamedTuple):
@@ -213,6 +214,7 @@ class CumSum(VectorOp):
     axis: int
     reverse: bool = False
     wraps: bool = False
+    _fold: ClassVar[str] = "sum"
 
     def __post_init__(self) -> None:
         self._set(axis=whole("axis", self.axis, None), reverse=flag("reverse", self.reverse))
@@ -230,7 +232,7 @@ class CumSum(VectorOp):
         is_narrow = x.is_float or not self.wraps and int64.magnitude(x) * shape[axis] < 2**31
         before, length, after = rows.shape
         # With the axis outermost, the rows that are gathered and added are long.
-        turns = after < _SCAN_ROW and before >= _SCAN_BLOCK
+        turns = after < _SCAN_ROW and before >= _MANY_SCANS
         if turns:
             rows = rows.permute((1, 0, 2)).dense().reshape((1, length, before * after))
         sums = self._scan(rows if is_narrow else rows.to(dtype), True, dtype)
@@ -240,22 +242,32 @@ class CumSum(VectorOp):
 
     def _scan(self, x: Expr, inclusive: bool, dtype: str) -> Expr:
         """Along the middle of three axes."""
-        before, length, after = x.shape
+        (before, length, after), fold = x.shape, self._fold
+        neutral = identity(fold, x.wide().dtype)
         blocks = ceil_div(length, _SCAN_BLOCK)
         width = ceil_div(length, blocks)
         if blocks * width > length:
             places = maths.iota(blocks * width).reshape((1, blocks * width, 1))
-            x = where(places < length, x.take(1, maths.minimum(places, length - 1)), 0)
+            x = where(places < length, x.take(1, maths.minimum(places, length - 1)), neutral)
         terms = x.reshape((before, blocks, 1, width, after))
         at, source = (maths.positions((1, 1, width, width, 1), axis) for axis in (2, 3))
         source, at = (at, source) if self.reverse else (source, at)
-        sums = where(source <= at if inclusive else source < at, terms, 0).sum(3)
+        sums = where(source <= at if inclusive else source < at, terms, neutral)._reduce(fold, 3)
         if blocks > 1:
-            totals = terms.sum(3).reshape((before, blocks, after))
-            sums = sums + self._scan(totals, False, totals.dtype).reshape(
-                (before, blocks, 1, 1, after)
-            )
+            totals = terms._reduce(fold, 3).reshape((before, blocks, after))
+            earlier = self._scan(totals, False, totals.dtype).reshape((before, blocks, 1, 1, after))
+            sums = sums + earlier if fold == "sum" else sums * earlier
         return sums.to(dtype).reshape((before, blocks * width, after)).slice(1, 0, length)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         return [replace(self, reverse=not self.reverse)(call.dy[0])]
+
+
+@dataclass(frozen=True)
+class CumProduct(CumSum):
+    """Running products of floats. It has no gradient: PyTorch's is made of other ops."""
+
+    _fold = "prod"
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return VectorOp.gradient(self, call)

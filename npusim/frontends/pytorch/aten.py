@@ -19,6 +19,7 @@ from npusim.ops.operators.copies import Strided, zeros
 from npusim.ops.operators.indexing import EmbeddingGrad, index_update
 from npusim.ops.operators.op import Value
 from npusim.ops.operators.random import Bernoulli, DropoutDoMask, RandomIntegers, RandomPermutation
+from npusim.ops.operators.reductions import CumProduct
 from npusim.ops.operators.sorting import Unsort
 from npusim.ops.operators.vector_op import result_type
 
@@ -424,6 +425,9 @@ _RULES: dict[str, Rule] = {
     "prod": _product,
     "cumsum": lambda s, x, axis, _: ops.CumSum(axis, wraps=s.dtype == "int32")(
         cast_to(x, s.dtype) if s.dtype in FLOATS else x
+    ),
+    "cumprod": lambda s, x, axis, _: (
+        CumProduct(axis)(cast_to(x, s.dtype)) if s.dtype in FLOATS else NotImplemented
     ),
     "sort": lambda s, x, *given: _sort(s, x, *given[-2:]),
     "topk": lambda s, x, count, axis, largest, _: _sort(s, x, axis, largest, count),
