@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .schedule import Action
 
-_LONG = 64  # actions; fewer mostly wait for their transfers anyway
+_LONG = 56  # actions; fewer mostly wait for their transfers anyway
 _LOOKAHEAD = 24  # an action that starts sooner than this would keep its buffer for long
 _IN_PLACE = ("accumulate", "pad", "reduce")
 

@@ -47,7 +47,8 @@ _LONG_QUOTIENT = 46  # bits, past which a remainder is quicker by squaring
 _SPARE_BITS = {"float16": 6, "bfloat16": 9}  # that exp(y ln x) may have wrong within their range
 _UNIT = 2**23  # of a float32's exponent, among its bits
 _FAR = 2.0**16  # up to here those products are exact; past it a float32 is a multiple of 2**-7
-_DIGIT = 28  # bits; five such digits span the floats past _FAR
+# The lowest bit of each digit of the numbers past _FAR.
+_DIGITS, _BFLOAT_DIGITS = range(105, -8, -28), range(99, 8, -30)
 _TURN = 2 * Fraction("3.14159265358979323846264338327950288419716939937510582097494459230781")
 _LOG10_2 = (0.30078125, math.log10(2) - 0.30078125)  # the first has few bits, as those of π
 
@@ -235,11 +236,11 @@ def _nearer(x: Expr) -> Expr:
     """Without its whole turns, if it is large: Payne and Hanek's way, in turns of 2 ** 32."""
     if x.dtype == "float16":
         return x
-    powers = range(4 * _DIGIT - 7, -8, -_DIGIT)
+    powers = _BFLOAT_DIGITS if x.dtype == "bfloat16" else _DIGITS
     left, phases, fractions = x * 2.0 ** -powers[0], [], []
     for power in powers:
         digit = left if power == powers[-1] else rounded(left, "trunc")
-        left = (left - digit) * 2.0**_DIGIT
+        left = (left - digit) * 2.0**-powers.step
         whole, rest = divmod(Fraction(2) ** (power + 32) / _TURN, 1)
         phases.append(digit.to("int32") * ((whole + 2**31) % 2**32 - 2**31))
         fractions.append(digit * float(rest))
@@ -404,6 +405,8 @@ def _residue(a: Expr, b: Expr, bits: int) -> Expr:
     left, size = abs(a.to("float32")), abs(b.to("float32"))
     if a.dtype == b.dtype == "float16":
         return _left_of_halves(left, size)
+    if a.dtype == b.dtype == "bfloat16":
+        return _left_of_bfloats(left, size)
     if bits <= _LONG_QUOTIENT:
         return _left_by_products(left, size, bits)
     return _left_by_squaring(left, size)
@@ -423,6 +426,28 @@ def _left_of_halves(left: Expr, size: Expr) -> Expr:
         step = size * scale
         left = left - rounded(left / step, "nearest") * step
     return left
+
+
+def _left_of_bfloats(left: Expr, size: Expr) -> Expr:
+    """As by squaring, with exponents 12 j + t apart: m · 2 ** t · (2 ** j) ** 12 mod n.
+
+    A residue has 7 bits, so the product of three is exact in float32.
+    """
+    low = maximum(_bits(size) & 255 * _UNIT, _UNIT)
+    twelfth = (maximum(_bits(left) - low, 0) * (1 / (12 * _UNIT))).to("int32")
+    down = 255 * _UNIT - low  # the bits of what brings the size below 4
+    modulus = size * _from_bits(down) * 64.0
+    inverse = 1.0 / modulus
+
+    def reduced(x: Expr) -> Expr:
+        return x - rounded(x * inverse, "nearest") * modulus
+
+    rest = reduced(_power_of_two(twelfth))
+    mantissa = reduced(left * _from_bits(down - twelfth * (12 * _UNIT)) * 64.0)
+    rest = reduced(rest * rest * rest)
+    rest = reduced(rest * rest)
+    found = reduced(rest * rest * mantissa) * (1 / 128) * _from_bits(low)
+    return where(left < size, left, found)
 
 
 def _left_by_products(left: Expr, size: Expr, bits: int) -> Expr:

@@ -55,6 +55,11 @@ def test_a_circular_function_keeps_its_stated_error(name):
     np.testing.assert_allclose(computed(special.Special(name), x), wanted, rtol=1e-6)
 
 
+def test_the_sine_and_cosine_of_every_bfloat16():
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16)
+    assert_as_eager(lambda x: (x.sin(), x.cos()), x)
+
+
 def test_angles_of_any_size():
     x, y = any_bits(np.random.default_rng(0), "float32")
     for op, reference in (ops.Sin(), torch.sin), (ops.Cos(), torch.cos):
