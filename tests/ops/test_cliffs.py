@@ -388,3 +388,20 @@ def test_ragged_rows_are_picked_nearly_as_fast_as_whole_blocks():
     index = empty(2**20, dtype=torch.int64)
     ragged, whole = (timed(F.embedding, index, empty(2**16, n)).time_us for n in (13, 16))
     assert ragged < 1.3 * whole
+
+
+@pytest.mark.parametrize("scan", [torch.cumsum, torch.cumprod])
+def test_a_scan_takes_a_few_passes(scan):
+    x = empty(2**16, 128, dtype=torch.float32)
+    assert timed(lambda x: scan(x, 1), x).time_us < 6.5 * bytes_us(x, x)
+    assert_as_eager(lambda x: scan(x, 1), randn(33, 75).sign() * 2 ** randn(33, 75).round())
+
+
+def test_a_short_middle_axis_is_reduced_in_long_bursts():
+    x = empty(69740, 3, 42)
+    assert timed(lambda x: x.amax(1), x).time_us < 6 * bytes_us(x)
+
+
+def test_a_resize_of_few_long_planes_uses_enough_cores():
+    resize = lambda x: F.interpolate(x, scale_factor=2, mode="bilinear")  # noqa: E731
+    assert timed(gradient_of(resize), empty(2, 2, 17, 1000), empty(2, 2, 34, 2000)).time_us < 22

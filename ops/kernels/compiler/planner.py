@@ -108,7 +108,7 @@ def _layouts(chip: Chip, space: Space) -> Iterator[Layout]:
             continue
         if len(dim.units) == 1 and 1 < group <= dim.size // 2:
             yield from _arrangements(chip, *space.grouped(space.dim_of[digit], group), align)
-        elif digit not in nearest:
+        if digit not in nearest:  # a group of long rows may leave no room for a whole burst
             yield from _arrangements(chip, space, digit, align)
 
 
