@@ -245,7 +245,7 @@ def _in_padded_rows(
             write(lowering, "TensorMove", rows, Target(dense))
         return read(padding.padded(lowering, source))
 
-    wide = Target(Tensor("padded", spec), target.axis, load(padding.index(index)), target.adds)
+    wide = Target(Tensor("padded", spec), target.axis, load(padding.indices(index)), target.adds)
     result = _scattered(lowering, name, padded(start), wide, padded(values))
     return padding.unpadded(lowering, result, start.shape)
 

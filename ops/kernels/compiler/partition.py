@@ -157,7 +157,7 @@ class _Compiler:
         if not padding or not padding.can_pad(lowering.chip, table):
             return None
         rows = read(padding.padded(lowering, table)).take(
-            axis, load(padding.index(index)), from_end
+            axis, load(padding.indices(index)), from_end
         )
         picked = lowering.new(TensorSpec(padding.shape(take.shape), take.dtype))
         write(lowering, "Lookup" if self.targets else self.name, rows, Target(picked))

@@ -30,7 +30,7 @@ class RowPadding(NamedTuple):
     def shape(self, shape: Sizes) -> Sizes:
         return (*shape[: self.cut], self.pitch)
 
-    def index(self, index: Access) -> Access:
+    def indices(self, index: Access) -> Access:
         """For the padded rows."""
         last = index.axes[-1]._replace(size=1, stride=0)
         return index._replace(axes=(*index.axes[: self.cut], last))
