@@ -37,10 +37,13 @@ class Arithmetic(VectorInstruction):
     def cost(self, chip: Chip) -> Cost:
         return repeat_cost(self, chip, self.cycles_each(chip))
 
+    def _function(self) -> Callable[..., Any]:
+        return type(self).apply
+
     def _effect(
         self, memories: Memories, dtype: str, mask: int, *scalars: Any
     ) -> Callable[[], object]:
-        size, apply = SIZES[dtype], type(self).apply
+        size, apply = SIZES[dtype], self._function()
         sources = [memories.region(region, size) for region in self.reads()]
         target = memories.region(self.writes()[0], size)
         where, saturate = active(target, mask), memories.saturate and self.rounds

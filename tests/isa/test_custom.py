@@ -17,6 +17,7 @@ from npusim.ops import maths
 
 EXAMPLE = Path(__file__).parents[2] / "examples/native_gelu.py"
 X = np.random.default_rng(0).standard_normal((64, 1000)).astype("float16")
+SOUND = {"mnemonic": "vmine", "apply": abs, "cycles_each": lambda self, chip: 4}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -89,9 +90,17 @@ def test_one_of_two_sources_serves_an_op_the_builder_a_chip_file_and_a_sweep(tmp
         ({"mnemonic": "vexp"}, "an instruction already"),
         ({"mnemonic": "vmine"}, "needs apply"),
         (
-            {"mnemonic": "vmine", "apply": abs, "cycles_each": max, "chip_keys": {"l1.size": 1}},
+            SOUND | {"chip_keys": {"l1.size": 1}},
             "a new chip key is 'l1.size'",
         ),
+        (SOUND | {"chip_keys": ["vector.mine"]}, r"chip_keys of Mine is \['vector.mine'\].*a dict"),
+        (
+            SOUND | {"apply": lambda self, src: src},
+            r"takes \(self, src\), but must be apply\(src\)",
+        ),
+        (SOUND | {"apply": np.hypot}, r"np.hypot, but must be like apply\(src\)"),
+        (SOUND | {"cycles_each": 4}, "cycles_each of Mine is 4, but must be a function"),
+        (SOUND | {"cycles_each": lambda chip: 4}, r"must be cycles_each\(self, chip\)"),
     ],
 )
 def test_a_faulty_class_is_refused_and_changes_nothing(body, words):
@@ -99,3 +108,42 @@ def test_a_faulty_class_is_refused_and_changes_nothing(body, words):
     with pytest.raises(npusim.Error, match=words):
         type("Mine", (UnaryInstruction,), body)
     assert before == MNEMONICS
+
+
+def plus_its_source(**changes):
+    instruction = type("Mine", (UnaryInstruction,), SOUND | changes)
+
+    @dataclass(frozen=True)
+    class Plus(ops.Elementwise):
+        def formula(self, x):
+            return maths.apply(instruction, x) + x
+
+    return Plus()
+
+
+def test_an_apply_that_writes_to_its_source_leaves_the_buffer_as_it_was():
+    x = X.astype("float32")
+    op = plus_its_source(apply=lambda src: np.multiply(src, 2, out=src))
+    np.testing.assert_array_equal(npusim.run(op, x).outputs[0], 3 * x)
+
+
+@pytest.mark.parametrize(
+    ("apply", "words"),
+    [
+        (lambda src: None, "None"),
+        (lambda src: 1.5, "1.5"),
+        (lambda src: src.sum(), ""),
+        (lambda src: src[..., :1], r"float32 of shape \(.*1,?\)"),
+        (lambda src: src * 1j, "complex64"),
+    ],
+)
+def test_an_apply_that_gives_no_number_for_each_element_is_refused(apply, words):
+    with pytest.raises(npusim.Error, match=f"apply of Mine gives {words}.*source's shape"):
+        npusim.run(plus_its_source(apply=apply), X)
+
+
+@pytest.mark.parametrize("cycles", ["4", None, True, -1, float("nan"), float("inf")])
+def test_cycles_that_are_no_amount_are_refused(cycles):
+    op = plus_its_source(cycles_each=lambda self, chip: cycles)
+    with pytest.raises(npusim.Error, match=f"cycles_each of Mine gives {cycles!r}, .* 0 to 1e9"):
+        npusim.run(op, TensorSpec((64,), "float32"))
