@@ -191,3 +191,42 @@ def test_out_and_a_function_of_torchs_in_the_ops_place_are_refused(bind):
         npusim.pytorch.capture(lambda x: torch.exp(x, out=x), torch.ones(3), backward=False)
     with pytest.raises(npusim.Error, match="must be an op"):
         bind(F.relu, F.gelu)
+
+
+@dataclass(frozen=True)
+class First(ops.Op):
+    """For a norm without weights."""
+
+    inputs = ("x", "mean", "variance")
+
+    def expand(self, x, mean, variance):
+        return ops.Mul()(x, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [(F.batch_norm, torch.nn.BatchNorm1d), (F.instance_norm, torch.nn.InstanceNorm1d)],
+)
+def test_a_bound_norm_that_would_update_its_statistics_is_refused(bind, function, kind):
+    model, x = kind(4, affine=False, track_running_stats=True), torch.randn(2, 4, 8)
+    bind(function, lambda **_: First())
+    with pytest.raises(npusim.Error, match="updates running_mean.*gives None in training"):
+        npusim.pytorch.capture(model, x, backward=False)
+    network = npusim.pytorch.capture(model.eval(), x, backward=False)
+    assert any(isinstance(op, First) for _, op, _ in network.layers)
+
+
+def test_a_norm_that_is_bound_only_outside_training_updates_its_statistics(bind):
+    model, x = torch.nn.BatchNorm1d(4, affine=False), torch.randn(2, 4, 8)
+    bind(F.batch_norm, lambda training, **_: None if training else First())
+    network = npusim.pytorch.capture(model, x, backward=False)
+    outputs = npusim.run(network, model.state_dict() | {"input0": x}).outputs
+    model(x)
+    found = dict(zip(network.outputs, outputs, strict=True))
+    np.testing.assert_allclose(found["running_mean"], model.running_mean, atol=1e-6)
+
+
+def test_a_bound_call_that_writes_to_another_argument_is_refused(bind):
+    bind(F.embedding, lambda **_: ops.Mul())
+    with pytest.raises(npusim.Error, match=r"embedding writes to an argument of shape \(5, 3\)"):
+        npusim.pytorch.capture(torch.nn.Embedding(5, 3, max_norm=1), torch.tensor([1, 2]))

@@ -19,7 +19,7 @@ from npusim.ops.operators.op import Call, Op, Value
 
 from .overrides import define, with_autograd
 from .site import BOUND, Site
-from .tensors import spec_of
+from .tensors import is_sharded, spec_of
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ _PLACES: dict[Hashable, int] = {}
 
 def call_bound(op: Op, tensors: Sequence[Any], func: Any, args: Any, kwargs: Any) -> Any:
     """The op's first outputs are the function's. Any further ones serve its gradient."""
+    if any(map(is_sharded, tensors)):
+        raise ArgumentError(
+            f"the bound {func.__name__} is given a DTensor, but an op takes plain tensors; call it "
+            "on to_local()"
+        )
     with _disable_current_modes(), torch._C.DisableTorchFunction(), FakeTensorMode():
         fakes = tree_map_only(
             torch.Tensor, lambda t: torch.empty(t.shape, dtype=t.dtype), (args, kwargs)
@@ -45,6 +50,13 @@ def call_bound(op: Op, tensors: Sequence[Any], func: Any, args: Any, kwargs: Any
         expected, tree = tree_flatten(func(*fakes[0], **fakes[1]))
     places = [_place_in(tree_leaves((args, kwargs)), tensor) for tensor in tensors]
     in_place = bool(args) and expected[0] is fakes[0][0] and expected[0]._version > 0
+    written = [x for x in tree_leaves(fakes) if torch.is_tensor(x) and x._version > 0]
+    if len(written) > in_place:
+        raise ArgumentError(
+            f"this call of the bound {func.__name__} writes to an argument of shape "
+            f"{tuple(written[-1].shape)}, which an op cannot do; bind a function that gives None "
+            "for such a call"
+        )
     if in_place:  # the gradient may need the values that are overwritten
         tensors = [t.clone() if t is args[0] else t for t in tensors]
     lowered = expected[0].dtype

@@ -49,7 +49,19 @@ class _Bound(TorchFunctionMode):  # type: ignore[misc]
             return func(*args, **kwargs)
         if kwargs.get("out") is not None:
             raise ArgumentError(f"the bound {func.__name__} is called with out=; use its result")
+        _require_no_statistics(func, given.arguments)
         return call_bound(op, tensors, func, args, kwargs)
+
+
+def _require_no_statistics(func: Any, given: Mapping[str, Any]) -> None:
+    """The norms write to them without telling PyTorch, so no tensor's version shows it."""
+    is_training = given.get("training", given.get("use_input_stats", True))
+    for name in ("running_mean", "running_var"):
+        if is_training and given.get(name) is not None:
+            raise ArgumentError(
+                f"this call of the bound {func.__name__} updates {name}, which an op cannot do; "
+                "bind a function that gives None in training, or keep no running statistics"
+            )
 
 
 def _split(given: inspect.BoundArguments) -> tuple[list[Any], dict[str, Any]]:

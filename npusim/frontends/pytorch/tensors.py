@@ -1,5 +1,6 @@
 """Between torch's tensors and our specs and arrays."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -21,6 +22,22 @@ def spec_of(tensor: Any) -> TensorSpec:
     if tensor.layout != torch.strided:  # its values, and a word of index for each
         return TensorSpec((values_in(tensor) * (1 + max(4 // SIZES[dtype], 1)),), dtype)
     return TensorSpec(tuple(tensor.shape), dtype)
+
+
+def local_of(tensor: Any) -> Any:
+    """Of a DTensor, this rank's shard. Any other tensor is whole."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def is_sharded(thing: object) -> bool:
+    """Whether it is a DTensor. There is none before its module, which is slow to load, is there."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(thing, module.DTensor)
+
+
+def sharded_like(like: Any, local: Any) -> Any:
+    """If `like` is a DTensor, one with its placements and this shard."""
+    return type(like)(local, like._spec, requires_grad=False) if is_sharded(like) else local
 
 
 def values_in(tensor: Any) -> int:
