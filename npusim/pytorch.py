@@ -55,11 +55,13 @@ def capture(
     dtype = None if autocast is None else canonical(autocast, "autocast", ("float16", "bfloat16"))
     math = math_type(cube_math_type)
     given = {"accumulate": accumulate, "clip_grad_norm": clip_grad_norm}
-    recipe = read_recipe(given | {"master_weights": master_weights} | read_parallel(parallel))
+    split = read_parallel(parallel)
+    recipe = read_recipe(given | {"master_weights": master_weights} | split)
     draft = capturing.capture(
-        capturing.Request(model, inputs, loss, backward, optimizer, dtype, math)
+        capturing.Request(
+            model, inputs, loss, backward, optimizer, dtype, math, recipe, tuple(split)
+        )
     )
-    draft.recipe = recipe
     name = getattr(model, "__name__", type(model).__name__)
     return network_of(draft, name, flag("fractal", fractal), flag("fuse", fuse))
 

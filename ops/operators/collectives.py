@@ -32,12 +32,18 @@ class Collective(Op):
     pipelined: bool = field(default=False, repr=False)  # in chunks, with the matmul next to it
     blocking: bool = field(default=False, repr=False)  # whether compute waits for it at once
     tag: str = field(default="", repr=False)  # pairs it with its like in other pipeline stages
+    kept: bool = field(default=False, repr=False)  # it runs even if nothing reads its result
 
     def __post_init__(self) -> None:
         self._set(**group_of(self.ranks, self.stride, self.chips)._asdict(), tag=str(self.tag))
-        self._set(**{name: flag(name, getattr(self, name)) for name in ("pipelined", "blocking")})
+        flags = ("pipelined", "blocking", "kept")
+        self._set(**{name: flag(name, getattr(self, name)) for name in flags})
         if self.stream not in STREAMS:
             raise unknown("stream", self.stream, STREAMS)
+
+    @property
+    def _has_effect(self) -> bool:  # type: ignore[override]
+        return self.kept
 
     def _as(self, kind: type["Collective"]) -> Any:
         return kind(**vars(self))

@@ -17,10 +17,12 @@ from npusim.base.errors import ArgumentError, Error, shown
 from npusim.ops.graph.anatomy import Anatomy
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.host import allow_one_step
+from npusim.ops.graph.recipe import Recipe
 from npusim.ops.graph.training import finish_step, note_step, optimiser_named
 
 from .autocast import callers_type
 from .branches import NeedsValues, needs_values
+from .distributed import Distributed
 from .draws import middling_draws
 from .gradients import gradients_of
 from .names import ModuleNames
@@ -30,6 +32,7 @@ from .paths import same_paths
 from .proxies import Proxies, WrittenTwin
 from .recording import NEEDS_VALUES, Recorder
 from .surroundings import Surroundings
+from .tensors import is_sharded
 
 
 class Request(NamedTuple):
@@ -40,6 +43,8 @@ class Request(NamedTuple):
     optimizer: Any
     autocast: str | None
     math: str
+    recipe: Recipe
+    parallel: Collection[str]  # the keys of it that the caller gave
 
 
 def capture(request: Request) -> Draft:
@@ -78,6 +83,9 @@ class _Tracer:
         self._names, self._recorder = ModuleNames(self._module), Recorder(request.math, self._where)
         self._around = Surroundings(model, self._inputs, request.loss, optimizer)
         self._proxies = Proxies(self._recorder, self._around, self._exits, twins)
+        draft = self._recorder.draft
+        draft.recipe = request.recipe
+        self._distributed = Distributed(draft, self._around.modules, lambda: self._phase)
         self._phase, self._outside = "forward", ""
 
     def _where(self) -> tuple[str, str]:
@@ -97,7 +105,7 @@ class _Tracer:
             stack.enter_context(torch.autocast("cpu", enabled=False))
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             modes = self._recorder, self._proxies.functionalising, self._proxies
-            for context in (middling_draws(), same_paths(), *modes):
+            for context in (middling_draws(), same_paths(), *modes, self._distributed.tracing()):
                 stack.enter_context(context)
             gradients, changed = self._step()
             frozen = self._around.changed_numbers()
@@ -115,13 +123,14 @@ class _Tracer:
         self._proxies.require_updates_apart()
         self._proxies.settle()
         draft.about = self._about()
+        self._distributed.finish(self._request.parallel)
         return draft
 
     def _step(self) -> tuple[dict[str, Any], dict[str, str]]:
         """The gradients, and the new values of what the step changes."""
         request, proxies, draft = self._request, self._proxies, self._recorder.draft
         inputs = {name: self._argument(name, value) for name, value in self._inputs.items()}
-        self._note_data()
+        self._note_data(inputs)
         if self._module is not None:
             proxies.enter_model(self._module)
         dtype = getattr(torch, request.autocast or "bfloat16")
@@ -137,6 +146,8 @@ class _Tracer:
         draft.outputs = {name: proxies.value(tensor).name for name, tensor in named.items()}
         self._phase = "backward" if request.backward else "forward"
         found = gradients_of(total, proxies, self._names) if request.backward else {}
+        is_read = request.optimizer is not None or request.recipe.clip_grad_norm is not None
+        found = self._distributed.reduced(found, proxies, is_read)
         proxies.require_apart()
         gradients = {name: proxies.value(tensor) for name, tensor in found.items()}
         changed = proxies.changed()
@@ -148,10 +159,13 @@ class _Tracer:
             changed = {name: new[name] for name in gradients if name in new} | changed | new
         return gradients, {name: value.name for name, value in changed.items()}
 
-    def _note_data(self) -> None:
+    def _note_data(self, inputs: Mapping[str, Any]) -> None:
         """So far, the draft has only the call's own inputs."""
         draft = self._recorder.draft
         shapes = {name: draft.specs[name].shape for name in draft.inputs}
+        # A DTensor's samples are those of all its shards.
+        wholes = {name: tuple(x.shape) for name, x in inputs.items() if is_sharded(x)}
+        shapes |= wholes
         first, ids = next(iter(shapes.values()), ()), shapes.get("input_ids")
         draft.anatomy = Anatomy(
             data=tuple(name for name, shape in shapes.items() if shape),

@@ -27,6 +27,7 @@ from .overrides import define
 from .patching import patched
 from .proxies import Proxies
 from .site import BOUND
+from .tensors import is_sharded, local_of, sharded_like
 
 _READS: dict[str, Callable[[float], Any]] = {
     "__bool__": bool,
@@ -46,7 +47,23 @@ def _scaled(name: str, op: ops.Op) -> Any:
     arguments = ", ".join(f"Tensor {own}" for own in op.inputs)
     defined = define(f"{name}({arguments}) -> Tensor", shapes, shapes)
     BOUND[defined] = lambda site, *given: op(*given)
-    return defined
+
+    def call(*tensors: Any) -> Any:
+        """DTensor has no rule for an op of ours, which is therefore given the shards."""
+        if not is_sharded(first := tensors[0]):
+            return defined(*tensors)
+        return sharded_like(first, defined(*(_shard_beside(first, x) for x in tensors)))
+
+    return call
+
+
+def _shard_beside(first: Any, x: Any) -> Any:
+    if not is_sharded(x):
+        return x
+    if not x.ndim:
+        return x.full_tensor()
+    whole = x if x.shape == first.shape else x.expand(first.shape)
+    return local_of(whole.redistribute(placements=first.placements))
 
 
 _AXPY = _scaled("axpy", arithmetic.Axpy())

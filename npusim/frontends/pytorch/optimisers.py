@@ -29,7 +29,7 @@ from .optimiser_state import Slot, all_of, slots_of
 from .proxies import Proxies, functional, is_real
 from .recording import Recorder
 from .surroundings import Surroundings
-from .tensors import array_of, outside, spec_of
+from .tensors import array_of, local_of, outside, sharded_like, spec_of
 
 _STEPS_AHEAD = 16  # that are followed on the host, to find the other ways that a step can go
 
@@ -190,6 +190,7 @@ class OptimiserTrace:
         draft = self._draft
         like = value if not torch.is_tensor(value) or is_real(value) else self._proxies.fake(value)
         with outside():
+            like = local_of(like)
             like = like if torch.is_tensor(like) else torch.tensor(float(like), device="cpu")
             if not is_given:
                 if order := aten.memory_order(like):
@@ -231,12 +232,14 @@ class OptimiserTrace:
             start = self._start.get(proxy.name, proxy.fake)
             if self._proxies.fake(proxy.traced) is not start:
                 with torch.no_grad():
-                    proxy.traced.copy_(functional(start))
+                    proxy.traced.copy_(sharded_like(proxy.real, functional(start)))
             if proxy.name in self._gradients:
-                proxy.traced.grad = functional(self._gradients[proxy.name])
+                gradient = functional(self._gradients[proxy.name])
+                proxy.traced.grad = sharded_like(proxy.real, gradient)
         slots = slots_of(self._optimizer, self._names)
         for place in self._slots.keys() & slots.keys():
-            slots[place].holder[slots[place].key] = functional(self._fakes[self._slots[place]])
+            holder, key, old = slots[place]
+            holder[key] = sharded_like(old, functional(self._fakes[self._slots[place]]))
         return slots
 
     def _state_of(self, places: Mapping[str, str]) -> dict[str, Value]:

@@ -25,7 +25,16 @@ from .known import Known, Source, uniform
 from .recording import Recorder
 from .sparse import SparseCalls, makes_sparse
 from .surroundings import Place, Surroundings
-from .tensors import array_of, is_dense, is_foreign, is_sparse, outside, stored_like
+from .tensors import (
+    array_of,
+    is_dense,
+    is_foreign,
+    is_sparse,
+    local_of,
+    outside,
+    sharded_like,
+    stored_like,
+)
 
 # What a run must give; what the call closes over; and what the model holds beside its state_dict.
 Kind = Literal["input", "closure", "attribute"]
@@ -146,7 +155,7 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         return self._recorder.value(self.fake(tensor))
 
     def fake(self, tensor: Any) -> Any:
-        tensor = self.traced(tensor)
+        tensor = local_of(self.traced(tensor))
         return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
     def find(self, real: Any) -> Proxy | None:
@@ -186,7 +195,9 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         with outside():
             if isinstance(real, torch.nn.parameter.UninitializedTensorMixin):
                 raise ArgumentError(f"{name} is lazy and has no shape; call the model once")
-            fake = self._recorder.input(name, stored_like(real), _known(name, kind, real))
+            local = local_of(real)
+            known = _known(name, kind, real) if local is real else None
+            fake = self._recorder.input(name, stored_like(local), known)
             # What a call closes over is trained only if it is a leaf, as in PyTorch.
             wants_gradient = real.requires_grad and (real.is_leaf or kind == "input")
             hooks = real._backward_hooks or {}, real._post_accumulate_grad_hooks or {}
@@ -194,7 +205,7 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
                 self._exits.callback(setattr, real, "grad", real.grad)
                 real.grad = None
         with self.functionalising:  # which is off within a dispatch
-            traced = functional(fake).requires_grad_(wants_gradient)
+            traced = sharded_like(real, functional(fake)).requires_grad_(wants_gradient)
         for hook in hooks[0].values() if wants_gradient else ():
             traced.register_hook(hook)
         for hook in hooks[1].values() if wants_gradient else ():
@@ -225,8 +236,8 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
         for proxy in list(self.all):
             now = proxy.traced
             if proxy.place and isinstance(proxy.place.holder, dict):
-                held = proxy.place.holder.get(proxy.place.key)
-                if isinstance(held, FunctionalTensor):
+                held: Any = proxy.place.holder.get(proxy.place.key)
+                if isinstance(local_of(held), FunctionalTensor):
                     fits = (held.shape, held.dtype) == (now.shape, now.dtype)
                     now = held if fits or proxy.kind == "input" else now
             if (value := self.value(now)).name != proxy.name:
@@ -292,19 +303,21 @@ class Proxies(TorchFunctionMode):  # type: ignore[misc]
             if proxy.name in used and (owner := self._owner(proxy.real)) is not None:
                 raise self._shared(proxy.name, owner, "is no plain view of it")
             is_constant = proxy.kind == "attribute" and proxy.name not in draft.outputs
-            has_values = not proxy.real.is_meta and not is_foreign(proxy.real)
+            real = local_of(proxy.real)
+            has_values = not real.is_meta and not is_foreign(real)
             if is_constant or proxy.name not in used:
                 draft.inputs.remove(proxy.name)
             if proxy.name in used and is_constant:
                 unknown = np.zeros(0, np.uint8)
-                draft.constants[proxy.name] = array_of(proxy.real) if has_values else unknown
+                draft.constants[proxy.name] = array_of(real) if has_values else unknown
                 draft.orders.pop(proxy.name, None)
             elif proxy.name in used and has_values:
-                draft.defaults[proxy.name] = array_of(proxy.real)
+                draft.defaults[proxy.name] = array_of(real)
 
 
 def is_real(tensor: Any) -> bool:
     """A CausalBias is a tensor only in name: attention makes its mask from its sizes."""
+    tensor = local_of(tensor)
     is_traced = isinstance(tensor, FunctionalTensor | FakeTensor | CausalBias)
     return not is_traced and not torch._is_functional_tensor(tensor)
 
@@ -330,6 +343,7 @@ def _known(name: str, kind: Kind, real: Any) -> Known | None:
 
 def _span(tensor: Any) -> tuple[int, int]:
     """From its first byte to its last. A meta tensor has no address, but can be given twice."""
+    tensor = local_of(tensor)
     if tensor.is_meta or tensor.layout != torch.strided or not tensor.numel():
         return -id(tensor), 1 - id(tensor)
     reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -356,5 +370,5 @@ def _overlap(a: Any, b: Any) -> bool:
     """Columns of one matrix lie between each other, and share nothing."""
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return np.shares_memory(
-        *(t.detach().view(bits.get(t.itemsize, t.dtype)).numpy() for t in (a, b))
+        *(t.detach().view(bits.get(t.itemsize, t.dtype)).numpy() for t in map(local_of, (a, b)))
     )

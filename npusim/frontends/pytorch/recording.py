@@ -25,7 +25,7 @@ from .branches import Branches, NeedsValues
 from .decompositions import decomposition, functional_twin
 from .known import Known, Source, uniform, without_nans
 from .lacking import results_of, skipped_op
-from .site import BOUND, Rule, Site
+from .site import BOUND, FROM_OTHER_RANKS, Rule, Site
 from .tensors import array_of, is_foreign, spec_of
 
 RULES = aten.RULES | aten_layers.RULES
@@ -166,6 +166,8 @@ class Recorder(FakeTensorMode):  # type: ignore[misc]
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Any] = ()
     ) -> Known | None:
         """The same call on real values, if they are known."""
+        if func.overloadpacket in FROM_OTHER_RANKS:
+            return None
         name = func.overloadpacket.__name__
         if name.endswith("_like") or name.startswith("new_") or name in ("fill", "zero", "copy"):
             args = (uniform(args[0], 0), *args[1:])  # only its shape and type count

@@ -16,6 +16,7 @@ from npusim.ops.operators.vector_op import gradient_of
 
 Rule = Callable[..., Any]  # gives NotImplemented to leave a case to the decompositions
 BOUND: dict[Any, Rule] = {}  # by the overload packet: for the user's ops, and ours beside ATen's
+FROM_OTHER_RANKS: set[Any] = set()  # the packets whose results the host cannot work out
 
 
 @dataclass

@@ -20,6 +20,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.optim.lr_scheduler import ExponentialLR, LRScheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from .tensors import local_of
+
 _DEEPEST = 6  # steps from a module or an argument
 _MOST_ITEMS = 2000  # of one container that are looked into: it may be a whole data set
 _PLAIN = (str, bytes, int, float, type(None), type, ModuleType, np.ndarray, torch.dtype)
@@ -244,6 +246,6 @@ def _restore_cell(cell: CellType, before: Any) -> None:
 
 def _is_traced(thing: Any, depth: int = 0) -> bool:
     if isinstance(thing, (torch.Tensor, *_PLAIN)) or depth > _DEEPEST:
-        return isinstance(thing, FunctionalTensor)
+        return isinstance(local_of(thing), FunctionalTensor)
     holder = thing if isinstance(thing, (*_CONTAINERS, tuple)) else getattr(thing, "__dict__", {})
     return any(_is_traced(inner, depth + 1) for _, inner in islice(_entries(holder), _MOST_ITEMS))
