@@ -258,6 +258,17 @@ def test_ddp_on_a_subgroup_reduces_its_buckets_beside_the_backward_pass():
         capture(model, X, parallel={"zero": 1})
 
 
+def test_replicas_that_exchange_tokens_take_a_recipe():
+    model = mlp()
+    model[1].register_forward_hook(
+        lambda _, __, y: functional.all_to_all_single(y, None, None, dist.group.WORLD)
+    )
+    recipe = {"accumulate": 2, "parallel": {"dp": WORLD, "zero": 3}}
+    result = npusim.run(capture(model, X, optimizer="sgd", **recipe))
+    names = Counter(kernel.name for kernel in on_links(result))
+    assert names["AllToAll"] == 4 and names["ReduceScatter"] and result.chips == WORLD
+
+
 def test_what_ddp_would_do_otherwise_is_refused():
     model = DistributedDataParallel(mlp())
     for dp in (1, 4):
@@ -361,8 +372,9 @@ def test_a_mesh_of_two_axes_gives_each_group_its_stride():
     held = sum(getattr(p, "_local_tensor", p).numel() for p in model.parameters())
     assert [own for own in collectives(network) if own[1] == 2] == [("all_reduce", 2, 4, held)]
     assert npusim.run(network).chips == WORLD
-    with pytest.raises(npusim.Error, match=r"dp is 4, but must be one of \[1, 2, 8\]"):
-        capture(model, X, parallel={"dp": 4})
+    for dp in (4, WORLD):
+        with pytest.raises(npusim.Error, match=rf"dp is {dp}, but must be one of \[1, 2\]"):
+            capture(model, X, parallel={"dp": dp})
     _pre_dp_module_transform(model)
     with pytest.raises(npusim.Error, match='model of DTensors.*"dp": n'):
         capture(DistributedDataParallel(model, process_group=mesh["dp"].get_group()), X)

@@ -26,7 +26,7 @@ class Distributed:
     def __init__(self, draft: Draft, modules: Iterable[Any], phase: Callable[[], str]) -> None:
         self._world = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
         self._draft, self._phase, self._replicas = draft, phase, Replicas()
-        self._meshes: list[Any] = []  # of the parameters whose gradients are in shards
+        self._cuts: set[Group] = set()  # the groups among which parameters are sharded
         for module in modules if self._world else ():
             require_unwrapped(module)
 
@@ -48,10 +48,11 @@ class Distributed:
         for proxy in proxies.all:
             if proxy.name in found and is_sharded(proxy.traced):
                 found[proxy.name] = shards.placed_as(proxy.traced, found[proxy.name], is_read)
-                if not all(own.is_replicate() for own in proxy.traced.placements):
-                    self._meshes.append(proxy.traced.device_mesh)
+                if proxy.place or proxy.kind != "input":
+                    self._cuts |= shards.groups_of(proxy.traced)
         if self._world:
-            self._replicas.beside(_groups_in(self._draft), self._draft.recipe.dp, self._world)
+            dp = self._draft.recipe.dp
+            self._replicas.beside(_groups_in(self._draft), self._cuts, dp, self._world)
         return self._replicas.averaged(found, proxies)
 
     def finish(self, parallel: Collection[str]) -> None:
@@ -63,14 +64,13 @@ class Distributed:
                 f"dp is {draft.recipe.dp}, but the optimiser has collectives of its own, so it "
                 f"must be 1 or the world size, {self._world}"
             )
-        if self._meshes and draft.recipe.clip_grad_norm is not None:
+        if self._cuts and draft.recipe.clip_grad_norm is not None:
             self._sum_norms(draft)
 
     def _sum_norms(self, draft: Draft) -> None:
         """Clipping finds the norm of this rank's shards, and the others' must be added to it."""
-        groups: set[Group] = {group for mesh in self._meshes for group in shards.groups_of(mesh)}
         with draft.within("optimizer", "optimizer"):
-            for group in sorted(groups):
+            for group in sorted(self._cuts):
                 (norm,) = draft.apply(Fill((), 0.0, "float32"))
                 draft.apply(AllReduce(*group, blocking=True, kept=True), norm)
 

@@ -75,16 +75,18 @@ class Replicas:
         self._group = group
         self._wrappers.append(wrapper)
 
-    def beside(self, own: Collection[Group], dp: int, world: int) -> None:
-        """`dp` replicas of a step whose own collectives are among these groups."""
-        if self._group or not own or dp in (1, world):
+    def beside(self, own: set[Group], cuts: set[Group], dp: int, world: int) -> None:
+        """`dp` replicas of a step with its `own` collectives, and parameters split by `cuts`."""
+        if self._group or not own | cuts or dp == 1:
             return
-        width = lcm(*(group.ranks * group.stride for group in own))
-        allowed = [n for n in range(1, world + 1) if world % (n * width) == 0 or n == world]
+        width = lcm(*(group.ranks * group.stride for group in own | cuts))
+        allowed = {n for n in range(1, world + 1) if world % (n * width) == 0} | {1}
+        if not cuts:  # replicas may talk to each other, as experts do
+            allowed.add(world)
         if dp not in allowed:
             raise ArgumentError(
-                f"dp is {dp}, but must be one of {shown(allowed)}: the world has {world} ranks, "
-                f"and the step's own collectives span {width}"
+                f"dp is {dp}, but must be one of {shown(sorted(allowed))}: the world has {world} "
+                f"ranks, and the step is split over {width}"
             )
         self._group = Group(dp, world // dp, world)
 

@@ -49,8 +49,11 @@ def _all_to_all(x: Any, gather_axis: int, shard_axis: int, mesh: Any, mesh_axis:
     return torch.ops._dtensor.shard_dim_alltoall(x, gather_axis, shard_axis, name)
 
 
-def groups_of(mesh: Any) -> list[Group]:
-    return [group_of(mesh.get_group(axis)) for axis in range(mesh.ndim) if mesh.size(axis) > 1]
+def groups_of(x: Any) -> set[Group]:
+    """Those whose ranks hold different parts of it."""
+    mesh = x.device_mesh
+    axes = (axis for axis, own in enumerate(x.placements) if not own.is_replicate())
+    return {group_of(mesh.get_group(axis)) for axis in axes if mesh.size(axis) > 1}
 
 
 def placed_as(parameter: Any, gradient: Any, is_read: bool) -> Any:
