@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.fit import GENERATIONS, LEFT_OUT, SLOW
+from benchmarks.many_chips import collective_kinds
 from benchmarks.measured import WORKLOADS, Case, Workload, cases, profile_us
 from npusim import Chip
 from npusim.base.figures import finished, new_figure
@@ -186,7 +187,9 @@ def main(words: Sequence[str]) -> None:
         _table("the vendor's roofline", presets, "roofline_us"),
         sep="\n\n",
     )
-    trust.TABLE.write_text(json.dumps(checked_kinds(sum(left_out, [])), indent=0) + "\n")
+    kinds = checked_kinds(sum(left_out, []))
+    kinds["910B"] |= collective_kinds()
+    trust.TABLE.write_text(json.dumps(kinds, indent=0) + "\n")
     for generation in GENERATIONS:
         own = [run for run in left_out if run[0].workload.generation == generation]
         scatter(own, generation, folder / f"accuracy-{generation.lower()}.png")

@@ -63,6 +63,14 @@ def collectives_table() -> str:
     )
 
 
+def collective_kinds() -> dict[str, float]:
+    """The mean error of each kind, for the table of what a run can be trusted for."""
+    errors = defaultdict(list)
+    for row in rows_of("collectives"):
+        errors[row["op"]].append(abs(collective_error(row)))
+    return {kind: round(mean(own), 2) for kind, own in errors.items()}
+
+
 def fitted() -> dict[str, float]:
     """The least mean error, on a grid."""
     rows, keys = rows_of("collectives"), ("link_bandwidth", "startup_us", "task_us")

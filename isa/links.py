@@ -14,7 +14,7 @@ from npusim.base import limits
 from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError, unknown, whole
 
-from .chip import Chip
+from .chip import Chip, macs_per_cycle
 from .code import LINK, Code, Kernel, Listing
 from .dtypes import SIZES
 from .plan import Plan
@@ -85,8 +85,9 @@ class Transfer(Plan):
     dtype: str
     sizes: tuple[int, ...]  # the elements of each whole tensor
     stream: str = STREAMS[0]
-    pipelined: bool = False  # with the matmul that makes its input, or reads its result
+    pipelined: int = 0  # the MACs of a matmul that makes its input or reads its result, in chunks
     blocking: bool = False  # whether compute waits for it, even if it has other work
+    paced: bool = False  # whether compute waits for the one before it, so that none pile up
     route: tuple[int, ...] = ()
     tag: str = ""  # pairs a send with its receive, or a collective with its likes in other stages
 
@@ -174,9 +175,10 @@ def cost_of(transfer: Transfer, chip: Chip) -> TransferCost:
     latency *= ceil_div(
         max(block * (1 if transfer.route else transfer.group.ranks), 1), server.staging
     )
-    # Each further chunk pays the latency again, and leaves less of the transfer uncovered.
-    best = sqrt(seconds * 1e6 / latency) if latency else _MOST_CHUNKS
-    chunks = min(max(round(best), 1), _MOST_CHUNKS) if transfer.pipelined else 1
+    # Each further chunk pays the latency again, and leaves less of the shorter of the two bare.
+    peak = macs_per_cycle(chip, transfer.dtype) * chip.cube.cores * chip.clock_mhz
+    hidden_us = min(seconds * 1e6, transfer.pipelined / peak)
+    chunks = min(max(int(sqrt(hidden_us / max(latency, 1e-9))), 1), _MOST_CHUNKS)
     return TransferCost(latency * chunks, seconds * 1e6, sent, hbm_bytes, chunks)
 
 

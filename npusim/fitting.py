@@ -70,7 +70,8 @@ def require_room(
         return
     message = (
         f"the step would take {peak:,} bytes ({size_text(peak)}: {kinds_text(held)}), but the HBM "
-        f"of {chip.name} has {size_text(chip.hbm.size)}, of which hbm.usable leaves {size_text(room)}"
+        f"of {chip.name} has {size_text(chip.hbm.size)}, of which hbm.usable leaves "
+        f"{size_text(room)}"
     )
     if _ADVISES.get():
         ways = _Advice(network, programs, held, chip).ways()

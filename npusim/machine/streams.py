@@ -45,6 +45,7 @@ class Streams:
             written = (name for local, name in kernel.tensors.items() if local.startswith("dst"))
             self._writers |= dict.fromkeys(written, task)
             self.arriving += [task] * transfer.blocking
+            self.arriving += self.tasks[transfer.stream][-1:] * transfer.paced
         else:
             self._after_transfers(kernel, task)
             for name in names:

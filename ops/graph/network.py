@@ -185,16 +185,19 @@ def _lacking(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if isinstance(node.op, Skipped)]
 
 
+def _is_one_ranks(network: Network) -> bool:
+    """Whether it was captured with its own collectives, under a process group."""
+    has_own = any(isinstance(node.op, Collective) for node in network.nodes)
+    return has_own and not network._anatomy.chunks
+
+
 def require_computable(network: Network) -> None:
     if lacking := _lacking(network.nodes):
         raise ArgumentError(
             f"the network has no numbers, as {shown(lacking[0].op.label)} is not simulated; run "
             "it without values"
         )
-    if (
-        any(isinstance(node.op, Collective) for node in network.nodes)
-        and not network._anatomy.chunks
-    ):
+    if _is_one_ranks(network):
         raise ArgumentError(
             "the network has no numbers, as it is one rank's, and the other ranks' values are "
             "unknown; run it without values"
@@ -241,6 +244,11 @@ def changed(network: Network, changes: Mapping[str, Any]) -> Network:
         raise ArgumentError(
             f"the {' and '.join([*settings, *laid_out])} of a captured or saved network cannot "
             "change; capture or load one for each"
+        )
+    if recipe.dp != network._recipe.dp and _is_one_ranks(network):
+        raise ArgumentError(
+            f"dp is {recipe.dp}, but the network's collectives are those of its process group; "
+            "capture one for each"
         )
     draft = draft_of(network)
     draft.recipe = recipe

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any, ClassVar
 
-from npusim.base.errors import ArgumentError, unknown
+from npusim.base.errors import ArgumentError, unknown, whole
 from npusim.isa.links import STREAMS, Group, Transfer, group_of
 from npusim.isa.spec import TensorSpec, ceil_div, logical_shape
 
@@ -29,14 +29,16 @@ class Collective(Op):
     stride: int = 1
     chips: int = 0
     stream: str = field(default=STREAMS[0], repr=False)
-    pipelined: bool = field(default=False, repr=False)  # in chunks, with the matmul next to it
+    pipelined: int = field(default=0, repr=False)  # in chunks, with a matmul of so many MACs
     blocking: bool = field(default=False, repr=False)  # whether compute waits for it at once
+    paced: bool = field(default=False, repr=False)  # or for the one before it on its stream
     tag: str = field(default="", repr=False)  # pairs it with its like in other pipeline stages
     kept: bool = field(default=False, repr=False)  # it runs even if nothing reads its result
 
     def __post_init__(self) -> None:
         self._set(**group_of(self.ranks, self.stride, self.chips)._asdict(), tag=str(self.tag))
-        flags = ("pipelined", "blocking", "kept")
+        self._set(pipelined=whole("pipelined", self.pipelined, 0, 2**80))
+        flags = ("blocking", "paced", "kept")
         self._set(**{name: flag(name, getattr(self, name)) for name in flags})
         if self.stream not in STREAMS:
             raise unknown("stream", self.stream, STREAMS)
@@ -77,6 +79,7 @@ class Collective(Op):
                 stream=self.stream,
                 pipelined=self.pipelined,
                 blocking=self.blocking,
+                paced=self.paced,
                 tag=self.tag,
             )
             ends = {f"src{n}": x for n, (x, _) in enumerate(pairs)}

@@ -7,6 +7,7 @@ gradient starts its collectives early, so that they run beside a matmul that doe
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 from .basic import cast_like
@@ -25,17 +26,19 @@ class SplitOp(Op):
     pipelined: bool = False
     cube_math_type: str | int = "keep_dtype"
 
-    def _among(self, kind: Any, pipelined: bool = False) -> Any:
-        return kind(self.ranks, stream="tp", pipelined=pipelined)
+    def _among(self, kind: Any, macs: int = 0) -> Any:
+        return kind(self.ranks, stream="tp", pipelined=macs * self.pipelined)
 
-    def gathered(self, x: Value, pipelined: bool = False) -> Any:
-        """All the tokens."""
-        return self._among(AllGather, pipelined)(x) if self.sequence else x
+    def gathered(self, x: Value, weight: Value | None = None) -> Any:
+        """All the tokens, for a product with this weight."""
+        macs = self.ranks * x.shape[0] * prod(weight.shape) if weight else 0
+        return self._among(AllGather, macs)(x) if self.sequence else x
 
-    def summed(self, x: Value, pipelined: bool = False) -> Any:
-        """Of this rank's tokens."""
+    def summed(self, x: Value, weight: Value | None = None) -> Any:
+        """Of this rank's tokens, from a product with this weight."""
+        macs = x.shape[0] * prod(weight.shape) if weight else 0
         kind = ReduceScatter if self.sequence else AllReduce
-        return self._among(kind, pipelined)(x) if self.ranks > 1 else x
+        return self._among(kind, macs)(x) if self.ranks > 1 else x
 
     def _product(self, *inputs: Any, **transposed: bool) -> Any:
         return MatMul(**transposed, cube_math_type=self.cube_math_type)(*inputs)
@@ -47,7 +50,7 @@ class ColumnLinear(SplitOp):
     optional = ("bias",)
 
     def expand(self, x: Value, *weights: Value) -> Any:
-        return self._product(self.gathered(x, self.pipelined), *weights, transpose_b=True)
+        return self._product(self.gathered(x, weights[0]), *weights, transpose_b=True)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
         (x, weight, *bias), (dy,) = call.x, call.dy
@@ -62,8 +65,8 @@ class RowLinear(SplitOp):
     inputs = ("x", "weight")
 
     def expand(self, x: Value, weight: Value) -> Any:
-        return self.summed(self._product(x, weight, transpose_b=True), self.pipelined)
+        return self.summed(self._product(x, weight, transpose_b=True), weight)
 
     def gradient(self, call: Call) -> Sequence[Value | None]:
-        (x, weight), dy = call.x, self.gathered(call.dy[0], self.pipelined)
+        (x, weight), dy = call.x, self.gathered(call.dy[0], call.x[1])
         return [self._product(dy, weight), self._product(dy, x, transpose_a=True)]

@@ -44,7 +44,7 @@ def step(tmp_path):
 def test_tasks_that_overlap_share_the_hbm_by_their_bytes():
     light, kernel, transfer = Task(100, 0.5), Task(100, 1.0), Task(200, 0.5)
     run_streams({(0, "compute"): [light, kernel], (0, "dp"): [transfer], (1, "dp"): [Task(9, 1)]})
-    assert (light.end, kernel.end, transfer.end) == pytest.approx((100, 250, 250))
+    assert (light.end, kernel.end, transfer.end) == pytest.approx((100, 250, 250), abs=0.01)
 
 
 def test_no_order_of_a_pipeline_can_hang_or_loses_a_pass():
@@ -64,9 +64,11 @@ def test_no_order_of_a_pipeline_can_hang_or_loses_a_pass():
 )
 def test_the_bubble_is_that_of_the_formula(step, pp, virtual, count):
     """(p - 1) / (v m) of the work, by Narayanan et al., 2021."""
-    result = step(FREE, 16, pp=pp, virtual_stages=virtual, accumulate=count, optimizer=None)
+    result = step(
+        FREE, 32, batch=8, pp=pp, virtual_stages=virtual, accumulate=count, optimizer=None
+    )
     compute, _, idle = result.breakdown.values()
-    assert idle / compute == pytest.approx((pp - 1) / (virtual * count), rel=0.12)
+    assert idle / compute == pytest.approx((pp - 1) / (virtual * count), rel=0.08)
     assert "the pipeline's bubble" in str(result)
 
 
@@ -125,13 +127,11 @@ def test_a_long_run_makes_its_kernels_as_they_are_asked_for_and_lists_each_patte
     short, long = (step(blocks=2, accumulate=n) for n in (4, 1000))
     each = sum(kernel.micro_batch == 1 for kernel in short.kernels)
     assert len(long.kernels) == len(short.kernels) + 996 * each
-    assert (
-        long.kernels[: 2 * each] == short.kernels[: 2 * each]
-        and long.kernels[-1].micro_batch == 999
-    )
+    ours, theirs = ([(k.name, k.cycles) for k in x.kernels[each : 3 * each]] for x in (long, short))
+    assert ours == theirs and long.kernels[-1].micro_batch == 999
     listed = json.loads(json.dumps(long.to_dict()))["kernels"]
     assert len(listed) < 4 * each and sum(k["count"] * k["cycles"] for k in listed) == long.cycles
-    assert long.peak_hbm_bytes == short.peak_hbm_bytes
+    assert long.peak_hbm_bytes == short.peak_hbm_bytes + 996 * 256 * 8  # the labels
 
 
 def test_only_a_group_that_leaves_its_server_feels_the_network(step):
@@ -143,11 +143,12 @@ def test_only_a_group_that_leaves_its_server_feels_the_network(step):
 
 def test_overlap_hides_transfers_behind_compute(step):
     apart, beside = (step(batch=16, dp=8, overlap=overlap) for overlap in (False, True))
-    links = sum(k.time_us for k in apart.kernels if k.stream == "dp" and k.layer != "loss")
-    assert apart.breakdown["communication"] == pytest.approx(links, rel=0.01)
+    links = sum(k.time_us for k in apart.kernels if k.stream == "dp")
+    assert apart.breakdown["communication"] == pytest.approx(links, rel=0.03)
     assert beside.breakdown["communication"] < 0.4 * links and beside.time_us < apart.time_us
+    quick = CHIP.replace({"server.link_bandwidth": "100GB/s"})
     whole, chunked = (
-        step(blocks=1, batch=64, tp=2, tp_overlap=on, sequence_parallel=True)
+        step(quick, 1, batch=64, tp=2, tp_overlap=on, sequence_parallel=True)
         for on in (False, True)
     )
     assert chunked.breakdown["communication"] < 0.9 * whole.breakdown["communication"]

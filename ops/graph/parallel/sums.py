@@ -145,7 +145,9 @@ class _Sums:
             else:
                 where = step.at_end(last, "backward")
             with where:
-                op = step.among_replicas(ScatterBucket if is_sharded else SumBucket)
+                op = step.among_replicas(
+                    ScatterBucket if is_sharded else SumBucket, paced=recipe.shards > 1
+                )
                 sums = op(*map(terms.__getitem__, bucket))
             # A shard is added once the next bucket is ready, by when it should have come.
             has_next = following and step.chunk_of(following[-1]) == step.chunk_of(last)

@@ -96,7 +96,11 @@ def test_a_saved_model_has_its_block_once_and_runs_as_it_did(tmp_path):
         '"op": "AttentionGrad"'
     ) == 2  # one recomputes
     loaded, values = npusim.load_network(tmp_path / "saved.json"), small.batch_of(4)
-    assert loaded == network and loaded.inputs == network.inputs and loaded.state == network.state
+    assert (loaded.nodes, loaded.inputs, loaded.state) == (
+        network.nodes,
+        network.inputs,
+        network.state,
+    )
     values |= small.model_in(tmp_path).state_dict()
     ours, again = (npusim.run(own, values, chip=small.CHIP) for own in (network, loaded))
     assert ours.to_dict() == again.to_dict()

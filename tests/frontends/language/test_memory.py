@@ -90,7 +90,7 @@ def refusal(network, size):
     [
         ({"batch": 16, "seq": 128}, "100MiB", ["recompute=True", "batch=", "tp"], []),
         ({"batch": 1, "seq": 16}, "40MiB", ["zero", "tp"], ["batch", "recompute"]),
-        ({"batch": 8, "seq": 128, "dtype": "float32"}, "125MiB", ["bfloat16"], []),
+        ({"batch": 8, "seq": 128, "dtype": "float32"}, "100MiB", ["bfloat16"], []),
         (
             {"batch": 4, "seq": 512},
             "24MiB",

@@ -171,7 +171,7 @@ def test_an_onnx_step_and_a_saved_one_take_a_recipe(tmp_path):
     )
     path = written(tmp_path, text, a=normal(6, 7), b=normal(7, 3))
     load = partial(npusim.load_network, path, dtype="float32", step=True)
-    values = stored(path) | {"input0": normal(8, 6), "input1": np.arange(8) % 3}
+    values = stored(path) | {"x": normal(8, 6), "input1": np.arange(8) % 3}
     whole, _ = our_step(load(8), values)
     recipe = {"accumulate": 2, "parallel": {"dp": 2, "zero": 3}}
     load(2, **recipe).save(tmp_path / "split.json")
@@ -214,16 +214,22 @@ def with_adafactor():
 @pytest.mark.parametrize(
     "message, call",
     [
-        ("accumulate is 0, but must be a whole number from 1 to 16,384", lambda: captured(Net(), None, accumulate=0)),
+        (
+            "accumulate is 0, but must be a whole number from 1 to 16,384",
+            lambda: captured(Net(), None, accumulate=0),
+        ),
         ("clip_grad_norm is -1", lambda: captured(Net(), None, clip_grad_norm=-1)),
-        ("accumulate needs a training step", lambda: captured(Net(), None, accumulate=2, backward=False)),
+        (
+            "accumulate needs a training step",
+            lambda: captured(Net(), None, accumulate=2, backward=False),
+        ),
         ("accumulate needs a training step", lambda: npusim.load_network("alexnet", accumulate=2)),
         ("tp is laid out for a language model", lambda: captured(Net(), None, parallel={"tp": 2})),
         ("parallel is 4", lambda: captured(Net(), None, parallel=4)),
         ("seq is for a language model", lambda: npusim.load_network("alexnet", step=True, seq=8)),
         ("element by element", with_adafactor),
     ],
-)  # fmt: skip
+)
 def test_refusals(message, call):
     with pytest.raises(npusim.Error, match=message):
         call()
