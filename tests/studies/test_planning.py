@@ -31,6 +31,7 @@ def test_its_first_rows_are_the_fastest_of_all_ways(tmp_path):
     ways = [
         way for way in all_ways(read_model(tmp_path)[1], *SIZES.values()) if isinstance(way, Way)
     ]
+    ways = [w for w in ways if w.recipe.zero < (2 if w.recipe.accumulate > 1 else 3)]  # all fit
     times = sorted(simulated(tmp_path, way.keywords).time_us for way in ways)
     assert [row["time_us"] for row in plan.rows[:10]] == times[:10] and len(plan.rows) < len(ways)
     best = simulated(tmp_path, plan.rows[0])

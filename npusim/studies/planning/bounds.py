@@ -185,10 +185,12 @@ class Bounds:
             ("all_gather", self._dtype),
         )
         summing, gathering = (
-            cost_of(Transfer(kind, group, dtype, (parameters,)), self._chip).links_us
+            cost_of(Transfer(kind, group, dtype, (parameters,)), self._chip)
             for kind, dtype in kinds
         )
-        return summing, gathering
+        if recipe.dp == 1:
+            return 0, 0
+        return summing.links_us + summing.latency_us, gathering.links_us + gathering.latency_us
 
 
 def _key(way: Way) -> tuple[int, int, bool]:

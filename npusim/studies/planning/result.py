@@ -9,6 +9,7 @@ from npusim.base.units import size_text
 from npusim.traces.tables import text_table
 
 Row = dict[str, Any]
+FASTEST = 10  # that are sure to be among the rows, and are printed
 REASONS = {
     "split": "cannot be split so",
     "memory": "do not fit the memory",
@@ -35,7 +36,7 @@ class Plan:
                 f"{row['mfu']:.1%}",
                 size_text(row["peak_hbm_bytes"]),
             ]
-            for row in self.rows
+            for row in self.rows[:FASTEST]
         ]
         header = [
             "batch",

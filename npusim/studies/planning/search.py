@@ -26,10 +26,10 @@ from npusim.traces.chips import chip_label
 from ..executors import as_executor, local_processes, outcomes
 from ..store import require_same_simulator, simulator_version
 from .bounds import Bounds
-from .result import Plan, Row
+from .result import FASTEST, Plan, Row
 from .ways import Way, all_ways
 
-FASTEST = 10  # that are sure to be among the rows
+_SURELY = 0.98  # of the room: a bound on memory this low means that the way fits
 _FIGURES = ("time_us", "tokens_per_s", "mfu", "peak_hbm_bytes")
 
 
@@ -122,12 +122,24 @@ class _Search:
             )
             self._leave_out(way, "memory", why, least)
             return
+        if self._shards_needlessly(way):
+            why = "a lower level of zero fits, and uses the links less"
+            self._leave_out(way, "time", why, inf)
+            return
         counts = range(most if way.recompute is True else way.recompute, most + 1)
         room = self._room - missed
         count = next((n for n in counts if bounds.memory(way._replace(recompute=n)) <= room), most)
         way = way._replace(recompute=count == most or count or False)
         entry = bounds.time(way), next(self._numbers), bounds.is_probed(way), way
         heapq.heappush(self._heap, entry)
+
+    def _shards_needlessly(self, way: Way) -> bool:
+        """With one micro-batch, the second level uses the links no more than the first."""
+        recipe = way.recipe
+        if recipe.zero < (2 if recipe.accumulate > 1 else 3) or not self._bounds.is_probed(way):
+            return False
+        lower = Way(way.batch, recipe._replace(zero=recipe.zero - 1))
+        return self._bounds.memory(lower) <= _SURELY * self._room
 
     def next_ways(self, most: int) -> list[Way]:
         return list(islice(self._hopeful(), most))

@@ -55,11 +55,13 @@ class Schedule:
         loops = [(self.placed.used["ub"] // BLOCK, (BLOCK,))]
         return self.work.code.emit.fill(Address("ub"), 0, "float32", loops)
 
-    def streams(self, is_mixed: bool, weights: Sequence[int]) -> Streams:
-        """`weights` are those of the iterations."""
+    def streams(self, is_mixed: bool, weights: Sequence[int], is_even: bool = False) -> Streams:
+        """`weights` are those of the iterations. If the split `is_even`, a sample has one vector
+        core's stream for all."""
         legalised = legaliser(self.chip, self.scratch)
         flags = Flags(self.batches, self.chip, is_mixed)
-        count = 1 + self.work.cores if is_mixed else 1
+        spare = (self.work.cores - 1) * (is_mixed and is_even and max(weights) > 1)
+        count = 1 + self.work.cores - spare if is_mixed else 1
         cores = {"cube": [0], "vector": list(range(1, count)) or [0]}
         origins: list[list[str]] = [[] for _ in range(count)]
         blocks: list[list[list[Instruction]]] = []  # by the last iteration that has begun
@@ -85,4 +87,4 @@ class Schedule:
             return Streams(rolled(blocks or [[[]] * count]), origins)
         pairs = list(zip(blocks, weights, strict=False))
         sample = [[Weighted(tuple(own[core]), n) for own, n in pairs] for core in range(count)]
-        return Streams(sample, origins)
+        return Streams(sample + sample[-1:] * spare, origins + origins[-1:] * spare)

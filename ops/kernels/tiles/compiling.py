@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from npusim.isa.chip import Chip, vectors_per_cube
 from npusim.isa.code import Code
 
-from .assembling import Schedule, Streams
+from .assembling import Schedule
 from .coverage import require_covered
 from .estimate import Estimate, estimate
 from .plan import Source, Teams, TilePlan
@@ -113,11 +113,13 @@ class Compiler:
         translations = {team: self._translation(trace, vectors) for team, trace in traces.items()}
         sides = {task.side for own in translations.values() for task in own.tasks}
         is_mixed = len(sides) > 1 and "coupled" not in chip.features
-        samples: dict[tuple[int, bool], Streams] = {}
-        for team, translation in translations.items():
-            schedule = Schedule(translation.work, chip)
-            needs.take(traces[team], translation, schedule, kinds.count(kinds[team]))
-            samples[team, False] = schedule.streams(is_mixed, traces[team].weights)
+        schedules = {team: Schedule(own.work, chip) for team, own in translations.items()}
+        for team, schedule in schedules.items():
+            needs.take(traces[team], translations[team], schedule, kinds.count(kinds[team]))
+        samples = {
+            (team, False): schedule.streams(is_mixed, traces[team].weights, needs.splits_evenly)
+            for team, schedule in schedules.items()
+        }
         if self.teams.clip:  # the whole kernel's tiles may not lie as tightly as a sample's
             needs.workspaces = {space: 2 * nbytes for space, nbytes in needs.workspaces.items()}
         plan = TilePlan(

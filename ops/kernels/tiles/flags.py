@@ -34,6 +34,9 @@ class Flags:
         self.before: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self.after: dict[int, list[tuple[str, Instruction]]] = defaultdict(list)
         self._pipes = [(b[0].side if is_mixed else "", b[0].pipe) for b in batches]
+        self._of_core: dict[str, set[CorePipe]] = {
+            core: {x for x in self._pipes if x[0] == core} for core in {*self._sides}
+        }
         self._known: dict[CorePipe, Clock] = defaultdict(dict)
         self._clocks: list[Clock] = []  # what each batch knew as it ran
         self._waits: dict[tuple[CorePipe, object], list[int]] = defaultdict(list)
@@ -77,7 +80,7 @@ class Flags:
         self.before[now].append((self._sides[now], receive))
         waits.append(now)
         learnt = self._clocks[source] | {src: source}
-        for core_pipe in [(dst[0], pipe) for pipe in PIPES] if crosses else [dst]:
+        for core_pipe in self._of_core[dst[0]] if crosses else [dst]:
             known = self._known[core_pipe]
             self._known[core_pipe] = known | {
                 k: n for k, n in learnt.items() if n > known.get(k, -1)
