@@ -23,6 +23,8 @@ from npusim.base.errors import ArgumentError, shown, unknown
 from npusim.base.text import printable
 from npusim.base.units import bytes_in, size_text
 
+from .area import areas
+
 
 def _size(value: Any) -> Any:
     return bytes_in(value) if isinstance(value, str) else _not_bool(value)
@@ -58,6 +60,8 @@ Cores = Annotated[int, _Number, Field(ge=1, le=limits.CORES)]
 Rate = Annotated[float, _Number, Field(ge=1e-3, le=1e9)]
 Delay = Annotated[float, _Number, Field(ge=0, le=1e9)]
 Amount = Delay
+Clock = Annotated[float, _Number, Field(ge=1, le=1e6)]
+Share = Annotated[float, _Number, Field(ge=0.01, le=1)]
 Feature = Literal[
     "coupled",  # the cube and the vector unit share a core
     "fixpipe",  # L0C goes straight to GM or L1
@@ -157,11 +161,13 @@ class L2(_Part):
 class Hbm(_Part):
     size: Annotated[Size, Field(ge=1)]
     bandwidth: Bandwidth
-    mixed_efficiency: Annotated[float, _Number, Field(ge=0.01, le=1)]
+    mixed_efficiency: Share
     cube_core_rate: Rate = Field(1000, description="assumed: no limit but that of the path")
     latency_ns: Delay = 0
-    efficiency: Annotated[float, _Number, Field(ge=0.01, le=1)] = 1
-    usable: Annotated[float, _Number, Field(ge=0.01, le=1)] = 0.953  # by a step
+    efficiency: Share = 1
+    usable: Share = 0.953  # by a step
+    stack_size: Annotated[Size, Field(ge=1)] = 16 * 2**30
+    stack_bandwidth: Bandwidth = 360e9
 
 
 class Link(_Part):
@@ -232,6 +238,9 @@ class Energy(_Part):
     hbm_pj: Amount = 67
     link_pj: Amount = 80
     static_w_per_mm2: Amount = 0.135
+    nominal_mhz: Clock = 1800  # `make_chip` takes the chip's own clock
+    voltage_exponent: Annotated[float, _Number, Field(ge=0, le=4)] = 0.5
+    least_voltage: Share = 0.7
 
 
 class Area(_Part):
@@ -242,6 +251,11 @@ class Area(_Part):
     l2_mm2_per_tbps: Amount = 10
     hbm_mm2_per_tbps: Amount = 40
     rest_mm2: Amount = 155
+    reference_mm2: Rate = 510
+    shared_logic: Share = 0.75
+    path_mm2: Amount = 0.2
+    hbm_stack_mm2: Amount = 3
+    link_mm2_per_tbps: Amount = 50
 
 
 _MEMORIES = ("l0a", "l0b", "l0c", "l1", "ub", "l2", "hbm")
@@ -252,7 +266,7 @@ class Chip(_Part):
 
     name: Annotated[str, AfterValidator(printable)]  # many messages quote it
     base: str | None = None
-    clock_mhz: Annotated[float, _Number, Field(ge=1, le=1e6)]
+    clock_mhz: Clock
     features: Annotated[tuple[Feature, ...], BeforeValidator(_names)]
     routes: Annotated[tuple[Route, ...], BeforeValidator(_names)]
     cube: Cube
@@ -316,7 +330,7 @@ class Chip(_Part):
         """Whether `features` names it, or one that implies it."""
         return feature in self.features or _IMPLIED_BY.get(feature) in self.features
 
-    @property
+    @cached_property
     def area_mm2(self) -> float:
         """A first-order estimate of the compute die."""
         return sum(areas(self).values())
@@ -403,6 +417,7 @@ def parameters(chip: Chip) -> dict[str, Any]:
 
 def make_chip(name: str, base: str | None, values: Mapping[str, Any]) -> Chip:
     tree: dict[str, Any] = {"name": name, "base": base}
+    values = {"energy.nominal_mhz": values.get("clock_mhz"), **values}
     tree["own"] = [(key, _own_value(key, values[key])) for key in sorted(values.keys() - _FIELDS)]
     for key in KEYS:
         part, _, inner = key.partition(".")
@@ -477,20 +492,3 @@ def macs_per_cycle(chip: Chip, dtype: str) -> float:
     else:
         rate = {"hf32": cube.macs_hf32, "float32": cube.macs_fp32}.get(dtype, cube.macs_8bit)
     return rate * prod(cube_sides(chip)) / 16**3
-
-
-def areas(chip: Chip) -> dict[str, float]:
-    """In mm², by component."""
-    area, cubes, vectors = chip.area, chip.cube.cores, chip.vector.cores
-    scalars = max(cubes, vectors) if "coupled" in chip.features else cubes + vectors
-    buffers = cubes * sum(part.size for part in (chip.l0a, chip.l0b, chip.l0c, chip.l1))
-    return {
-        "cube": cubes * area.cube_mm2 * macs_per_cycle(chip, "float16") / 16**3,
-        "vector": vectors * area.vector_mm2 * chip.vector.unary_rate / 256,
-        "scalar": scalars * area.scalar_mm2,
-        "buffers": (buffers + vectors * chip.ub.size) / 2**20 * area.sram_mm2_per_mib,
-        "l2": chip.l2.size / 2**20 * area.sram_mm2_per_mib
-        + chip.l2.read_bandwidth / 1e12 * area.l2_mm2_per_tbps,
-        "hbm interface": chip.hbm.bandwidth / 1e12 * area.hbm_mm2_per_tbps,
-        "rest": area.rest_mm2,
-    }

@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from npusim.base.errors import unknown
+from npusim.isa.area import static_watts
 from npusim.isa.chip import Chip, macs_per_cycle
 from npusim.isa.code import STAND_IN
 from npusim.isa.dtypes import Array
@@ -122,7 +123,7 @@ class Record:
             for component, joules in kernel.energy.items():
                 totals[component] += joules * times * self.chips
         if resting_us * self.chip.clock_mhz > 0.5:  # a kernel's own energy has its static part
-            watts = self.chip.energy.static_w_per_mm2 * self.chip.area_mm2 * self.chips
+            watts = static_watts(self.chip) * self.chips
             totals["static"] += watts * resting_us * 1e-6
         return dict(totals)
 

@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from math import sqrt
 
+from npusim.isa.area import static_watts, voltage
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.dtypes import SIZES
 from npusim.isa.memory import BIAS_TABLE
 
 # By ("bytes", memory), by ("link", path), and by (pipe, type) for MACs and elements.
 Activity = Mapping[tuple[str, str], int]
-COMPONENTS = ("cube", "vector", "l0a", "l0b", "l0c", "l1", "ub", "l2", "hbm", "static")
+_IN_CORES = ("cube", "vector", "l0a", "l0b", "l0c", "l1", "ub")  # these run on the chip's clock
+COMPONENTS = (*_IN_CORES, "l2", "hbm", "static")
 
 
 def energy_of(chip: Chip, activity: Activity, hbm_bytes: int, time_us: float) -> dict[str, float]:
@@ -31,7 +33,10 @@ def energy_of(chip: Chip, activity: Activity, hbm_bytes: int, time_us: float) ->
             component = "cube" if what == BIAS_TABLE else what
             picojoules[component] += count * _sram_pj(chip, buffer_size(chip, what))
     picojoules["hbm"] = hbm_bytes * energy.hbm_pj
-    picojoules["static"] = energy.static_w_per_mm2 * chip.area_mm2 * time_us * 1e6
+    picojoules["static"] = static_watts(chip) * time_us * 1e6
+    switching = voltage(chip) ** 2
+    for component in _IN_CORES:
+        picojoules[component] *= switching
     return {component: amount * 1e-12 for component, amount in picojoules.items()}
 
 

@@ -1,10 +1,17 @@
 """Energy, area and the cube's shape."""
 
+import re
+from fnmatch import fnmatch
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.isa.area import PRICED_KEYS, areas, hbm_stacks, voltage
+from npusim.isa.chip import KEYS, make_chip, parameters
+from npusim.isa.chipfile import PRESETS
 from tests.helpers import GENERATIONS, eager, integers, run
 
 CHIP = npusim.load_chip("ascend910b2")
@@ -26,11 +33,64 @@ def test_areas_are_near_the_dies(chip, die):
     assert npusim.load_chip(chip).area_mm2 == pytest.approx(die, rel=0.2)
 
 
-def test_each_core_brings_its_units_and_buffers():
-    cube = 2.57 + 0.04 + (64 + 64 + 128 + 512) / 1024 * 1.41
-    assert CHIP.replace({"cube.cores": 25}).area_mm2 - CHIP.area_mm2 == pytest.approx(cube)
-    wider = CHIP.replace({"cube.shape": "32x16x16"})
-    assert wider.area_mm2 - CHIP.area_mm2 == pytest.approx(24 * 2.57)
+def test_each_core_brings_its_units_buffers_and_paths():
+    def grown(changes):
+        after = areas(CHIP.replace(changes))
+        return {part: after[part] - area for part, area in areas(CHIP).items()}
+
+    core = grown({"cube.cores": 25})
+    assert [core[part] for part in ("cube", "scalar", "buffers", "paths")] == pytest.approx(
+        [2.57, 0.04, (64 + 64 + 128 + 512 + 1) / 1024 * 1.41, (855 + 256 + 32) / 256 * 0.2]
+    )
+    assert grown({"cube.shape": "32x16x16"})["cube"] == pytest.approx(24 * 2.57)
+
+
+@pytest.mark.parametrize("chip", GENERATIONS)
+def test_every_priced_key_adds_to_the_area(chip):
+    chip = npusim.load_chip(chip)
+    for key in set(PRICED_KEYS) - {"clock_mhz", "cube.shape"}:
+        assert chip.replace({key: 2 * chip[key]}).area_mm2 > chip.area_mm2, key
+
+
+def test_the_manual_lists_every_key_that_costs_nothing():
+    manual = (Path(__file__).parents[2] / "docs" / "what-if.md").read_text()
+    listed = re.findall(r"`([\w.*]+)`", manual.split("### Keys that cost nothing")[1].split("\n#")[0])
+    for key in KEYS:
+        assert any(fnmatch(key, pattern) for pattern in listed) != (key in PRICED_KEYS), key
+
+
+@pytest.mark.parametrize(
+    "size, bandwidth, stacks",
+    [("64GiB", "1.4TB/s", 4), ("1024GiB", "1.4TB/s", 64), ("8GiB", "2.8TB/s", 8)],
+)
+def test_hbm_has_stacks_enough_for_its_size_and_its_bandwidth(size, bandwidth, stacks):
+    assert hbm_stacks(CHIP.replace({"hbm.size": size, "hbm.bandwidth": bandwidth})) == stacks
+
+
+def test_a_faster_clock_pays_for_its_voltage():
+    usual, fast = (matmul(1024, 1024, 1024, CHIP.replace({"clock_mhz": f})) for f in (1800, 1980))
+    assert fast.energy["cube"] / usual.energy["cube"] == pytest.approx(1.05**2, rel=0.005)
+    network = npusim.load_network("resnet18", 2)
+    usual, fast = (npusim.run(network, chip=CHIP.replace({"clock_mhz": f})) for f in (1800, 3600))
+    assert fast.time_us < usual.time_us and fast.energy_j > usual.energy_j
+
+
+def test_a_chip_without_a_nominal_clock_runs_at_its_own_voltage():
+    values = parameters(CHIP) | {"clock_mhz": 900}
+    del values["energy.nominal_mhz"]
+    assert voltage(make_chip("stored", None, values)) == 1
+    assert all(voltage(npusim.load_chip(name)) == 1 for name in PRESETS)
+
+
+def test_a_chip_like_the_310_is_small_and_frugal_and_tiled_well():
+    """Published: two cores, about 8 W, and about 104 mm2 at 12 nm."""
+    cores = {"cube.cores": 2, "vector.cores": 2, "l2.size": "8MiB"}
+    memory = {"hbm.size": "8GiB", "hbm.bandwidth": "51.2GB/s"}
+    chip = npusim.load_chip("ascend910a").replace(cores | memory)
+    network = npusim.load_network("resnet18", 1)
+    default, tuned = (npusim.run(network, chip=chip, tiling=t) for t in (None, "tuned"))
+    assert chip.area_mm2 < 105 and default.energy_j / default.time_us * 1e6 < 16
+    assert default.cycles < 1.08 * tuned.cycles
 
 
 def test_energy_adds_up_by_kernel_by_component_and_by_layer():
