@@ -26,7 +26,7 @@ from .findings import CheckError
 from .l2 import Misses, Traffic, hbm_efficiency
 from .pipes import CoreRun, CrossFlags, Shared, SyncBarrier
 from .prices import Prices
-from .reuse import lost_shares
+from .reuse import reuse_of
 from .skipping import Pace
 from .work import CoreWork
 
@@ -87,14 +87,17 @@ class KernelWork:
         self, uses: Mapping[str, Traffic], streams: Iterable[Sequence[Item]]
     ) -> dict[str, float]:
         spare = {name: use.read + use.written - use.touched for name, use in uses.items()}
+        again = {name: max(use.read, use.written) - use.touched for name, use in uses.items()}
         if not self.chip.l2.size:
-            return {name: max(use.read, use.written) - use.touched for name, use in uses.items()}
-        lost: dict[str, float] = {}
+            return {**again}
+        lost, shared = dict.fromkeys(uses, 0.0), 1.0
         touched = {name: use.touched for name, use in uses.items()}
         for items in streams if any(spare.values()) else ():
-            for name, share in lost_shares(items, self.prices, touched, self.chip.l2.size).items():
-                lost[name] = min(lost.get(name, 0) + share * touched[name], spare[name])
-        return lost
+            reuse = reuse_of(items, self.prices, touched, self.chip.l2.size)
+            shared = min(shared, reuse.shared)
+            for name, share in reuse.lost.items():
+                lost[name] = min(lost[name] + share * touched[name], spare[name])
+        return {name: own + (1 - shared) * max(again[name] - own, 0) for name, own in lost.items()}
 
 
 class _Hbm:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,30 +12,43 @@ from npusim.isa.stream import Item, Repeat
 from .prices import Prices
 
 
-def lost_shares(
-    items: Sequence[Item], prices: Prices, touched: Mapping[str, int], capacity: int
-) -> dict[str, float]:
-    """For each tensor, the bytes that are touched again too late, over those touched at all.
+class Reuse(NamedTuple):
+    """`lost` has each tensor's bytes that a core touches again too late, over those touched."""
 
-    One core's stream stands for all. Cores keep in step, so a block that several use is fetched
-    once, and each of this core's blocks has as many beside it as there are parts of its tensor.
+    lost: dict[str, float]
+    shared: float  # of the blocks that several cores use, those that L2 holds until all have come
+
+
+def reuse_of(
+    items: Sequence[Item], prices: Prices, touched: Mapping[str, int], capacity: int
+) -> Reuse:
+    """One core's stream stands for all.
+
+    Each of its blocks has as many beside it as there are parts of its tensor. Cores are within a
+    transfer of each other, so they share a block if L2 holds one transfer of each part.
     """
     names = list(touched)
     tensors, offsets, nbytes = _accesses(items, prices, {n: at for at, n in enumerate(names)}).T
     blocks = offsets * len(names) + tensors
     order = np.argsort(blocks, kind="stable")
     again = blocks[order[1:]] == blocks[order[:-1]]
-    if not again.any():
-        return {}
+    if not len(blocks):
+        return Reuse({}, 1.0)
     last = order[np.append(~again, True)]
     own = np.bincount(tensors[last], nbytes[last], len(names))
     weights = nbytes * (np.array(list(touched.values())) / np.maximum(own, 1))[tensors]
+    counts = np.bincount(tensors, minlength=len(names))
+    in_flight = (np.bincount(tensors, weights, len(names)) / np.maximum(counts, 1)).sum()
+    shared = min(1.0, capacity / max(float(in_flight), 1))
+    if not again.any():
+        return Reuse({}, shared)
     passed = weights.cumsum()
     if (passed[order[1:]] - passed[order[:-1]])[again].max() + weights.max() <= capacity:
-        return {}  # even if nothing in between were touched twice
+        return Reuse({}, shared)  # even if nothing in between were touched twice
     late = _late(blocks.tolist(), weights.tolist(), capacity)
     lost = np.bincount(tensors[late], nbytes[late], len(names))
-    return {name: float(lost[at] / own[at]) for at, name in enumerate(names) if lost[at]}
+    shares = {name: float(lost[at] / own[at]) for at, name in enumerate(names) if lost[at]}
+    return Reuse(shares, shared)
 
 
 def _late(blocks: Sequence[int], weights: Sequence[float], capacity: int) -> list[int]:
