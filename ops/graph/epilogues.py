@@ -10,7 +10,7 @@ from ..kernels.compiler.body import operand_name
 from ..kernels.compiler.kernel import VectorPlan
 from ..kernels.cube.skeleton import CubePlan
 from ..kernels.lowering import Lowering
-from ..kernels.tiles.epilogue import can_follow, with_epilogue
+from ..kernels.tiles.epilogue import EpiloguePlan, can_follow, with_epilogue
 from ..kernels.tiles.strips import Epilogue
 
 RESULTS = ("c", "dst")  # what the matmul and convolution kernels call theirs
@@ -73,6 +73,7 @@ def _joined(
     if code is None or len(code.cores_of("vector")) > lowering.chip.vector.cores:
         return None
     tensors = {**cube.tensors, **vector.tensors}
-    if not code.vectors and not keeps:  # it never leaves the core
+    assert isinstance(code.plan, EpiloguePlan)
+    if not keeps and (code.plan.is_direct or not code.vectors):  # it never reaches GM
         tensors = {own: tensor for own, tensor in tensors.items() if tensor != result}
     return replace(cube, code=code, tensors=tensors)

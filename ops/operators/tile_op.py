@@ -19,7 +19,7 @@ from ..kernels.compiler.sections import join_in_sequence
 from ..kernels.loops import DoesNotFit
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
-from ..kernels.tiles.compiling import Compiled, Compiler
+from ..kernels.tiles.compiling import Compiled, Compiler, team_sizes
 from ..kernels.tiles.estimate import Estimate
 from ..kernels.tiles.plan import Source
 from ..kernels.tiles.tracing import SUMS, TileCore
@@ -175,6 +175,13 @@ class TileOp(Op):
             yield [dict(zip(self.tunable, sizes, strict=True)) for sizes in same]
 
     def _best(self, lowering: Lowering, source: Source, tensors: Mapping[str, Tensor]) -> Compiled:
+        made: list[Compiled] = []
+        for vectors in team_sizes(lowering.chip):
+            if not made or made[0].code.unit == "mix":
+                made += self._likeliest(lowering, source, vectors)
+        return lowering.fastest(made, lambda trial, compiled: self._start(trial, compiled, tensors))
+
+    def _likeliest(self, lowering: Lowering, source: Source, vectors: int) -> list[Compiled]:
         """Tiles shrink for as long as that is estimated to help."""
         cores, refusals = lowering.sizes.get("cores"), []
         fitting: list[tuple[Estimate, Compiler]] = []
@@ -184,7 +191,7 @@ class TileOp(Op):
             for sizes in equally_large:
                 try:
                     sized = source._replace(sizes=tuple(sizes.items()))
-                    compiler = Compiler(sized, lowering.chip, cores)
+                    compiler = Compiler(sized, lowering.chip, cores, vectors)
                     fitting.append((compiler.estimate(), compiler))
                 except DoesNotFit as error:
                     refusals.append(error)
@@ -200,7 +207,7 @@ class TileOp(Op):
                     refusals.append(error)
         if not made:
             raise refusals[-1]
-        return lowering.fastest(made, lambda trial, compiled: self._start(trial, compiled, tensors))
+        return made
 
 
 @cached(1)

@@ -39,3 +39,26 @@ def test_bandwidth_speeds_up_a_streaming_matmul_until_another_limit():
     assert (slow.bound, fast.bound, faster.bound) == ("HBM", "HBM", "gm>l1")
     assert 1.7 < slow.cycles / fast.cycles <= 2 and fast.cycles > 1.5 * faster.cycles
     assert fastest.cycles == pytest.approx(faster.cycles, rel=0.01)
+
+
+def halves(*shapes):
+    return [TensorSpec(shape, "float16") for shape in shapes]
+
+
+def test_cores_share_a_line_only_while_l2_holds_it():
+    none, byte, some, plenty = (
+        npusim.run(ops.MatMul(), *halves(*[(4096, 4096)] * 2), chip=CHIP.replace({"l2.size": size}))
+        for size in (0, 1, "1MiB", "192MiB")
+    )
+    assert byte.kernels[0].l2_hit_rate < 0.01 and byte.cycles == pytest.approx(none.cycles, 0.01)
+    assert byte.cycles > 1.1 * some.cycles > 1.5 * plenty.cycles
+
+
+def test_the_default_tiling_weighs_a_small_chips_bandwidth():
+    cores = {"cube.cores": 1, "vector.cores": 1}
+    chip = CHIP.replace(cores | {"l2.size": "1MiB", "hbm.bandwidth": "50GB/s"})
+    default, tuned = (
+        npusim.run(ops.MatMul(), *halves((512, 768), (768, 3072)), chip=chip, tiling=tiling)
+        for tiling in (None, "tuned")
+    )
+    assert default.cycles < 1.08 * tuned.cycles

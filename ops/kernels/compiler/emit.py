@@ -37,6 +37,7 @@ FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 OWN = "own "  # keeps the name of a user's instruction apart from those of our ops
 _BLOCKS = VECTOR // BLOCK  # in a repeat
 _LANES = _BLOCKS * WORDS
+_EXPOSED = 0.5  # of an instruction's issue; the rest passes while longer ones run
 
 
 class NestPart(NamedTuple):
@@ -73,8 +74,13 @@ def loop_offsets(loops: Sequence[VectorLoop], operands: int) -> list[Sizes]:
 
 
 @cached(8192)
-def _nest_parts(loops: tuple[VectorLoop, ...], issue: float, bank_groups: int) -> list[NestPart]:
-    """The cheapest choice of a loop for the blocks and one for the repeats."""
+def _nest_parts(
+    loops: tuple[VectorLoop, ...], issue: float, wait: float, bank_groups: int
+) -> list[NestPart]:
+    """The cheapest choice of a loop for the blocks and one for the repeats.
+
+    Instructions that take turns along the same rows each `wait` for the one before.
+    """
     operands = len(loops[0][1])
     once = (1, (0,) * operands)
     nest = merged(loops) or [(1, (BLOCK,) * operands)]
@@ -89,7 +95,8 @@ def _nest_parts(loops: tuple[VectorLoop, ...], issue: float, bank_groups: int) -
         crowd = max(gcd(stride // BLOCK, bank_groups) if stride else 1 for stride in strides)
         stall = ceil_div(min(blocks, _BLOCKS) * crowd, bank_groups)
         work = 2 * stall * ceil_div(blocks, _BLOCKS) * repeats
-        return total / (blocks * repeats) * (issues * issue + work)
+        waits = (ceil_div(blocks, _BLOCKS) - 1) * wait if repeats > 1 else 0
+        return total / (blocks * repeats) * (issues * issue + waits + work)
 
     choices = [(loop, once) for loop in nest] + list(permutations(nest, 2))
     inner, outer = min(choices, key=cycles)
@@ -121,7 +128,13 @@ class Emitter:
     def _over(
         self, operands: Sequence[Address], loops: Sequence[VectorLoop]
     ) -> Iterator[tuple[list[Address], NestPart]]:
-        for part in _nest_parts(tuple(loops), _overhead(self.chip), self.chip.ub.bank_groups):
+        chip = self.chip
+        costs = (
+            _EXPOSED * chip.scalar.issue_cycles,
+            chip.vector.dependent_cycles,
+            chip.ub.bank_groups,
+        )
+        for part in _nest_parts(tuple(loops), *costs):
             yield [start + at for start, at in zip(operands, part.offsets, strict=True)], part
 
     def arithmetic(

@@ -111,7 +111,7 @@ class Estimate:
         gemm.store(self.core, staging_queue(self.core, gemm), Address("l0c"), place, False)
         self.store = self._take()
         self._loads: dict[tuple[str, int], Usage] = {}
-        self._walks: dict[bool, Walk] = {}
+        self._walks: dict[str, Walk] = {}
 
     def at_least(self, plan: Tiling, bound: Bound) -> float:
         mte2 = start = l2 = 0.0
@@ -140,10 +140,10 @@ class Estimate:
             np.where(split > 1, self.chip.mte.atomic_factor, 1) * self.store.busiest,
         )
 
-    def _hbm_cycles(self, resident: str) -> Any:
-        if (key := resident == "b") not in self._walks:
-            self._walks[key] = Walk(self.chip, self.gemm, self._splits.parts, resident)
-        return self._walks[key].hbm_cycles
+    def _walk(self, resident: str) -> Walk:
+        if resident not in self._walks:
+            self._walks[resident] = Walk(self.chip, self.gemm, self._splits.parts, resident)
+        return self._walks[resident]
 
     def _loads_per_iteration(self, units: int) -> float:
         return self.gemm.segments_per_tile * max(1, self.gemm.length / (units * self.gemm.unit))
@@ -208,6 +208,7 @@ class Estimate:
         scalar = ways.iterations * issue + ways.tiles * self.store.issue
         l2 = ways.tiles * self.store.l2
         mte2: Any = 0
+        walk = self._walk(plan.resident)
         for operand, (units, depth) in (("a", plan.a), ("b", plan.b)):
             load = self._load(operand, units)
             iterations = ways.distinct[operand] if plan.resident == operand else ways.iterations
@@ -216,15 +217,16 @@ class Estimate:
             scalar = scalar + count * load.issue
             l2 = l2 + count * load.l2
             start += load.busiest
-            if depth == 1:
-                chain = chain + (count - 1) * load.busiest
+            if depth == 1:  # the cube waits for each load, which may come at the HBM's pace
+                from_hbm = walk.outer_cycles * (operand == walk.outer) / count
+                chain = chain + (count - 1) * np.maximum(load.busiest, from_hbm)
         stores = ways.tiles * store - store  # all but the last
         if plan.l0c_depth == 1:
             chain = chain + stores
         # The first loads, and the last stage and its store, overlap nothing.
         stages = ways.iterations * gemm.segments_per_tile * gemm.length / (plan.stage * gemm.unit)
         tail = chain / np.maximum(stages, 1)
-        busiest = total = np.maximum(l2 * ways.cores, self._hbm_cycles(plan.resident))
+        busiest = total = np.maximum(l2 * ways.cores, walk.hbm_cycles)
         for cycles in (chain + start, mte2 + tail, stores + start + tail, scalar):
             busiest, total = np.maximum(busiest, cycles), total + cycles
         times = fixed + store + _OVERLAP * busiest + (1 - _OVERLAP) * total

@@ -7,6 +7,7 @@ from itertools import compress, product
 from math import inf
 from typing import NamedTuple
 
+from npusim.base.caches import cached
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import CUBE_SIZES
 from npusim.isa.limits import MAX_SIDE
@@ -18,6 +19,7 @@ from .gemm import Gemm
 from .tiling import Tiling, TilingRequest, staged_bytes
 
 Gemms = Callable[[TilingRequest], Iterable[Gemm]]  # the ways to cut a problem into tiles
+_LONG_STAGE = 65536  # bytes, whose load hides its start-up
 
 
 def fits_l0(chip: Chip, m: int, n: int) -> bool:
@@ -94,9 +96,11 @@ def _best(
     cores = min(chip.cube.cores, request.cores or chip.cube.cores)
     waiting: list[_Candidate] = []
     for number, gemm in enumerate(gemms):
-        if plan := _l0_plan(chip, dtype, gemm, request):
-            bound = Bound(chip, dtype, plan, cores)
-            heappush(waiting, _Candidate(bound.unloaded, (bound.unloaded, number), plan, bound))
+        for sizes in _l0_sizes(chip):
+            if plan := _l0_plan(chip, dtype, gemm, request, sizes):
+                bound = Bound(chip, dtype, plan, cores)
+                rank = bound.unloaded, number, *sizes
+                heappush(waiting, _Candidate(bound.unloaded, rank, plan, bound))
     found: dict[Hashable, _Candidate] = {}
     worst = inf
     while waiting and waiting[0].least < worst:
@@ -117,11 +121,22 @@ def _best(
     return [candidate.plan for candidate in sorted(found.values())[:count]]
 
 
-def _l0_plan(chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest) -> Tiling | None:
+@cached(8)
+def _l0_sizes(chip: Chip) -> list[tuple[int, ...]]:
+    """Of L0A and L0B: all of them, and the power of two that cuts a sum into equal parts."""
+    sizes = chip.l0a.size, chip.l0b.size
+    return sorted({sizes, tuple(1 << size.bit_length() - 1 for size in sizes)})
+
+
+def _l0_plan(
+    chip: Chip, dtype: str, gemm: Gemm, request: TilingRequest, sizes: Sequence[int]
+) -> Tiling | None:
     m, n = round_up(gemm.m, N0), round_up(gemm.n, N0)
     if "fixpipe" not in chip.features and staged_bytes(gemm) > chip.ub.size:
         return None
-    room = min(chip.l0a.size // (m * BLOCK), chip.l0b.size // (n * BLOCK))
+    room = min(sizes[0] // (m * BLOCK), sizes[1] // (n * BLOCK))
+    if not room:
+        return None
     blocks = min(max(room // 2, 1), ceil_div(gemm.length, gemm.unit) * gemm.unit_blocks)
     if request.k:
         blocks = min(blocks, max(request.k * CUBE_SIZES[dtype] // BLOCK, 1))
@@ -141,7 +156,7 @@ def _l1_plans(chip: Chip, dtype: str, plan: Tiling, request: TilingRequest) -> I
     def stages(room: int, nbytes: int) -> list[int]:
         """The longest stage that fits, and one that starts the cube sooner."""
         most = min(room // nbytes, cap)
-        limits = (most,) if most * nbytes < 65536 else (most, max(most // 4, 1))
+        limits = (most,) if most * nbytes < _LONG_STAGE else (most, max(most // 4, 1))
         return sorted({balanced(units, n, min(step, n)) for n in limits if n > 0})
 
     both = gemm.a_bytes + gemm.b_bytes
@@ -166,7 +181,10 @@ def _l1_plans(chip: Chip, dtype: str, plan: Tiling, request: TilingRequest) -> I
             request.resident == resident or (reused and not request.resident)
         ):
             continue
-        copies = 2 if 2 * (units * kept + min(step, units) * passing) <= size else 1
-        for stage in stages((size - copies * units * kept) // 2, passing):
-            pair = ((units, copies), (stage, 2))[:: 1 if resident == "a" else -1]
-            yield plan._replace(a=pair[0], b=pair[1], resident=resident)
+        doubles = 2 * (units * kept + min(step, units) * passing) <= size
+        # A second copy may leave so little room that one copy and longer stages are faster.
+        cramps = (size - 2 * units * kept) // 2 < min(units * passing, _LONG_STAGE + 1)
+        for copies in ((2, 1) if cramps else (2,)) if doubles else (1,):
+            for stage in stages((size - copies * units * kept) // 2, passing):
+                pair = ((units, copies), (stage, 2))[:: 1 if resident == "a" else -1]
+                yield plan._replace(a=pair[0], b=pair[1], resident=resident)

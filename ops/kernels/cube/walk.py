@@ -33,6 +33,7 @@ class Walk:
         self.outer, self.inner = ("b", "a") if resident == "b" else ("a", "b")
         self.band: Any = _NO_BAND  # a core's inner tiles in a band; 0 for all
         self.hbm_cycles: Any = 0
+        self.outer_cycles: Any = 0  # the part of them that is for the outer operand
         tiles = [axis.tiles for axis in gemm.axes]
         units = gemm.segments_per_tile * ceil_div(gemm.length, gemm.unit) * self._along("k", tiles)
         strip = {"a": units * gemm.a_bytes, "b": units * gemm.b_bytes}
@@ -44,14 +45,23 @@ class Walk:
                 self.hbm_cycles = (outer + inner) * items / rate
             return
         each = np.ceil(np.array(tiles)[:, None] / parts)
-        room = chip.l2.size * _ROOM / self._along("ab", parts)
-        band = room // (strip[self.inner] * self._along(self.inner, parts))
+        size = chip.l2.size / self._along("ab", parts)
+        # Between two uses of a band come the cores' strips of the outer operand, and the results.
+        cores = {role: self._along(role, parts) for role in strip}
+        results = gemm.m * gemm.n * gemm.out.spec.itemsize * cores[self.outer]
+        beside = size - strip[self.outer] * cores[self.outer]
+        room = np.minimum(size * _ROOM, beside * strip[self.inner] / (strip[self.inner] + results))
+        band = room // (strip[self.inner] * cores[self.inner])
         passes = self._along(self.outer, each)
         plain = outer + inner * np.where(inner <= room, 1, passes)
-        banded = inner + outer * np.ceil(self._along(self.inner, each) / np.maximum(band, 1))
+        if resident != self.outer:  # and so each strip of it is read for each inner tile
+            plain = plain + outer * np.where(beside > 0, 0, self._along(self.inner, each) - 1)
+        bands = np.ceil(self._along(self.inner, each) / np.maximum(band, 1))
+        banded = inner + outer * bands
         self.band = np.where((band > 0) & (banded < plain), band, 0)
         fetched = np.where(self.band, banded, plain) * items
         self.hbm_cycles = fetched / rate
+        self.outer_cycles = outer * np.where(self.band, bands, 1) * items / rate
 
     def _along(self, role: str, counts: Any) -> Any:
         return prod(

@@ -29,11 +29,23 @@ class Compiled(NamedTuple):
     scattered: frozenset[str]  # the others whose rows are picked by index
 
 
-class Compiler:
-    """On `most` teams at most."""
+def team_sizes(chip: Chip) -> list[int]:
+    """The vector cores to try beside each cube core.
 
-    def __init__(self, source: Source, chip: Chip, most: int | None) -> None:
+    Where they are scarce, or some are left over, it may pay to leave cube cores idle.
+    """
+    usual = vectors_per_cube(chip)
+    is_even = usual > 1 and chip.vector.cores % chip.cube.cores == 0
+    is_fixed = chip.has("coupled") or usual == chip.vector.cores
+    return [usual] if is_even or is_fixed else [usual, usual + 1]
+
+
+class Compiler:
+    """On `most` teams at most. A team that multiplies has `vectors` cores beside its cube core."""
+
+    def __init__(self, source: Source, chip: Chip, most: int | None, vectors: int) -> None:
         self.chip, self._most, self._code = chip, most, VectorCode(chip)
+        self._per_cube = vectors
         self.teams = Teams(source, chip, min(chip.vector.cores, most or chip.vector.cores), False)
         self._numbers = ""
         probed = Selection(most_items=_PROBED, most_iterations=LEAST_CLIP)
@@ -45,13 +57,14 @@ class Compiler:
             return work()
         except NeedsCube:
             chip = self.chip
-            count = min(chip.cube.cores, chip.vector.cores, self._most or chip.cube.cores)
+            count = min(chip.cube.cores, chip.vector.cores // self._per_cube)
+            count = min(count, self._most or count)
             self.teams = replace(self.teams, count=count, has_cube=True)
             return work()
 
     def _vectors(self, traces: Sequence[Trace]) -> int:
         alone = not self.teams.has_cube or "coupled" in self.chip.features
-        return 1 if alone or any(map(mixes_rows, traces)) else vectors_per_cube(self.chip)
+        return 1 if alone or any(map(mixes_rows, traces)) else self._per_cube
 
     def _translation(self, trace: Trace, vectors: int) -> Translation:
         return Translation(trace, self.chip, vectors, self._code)

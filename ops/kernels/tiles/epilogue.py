@@ -4,7 +4,7 @@ It goes by the bytes that the cube kernel stores, so it serves any matmul or con
 layout, as long as the other tensors lie alike.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,6 +27,7 @@ from ..compiler.formula import Operand
 from ..cube.skeleton import CubePlan
 from ..legalise import legalised
 from ..loops import DoesNotFit, balanced, chunks, offsets
+from .handover import SLOTS, Handover, tile_of
 from .strips import Epilogue, Strip, StripWork
 
 _STRIPS = (8192, 6144, 4096, 2048, 1024, 512)  # elements that a vector core works on at a time
@@ -34,6 +35,7 @@ _MOST_STRIPS = 4096  # in a core's stream; a result in more pieces is too scatte
 # The cube core says that a tile is stored, and the vector cores that they have come to it.
 _STORED, _WAIT_STORED = SetCrossFlag("fixpipe", 0), WaitCrossFlag(0)
 _TAKEN, _WAIT_TAKEN = SetCrossFlag("mte2", 1), WaitCrossFlag(1)
+_COPIED = SetCrossFlag("vector", 1)  # in its place, for a tile that was handed to UB
 _LEAD = 6  # stores by which the cube core may be ahead, which keeps a flag's count in range
 
 
@@ -68,6 +70,7 @@ class EpiloguePlan(Plan):
     cube: CubePlan
     epilogue: Epilogue
     most: int  # elements of a strip
+    is_direct: bool  # whether the fixpipe hands each tile to the vector cores' UB, past GM
 
     @property
     def vectors(self) -> int:
@@ -94,8 +97,9 @@ def with_epilogue(name: str, chip: Chip, cube: Code, epilogue: Epilogue) -> Code
     """None if UB has no room for it."""
     assert isinstance(cube.plan, CubePlan)
     streams = [cube.plan.emit(group[0]) for group in cube.groups]
-    for most in _STRIPS:
-        plan = EpiloguePlan(cube.plan, epilogue, most)
+    has_path = chip.has("l0c_to_ub") and not chip.has("coupled")
+    for is_direct, most in product((True, False) if has_path else (False,), _STRIPS):
+        plan = EpiloguePlan(cube.plan, epilogue, most, is_direct)
         with suppress(DoesNotFit):
             for stream in streams:
                 _Team(plan, stream)
@@ -122,6 +126,7 @@ class _Team:
         self._cores = [Core(self._chip) for _ in range(plan.vectors or 1)]
         self._cube = Core(self._chip) if self._is_mixed else self._cores[0]
         self._work = StripWork(self._chip, self.epilogue, self.kinds, len(self._cores))
+        self._handover = Handover(self._work, len(self._cores)) if plan.is_direct else None
         stores = filter(self._is_store, written(stream))
         for count, strip in enumerate(s for store in stores for s in self._strips_of(store)):
             if count > _MOST_STRIPS:
@@ -129,6 +134,8 @@ class _Team:
             self._work.prepare(strip)
         if not self._is_mixed:
             self._cube.take_over(written(stream))
+        if self._handover:
+            self._handover.allocate(self._cores)
         self._queues = self._work.allocate(self._cores)
 
     def _is_store(self, x: Any) -> bool:
@@ -137,11 +144,12 @@ class _Team:
     def streams(self) -> list[list[Item]]:
         cube, cores = self._cube, self._cores
         self._work.begin(cores, self._queues)
+        taken, lead = (_COPIED, SLOTS) if self._handover else (_TAKEN, _LEAD)
         for core in cores if self._is_mixed else ():
-            core.stream += [_TAKEN] * _LEAD
+            core.stream += [taken] * lead
         self._emit(self._stream)
         self._work.end(self._queues)
-        cube.stream += [_WAIT_TAKEN] * _LEAD * self._is_mixed
+        cube.stream += [_WAIT_TAKEN] * lead * self._is_mixed
         return [legalised(core.stream, self._chip, self._work.scratch) for core in self._all]
 
     @property
@@ -156,12 +164,18 @@ class _Team:
                     item.count,
                     self._steps(item),
                     lambda number, loop=item: self._emit(iteration(loop, number)),  # type: ignore[misc]
-                    lambda: tuple(queue.phase for queue in self._queues[0]),
+                    self._phase,
                 )
+            elif self._is_store(item) and self._handover:
+                self._hand_over(item, self._handover)
             elif self._is_store(item):
                 self._follow(item)
             else:
                 self._cube.emit(item)
+
+    def _phase(self) -> Hashable:
+        slot = self._handover.slot if self._handover else 0
+        return slot, *(queue.phase for queue in self._queues[0])
 
     def _steps(self, loop: Repeat) -> Offsets:
         """Those of the cube's tensors, and of ours as they follow from the result's."""
@@ -184,7 +198,22 @@ class _Team:
         for strip in self._strips_of(store):
             self._work.emit(strip, self._cores, self._queues)
 
-    def _strips_of(self, store: Any) -> Iterator[Strip]:
+    def _hand_over(self, store: Fixpipe, handover: Handover) -> None:
+        strips = list(self._strips_of(store))
+        self._cube.stream += _WAIT_TAKEN, *handover.moves(store, strips), _STORED
+        if self.epilogue.keeps:
+            self._cube.emit(store)
+        for core in self._cores:
+            core.stream.append(_WAIT_STORED)
+        for strip in strips:
+            self._work.emit(strip, self._cores, self._queues)
+        for core in self._cores:
+            core.stream.append(_COPIED)
+        handover.advance()
+
+    def _strips_of(self, store: Any) -> Iterable[Strip]:
+        if self._handover:
+            return self._handover.staged(store, self._strips(tile_of(store)))
         return (strip for piece in self._pieces(store) for strip in self._strips(piece))
 
     def _pieces(self, store: Fixpipe | Copy) -> Iterator[Strip]:

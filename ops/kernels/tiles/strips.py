@@ -34,7 +34,7 @@ class Epilogue(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """Rows of the result, in elements. On a coupled core they are in UB too."""
+    """Rows of the result, in elements. If they are `staged`, they are in UB too."""
 
     offset: int
     rows: int
@@ -71,6 +71,10 @@ class StripWork:
     @property
     def scratch(self) -> int:
         return scratch_bytes(self._chip) * self._work.needs_scratch
+
+    def share(self, strip: Strip, core: int) -> range:
+        """The rows that one core works on."""
+        return self._work.share(strip.rows, core)
 
     def prepare(self, strip: Strip) -> None:
         if _shape_of(strip) not in self._shapes:
@@ -111,15 +115,15 @@ class StripWork:
 
     def _fetch(self, node: Expr) -> UbTile:
         number, work, strip = node.detail, self._work, self._strip
-        if number != self._epilogue.source or not self._chip.has("coupled"):
+        if number != self._epilogue.source or not strip.pitch:
             return work.load(partial(self._window, number), self._window(number), "", number)
         held = work.new(node.shape, node.dtype, "lanes", "")
         blocks = strip.cols * SIZES[node.dtype] // BLOCK
-        loops = (blocks, (BLOCK, BLOCK)), (strip.rows, (held.pitch, strip.pitch))
 
-        def emit(_: int) -> list[Instruction]:
-            staged = Address("ub", self._strip.staged)
-            return work.code.emit.copy(held.buffer.address, staged, loops)
+        def emit(core: int) -> list[Instruction]:
+            rows, staged = len(self.share(strip, core)), Address("ub", self._strip.staged)
+            loops = (blocks, (BLOCK, BLOCK)), (rows, (held.pitch, strip.pitch))
+            return work.code.emit.copy(held.buffer.address, staged, loops) if rows else []
 
         work.add("vector", emit, (), [held.buffer], "")
         return held

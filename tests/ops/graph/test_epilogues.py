@@ -61,3 +61,17 @@ def test_it_joins_only_where_that_is_faster():
     assert kernels(lambda x, w: F.gelu(x @ w), *shapes) == ["FusionOp_MatMul_Gelu"]
     slow_flags = {"scalar.cross_flag_cycles": 1e6}
     assert kernels(lambda x, w: F.gelu(x @ w), *shapes, **slow_flags) == ["MatMul", "Gelu"]
+
+
+@pytest.mark.parametrize("m, n, keeps", [(1500, 1040, False), (1500, 1040, True), (1, 512, False)])
+def test_with_a_path_from_l0c_to_ub_the_result_does_not_come_through_gm(m, n, keeps, monkeypatch):
+    def function(x, w, b):
+        hidden = F.linear(x, w, b)
+        return (F.gelu(hidden), hidden)[: 1 + keeps]
+
+    apart, joined = both(function, [(m, 32), (n, 32), (n,)], "ascend950", monkeypatch)
+    (kernel,) = joined.kernels
+    assert "gm>ub" not in kernel.bytes and kernel.bytes["l0c>ub"] >= 2 * m * n
+    assert kernel.bytes.get("l0c>gm", 0) == 2 * m * n * keeps
+    for a, b in zip(apart.outputs, joined.outputs, strict=True):
+        np.testing.assert_array_equal(a, b)
