@@ -21,6 +21,7 @@ TILES_PER_CORE = 250_000
 INSTRUCTIONS_IN_LOOPS = 5_000_000  # of a core whose loops read their counts from GM
 LOOP_DEPTH = 8
 SWEEP_POINTS = 100_000
+SWEEP_WORKLOADS = 64
 TILE_CALLS_PER_CORE = 200_000  # loads, stores and matmuls of a tile kernel
 CHIPS = 2**20
 CHIPS_WITH_NUMBERS = 256

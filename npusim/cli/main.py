@@ -17,8 +17,9 @@ from npusim.base.collector import fewer_collections
 from npusim.base.errors import Error
 from npusim.base.files import reason
 from npusim.base.units import size_text
+from npusim.isa.area import areas
 from npusim.isa.assembler import load_program
-from npusim.isa.chip import areas, parameters
+from npusim.isa.chip import parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
 from npusim.traces.tables import text_table
 from npusim.version import VERSION

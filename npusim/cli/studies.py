@@ -22,7 +22,10 @@ Workload = Annotated[str, Argument(help="A built-in network, or a .csv, .onnx or
 
 
 def sweep(
-    workload: Workload,
+    workload: Annotated[
+        list[str],
+        Argument(help="A built-in network, or a .csv, .onnx or .json file; or several of them."),
+    ],
     target: options.ChipOptions,
     network: options.NetworkOptions,
     study: options.StudyOptions,
@@ -48,6 +51,14 @@ def sweep(
         str | None,
         Option(metavar="DIR", help="Keep each point, the CSVs and the plots; run again to resume."),
     ] = None,
+    trials: Annotated[
+        int | None, Option(help="Search the grid with Optuna, and run at most so many points.")
+    ] = None,
+    seed: Annotated[int, Option(help="Of the search.")] = 0,
+    sensitivity: Annotated[
+        bool,
+        Option("--sensitivity", help="Say which fitted or assumed values the answer rests on."),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Time a network on many variants of a chip.
@@ -57,20 +68,24 @@ def sweep(
     values, fixed = _values(vary, point, target.settings)
     limits = {key: workloads.literal(n) for key, n in workloads.pairs("--limit", limit).items()}
     with files_read() as sources:
-        subject = network.load(workload)
+        loaded = {name: network.load(name) for name in workload}
+        subject = loaded if len(loaded) > 1 else loaded[workload[0]]
         chip = target.unchanged().replace(fixed)
     folder = None
     if out:
-        folder = Out(as_path(out), plots=True, inputs=sources + external_data(workload))
+        sources += (path for name in workload for path in external_data(name))
+        folder = Out(as_path(out), plots=True, inputs=sources)
     with study.sweep_arguments() as arguments:
+        arguments |= {"trials": trials, "seed": seed, "sensitivity": sensitivity}
         result = sweep_network(subject, values, chip=chip, out=folder, limits=limits, **arguments)
-    say(json.dumps({"version": 1, "rows": result.rows}, default=_name) if as_json else result)
+    say(_json(result.rows, result.rests_on) if as_json else result)
     if all(row["error"] for row in result.rows):
         raise Error(f"every point of the sweep failed; the first: {result.rows[0]['error']}")
 
 
-def _name(chip: Any) -> object:
-    return chip.name
+def _json(rows: object, rests_on: object) -> str:
+    doubts = {} if rests_on is None else {"rests_on": rests_on}
+    return json.dumps({"version": 1, "rows": rows, **doubts}, default=lambda chip: chip.name)
 
 
 def _values(
@@ -120,6 +135,9 @@ def advise(
     target: options.ChipOptions,
     network: options.NetworkOptions,
     study: options.StudyOptions,
+    sensitivity: Annotated[
+        bool, Option(help="Say which fitted or assumed values the ranking rests on.")
+    ] = True,
     as_json: options.Json = False,
 ) -> None:
     """Say what would help most: double each main resource in turn, and rank them.
@@ -129,8 +147,8 @@ def advise(
     subject = network.load(workload)
     chip = target.load()
     with study.sweep_arguments() as arguments:
-        rows = advise_on(subject, chip, **arguments)
-    say(json.dumps({"version": 1, "rows": rows}) if as_json else advice_table(rows))
+        advice = advise_on(subject, chip, sensitivity=sensitivity, **arguments)
+    say(_json(*advice) if as_json else advice_table(advice))
 
 
 def plan(

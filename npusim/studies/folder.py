@@ -13,7 +13,8 @@ from .result import TOTAL_COLUMNS, Sweep
 _ROWS = "sweep.csv"
 _TOTALS = {"sweep_by_layer.csv": "layer", "sweep_by_kernel.csv": "kernel"}
 _TIMES, _FRONT = "sweep.png", "pareto.png"
-_FILES = (_ROWS, *_TOTALS, _TIMES, _FRONT)
+_WORKLOADS = "sweep_by_workload.csv"
+_FILES = (_ROWS, *_TOTALS, _WORKLOADS, _TIMES, _FRONT)
 
 
 class Out(NamedTuple):
@@ -24,9 +25,11 @@ class Out(NamedTuple):
     inputs: Collection[Path] = ()
 
 
-def folder_for(sweep: Sweep, out: Out, inputs: Collection[Path]) -> Folder:
+def folder_for(sweep: Sweep, out: Out, inputs: Collection[Path], workloads: int) -> Folder:
     """The sweep's rows need only their keys yet."""
     names = [_ROWS, *_TOTALS]
+    if workloads > 1:
+        names.append(_WORKLOADS)
     if out.plots:
         names.append(_FRONT)
     if out.plots and sweep.keys and len(sweep._varying_keys()) <= 2:
@@ -38,6 +41,8 @@ def deliver(sweep: Sweep, folder: Folder) -> None:
     sweep.save_csv(folder.stage / _ROWS)
     for name, key in _TOTALS.items():
         sweep._save_totals(folder.stage / name, key)
+    if _WORKLOADS in folder.names:
+        sweep._save_totals(folder.stage / _WORKLOADS, "workload")
     for name, plot in ((_TIMES, sweep.plot), (_FRONT, sweep.plot_pareto)):
         if name in folder.names:
             plot(folder.stage / name)
@@ -63,5 +68,5 @@ def _is_our_table(file: Path) -> bool:
     if file.name in _TOTALS:
         return has_last_columns(file, (_TOTALS[file.name], *TOTAL_COLUMNS))
     last = ("area_mm2", "peak_hbm_bytes", "pareto")
-    endings = (last, (*last, "skipped_us"))
+    endings = (last, (*last, "skipped_us"), (*last, "skipped_us", "power_w"))
     return file.name == _ROWS and any(has_last_columns(file, ending) for ending in endings)

@@ -20,6 +20,7 @@ from npusim.traces.chips import chip_label, value_text
 from .store import network_digest
 
 Point = dict[str, Any]
+Axes = dict[str, list[Any]]  # of a grid
 _RELOADING = ("batch", "dtype", "seq", "recompute", *Recipe._fields)
 _NETWORK_KEYS = (*_RELOADING, "fuse", "fractal")
 _KEYS = ("chip", *_NETWORK_KEYS, "type")
@@ -51,16 +52,21 @@ def read_points(values: object) -> list[Point]:
     ]
 
 
-def _combinations(values: Mapping[str, Any]) -> list[Point]:
+def read_axes(values: Mapping[str, Any]) -> Axes:
     _require_keys(values)
-    axes, counts = {}, []
+    axes = {}
     for key, given in values.items():
         several = isinstance(given, Iterable) and not isinstance(given, str | Chip)
         axes[key] = list(map(_plain, _few(given) if several else [given]))
         if not axes[key]:
             raise ArgumentError(f"{key} has no values; give at least one")
-        counts.append(len(given if several and isinstance(given, Sized) else axes[key]))
-    _require_few(prod(counts))
+        _require_few(len(given if several and isinstance(given, Sized) else axes[key]))
+    return axes
+
+
+def _combinations(values: Mapping[str, Any]) -> list[Point]:
+    axes = read_axes(values)
+    _require_few(prod(map(len, axes.values())))
     return [dict(zip(axes, point, strict=True)) for point in product(*axes.values())]
 
 

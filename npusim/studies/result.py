@@ -14,7 +14,7 @@ from npusim.traces.chips import chip_label, value_text
 from npusim.traces.tables import csv_text, text_table
 
 from .points import key_name
-from .store import TOTALS, Outcome
+from .store import FIGURES, TOTALS, Outcome
 
 COLUMNS = (
     "cycles",
@@ -25,16 +25,25 @@ COLUMNS = (
     "peak_hbm_bytes",
     "pareto",
     "skipped_us",
+    "power_w",
 )
 TOTAL_COLUMNS = ("kernels", "time_us", "share", "energy_j")
-_AIMS = ("time_us", "energy_j", "area_mm2")
+WORKLOAD_COLUMNS = (*FIGURES, "power_w")
+AIMS = ("time_us", "energy_j", "area_mm2")
 STAND_INS = "skipped_us is the part of the time that stand-in kernels take for ops that we lack"
 Row = dict[str, Any]
 
 
+def figures_of(outcome: Outcome) -> Row:
+    """Of one workload at one point."""
+    time_us = outcome["time_us"]
+    power = time_us and outcome["energy_j"] / time_us * 1e6
+    return {name: outcome[name] for name in FIGURES} | {"power_w": power}
+
+
 def mark_pareto(rows: Sequence[Row]) -> None:
     """In order of time, a row can only be beaten by one that is on the front already."""
-    front = np.empty((0, len(_AIMS)))
+    front = np.empty((0, len(AIMS)))
     for row in rows:
         row["pareto"] = False
     for row in sorted((row for row in rows if not row["error"]), key=_aims):
@@ -43,17 +52,45 @@ def mark_pareto(rows: Sequence[Row]) -> None:
             row["pareto"], front = True, np.vstack([front, own])
 
 
+def point_text(point: Mapping[str, Any]) -> str:
+    def text(key: str, value: Any) -> str:
+        is_number = key_name(key) in chip_keys() and not isinstance(value, str)
+        return value_text(key_name(key), value) if is_number else str(getattr(value, "name", value))
+
+    return " ".join(f"{key}={text(key, value)}" for key, value in point.items())
+
+
+def doubt_lines(doubts: Sequence[Row]) -> list[str]:
+    if not doubts:
+        return ["the order of the fastest holds as each fitted or assumed value moves in its range"]
+    lines = ["the answer rests on values that are fitted or assumed:"]
+    for doubt in doubts:
+        effect = f"the best point gains {doubt['gain']:z.1%}, not {doubt['gain_before']:z.1%}"
+        if doubt["reorders"]:
+            first = point_text(doubt["fastest"]) or "the chip as it is"
+            effect = f"the order changes, with {first} first; {effect}"
+        lines.append(f"  with {doubt['factor']:g} times {doubt['key']}, {effect}")
+    return lines
+
+
 def _aims(row: Row) -> list[float]:
-    return [row[aim] for aim in _AIMS]
+    return [row[aim] for aim in AIMS]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """`rows` are flat dicts of the swept keys and the figures; a grid's last key runs fastest."""
+    """`rows` are flat dicts of the swept keys and the figures; a grid's last key runs fastest.
+
+    With `sensitivity`, `rests_on` has the fitted and assumed values that change the answer.
+    """
 
     keys: tuple[str, ...]
     rows: list[Row]
-    _outcomes: Mapping[int, Outcome] = field(default_factory=dict, repr=False, compare=False)
+    # By row, and by workload.
+    _outcomes: Mapping[int, Mapping[str, Outcome]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+    rests_on: list[Row] | None = None
 
     def __str__(self) -> str:
         forms: dict[str, Any] = {
@@ -61,6 +98,7 @@ class Sweep:
             "time_us": "{:,.2f}".format,
             "skipped_us": "{:,.2f}".format,
             "energy_j": "{:.4g}".format,
+            "power_w": "{:,.0f}".format,
             "area_mm2": "{:,.0f}".format,
             "peak_hbm_bytes": size_text,
             "pareto": "*".__mul__,
@@ -77,17 +115,29 @@ class Sweep:
             for labels, row in zip(self._labels(), self.rows, strict=True)
         ]
         table = text_table([*self.keys, *forms], cells, (*self.keys, "error"))
-        return f"{table}\n{STAND_INS}" if skips else table
+        notes = [STAND_INS] * skips + ([] if self.rests_on is None else doubt_lines(self.rests_on))
+        return "\n".join([table, *notes])
 
     def by(self, key: str) -> list[Row]:
-        """Each point's totals by "layer", "kernel", "phase" or "bound", after its swept keys."""
-        if key not in TOTALS:
-            raise unknown("key", key, TOTALS)
+        """Each point's totals by "workload", "layer", "kernel", "phase" or "bound".
+
+        They follow its swept keys and, if there are several, the workload's name.
+        """
+        if key not in ("workload", *TOTALS):
+            raise unknown("key", key, ("workload", *TOTALS))
+        named = key == "workload" or self._has_several
         return [
-            {name: self.rows[place][name] for name in self.keys} | total
-            for place, outcome in sorted(self._outcomes.items())
-            for total in outcome[key]
+            {name: self.rows[place][name] for name in self.keys}
+            | ({"workload": workload} if named else {})
+            | total
+            for place, outcomes in sorted(self._outcomes.items())
+            for workload, outcome in outcomes.items()
+            for total in ([figures_of(outcome)] if key == "workload" else outcome[key])
         ]
+
+    @property
+    def _has_several(self) -> bool:
+        return any(len(outcomes) > 1 for outcomes in self._outcomes.values())
 
     def save_csv(self, path: PathLike) -> None:
         self._save(path, (*self.keys, *COLUMNS), self.rows)
@@ -104,7 +154,11 @@ class Sweep:
         write_text(path, csv_text(header, cells))
 
     def _save_totals(self, path: PathLike, key: str) -> None:
-        self._save(path, (*self.keys, key, *TOTAL_COLUMNS), self.by(key))
+        if key == "workload":
+            columns = [key, *WORKLOAD_COLUMNS]
+        else:
+            columns = ["workload"] * self._has_several + [key, *TOTAL_COLUMNS]
+        self._save(path, (*self.keys, *columns), self.by(key))
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Draw time as a line for one swept key, or as a heat map for two."""

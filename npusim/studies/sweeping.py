@@ -1,16 +1,13 @@
-"""`sweep`: lower and time a network at each of many points."""
+"""`sweep`: lower and time networks at each of many points."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import nullcontext
-from math import inf
-from numbers import Real
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
-from npusim.base.errors import ArgumentError, Error, shown, unknown, whole
+from npusim.base import limits as stated
+from npusim.base.errors import ArgumentError, import_extra, shown, whole
 from npusim.base.files import PathLike, as_path, files_read
-from npusim.base.units import bytes_in
-from npusim.fitting import without_advice
 from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
@@ -19,27 +16,22 @@ from npusim.ops.kernels.cube.tiling import is_tuned
 from npusim.ops.operators.arguments import flag
 from npusim.program_runs import require_l2
 from npusim.progress import progress
-from npusim.running import DEFAULT_CHIP, run
+from npusim.running import DEFAULT_CHIP
 
-from .executors import as_executor, local_processes, outcomes
+from .executors import as_executor, local_processes
 from .folder import Out, deliver, folder_for
-from .points import Point, Variants, read_points
-from .result import COLUMNS, Row, Sweep, mark_pareto
-from .store import (
-    FIGURES,
-    TOTALS,
-    Outcome,
-    Store,
-    point_key,
-    require_same_simulator,
-    simulator_version,
-)
+from .points import Axes, Point, read_axes, read_points
+from .result import Row, Sweep, mark_pareto
+from .search import BATCH, require_priced, search
+from .sensitivity import BEST, rests_on
+from .store import Store
+from .study import Planned, Study, Workers, read_limits
 
-LIMITS = ("area_mm2", "time_us", "energy_j", "power_w", "peak_hbm_bytes")
+Workloads = Network | PathLike | Mapping[str, Network | PathLike]
 
 
 def sweep(
-    network: Network | PathLike,
+    network: Workloads,
     values: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]],
     *,
     chip: PathLike | Chip = DEFAULT_CHIP,
@@ -51,150 +43,120 @@ def sweep(
     limits: Mapping[str, float] | None = None,
     exact: bool = False,
     route: object = None,
+    trials: int | None = None,
+    seed: int = 0,
+    sensitivity: bool = False,
 ) -> Sweep:
     """Time `network` at every combination of a dict's lists, or at each dict of a list.
 
-    The keys are chip keys, chip, keywords of `load_network` and keys of its `parallel`.
-    Points run on `executor`, or on
-    `workers` local processes. With `out`, a folder, each is kept as it finishes and is not run
-    again. A point that cannot run, or that passes one of `limits`, is a row with its error.
-    `l2`, `route`, `tiling` and `exact` are those of `run`.
+    `network` may be a dict of several, by name. The keys of `values` are chip keys, chip,
+    keywords of `load_network` and keys of its `parallel`. With `trials`, Optuna chooses at most
+    so many points of the grid, from `seed`. Points run on `executor`, or on `workers` local
+    processes. With `out`, a folder, each is kept as it finishes and is not run again. A point
+    that cannot run, or that passes one of `limits`, is a row with its error. `sensitivity` finds
+    the fitted and assumed values that the answer rests on. `l2`, `route`, `tiling` and `exact`
+    are those of `run`.
     """
-    require_l2(l2)
-    options: dict[str, Any] = {"l2": l2, "tiling": "tuned" if is_tuned(tiling) else tiling}
-    if route is not None:
-        options["route"] = route
-    if flag("exact", exact):  # the options are part of a kept point's name
-        options["exact"] = True
-    points, most = read_points(values), _limits({} if limits is None else limits)
+    options = _options(l2, tiling, route, exact)
+    seed, sensitivity = whole("seed", seed, 0, 2**31), flag("sensitivity", sensitivity)
+    trials = None if trials is None else whole("trials", trials, 1, stated.SWEEP_POINTS)
+    axes = _searched(values, trials)
+    points = _corners(axes) if axes else read_points(values)
+    most = read_limits({} if limits is None else limits)
     executor = None if executor is None else as_executor(executor)
     workers = None if workers is None else whole("workers", workers, 1, 1024)
     with files_read() as inputs:
-        workload = network if isinstance(network, Network) else load_network(network)
-        choices_for(workload, route, tiling)  # a wrong name is refused before any point runs
-        variants = Variants(workload, load_chip(chip))
-        rows, jobs = _planned(points, variants, options, most)
-    keys = tuple({key: None for point in points for key in point})
-    folder = None
+        workloads = _workloads(network)
+        for workload in workloads.values():
+            choices_for(workload, route, tiling)  # a wrong name is refused before any point runs
+        study = Study(workloads, load_chip(chip), options, most)
+        examples = {key: value for point in points for key, value in point.items()}
+        planned = [study.plan(point, examples) for point in points]
+    keys, folder = tuple(examples), None
     if out is not None:
         wanted = out if isinstance(out, Out) else Out(as_path(out))
-        folder = folder_for(Sweep(keys, rows), wanted, inputs)
-    with folder.claimed() if folder else nullcontext():
+        folder = folder_for(
+            Sweep(keys, [own.row for own in planned]), wanted, inputs, len(workloads)
+        )
+    with ExitStack() as stack:
+        if folder:
+            stack.enter_context(folder.claimed())
         store = Store(folder.path if folder else None)
-        found = _timed(jobs, options, store, executor, workers)
-        totals = {place: found[key] for key, job in jobs.items() for place in job.places}
-        for place, outcome in totals.items():
-            rows[place] |= {name: outcome[name] for name in FIGURES}
-            rows[place]["error"] = outcome["error"] or _excess(rows[place], most)
+        missing = len(study.missing(planned, store))
+        side_by_side = BATCH * len(workloads) if axes or sensitivity else 0
+        pool = executor or stack.enter_context(local_processes(workers, max(missing, side_by_side)))
+        team = Workers(store, pool, is_lent=bool(executor))
+        if axes and trials:
+            planned = search(study, axes, trials, seed, team)
+        else:
+            with progress("sweep", missing) as advance:
+                study.run(planned, team, advance)
+        rows = [own.row for own in planned]
         mark_pareto(rows)
-        result = Sweep(keys, rows, totals)
+        doubts = _doubts(study, planned, team) if sensitivity else None
+        result = Sweep(keys, rows, dict(enumerate(map(study.outcomes, planned))), doubts)
         if folder:
             deliver(result, folder)
     return result
 
 
-class _Job(NamedTuple):
-    """A distinct point."""
-
-    point: Point
-    network: Network
-    chip: Chip
-    places: list[int]  # the rows that it gives
-
-
-def _planned(
-    points: Sequence[Point],
-    variants: Variants,
-    options: Mapping[str, Any],
-    most: Mapping[str, float],
-) -> tuple[list[Row], dict[str, _Job]]:
-    """The rows, with what is known without running, and the jobs that fill in the rest."""
-    examples = {key: value for point in points for key, value in point.items()}
-    rows: list[Row] = []
-    jobs: dict[str, _Job] = {}
-    for place, point in enumerate(points):
-        chip, figures = None, dict.fromkeys(COLUMNS)
-        try:
-            chip = variants.chip(point)
-            figures["area_mm2"] = chip.area_mm2
-            if excess := _excess(figures, most):
-                raise Error(excess)
-            network, digest = variants.network(point)
-        except Error as error:
-            figures["error"] = str(error)
-        else:
-            key = point_key(digest, chip, options)
-            jobs.setdefault(key, _Job(point, network, chip, [])).places.append(place)
-        rows.append(variants.completed(point, examples, chip) | figures)
-    return rows, jobs
+def _options(l2: str, tiling: object, route: object, exact: bool) -> dict[str, Any]:
+    """Those of `run`. They are part of a kept point's name."""
+    require_l2(l2)
+    options: dict[str, Any] = {"l2": l2, "tiling": "tuned" if is_tuned(tiling) else tiling}
+    if route is not None:
+        options["route"] = route
+    if flag("exact", exact):
+        options["exact"] = True
+    return options
 
 
-def _timed(
-    jobs: Mapping[str, _Job],
-    options: Mapping[str, Any],
-    store: Store,
-    executor: Executor | None,
-    workers: int | None,
-) -> dict[str, Outcome]:
-    found = {key: kept for key in jobs if (kept := store.get(key))}
-    calls = {
-        key: (job.network, job.chip, options, simulator_version())
-        for key, job in jobs.items()
-        if key not in found
-    }
-    with (
-        progress("sweep", len(calls)) as advance,
-        nullcontext(executor) if executor else local_processes(workers, len(calls)) as pool,
-    ):
-        for key, outcome in outcomes(pool, _time_point, calls, cancel=bool(executor)):
-            if isinstance(outcome, str):  # the worker's fault, so it is tried again next time
-                found[key] = _failure(outcome)
-            else:
-                found[key] = outcome
-                store.put(key, jobs[key].point, outcome)
-            advance()
-    return found
+def _searched(values: object, trials: int | None) -> Axes | None:
+    """The grid, if `trials` asks for a search of it."""
+    if trials is None:
+        return None
+    if not isinstance(values, Mapping) or not values:
+        raise ArgumentError(
+            "trials chooses among a grid's points, so values must be a dict of lists, not "
+            f"{shown(values)}"
+        )
+    axes = read_axes(values)
+    require_priced(axes)
+    import_extra("optuna", "optuna")
+    return axes
 
 
-def _limits(limits: object) -> Mapping[str, float]:
-    if not isinstance(limits, Mapping):
-        raise ArgumentError(f'limits is {shown(limits)}, but must be a dict: {{"area_mm2": 600}}')
-    limits = dict(limits)
-    if isinstance(size := limits.get("peak_hbm_bytes"), str):
-        try:
-            limits["peak_hbm_bytes"] = bytes_in(size)
-        except ValueError as error:
-            raise ArgumentError(
-                f"the limit on peak_hbm_bytes is {shown(size)}, but {error}"
-            ) from None
-    for name, most in limits.items():
-        if name not in LIMITS:
-            raise unknown("limit", name, LIMITS)
-        if isinstance(most, bool) or not isinstance(most, Real) or not 0 < float(most) <= inf:
-            raise ArgumentError(
-                f"the limit on {name} is {shown(most)}, but must be a number above 0"
-            )
-    return limits
+def _corners(axes: Axes) -> list[Point]:
+    """They stand for a search's points until it has chosen them."""
+    return [{key: own[end] for key, own in axes.items()} for end in (0, -1)]
 
 
-def _excess(row: Mapping[str, Any], most: Mapping[str, float]) -> str | None:
-    figures = {**row, "power_w": row["time_us"] and row["energy_j"] / row["time_us"] * 1e6}
-    for name, limit in most.items():
-        if (figures[name] or 0) > limit:
-            return f"{name} is {figures[name]:,.6g}, over the limit of {limit:,.6g}"
-    return None
+def _workloads(given: Workloads) -> dict[str, Network]:
+    def loaded(own: Network | PathLike) -> Network:
+        return own if isinstance(own, Network) else load_network(own)
+
+    if not isinstance(given, Mapping):
+        network = loaded(given)
+        return {network.name: network}
+    if not 0 < len(given) <= stated.SWEEP_WORKLOADS or not all(type(n) is str for n in given):
+        raise ArgumentError(
+            f"network is {shown(given)}, but must name from 1 to {stated.SWEEP_WORKLOADS} "
+            'networks, as in {"vision": resnet, "language": llama}'
+        )
+    return {name: loaded(own) for name, own in given.items()}
 
 
-def _failure(error: str) -> Outcome:
-    return dict.fromkeys(FIGURES) | {"error": error} | {key: [] for key in TOTALS}
+def _doubts(study: Study, planned: Sequence[Planned], workers: Workers) -> list[Row]:
+    """Of the best few points, against the unchanged chip if that is one, or else the slowest."""
+    ranked = sorted(
+        (own for own in planned if not own.row["error"] and own.row["time_us"]), key=_time
+    )
+    if len(ranked) < 2:
+        return []
+    last = next((own for own in ranked[1:] if not own.point), ranked[-1])
+    best = [own for own in ranked[:BEST] if _time(own) <= _time(last) and own is not last]
+    return rests_on(study, [*best, last], workers)
 
 
-def _time_point(network: Network, chip: Chip, options: Mapping[str, Any], version: str) -> Outcome:
-    require_same_simulator(version)
-    try:
-        with progress("", 0, show=False), without_advice():
-            result = run(network, chip=chip, **options)
-    except Error as error:
-        return _failure(str(error))
-    figures = {name: getattr(result, name, None) for name in FIGURES}
-    return figures | {key: result.by(key) for key in TOTALS}
+def _time(planned: Planned) -> float:
+    return float(planned.row["time_us"])

@@ -16,7 +16,7 @@ def test_each_command_loads_for_inference_at_the_given_sizes(tmp_path, monkeypat
     monkeypatch.setattr("npusim.studies.sweeping.local_processes", lambda *_: ThreadPoolExecutor(1))
     path = written(tmp_path, MODEL, w=normal(2, 4))
     network = npusim.load_network(path, 3, inference=True, sizes={"sequence": 500})
-    for words in ("run", "sweep --vary fuse=false", "advise"):
+    for words in ("run", "sweep --vary fuse=false", "advise --no-sensitivity"):
         command(f"{words} {path} --inference {sizes} --json")
         printed = json.loads(capsys.readouterr().out)
         assert printed.get("rows", [printed])[0]["time_us"] == npusim.run(network).time_us

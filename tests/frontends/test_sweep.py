@@ -278,10 +278,11 @@ def test_advice_ranks_the_resources_by_the_time_gained():
     streaming = [TensorSpec(shape, "float16") for shape in ((16, 4096), (4096, 8192))]
     network, chip = npusim.Network([(ops.MatMul(), streaming)]), npusim.load_chip("ascend910b2")
     with ThreadPoolExecutor(1) as executor:
-        now, best, *others = rows = advise(network, chip, executor=executor)
+        advice = advise(network, chip, executor=executor)
+    now, best, *others = advice.rows
     assert list(best["change"]) == ["hbm.bandwidth"] and best["area_mm2"] > now["area_mm2"]
     assert best["time_us"] < 0.7 * min(row["time_us"] for row in (now, *others))
-    assert advice_table(rows).splitlines()[2].startswith("hbm.bandwidth=2764.8GB/s")
+    assert advice_table(advice).splitlines()[2].startswith("hbm.bandwidth=2764.8GB/s")
 
 
 class Fatal(ops.TileOp):

@@ -55,7 +55,7 @@ def test_rows_say_how_much_of_their_time_is_stand_ins(tmp_path):
     assert pd.read_csv(tmp_path / "sweep.csv")["skipped_us"][0] == pytest.approx(expected)
     assert f"{expected:,.2f}" in str(result) and "stand-in" in str(result)
     assert whole.rows[0]["skipped_us"] == 0 and "skipped" not in str(whole)
-    assert advice[0]["skipped_us"] == expected and "stand-in" in advice_table(advice)
+    assert advice.rows[0]["skipped_us"] == expected and "stand-in" in advice_table(advice)
 
 
 def test_a_script_without_its_guard_is_told_so_where_workers_are_spawned(tmp_path):
