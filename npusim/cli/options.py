@@ -15,7 +15,7 @@ from npusim.ops.graph.network import Network
 from npusim.running import DEFAULT_CHIP
 from npusim.studies.executors import dask_cluster
 
-from .workloads import literal, pairs, parallel_from, route_from, sizes_from, tiling_from
+from .workloads import literal, norm_from, pairs, parallel_from, route_from, sizes_from, tiling_from
 
 Out = Annotated[Path | None, Option(metavar="DIR", help="Write the results into this folder.")]
 Json = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
@@ -102,9 +102,12 @@ class NetworkOptions:
     cube_math_type: Annotated[
         str, Option(help="How a network's cube ops take float32, such as keep_dtype or use_hf32.")
     ] = "torch_npu"
-    accumulate: Annotated[int, Option(help="The micro-batches in a step, each of --batch.")] = 1
+    accumulate: Annotated[
+        int | None,
+        Option(help="The micro-batches in a step, each of --batch. Default: a saved step's, or 1."),
+    ] = None
     clip_grad_norm: Annotated[
-        float | None, Option(metavar="NORM", help="Scale the gradients down to this norm.")
+        str | None, Option(metavar="NORM", help="Scale the gradients down to this norm; or none.")
     ] = None
     master_weights: Annotated[
         bool, Option("--master-weights", help="Keep float32 copies of a saved step's weights.")
@@ -141,9 +144,9 @@ class NetworkOptions:
             inference=self.inference,
             sizes=sizes_from(self.size),
             cube_math_type=self.cube_math_type,
-            accumulate=self.accumulate,
-            clip_grad_norm=self.clip_grad_norm,
-            master_weights=self.master_weights,
+            accumulate=... if self.accumulate is None else self.accumulate,
+            clip_grad_norm=... if self.clip_grad_norm is None else norm_from(self.clip_grad_norm),
+            master_weights=self.master_weights or ...,
             parallel=parallel_from(self.parallel),
             seq=self.seq,
             recompute=literal(self.recompute) if self.recompute else False,

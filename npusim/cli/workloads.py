@@ -28,6 +28,7 @@ OPS: dict[str, Any] = {
     name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))
 }
 _SHAPE = r"\d{1,18}([x,]\d{1,18})*"
+_WITH_NUMBER = ("dp", "tp", "pp", "zero", "virtual_stages")
 
 
 def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
@@ -66,8 +67,15 @@ def parallel_from(words: Sequence[str] | None) -> dict[str, Any]:
         key = key.replace("-", "_")
         if key in found:
             raise ArgumentError(f"--parallel gives {shown(key)} twice; give it once")
+        if key in _WITH_NUMBER and not text:
+            raise ArgumentError(f"--parallel gives {key} no value; write it as {key}=2")
         found[key] = blocks_from(text) if key == "layers" else literal(text) if equals else True
     return found
+
+
+def norm_from(text: str) -> Any:
+    """`none` takes a saved step's clipping away."""
+    return None if text.strip().lower() == "none" else literal(text.strip())
 
 
 def blocks_from(text: str) -> list[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from npusim import ops
@@ -14,7 +15,7 @@ from npusim.isa.spec import TensorSpec, ceil_div, logical_shape
 from npusim.ops.graph.alone import heavy_ops_alone
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.network import Layer, Network, changed, network_of, with_options
-from npusim.ops.graph.recipe import Recipe, read_parallel, read_recipe
+from npusim.ops.graph.recipe import MODEL_KEYS, Recipe, read_parallel, read_recipe
 from npusim.ops.graph.saving import load
 from npusim.ops.graph.training import optimiser_named
 from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
@@ -48,9 +49,9 @@ def load_network(
     inference: bool = False,
     sizes: GivenSizes | None = None,
     cube_math_type: str | int = "torch_npu",
-    accumulate: int = 1,
-    clip_grad_norm: float | None = None,
-    master_weights: bool = False,
+    accumulate: int | EllipsisType = ...,
+    clip_grad_norm: float | None | EllipsisType = ...,
+    master_weights: bool | EllipsisType = ...,
     parallel: Mapping[str, Any] | None = None,
     seq: int | None = None,
     recompute: bool | int = False,
@@ -68,7 +69,8 @@ def load_network(
     keeps its own.
 
     `batch` is one of the `accumulate` micro-batches of one replica. `parallel` splits the step over
-    chips. `seq` and `recompute` are a language model's.
+    chips. `seq` and `recompute` are a language model's. What is left out of the recipe is as a
+    saved network has it; or else one micro-batch on one chip, with no clipping.
     """
     optimiser_named(optimizer)
     options = _Options(
@@ -84,8 +86,13 @@ def load_network(
         seq=seq,
         recompute=recompute,
     )
-    given = {"accumulate": accumulate, "clip_grad_norm": clip_grad_norm}
-    recipe = read_recipe(given | {"master_weights": master_weights} | read_parallel(parallel))
+    keywords = {
+        "accumulate": accumulate,
+        "clip_grad_norm": clip_grad_norm,
+        "master_weights": master_weights,
+    }
+    given = {key: x for key, x in keywords.items() if x is not ...} | read_parallel(parallel)
+    recipe = read_recipe(given)
     if step and inference:
         raise ArgumentError("step and inference are both set, but a network is one or the other")
     if hasattr(source, "state_dict"):
@@ -99,20 +106,20 @@ def load_network(
     if built not in BUILT_IN and (model := read_model(source)):
         return _language(*model, options, recipe, batch, dtype)
     path = as_path(source)
-    for key in (
-        key for key, value in (("seq", seq), ("recompute", recompute)) if value not in (None, False)
-    ):
-        raise ArgumentError(f"{key} is for a language model from a config.json; leave it out")
     if path.suffix.lower() == ".json":
-        return _saved(path, options, recipe, batch, dtype)
+        return _saved(path, options, {key: getattr(recipe, key) for key in given}, batch, dtype)
+    is_path = path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists())
+    if built not in BUILT_IN and not is_path:
+        raise unknown("network", source, [*NAMES, "or the path of a .csv, .onnx or .json file"])
+    for key in options.for_language:
+        raise ArgumentError(
+            f"{key} is for a language model, but {shown(str(source))} is none: give a config.json, "
+            f"its folder or one of {', '.join(CONFIGS)}; or leave {key} out"
+        )
     _require_consistent(options)
     if sizes and path.suffix.lower() != ".onnx":
         raise ArgumentError("sizes sets the named axes of an ONNX file; leave it out")
-    if built in BUILT_IN:
-        return _load(built, options, recipe, batch, dtype)
-    if path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists()):
-        return _load(path, options, recipe, batch, dtype)
-    raise unknown("network", source, [*NAMES, "or the path of a .csv, .onnx or .json file"])
+    return _load(built if built in BUILT_IN else path, options, recipe, batch, dtype)
 
 
 class _Options(NamedTuple):
@@ -133,6 +140,11 @@ class _Options(NamedTuple):
     @property
     def mode(self) -> Mode:
         return "step" if self.step else "inference" if self.inference else "alone"
+
+    @property
+    def for_language(self) -> list[str]:
+        """Those that were given, of the keywords that only a language model takes."""
+        return ["seq"] * (self.seq is not None) + ["recompute"] * bool(self.recompute)
 
 
 def _checked_sizes(sizes: object) -> GivenSizes:
@@ -214,7 +226,10 @@ def _load(
     return network
 
 
-def _saved(path: Path, options: _Options, recipe: Recipe, batch: object, dtype: object) -> Network:
+def _saved(
+    path: Path, options: _Options, recipe: Mapping[str, Any], batch: object, dtype: object
+) -> Network:
+    """`recipe` has the keys that were given, as a usual value such as dp=1 is a change too."""
     draft, name, was_fractal, was_fused = load(path)
     trains = any(node.phase == "backward" for node in draft.nodes)
     changes = {
@@ -227,14 +242,21 @@ def _saved(path: Path, options: _Options, recipe: Recipe, batch: object, dtype: 
         "inference": options.inference and (trains or not draft.edges),
         "sizes": options.sizes,
         "cube_math_type": options.cube_math_type != "torch_npu",
+        **dict.fromkeys(options.for_language, True),
     }
     for option in (option for option, given in changes.items() if given):
         raise ArgumentError(
             f"{option} cannot change a saved network, which has its ops and shapes; leave it out, "
             "or save another"
         )
+    other = {key: value for key, value in recipe.items() if value != getattr(draft.recipe, key)}
+    for key in (key for key in other if key in MODEL_KEYS and draft.anatomy.chunks):
+        raise ArgumentError(
+            f"{key} is {shown(other[key])}, but the saved network is laid out for "
+            f"{key}={getattr(draft.recipe, key)}; leave it out, or load the model's config.json"
+        )
     network = network_of(draft, name, options.fractal or was_fractal, options.fuse or was_fused)
-    return changed(network, recipe.changes())
+    return changed(network, other)
 
 
 def _alone(model: Model, name: str, forward: bool, input_grad: bool) -> Draft:

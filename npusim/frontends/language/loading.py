@@ -1,6 +1,7 @@
 """A language model as a Network, and the same again with other settings."""
 
 import os
+import re
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from .splitting import tensor_splits
 TYPES = ("float16", "bfloat16", "float32")
 _USUAL_SEQ = 4096
 _CONFIG = "config.json"
+_HUB_NAME = r"\w[\w.-]*/[\w-]+(\.\d[\w-]*)*"  # as Qwen/Qwen2.5-7B, but no file's suffix
 
 
 class Source(NamedTuple):
@@ -37,6 +39,12 @@ def read_model(source: PathLike) -> tuple[str, Shape] | None:
     if isinstance(source, str) and source.lower() in CONFIGS:
         return source.lower(), read_config(CONFIGS[source.lower()])
     path = as_path(source)
+    is_hub_like = isinstance(source, str) and re.fullmatch(_HUB_NAME, source)
+    if is_hub_like and not os.path.exists(path):
+        raise ArgumentError(
+            f"there is no file or folder {shown(source)}. If that is a model on Hugging Face, "
+            "download its config.json and give that path; npusim downloads nothing"
+        )
     path = path / _CONFIG if os.path.isdir(path) else path
     if path.suffix.lower() != ".json" or not is_config(tree := read_json(path)):
         return None
@@ -46,8 +54,22 @@ def read_model(source: PathLike) -> tuple[str, Shape] | None:
         raise ArgumentError(f"{path}: {error}") from None
 
 
-def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
-    """`given` are its batch, dtype, seq and recompute."""
+def model_dtype(dtype: object) -> str:
+    try:
+        return canonical(dtype, "dtype", TYPES)
+    except ArgumentError:
+        raise ArgumentError(
+            f"dtype is {shown(dtype)}, but a language model's must be one of {', '.join(TYPES)}"
+        ) from None
+
+
+def language_network(
+    source: Source, recipe: Recipe, *, chose_masters: bool = False, **given: Any
+) -> Network:
+    """`given` are its batch, dtype, seq and recompute.
+
+    A step has master weights wherever it can. With `chose_masters`, the recipe may turn them off.
+    """
     shape, optimiser, recompute = (
         source.shape,
         optimiser_named(source.optimizer),
@@ -58,7 +80,7 @@ def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
     settings: dict[str, Any] = {
         key: usual[key] if value is None else value for key, value in given.items()
     }
-    dtype = settings["dtype"] = canonical(settings["dtype"], "dtype", TYPES)
+    dtype = settings["dtype"] = model_dtype(settings["dtype"])
     batch, seq = (whole(key, settings[key], 1, limits.TOKENS) for key in ("batch", "seq"))
     if batch * seq > limits.TOKENS:
         raise ArgumentError(
@@ -68,8 +90,10 @@ def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
         raise ArgumentError(
             f"recompute is {shown(recompute)}, but needs a step: step=True, or --step"
         )
+    can_master = source.trains and bool(optimiser) and dtype != "float32"
     if source.trains:
-        recipe = recipe._replace(master_weights=bool(optimiser) and dtype != "float32")
+        wanted = recipe.master_weights or not chose_masters
+        recipe = recipe._replace(master_weights=can_master and wanted)
     layout = Layout(shape, recipe, batch, seq, dtype, source.math, source.trains)
     words = [f"batch {batch}", f"seq {seq:,}", dtype]
     if source.trains:
@@ -84,7 +108,7 @@ def language_network(source: Source, recipe: Recipe, **given: Any) -> Network:
     draft.about, draft.recipe = ", ".join(words), recipe
     network = network_of(draft, source.name)
     vars(network).update(
-        _reload=partial(language_network, source, **settings),
+        _reload=partial(language_network, source, chose_masters=can_master, **settings),
         _settings=settings | {"blocks": shape.blocks, "widest": tensor_splits(shape)[-1]},
     )
     return network

@@ -105,7 +105,7 @@ def test_a_saved_model_has_its_block_once_and_runs_as_it_did(tmp_path):
     ours, again = (npusim.run(own, values, chip=small.CHIP) for own in (network, loaded))
     assert ours.to_dict() == again.to_dict()
     assert all((a == b).all() for a, b in zip(ours.outputs, again.outputs, strict=True))
-    with pytest.raises(npusim.Error, match="the tp of a captured or saved network cannot change"):
+    with pytest.raises(npusim.Error, match="tp is 4, but the saved network is laid out for tp=2"):
         npusim.load_network(tmp_path / "saved.json", parallel={"tp": 4})
 
 
@@ -174,3 +174,52 @@ def test_it_needs_no_extra_and_its_summary_fits_one_screen(tmp_path):
     assert len(lines) <= 24
     for word in ("tokens/s", "MFU", "gradient", "host.op_us", "2 x ascend910b2"):
         assert any(word in line for line in lines), word
+
+
+@pytest.mark.parametrize(
+    "words, changes",
+    [
+        ("", {}),
+        ("--accumulate 1", {"accumulate": 1}),
+        ("--clip-grad-norm none", {"clip_grad_norm": None}),
+        ("--parallel tp=2,dp=1,zero=0", {"parallel": {"tp": 2}}),
+        ("--parallel zero=0", {"parallel": {"tp": 2, "dp": 2}}),
+    ],
+)
+def test_a_saved_recipe_changes_to_a_usual_value_too(tmp_path, capsys, words, changes):
+    options = {"accumulate": 2, "clip_grad_norm": 1, "parallel": {"tp": 2, "dp": 2, "zero": 1}}
+    load(small.written(tmp_path), **options).save(tmp_path / "saved.json")
+    command(f"run {tmp_path / 'saved.json'} --json {words}")
+    printed, wanted = json.loads(capsys.readouterr().out), load(tmp_path, **options | changes)
+    assert printed["cycles"] == npusim.run(wanted).cycles
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("saved.json --parallel tp=1", "tp is 1, but the saved network is laid out for tp=2"),
+        ("saved.json --seq 16", "seq cannot change a saved network"),
+        ("params.json --step --seq 8", 'no config.json, which has "model_type"'),
+        ("llama3-8b --step --seq 8", "did you mean 'llama3_8b'"),
+        ("Qwen/Qwen2.5-7B --step --seq 8", "download its config.json"),
+        ("models/net.onnx --step", "cannot read"),
+        ("resnet18 --step --seq 8", "seq is for a language model, but 'resnet18' is none"),
+        (". --step --dtype int8", "dtype is 'int8', but a language model's must be one of"),
+        (". --step --parallel dp=2,zero", "gives zero no value"),
+        (". --step --clip-grad-norm big", "clip_grad_norm is 'big', but must be a number"),
+    ],
+)
+def test_a_refusal_names_the_real_mistake(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(small.written(tmp_path))
+    load(".", parallel={"tp": 2}).save("saved.json")
+    (tmp_path / "params.json").write_text('{"dim": 32, "n_layers": 2}')
+    with pytest.raises(npusim.Error, match=message):
+        command(f"run {words}")
+
+
+def test_a_sweep_turns_master_weights_off_whatever_else_it_varies(tmp_path):
+    network = load(small.written(tmp_path), optimizer="adamw")
+    grid = {"tp": [1, 2], "master_weights": [True, False]}
+    rows = npusim.sweep(network, grid, executor=ThreadPoolExecutor(1)).rows
+    peaks = {(row["tp"], row["master_weights"]): row["peak_hbm_bytes"] for row in rows}
+    assert all(peaks[tp, False] < peaks[tp, True] for tp in (1, 2))
