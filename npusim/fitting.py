@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError
 from npusim.base.units import size_text
@@ -12,11 +12,12 @@ from npusim.isa.chip import Chip
 from npusim.isa.code import gm_bytes
 from npusim.isa.program import Program
 from npusim.machine.placing import Placement, Timed
-from npusim.machine.timing import cycles_alone
+from npusim.machine.timing import cycles_alone, require_steps
 from npusim.ops.graph.choices import Choices
 from npusim.ops.graph.lower import lower_stage
 from npusim.ops.graph.network import Network, changed
-from npusim.ops.graph.recipe import PARALLEL_KEYS
+from npusim.ops.graph.recipe import PARALLEL_KEYS, Recipe
+from npusim.program_runs import Options, placed
 from npusim.traces.schedule import Held, by_kind, kinds_text
 
 Changes = dict[str, Any]
@@ -29,6 +30,14 @@ class NoRoom(ArgumentError):
     """A step does not fit the HBM."""
 
     peak = 0  # bytes
+    with_flags = ""  # the message for the command line
+
+
+class _Way(NamedTuple):
+    """One piece of advice, for Python and for the command line."""
+
+    keywords: str
+    flags: str
 
 
 @contextmanager
@@ -55,10 +64,22 @@ def _untimed(network: Network, programs: Sequence[Program], chip: Chip) -> list[
     return Placement(list(map(Timed, programs)), network._recipe.pipeline, chip).held()
 
 
+def _held(
+    network: Network, programs: Sequence[Program], chip: Chip, options: Options
+) -> list[Held]:
+    """As in a run. A transfer keeps its tensors until it ends, so many chips must be timed."""
+    if network._recipe.chips == 1:
+        return _untimed(network, programs, chip)
+    for program in programs:
+        require_steps(program, whole=options.exact)
+    return placed(programs, network._recipe.pipeline, chip, options).held()
+
+
 def require_room(
     network: Network,
     programs: Sequence[Program],
     chip: Chip,
+    options: Options,
     placement: Placement | None = None,
 ) -> None:
     """Without the schedule, it refuses only a step of which one micro-batch is too much."""
@@ -66,21 +87,27 @@ def require_room(
     if not placement and max(map(gm_bytes, programs)) <= room:
         return
     held = placement.held() if placement else _untimed(network, programs, chip)
-    if (peak := _total(held)) <= room:
+    if _total(held) <= room:
         return
+    if _ADVISES.get() and not placement:  # so that the hbm.size advised is enough
+        with suppress(ArgumentError):
+            held = _held(network, programs, chip, options)
+    peak = _total(held)
     message = (
         f"the step would take {peak:,} bytes ({size_text(peak)}: {kinds_text(held)}), but the HBM "
         f"of {chip.name} has {size_text(chip.hbm.size)}, of which hbm.usable leaves "
         f"{size_text(room)}"
     )
+    advice = _Way("", "")
     if _ADVISES.get():
-        ways = _Advice(network, programs, held, chip).ways()
-        ways.append(f"hbm.size={ceil(peak / chip.hbm.usable / 2**20):,}MiB".replace(",", ""))
-        message += f". It would fit with {'; or with '.join(ways)}"
-        if network._anatomy.chunks and network._anatomy.gradients:
-            message += ". `npusim plan` finds the fastest split over many chips"
-    error = NoRoom(message)
-    error.peak = peak
+        size = f"hbm.size={ceil(peak / chip.hbm.usable / 2**20)}MiB"
+        ways = [*_Advice(network, held, chip, options).ways(), _Way(size, f"--set {size}")]
+        can_plan = bool(network._anatomy.chunks and network._anatomy.gradients)
+        plan = ". `npusim plan` finds the fastest split over many chips" * can_plan
+        lists = ("; or with ".join(own) for own in zip(*ways, strict=True))
+        advice = _Way(*(f". It would fit with {listed}{plan}" for listed in lists))
+    error = NoRoom(message + advice.keywords)
+    error.peak, error.with_flags = peak, message + advice.flags
     raise error
 
 
@@ -92,8 +119,9 @@ class _Advice:
     """A rough figure says which changes are worth trying. Each is then lowered, to be sure."""
 
     def __init__(
-        self, network: Network, programs: Sequence[Program], held: Sequence[Held], chip: Chip
+        self, network: Network, held: Sequence[Held], chip: Chip, options: Options
     ) -> None:
+        self._options = options
         self._network, self._chip, self._room = network, chip, usable_bytes(chip)
         self._recipe, self._settings = network._recipe, network._settings
         self._kinds = dict.fromkeys(("weight", "gradient", "optimizer"), 0) | by_kind(held)
@@ -102,7 +130,7 @@ class _Advice:
         self._static = sum(self._kinds[kind] for kind in ("weight", "gradient", "optimizer"))
         self._passing = sum(self._kinds.values()) - self._static  # which shrinks with the batch
 
-    def ways(self) -> list[str]:
+    def ways(self) -> list[_Way]:
         recompute, batches = self._recompute(), list(self._batches())
         options = [recompute, batches, self._narrower(), self._sharded(), self._split()]
         ways = [way for trials in options if (way := self._first(trials))]
@@ -117,13 +145,17 @@ class _Advice:
             ways += self._for_capture()
         return ways
 
-    def _first(self, trials: Sequence[Changes]) -> str | None:
+    def _first(self, trials: Sequence[Changes]) -> _Way | None:
         for changes in trials[:_MOST_TRIALS] if self._is_hopeful(trials) else ():
             with suppress(ArgumentError):
                 network = changed(self._network, changes)
-                held = _untimed(network, programs_of(network, self._chip), self._chip)
-                if _total(held) <= self._room:
-                    return f"{_spelt(changes)} ({size_text(_total(held))})"
+                programs = programs_of(network, self._chip)
+                if _total(_untimed(network, programs, self._chip)) > self._room:
+                    continue  # which spares the timing
+                peak = _total(_held(network, programs, self._chip, self._options))
+                if peak <= self._room:
+                    spelt = _spelt(changes, network._recipe)
+                    return _Way(*(f"{words} ({size_text(peak)})" for words in spelt))
         return None
 
     def _is_hopeful(self, trials: Sequence[Changes]) -> bool:
@@ -187,16 +219,28 @@ class _Advice:
                 found.append({key: x for key, x in split.items() if x != getattr(recipe, key)})
         return found
 
-    def _for_capture(self) -> list[str]:
+    def _for_capture(self) -> list[_Way]:
         """Its shapes are the user's to change, so these are estimates."""
         samples = self._network._anatomy.samples or 0
         fitting = int(0.95 * samples * (self._room - self._static) / self._passing)
         more = " and accumulate" * bool(self._network._anatomy.gradients)
-        return [f"a batch of about {fitting}{more}"] if 0 < fitting < samples else []
+        words = f"a batch of about {fitting}{more}"
+        return [_Way(words, words)] if 0 < fitting < samples else []
 
 
-def _spelt(changes: Mapping[str, Any]) -> str:
-    """As the keywords of `load_network`."""
-    split = {key: value for key, value in changes.items() if key in PARALLEL_KEYS}
-    words = [f"{key}={value!r}" for key, value in changes.items() if key not in split]
-    return ", ".join(words + [f"parallel={split}"] * bool(split)).replace("'", '"')
+def _spelt(changes: Mapping[str, Any], recipe: Recipe) -> _Way:
+    """A new `parallel` replaces the old, so it has the keys of `recipe` that stay, too."""
+    own = {key: value for key, value in changes.items() if key not in PARALLEL_KEYS}
+    keywords = [f"{key}={value!r}" for key, value in own.items()]
+    flags = [f"--{key}" if value is True else f"--{key} {value}" for key, value in own.items()]
+    if len(own) < len(changes):
+        split = {key: x for key, x in recipe.changes().items() if key in PARALLEL_KEYS}
+        keywords.append(f"parallel={split}")
+        flags.append(f"--parallel {parallel_text(split)}")
+    return _Way(", ".join(keywords).replace("'", '"'), " ".join(flags))
+
+
+def parallel_text(parallel: Mapping[str, Any]) -> str:
+    """As --parallel takes it."""
+    texts = {key: "+".join(map(str, x)) if key == "layers" else x for key, x in parallel.items()}
+    return ",".join(key if text is True else f"{key}={text}" for key, text in texts.items())

@@ -73,10 +73,28 @@ def _words(network: Network, choices: Choices) -> list[str]:
     return network._recipe.words() + [name for name, on in options.items() if on] + choices.words()
 
 
+def _require_model_type(network: Network, chip: Chip) -> None:
+    """A language model's type is often its config's, so the refusal of one op would not help."""
+    settings = network._settings
+    if "seq" not in settings or settings["dtype"] != "bfloat16" or "bfloat16" in chip.cube.dtypes:
+        return
+    modes = {getattr(node.op, "cube_math_type", None) for node in network.nodes}
+    if modes & {"torch_npu", "keep_dtype"}:
+        raise ArgumentError(lacks_bfloat16(chip))
+
+
+def lacks_bfloat16(chip: Chip) -> str:
+    return (
+        f"dtype is 'bfloat16', but the cube of {chip.name} takes {', '.join(chip.cube.dtypes)}; "
+        'give dtype="float16" (--dtype float16)'
+    )
+
+
 def _run_graph(
     network: Network, values: Values, chip: Chip, options: Options, choices: Choices
 ) -> Result:
     """It is timed without the checks, and an optimiser's first step as those that follow."""
+    _require_model_type(network, chip)
     ranks = None if values is None else with_values(network, values, chip, choices)
     recipe, anatomy = network._recipe, network._anatomy
     if ranks and ranks.is_as_timed:
@@ -84,13 +102,13 @@ def _run_graph(
     else:
         programs = programs_of(network, chip, choices)
     choices.require_followed([kernel for program in programs for kernel in program.kernels])
-    require_room(network, programs, chip)
+    require_room(network, programs, chip, options)
     for program in programs:
         require_steps(program, whole=options.exact or bool(options.check))
         if options.check:
             require_clean(faults(program, chip))
     placement = placed(programs, recipe.pipeline, chip, options)
-    require_room(network, programs, chip, placement)
+    require_room(network, programs, chip, options, placement)
     samples, tokens = (n and n * recipe.batches for n in (anatomy.samples, anatomy.tokens))
     result = Result(chip, placement.schedule(), _samples=samples, _tokens=tokens)
     return _with_numbers(result, network, ranks, options) if ranks else result

@@ -17,6 +17,7 @@ from npusim.base.collector import fewer_collections
 from npusim.base.errors import Error
 from npusim.base.files import reason
 from npusim.base.units import size_text
+from npusim.fitting import NoRoom
 from npusim.isa.assembler import load_program
 from npusim.isa.chip import areas, parameters
 from npusim.isa.chipfile import PRESETS, load_chip, sources
@@ -127,6 +128,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="npusim")
+    except NoRoom as error:
+        _fail(error.with_flags or str(error))
     except Error as error:
         _fail(str(error))
     except OSError as error:

@@ -156,4 +156,4 @@ def plan(
         else found
     )
     if not found.rows:
-        raise Error("no way to train it fits; use more chips, a shorter seq or a larger hbm.size")
+        raise Error(found._why_none())

@@ -64,6 +64,8 @@ def test_the_command_prints_rows_or_says_that_nothing_fits(tmp_path, capsys):
     with pytest.raises(npusim.Error, match="no way to train it fits"):
         command(f"{words} --set hbm.size=1KiB")
     assert "it needs at least" in capsys.readouterr().out
+    with pytest.raises(npusim.Error, match="cannot be split over so many chips"):
+        command(f"{words} --chips 7")
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,7 @@ def test_the_command_prints_rows_or_says_that_nothing_fits(tmp_path, capsys):
         ({"model": "resnet50"}, "must be a language model"),
         ({"chips": 0}, "chips is 0"),
         ({"dtype": "int8"}, "dtype"),
+        ({"chip": "ascend910a"}, "--dtype float16"),
     ],
 )
 def test_refusals(changes, message):

@@ -6,6 +6,7 @@ from typing import Any
 
 from npusim.base.text import printable
 from npusim.base.units import size_text
+from npusim.fitting import parallel_text
 from npusim.traces.tables import text_table
 
 Row = dict[str, Any]
@@ -48,8 +49,21 @@ class Plan:
             "MFU",
             "peak memory",
         ]
-        table = text_table(header, cells, ("parallel",)) if cells else "no way fits"
+        table = text_table(header, cells, ("parallel",)) if cells else "no way was found"
         return "\n".join([printable(self.title), table, *self._reasons()])
+
+    def _why_none(self) -> str:
+        """For a plan without rows. More memory is no help where no split is allowed."""
+        reasons = {row["reason"]: row["why"] for row in reversed(self.left_out)}
+        if "error" in reasons:
+            return f"no way to train it could be simulated: {reasons['error']}"
+        if "memory" in reasons:
+            return "no way to train it fits; use more chips, a shorter seq or a larger hbm.size"
+        return (
+            "it cannot be split over so many chips, which must be dp x tp x pp: dp divides "
+            "global_batch, tp divides the KV heads, and pp is at most the blocks; change chips or "
+            "global_batch"
+        )
 
     def _reasons(self) -> list[str]:
         by_reason = defaultdict(list)
@@ -60,8 +74,3 @@ class Plan:
             f"{parallel_text(rows[0]['parallel'])}: {printable(rows[0]['why'])}"
             for reason, rows in by_reason.items()
         ]
-
-
-def parallel_text(parallel: dict[str, Any]) -> str:
-    """As --parallel takes it."""
-    return ",".join(key if value is True else f"{key}={value}" for key, value in parallel.items())

@@ -15,10 +15,11 @@ from npusim.base.errors import ArgumentError, Error, shown, whole
 from npusim.base.files import PathLike
 from npusim.base.units import size_text
 from npusim.fitting import NoRoom, usable_bytes, without_advice
-from npusim.frontends.language.loading import TYPES, Source, language_network, read_model
+from npusim.frontends.language.built_in import CONFIGS
+from npusim.frontends.language.loading import Source, language_network, model_dtype, read_model
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
-from npusim.isa.dtypes import canonical
+from npusim.network_runs import lacks_bfloat16
 from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP, run
 from npusim.traces.chips import chip_label
@@ -51,15 +52,17 @@ def plan(
     whole step. Simulations run on `executor`, or on `workers` local processes, as a sweep's do.
     """
     sizes = whole("chips", chips, 1, limits.CHIPS), whole("global_batch", global_batch, 1, 2**24)
-    seq, dtype = whole("seq", seq, 1, limits.TOKENS), canonical(dtype, "dtype", TYPES)
+    seq, dtype = whole("seq", seq, 1, limits.TOKENS), model_dtype(dtype)
     executor = None if executor is None else as_executor(executor)
     at_once = (os.cpu_count() or 1) if workers is None else whole("workers", workers, 1, 1024)
     if not (found := read_model(model)):
         raise ArgumentError(
-            f"model is {shown(model)}, but must be a language model: a built-in, a config.json or "
-            "its folder"
+            f"model is {shown(model)}, but must be a language model: a config.json, its folder or "
+            f"one of {', '.join(CONFIGS)}"
         )
     source, target = Source(*found, True, "adamw", "torch_npu"), load_chip(chip)
+    if dtype == "bfloat16" and dtype not in target.cube.dtypes:
+        raise ArgumentError(lacks_bfloat16(target))
     with progress("plan", FASTEST) as advance:
         search = _Search(source, target, dtype, seq, *sizes)
         ways = search.next_ways(FASTEST)  # first, so that forked workers know the probes' kernels

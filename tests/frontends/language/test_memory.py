@@ -8,6 +8,9 @@ import torch
 import transformers
 
 import npusim
+from npusim.base.units import size_text
+from npusim.fitting import NoRoom
+from tests.cli.test_files import command
 from tests.frontends.language import small
 
 KEYS = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "vocab_size": 512}
@@ -134,3 +137,27 @@ def test_a_program_gets_61_of_64_gib():
         npusim.Error, match=r"61\.8 GiB.* has 64 GiB, of which hbm.usable leaves 60\.99"
     ):
         step(61.8)
+
+
+@pytest.mark.parametrize(
+    "split", [{"tp": 2}, {"dp": 2}, {"pp": 2, "virtual_stages": 2}, {"pp": 2, "layers": [1, 3]}]
+)
+def test_advice_on_many_chips_is_whole_and_has_the_runs_own_peak(tmp_path, capsys, split):
+    options = {"batch": 2, "seq": 32, "step": True, "parallel": split}
+    network = npusim.load_network(small.written(tmp_path, **KEYS), **options)
+    peak = npusim.run(network, chip=small.CHIP).peak_hbm_bytes
+    chip = small.CHIP.replace({"hbm.size": int(0.8 * peak)})
+    with pytest.raises(NoRoom, match=f"take {peak:,} bytes") as caught:
+        npusim.run(network, chip=chip)
+    keywords, flags = (
+        re.findall(r"with (.+?) \(([\d.]+ MiB)\);", message.partition("It would")[2])
+        for message in (str(caught.value), caught.value.with_flags)
+    )
+    assert keywords and "--set hbm.size=" in caught.value.with_flags
+    for (way, size), (words, _) in zip(keywords, flags, strict=True):
+        other = npusim.load_network(tmp_path, **options | eval(f"dict({way})"))
+        assert size_text(npusim.run(other, chip=chip).peak_hbm_bytes) == size
+        if words.startswith("--parallel"):
+            cores = "--set cube.cores=2 --set vector.cores=4"
+            command(f"run {tmp_path} --step --batch 2 --seq 32 {cores} {words}")
+            assert f"peak memory: {size}" in capsys.readouterr().out
