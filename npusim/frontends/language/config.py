@@ -7,11 +7,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown
+from npusim.isa.dtypes import canonical
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
 
 from .rotary import Rope, frequencies
 
 M = TypeVar("M", bound=BaseModel)
+TYPES = ("float16", "bfloat16", "float32")
 _CAPTURE = "build the model in transformers, and use npusim.pytorch.capture"
 _QWEN = {
     "vocab_size": 151_936,
@@ -95,7 +97,6 @@ class _Keys(BaseModel):
     use_sliding_window: bool | None = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    dtype: Literal["float16", "bfloat16", "float32"] | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
@@ -111,8 +112,8 @@ def is_config(tree: object) -> bool:
 def read_config(tree: Mapping[str, Any]) -> Shape:
     kind = _kind(tree)
     _require_supported(tree)
-    dtype = {"dtype": tree.get("dtype") or tree.get("torch_dtype")}
-    keys = _validated(_Keys, {**_DEFAULTS[kind], **tree, **dtype})
+    unused = {} if _has_windows(kind, tree) else {"sliding_window": None}  # some write 0 there
+    keys = _validated(_Keys, {**_DEFAULTS[kind], **tree, **unused})
     heads, kv_heads = keys.num_attention_heads, keys.num_key_value_heads or keys.num_attention_heads
     head_size = keys.head_dim or keys.hidden_size // heads
     if heads % kv_heads:
@@ -121,8 +122,9 @@ def read_config(tree: Mapping[str, Any]) -> Shape:
             f"num_key_value_heads is {kv_heads}{why}, but must divide num_attention_heads, {heads}"
         )
     if head_size % 2 or not 0 < head_size <= MOST_HEAD_SIZE:
+        origin = f" (hidden_size {keys.hidden_size} over {heads} heads)" * (not keys.head_dim)
         raise ArgumentError(
-            f"head_dim is {head_size}, but must be even, from 2 to {MOST_HEAD_SIZE}"
+            f"head_dim is {head_size}{origin}, but must be even, from 2 to {MOST_HEAD_SIZE}"
         )
     padding = keys.pad_token_id
     if padding is not None and not -keys.vocab_size <= padding < keys.vocab_size:
@@ -144,7 +146,7 @@ def read_config(tree: Mapping[str, Any]) -> Shape:
         has_head_norms=kind == "qwen3",
         dropout=keys.attention_dropout or 0.0,
         padding_token=None if padding is None else padding % keys.vocab_size,
-        dtype=keys.dtype,
+        dtype=_dtype(tree),
     )
 
 
@@ -153,6 +155,8 @@ def _kind(tree: Mapping[str, Any]) -> str:
     classes = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
     named = (name.lower().removesuffix("forcausallm") for name in classes)
     kind = tree.get("model_type") or next(named, None)
+    if kind is None:
+        raise ArgumentError(f"model_type is missing; add it, as one of {', '.join(_DEFAULTS)}")
     if str(kind).lower() not in _DEFAULTS:
         raise ArgumentError(
             f"model_type is {shown(kind)}, but a config is read for {', '.join(_DEFAULTS)}; for "
@@ -164,6 +168,22 @@ def _kind(tree: Mapping[str, Any]) -> str:
             f"any other, {_CAPTURE}"
         )
     return str(kind).lower()
+
+
+def _dtype(tree: Mapping[str, Any]) -> str | None:
+    key = "dtype" if tree.get("dtype") else "torch_dtype"
+    if not (given := tree.get(key)) or given == "auto":
+        return None
+    try:
+        return canonical(given, key, TYPES)
+    except ArgumentError:
+        raise ArgumentError(
+            f"{key} is {shown(given)}, but must be one of {', '.join(TYPES)}"
+        ) from None
+
+
+def _has_windows(kind: str, tree: Mapping[str, Any]) -> bool:
+    return kind == "mistral" or kind.startswith("qwen") and bool(tree.get("use_sliding_window"))
 
 
 def _require_supported(tree: Mapping[str, Any]) -> None:
@@ -211,7 +231,8 @@ def _windows(kind: str, keys: _Keys) -> tuple[int | None, ...]:
         )
     if len(keys.layer_types) != blocks:
         raise ArgumentError(
-            f"layer_types has {len(keys.layer_types)} entries, but num_hidden_layers is {blocks}"
+            f"layer_types has {len(keys.layer_types)} entries, but num_hidden_layers is {blocks}; "
+            "give one for each block, or leave layer_types out"
         )
     if window is None and "sliding_attention" in keys.layer_types:
         raise ArgumentError(

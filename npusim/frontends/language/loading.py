@@ -16,11 +16,10 @@ from npusim.ops.graph.training import optimiser_named
 
 from .block import Layout
 from .built_in import CONFIGS
-from .config import Shape, is_config, read_config
+from .config import TYPES, Shape, is_config, read_config
 from .model import inference_pass, training_step
 from .splitting import tensor_splits
 
-TYPES = ("float16", "bfloat16", "float32")
 _USUAL_SEQ = 4096
 _CONFIG = "config.json"
 _HUB_NAME = r"\w[\w.-]*/[\w-]+(\.\d[\w-]*)*"  # as Qwen/Qwen2.5-7B, but no file's suffix

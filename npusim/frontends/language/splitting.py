@@ -51,7 +51,12 @@ def blocks_of_chunks(blocks: int, recipe: Recipe) -> list[int]:
         raise ArgumentError(f"{what}, but the model has {blocks} blocks; allowed: 1 to {blocks}")
     if (layers := recipe.layers) is None:
         return _dealt(blocks, recipe.chunks)
-    if len(layers) != pp or sum(layers) != blocks or min(layers) < virtual:
+    if len(layers) != pp:
+        raise ArgumentError(
+            f"layers is {shown(list(layers))}, but must have one entry for each stage, and pp is "
+            f"{pp}; give pp={len(layers)}, or layers such as {shown(_dealt(blocks, pp))}"
+        )
+    if sum(layers) != blocks or min(layers) < virtual:
         raise ArgumentError(
             f"layers is {shown(list(layers))}, but must have {pp} entries (pp) of at least "
             f"{virtual} that add up to the {blocks} blocks, such as {shown(_dealt(blocks, pp))}"
@@ -64,5 +69,8 @@ def recomputed(recompute: object, chunks: Sequence[int], pp: int) -> list[bool]:
     if isinstance(recompute, bool):
         return [recompute] * len(chunks)
     stages = [chunk % pp for chunk in chunks]
-    count = whole("recompute", recompute, 0, max(map(stages.count, range(pp))))
+    try:
+        count = whole("recompute", recompute, 0, max(map(stages.count, range(pp))))
+    except ArgumentError as error:
+        raise ArgumentError(f"{error}, the blocks on a stage; or True, for all") from None
     return [stages[:block].count(stage) < count for block, stage in enumerate(stages)]

@@ -47,6 +47,20 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "keys, dtype",
+    [
+        ({"torch_dtype": "torch.bfloat16"}, "bfloat16"),
+        ({"torch_dtype": "auto"}, "float16"),
+        ({"dtype": "float32", "torch_dtype": "bfloat16"}, "float32"),
+        ({"model_type": "qwen2", "sliding_window": 0, "use_sliding_window": False}, "float16"),
+        ({"sliding_window": -1}, "float16"),
+    ],
+)
+def test_other_spellings_and_an_unused_window_are_taken(tmp_path, keys, dtype):
+    assert load(small.written(tmp_path, **keys)).inputs["lm_head.weight"].dtype == dtype
+
+
+@pytest.mark.parametrize(
     "keys, message",
     [
         ({"model_type": "gemma2"}, "model_type is 'gemma2'.*llama, mistral.*pytorch.capture"),
@@ -61,6 +75,10 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
         ({"num_hidden_layers": 10**6}, "num_hidden_layers is 1000000, but .* 1024"),
         ({"num_key_value_heads": 3}, "must divide num_attention_heads, 4"),
         ({"head_dim": 7}, "head_dim is 7, but must be even"),
+        ({"hidden_size": 28}, r"head_dim is 7 \(hidden_size 28 over 4 heads\)"),
+        ({"model_type": ...}, "model_type is missing; add it, as one of llama"),
+        ({"torch_dtype": "int8"}, "torch_dtype is 'int8', but must be one of float16"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
         ({"pad_token_id": 33}, "pad_token_id is 33"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
     ],
@@ -75,7 +93,8 @@ def test_a_key_that_we_cannot_honour_is_an_error(tmp_path, keys, message):
     [
         ({"seq": 0}, "seq is 0"),
         ({"seq": 2**20, "batch": 32}, "the limit is 16,777,216"),
-        ({"recompute": 33}, "recompute is 33, but must be a whole number from 0 to 32"),
+        ({"recompute": 33}, "recompute is 33, but must be a whole number from 0 to 32.*or True"),
+        ({"parallel": {"layers": [14, 18]}}, "pp is 1; give pp=2"),
         ({"step": False}, "needs step=True"),
         ({"step": False, "inference": True, "recompute": True}, "needs a step"),
         ({"dtype": "hifloat8"}, "float16, bfloat16, float32"),
