@@ -1,5 +1,6 @@
 """Between a user's arrays and the tensors of a network's program."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,9 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
     for name in values.keys() - specs.keys() - network._job.wholes.outputs.keys():
         if str(name).startswith("optimizer."):
             raise unknown("state", name, network.state)
+    _require_whole_step(network, values)
+    if network._anatomy.chunks and "attention_mask" in values:
+        _warn_of_padding(values["attention_mask"], trains=bool(network._anatomy.gradients))
     given = {**network._defaults, **values}
     return {
         name: _array(name, given[name], spec)
@@ -33,6 +37,30 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
         else np.zeros(spec.shape, numpy_dtype(spec.dtype))
         for name, spec in specs.items()
     }
+
+
+def _require_whole_step(network: Network, values: Mapping[str, Any]) -> None:
+    """To give one micro-batch, as to `capture`, is a likely mistake."""
+    recipe = network._recipe
+    for name in network._anatomy.data if recipe.batches > 1 else ():
+        shape, spec = getattr(values.get(name), "shape", None), network.inputs.get(name)
+        if spec and shape is not None and tuple(shape) != spec.shape:
+            raise ArgumentError(
+                f"{shown(name)} has shape {tuple(shape)}, but must have {spec.shape}: all "
+                f"{recipe.batches:,} micro-batches (accumulate x dp), joined along its first axis"
+            )
+
+
+def _warn_of_padding(mask: Any, trains: bool) -> None:
+    """Causal attention never sees the padding at a row's end, but inference reads the end."""
+    seen = np.atleast_1d(np.asarray(mask.tolist() if hasattr(mask, "tolist") else mask) != 0)
+    if mask is not None and ((seen[..., 1:] > seen[..., :-1]).any() if trains else not seen.all()):
+        advice = "pad on the right, with labels of -100" if trains else "give rows without padding"
+        warnings.warn(
+            "a language model from a config ignores attention_mask, so its padding counts as "
+            f"tokens; {advice}",
+            stacklevel=2,
+        )
 
 
 def _array(name: str, value: Any, spec: TensorSpec) -> Array:

@@ -136,3 +136,15 @@ def test_a_token_or_a_label_outside_the_vocabulary_is_an_error(tmp_path):
         network = npusim.load_network(tmp_path, 1, "float32", step=True, seq=8, parallel={"tp": tp})
         with pytest.raises(IndexError, match="33, but must be from 0 to 32"):
             npusim.run(network, batch | weights)
+
+
+def test_a_mask_that_would_matter_warns_and_one_micro_batch_is_refused(tmp_path, recwarn):
+    weights = small.model_in(small.written(tmp_path, num_hidden_layers=1)).state_dict()
+    network = npusim.load_network(tmp_path, 1, "float32", step=True, seq=8, accumulate=2)
+    values, right = small.batch_of(2) | weights, np.tri(2, 8, 5, dtype=int)
+    small.our_step(network, values | {"attention_mask": right})
+    assert not [own for own in recwarn if "attention_mask" in str(own.message)]
+    with pytest.warns(UserWarning, match="ignores attention_mask"):
+        small.our_step(network, values | {"attention_mask": right[:, ::-1]})
+    with pytest.raises(npusim.Error, match=r"must have \(2, 8\): all 2 micro-batches"):
+        small.our_step(network, small.batch_of(1) | weights)
