@@ -26,6 +26,9 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
     for name in values.keys() - specs.keys() - network._job.wholes.outputs.keys():
         if str(name).startswith("optimizer."):
             raise unknown("state", name, network.state)
+    _require_whole_step(network, values)
+    if network._anatomy.chunks and values.get("attention_mask") is not None:
+        _refuse_padding(values["attention_mask"], trains=bool(network._anatomy.gradients))
     given = {**network._defaults, **values}
     return {
         name: _array(name, given[name], spec)
@@ -33,6 +36,29 @@ def checked(network: Network, values: Mapping[str, Any]) -> dict[str, Array]:
         else np.zeros(spec.shape, numpy_dtype(spec.dtype))
         for name, spec in specs.items()
     }
+
+
+def _require_whole_step(network: Network, values: Mapping[str, Any]) -> None:
+    """To give one micro-batch, as to `capture`, is a likely mistake."""
+    recipe = network._recipe
+    for name in network._anatomy.data if recipe.batches > 1 else ():
+        shape, spec = getattr(values.get(name), "shape", None), network.inputs.get(name)
+        if spec and shape is not None and tuple(shape) != spec.shape:
+            raise ArgumentError(
+                f"{shown(name)} has shape {tuple(shape)}, but must have {spec.shape}: all "
+                f"{recipe.batches:,} micro-batches (accumulate x dp), joined along its first axis"
+            )
+
+
+def _refuse_padding(mask: Any, trains: bool) -> None:
+    """Causal attention never sees the padding at a row's end, but inference reads the end."""
+    seen = np.atleast_1d(np.asarray(mask.tolist() if hasattr(mask, "tolist") else mask) != 0)
+    if (seen[..., 1:] > seen[..., :-1]).any() if trains else not seen.all():
+        advice = "pad on the right, with labels of -100" if trains else "give rows without padding"
+        raise ArgumentError(
+            "attention_mask hides tokens that a language model from a config would attend to; "
+            + advice
+        )
 
 
 def _array(name: str, value: Any, spec: TensorSpec) -> Array:

@@ -54,7 +54,9 @@ def test_every_priced_key_adds_to_the_area(chip):
 
 def test_the_manual_lists_every_key_that_costs_nothing():
     manual = (Path(__file__).parents[2] / "docs" / "what-if.md").read_text()
-    listed = re.findall(r"`([\w.*]+)`", manual.split("### Keys that cost nothing")[1].split("\n#")[0])
+    listed = re.findall(
+        r"`([\w.*]+)`", manual.split("### Keys that cost nothing")[1].split("\n#")[0]
+    )
     for key in KEYS:
         assert any(fnmatch(key, pattern) for pattern in listed) != (key in PRICED_KEYS), key
 

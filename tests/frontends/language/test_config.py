@@ -47,6 +47,20 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "keys, dtype",
+    [
+        ({"torch_dtype": "torch.bfloat16"}, "bfloat16"),
+        ({"torch_dtype": "auto"}, "float16"),
+        ({"dtype": "float32", "torch_dtype": "bfloat16"}, "float32"),
+        ({"model_type": "qwen2", "sliding_window": 0, "use_sliding_window": False}, "float16"),
+        ({"sliding_window": -1}, "float16"),
+    ],
+)
+def test_other_spellings_and_an_unused_window_are_taken(tmp_path, keys, dtype):
+    assert load(small.written(tmp_path, **keys)).inputs["lm_head.weight"].dtype == dtype
+
+
+@pytest.mark.parametrize(
     "keys, message",
     [
         ({"model_type": "gemma2"}, "model_type is 'gemma2'.*llama, mistral.*pytorch.capture"),
@@ -61,6 +75,10 @@ def test_a_file_is_read_however_it_was_saved(tmp_path):
         ({"num_hidden_layers": 10**6}, "num_hidden_layers is 1000000, but .* 1024"),
         ({"num_key_value_heads": 3}, "must divide num_attention_heads, 4"),
         ({"head_dim": 7}, "head_dim is 7, but must be even"),
+        ({"hidden_size": 28}, r"head_dim is 7 \(hidden_size 28 over 4 heads\)"),
+        ({"model_type": ...}, "model_type is missing; add it, as one of llama"),
+        ({"torch_dtype": "int8"}, "torch_dtype is 'int8', but must be one of float16"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
         ({"pad_token_id": 33}, "pad_token_id is 33"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
     ],
@@ -75,7 +93,8 @@ def test_a_key_that_we_cannot_honour_is_an_error(tmp_path, keys, message):
     [
         ({"seq": 0}, "seq is 0"),
         ({"seq": 2**20, "batch": 32}, "the limit is 16,777,216"),
-        ({"recompute": 33}, "recompute is 33, but must be a whole number from 0 to 32"),
+        ({"recompute": 33}, "recompute is 33, but must be a whole number from 0 to 32.*or True"),
+        ({"parallel": {"layers": [14, 18]}}, "pp is 1; give pp=2"),
         ({"step": False}, "needs step=True"),
         ({"step": False, "inference": True, "recompute": True}, "needs a step"),
         ({"dtype": "hifloat8"}, "float16, bfloat16, float32"),
@@ -105,7 +124,7 @@ def test_a_saved_model_has_its_block_once_and_runs_as_it_did(tmp_path):
     ours, again = (npusim.run(own, values, chip=small.CHIP) for own in (network, loaded))
     assert ours.to_dict() == again.to_dict()
     assert all((a == b).all() for a, b in zip(ours.outputs, again.outputs, strict=True))
-    with pytest.raises(npusim.Error, match="the tp of a captured or saved network cannot change"):
+    with pytest.raises(npusim.Error, match="tp is 4, but the saved network is laid out for tp=2"):
         npusim.load_network(tmp_path / "saved.json", parallel={"tp": 4})
 
 
@@ -174,3 +193,53 @@ def test_it_needs_no_extra_and_its_summary_fits_one_screen(tmp_path):
     assert len(lines) <= 24
     for word in ("tokens/s", "MFU", "gradient", "host.op_us", "2 x ascend910b2"):
         assert any(word in line for line in lines), word
+
+
+@pytest.mark.parametrize(
+    "words, changes",
+    [
+        ("", {}),
+        ("--accumulate 1", {"accumulate": 1}),
+        ("--clip-grad-norm none", {"clip_grad_norm": None}),
+        ("--parallel tp=2,dp=1,zero=0", {"parallel": {"tp": 2}}),
+        ("--parallel zero=0", {"parallel": {"tp": 2, "dp": 2}}),
+    ],
+)
+def test_a_saved_recipe_changes_to_a_usual_value_too(tmp_path, capsys, words, changes):
+    options = {"accumulate": 2, "clip_grad_norm": 1, "parallel": {"tp": 2, "dp": 2, "zero": 1}}
+    load(small.written(tmp_path), **options).save(tmp_path / "saved.json")
+    command(f"run {tmp_path / 'saved.json'} --json {words}")
+    printed, wanted = json.loads(capsys.readouterr().out), load(tmp_path, **options | changes)
+    assert printed["cycles"] == npusim.run(wanted).cycles
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("saved.json --parallel tp=1", "tp is 1, but the saved network is laid out for tp=2"),
+        ("saved.json --seq 16", "seq cannot change a saved network"),
+        ("params.json --step --seq 8", 'no config.json, which has "model_type"'),
+        ("llama3-8b --step --seq 8", "did you mean 'llama3_8b'"),
+        ("Qwen/Qwen2.5-7B --step --seq 8", "download its config.json"),
+        ("models/net.onnx --step", "cannot read"),
+        ("resnet18 --step --seq 8", "seq is for a language model, but 'resnet18' is none"),
+        (". --step --dtype int8", "dtype is 'int8', but a language model's must be one of"),
+        (". --step --dtype bfloat16 --chip ascend910a", "takes float16; give .*--dtype float16"),
+        (". --step --parallel dp=2,zero", "gives zero no value"),
+        (". --step --clip-grad-norm big", "clip_grad_norm is 'big', but must be a number"),
+    ],
+)
+def test_a_refusal_names_the_real_mistake(tmp_path, monkeypatch, words, message):
+    monkeypatch.chdir(small.written(tmp_path))
+    load(".", parallel={"tp": 2}).save("saved.json")
+    (tmp_path / "params.json").write_text('{"dim": 32, "n_layers": 2}')
+    with pytest.raises(npusim.Error, match=message):
+        command(f"run {words}")
+
+
+def test_a_sweep_turns_master_weights_off_whatever_else_it_varies(tmp_path):
+    network = load(small.written(tmp_path), optimizer="adamw")
+    grid = {"tp": [1, 2], "master_weights": [True, False]}
+    rows = npusim.sweep(network, grid, executor=ThreadPoolExecutor(1)).rows
+    peaks = {(row["tp"], row["master_weights"]): row["peak_hbm_bytes"] for row in rows}
+    assert all(peaks[tp, False] < peaks[tp, True] for tp in (1, 2))

@@ -136,3 +136,14 @@ def test_a_token_or_a_label_outside_the_vocabulary_is_an_error(tmp_path):
         network = npusim.load_network(tmp_path, 1, "float32", step=True, seq=8, parallel={"tp": tp})
         with pytest.raises(IndexError, match="33, but must be from 0 to 32"):
             npusim.run(network, batch | weights)
+
+
+def test_a_mask_that_would_matter_and_one_micro_batch_are_refused(tmp_path):
+    weights = small.model_in(small.written(tmp_path, num_hidden_layers=1)).state_dict()
+    network = npusim.load_network(tmp_path, 1, "float32", step=True, seq=8, accumulate=2)
+    values, right = small.batch_of(2) | weights, np.tri(2, 8, 5, dtype=int)
+    small.our_step(network, values | {"attention_mask": right})
+    with pytest.raises(npusim.Error, match="attention_mask hides tokens"):
+        small.our_step(network, values | {"attention_mask": right[:, ::-1]})
+    with pytest.raises(npusim.Error, match=r"must have \(2, 8\): all 2 micro-batches"):
+        small.our_step(network, small.batch_of(1) | weights)
