@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from npusim.fitting import programs_of
 from npusim.frontends.language.block import Layout
@@ -82,7 +82,12 @@ class Bounds:
         tp, batch, splits = _key(way)
         source = self._source._replace(shape=self._shape._replace(windows=self._shortest()))
         recipe = Recipe(tp=tp, sequence_parallel=splits, tp_overlap=tp > 1)
-        sizes = {"batch": batch, "dtype": self._dtype, "seq": self._seq, "recompute": False}
+        sizes: dict[str, Any] = {
+            "batch": batch,
+            "dtype": self._dtype,
+            "seq": self._seq,
+            "recompute": False,
+        }
         network = language_network(source, recipe, **sizes)
         programs = programs_of(network, self._chip)
         kernels = (

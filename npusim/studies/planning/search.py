@@ -179,7 +179,12 @@ class _Search:
 
 def _simulate(source: Source, way: Way, chip: Chip, dtype: str, seq: int, version: str) -> Row:
     require_same_simulator(version)
-    sizes = {"batch": way.batch, "dtype": dtype, "seq": seq, "recompute": way.recompute}
+    sizes: dict[str, Any] = {
+        "batch": way.batch,
+        "dtype": dtype,
+        "seq": seq,
+        "recompute": way.recompute,
+    }
     try:
         with progress("", 0, show=False), without_advice():
             result = run(language_network(source, way.recipe, **sizes), chip=chip)
