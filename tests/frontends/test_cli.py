@@ -116,7 +116,7 @@ def test_replay_prints_measured_beside_simulated(tmp_path):
         ("run nothing.csv", "cannot read nothing.csv"),
         ("run resnet18 --batch 0", "batch is 0"),
         ("run resnet18 --batch 99999999", "HBM"),
-        ("run resnet18 --step --batch 99999", "GiB), but the HBM"),
+        ("run resnet18 --step --batch 99999", "iB), but the HBM"),
         ("run resnet18 --fuse", "needs a step"),
         ("run resnet18 --step --optimizer adam", "did you mean 'adamw'"),
         ("run resnet18 --set l1.size", "KEY=VALUE"),

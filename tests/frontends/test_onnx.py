@@ -98,6 +98,8 @@ def test_an_exported_transformer_has_pytorchs_products(tmp_path, name, dynamo, o
     path = exported(tmp_path, model, x[:own], opset, dynamo, dynamic)
     network = npusim.load_network(path, batch=6, step=True)
     assert not network.skipped
+    if name == "llama":  # the export computes the scores that its mask hides, as this does
+        next(model.children()).set_attn_implementation("eager")
     expected = macs(npusim.pytorch.capture(model, torch.cat([x] * 3)))
     assert macs(network) == pytest.approx(expected, rel=1e-3)  # rotary angles are folded
 

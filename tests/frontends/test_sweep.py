@@ -17,7 +17,7 @@ from distributed import Client, LocalCluster
 
 import npusim
 from npusim import TensorSpec, ops
-from npusim.studies import store
+from npusim.studies import store, study
 from npusim.studies.advice import advice_table, advise
 from npusim.studies.result import mark_pareto
 from tests.frontends import models
@@ -69,6 +69,7 @@ def serial(table):
                     "peak_hbm_bytes": result.peak_hbm_bytes,
                     "pareto": ANY,
                     "skipped_us": 0,
+                    "power_w": result.energy_j / result.time_us * 1e6,
                 }
             )
     return rows
@@ -142,7 +143,8 @@ def test_kept_points_never_serve_another_workload_chip_or_version(table, tmp_pat
     for point in (tmp_path / "points").iterdir():
         point.write_text(re.sub(r'"cycles": \d+', '"cycles": null', point.read_text()))
     assert [ran(), ran()] == [1, 0]
-    monkeypatch.setattr(store, "simulator_version", lambda: "later")
+    for module in (store, study):
+        monkeypatch.setattr(module, "simulator_version", lambda: "later")
     assert ran() == 1
 
 

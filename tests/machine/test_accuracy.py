@@ -55,7 +55,8 @@ def test_what_is_marked_as_fitted_is_what_the_script_fits(name):
     (workload,) = (workload for workload in WORKLOADS if workload.name == name)
     parameters, chip = fit.GENERATIONS[workload.generation], workload.chip()
     own = [p for p in parameters if p.of(workload)]
-    marked = {key for key in KEYS if sources(workload.preset)[key].startswith("fitted")}
+    of_one_chip = (key for key in KEYS if not key.startswith("server."))  # links have their own fit
+    marked = {key for key in of_one_chip if sources(workload.preset)[key].startswith("fitted")}
     fitted = {key for p in own for key in p.changes(1)}
     assert marked == fitted == set(json.loads(fit.LEFT_OUT.read_text())[name])
     assert len(parameters) <= 12 and all(p.least <= chip[p.key] <= p.most for p in own)

@@ -150,7 +150,7 @@ def test_a_long_run_of_mmads_is_timed_by_its_period(seed):
     chip = npusim.load_chip(h.pick(rng, h.GENERATIONS)).replace(changes)
     channels = h.pick(rng, [40, 128])
     x, w = halves((2, channels, 30, 30), (16, channels, 15, 15))
-    program = npusim.lower(ops.Convolution(), x, w, chip=chip, tiling={"m": 128})
+    program = npusim.lower(ops.Convolution(), x, w, chip=chip, tiling={"k": 16})
     (code,) = (kernel.code for kernel in program.kernels if kernel.name == "Conv2D")
     assert len(list(stream.written(code.sample(0)))) < len(list(stream.written(code.items(0)))) / 4
     assert_close_to_exact(program)

@@ -11,14 +11,14 @@ from distributed import Client
 import npusim
 from npusim import TensorSpec, ops
 from npusim.studies.advice import advice_table, advise
-from tests.helpers import command
+from tests.cli.test_files import command
 
 CHIP = npusim.load_chip("ascend910b2")
 GRID = {
     "cube.cores": [4, 8, 16, 24, 48],
     "l2.size": ["4MiB", "16MiB", "64MiB", "192MiB"],
     "hbm.bandwidth": ["200GB/s", "400GB/s", "800GB/s", "1.6TB/s", "3.2TB/s"],
-    "gm_to_l1.rate": [40, 80, 160, 320],
+    "nd2nz.rate": [40, 80, 160, 320],
 }
 SMALL = {"cube.cores": [2, 4, 8, 16, 32], "hbm.bandwidth": ["100GB/s", "400GB/s", "1.6TB/s"]}
 

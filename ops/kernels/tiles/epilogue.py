@@ -224,9 +224,8 @@ class _Team:
             shape = store.count, store.nbytes // size, store.dst_stride // size
             for repeat in range(store.repeats):
                 start = (store.dst.offset + repeat * store.dst_step) // size
-                yield Strip(
-                    start, *shape, store.src.offset + repeat * store.src_step, store.src_stride
-                )
+                staged = store.src.offset + repeat * store.src_step
+                yield Strip(start, *shape, staged, store.src_stride or store.nbytes)
             return
         first, nbytes, loops = store.writes()[0].merged()
         run, nest = nbytes // size, [(count, stride // size, 0) for count, stride in loops]

@@ -30,7 +30,9 @@ def both(function, shapes, chip, monkeypatch):
     )
     results = []
     for sign in (-1, 1):  # first never joined, then always
-        monkeypatch.setattr("npusim.running.cycles_alone", lambda _, ks, *__, s=sign: s * len(ks))
+        monkeypatch.setattr(
+            "npusim.network_runs.cycles_alone", lambda _, ks, *__, s=sign: s * len(ks)
+        )
         results.append(npusim.run(network, values, chip=small, check=True))
     return results
 
