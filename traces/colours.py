@@ -15,6 +15,16 @@ PIPE_COLOURS = {
     "mte3": "#e69f00",
 }
 PHASE_COLOURS = {"forward": "#cfe3f5", "backward": "#f8dcc0", "optimizer": "#d5ecd0"}
+TIME_COLOURS = {"compute": "#7fa8d1", "communication": "#c8402f", "idle": "#d9d9d9"}
+MEMORY_COLOURS = {
+    "weight": "#0072b2",
+    "gradient": "#e69f00",
+    "optimizer": "#009e73",
+    "activation": "#cc79a7",
+    "workspace": "#8c8c8c",
+    "input": "#56b4e9",
+    "cache": "#d55e00",
+}
 # The kernels that most steps have, by the end of their names, in colours that are far apart.
 _COMMON = {
     "TransData": "#bdbdbd",

@@ -96,7 +96,8 @@ class KernelResult:
     count: int = field(default=1, repr=False)  # of launches that it stands for, in a folded list
     _start: int = field(default=0, repr=False)  # in cycles
     _launched: float = field(default=0, repr=False)  # the cycle at which the host had launched it
-    _held: int = field(default=0, repr=False, compare=False)  # bytes of HBM in use as it runs
+    # Bytes of HBM in use as it runs, by the kind of tensor.
+    _holding: Sequence[int] = field(default=(), repr=False, compare=False)
     _setup_cycles: int = field(default=0, repr=False)  # of the core that has the longest
     energy: dict[str, float] = field(default_factory=dict, repr=False)  # joules, by component
     _activity: Mapping[tuple[str, str], int] = field(default_factory=dict, repr=False)
@@ -107,6 +108,10 @@ class KernelResult:
     @property
     def energy_j(self) -> float:
         return sum(self.energy.values())
+
+    @property
+    def _held(self) -> int:
+        return sum(self._holding)
 
     @property
     def padding_share(self) -> float:
@@ -163,11 +168,16 @@ def launched_as(
 
 
 def moved(
-    result: KernelResult, mhz: float, start: float, launched: float, held: int, **others: int
+    result: KernelResult,
+    mhz: float,
+    start: float,
+    launched: float,
+    held: Sequence[int],
+    **others: int,
 ) -> KernelResult:
     """At its place in a schedule."""
     times = {"_start": round(start), "start_us": round(start) / mhz, "_launched": launched}
-    return _changed(result, **times, **others, _held=held)
+    return _changed(result, **times, **others, _holding=held)
 
 
 def _changed(result: KernelResult, **changes: Any) -> KernelResult:

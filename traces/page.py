@@ -8,6 +8,8 @@ from importlib.resources import files
 
 from npusim.base.files import PathLike, write_text
 
+VERSION = 3
+
 
 def save_page(path: PathLike, name: str, scripts: Sequence[str], data: object) -> None:
     """From `name`.html and `name`.css, after the style and the helpers that all pages share."""
@@ -16,6 +18,12 @@ def save_page(path: PathLike, name: str, scripts: Sequence[str], data: object) -
     page = _asset(f"{name}.html").replace("/*STYLE*/", style).replace("/*SCRIPT*/", script)
     # No "<" is left in the data, so no name can close its script element.
     write_text(path, page.replace("/*DATA*/", to_json(data).replace("<", "\\u003c")))
+
+
+def save_packed_page(path: PathLike, name: str, scripts: Sequence[str], data: object) -> None:
+    """One whose views are drawn from the state in its address, with the parts that such share."""
+    scripts = ("address", "table", "scatter", "differences", *scripts)
+    save_page(path, name, scripts, {"version": VERSION, "packed": packed(to_json(data).encode())})
 
 
 def _asset(name: str) -> str:

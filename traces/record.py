@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from npusim.base.errors import unknown
@@ -76,11 +77,7 @@ class Record:
     @property
     def breakdown(self) -> dict[str, float]:
         """Microseconds of compute, of communication that nothing hides, and idle."""
-        schedule, mhz = self._schedule, self.chip.clock_mhz
-        compute = min(schedule.compute, self.cycles)
-        communication = min(schedule.communication, self.cycles - compute)
-        idle = self.cycles - compute - communication
-        return {"compute": compute / mhz, "communication": communication / mhz, "idle": idle / mhz}
+        return self._schedule.breakdown(*map(fmean, zip(*self._schedule.busy, strict=True)))
 
     @property
     def samples_per_s(self) -> float | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple, overload
 
 from npusim.base.units import size_text
@@ -58,7 +59,7 @@ class Pass(NamedTuple):
     end: float
     pattern: Pattern | None = None
     host: float = 0  # when the host began to launch it
-    held: int = 0  # bytes, as it starts
+    held: Sequence[int] = ()  # bytes by kind, as it starts
 
     @property
     def label(self) -> str:
@@ -68,7 +69,7 @@ class Pass(NamedTuple):
         assert self.pattern
         own = self.pattern.kernels[number]
         start = max(self.start + own._start, self.host + self.pattern.lags[number])
-        at = start, self.host + own._launched, self.held + own._held
+        at = start, self.host + own._launched, list(map(add, self.held, own._holding))
         return moved(own, clock_mhz, *at, micro_batch=self.micro_batch)
 
 
@@ -82,23 +83,30 @@ class Schedule:
     passes: Sequence[Pass] = ()
     ranks: Sequence[int] = (0,)
     width: int = 1
-    compute: float = 0  # cycles, on the mean chip
-    communication: float = 0  # that no compute hides
+    # For each rank, the cycles of compute, and of the communication that no compute hides.
+    busy: Sequence[tuple[float, float]] = ((0, 0),)
     ops: int = 0  # that the busiest host launches
     held: Sequence[Held] = ()  # by the fullest chip, at its peak
 
     @cached_property
-    def listed(self) -> list[KernelResult]:
-        """With each pattern's kernels once, where they first run, and their `count`."""
+    def folded(self) -> dict[Pattern, list[KernelResult]]:
+        """Each pattern's kernels, where they first run, with their `count`."""
         repeats: dict[Pattern, list[Pass]] = {}
         for own in self.passes:
             if own.pattern:
                 repeats.setdefault(own.pattern, []).append(own)
-        folded = [
-            replace(passes[0].kernel(number, self.clock_mhz), count=len(passes))
+        return {
+            pattern: [
+                replace(passes[0].kernel(number, self.clock_mhz), count=len(passes))
+                for number in range(len(pattern.kernels))
+            ]
             for pattern, passes in repeats.items()
-            for number in range(len(pattern.kernels))
-        ]
+        }
+
+    @cached_property
+    def listed(self) -> list[KernelResult]:
+        """With each pattern's kernels once."""
+        folded = [kernel for own in self.folded.values() for kernel in own]
         return sorted(self.placed + folded, key=_in_order) if folded else self.placed
 
     @cached_property
@@ -115,6 +123,14 @@ class Schedule:
     @cached_property
     def count(self) -> int:
         return sum(kernel.count for kernel in self.listed)
+
+    def breakdown(self, compute: float, communication: float) -> dict[str, float]:
+        """In microseconds, for a chip that is busy for so many cycles."""
+        compute = min(compute, self.cycles)
+        communication = min(communication, self.cycles - compute)
+        idle = self.cycles - compute - communication
+        mhz = self.clock_mhz
+        return {"compute": compute / mhz, "communication": communication / mhz, "idle": idle / mhz}
 
     def with_kernels(self, change: Callable[[KernelResult], KernelResult]) -> "Schedule":
         patterns = {own.pattern for own in self.passes if own.pattern}

@@ -8,8 +8,9 @@ from .schedule import kinds_text
 from .tables import energy_line, text_table, total_line
 from .trust import trust
 
-_MOST_ROWS = {"phase": 3, "kernel": 6, "layer": 4}
+_MOST_ROWS = {"phase": 3, "kernel": 5, "layer": 4}
 _WIDEST_NAME = 48
+_WIDEST_LINE = 100
 
 
 def summary(result: Record) -> str:
@@ -29,7 +30,7 @@ def summary(result: Record) -> str:
             )
     table = text_table(["costliest", "", "kernels", "time us", "share"], rows, ("costliest", ""))
     facts = [_rates_line(result), _breakdown_line(result), *_memory_lines(result)]
-    facts += [energy_line(result.energy, result.time_us), _trust_line(result), _host_line(result)]
+    facts += [energy_line(result.energy, result.time_us), _trust_line(result), host_line(result)]
     return "\n".join([printable(result._title), table, *filter(None, facts), total_line(result)])
 
 
@@ -60,11 +61,17 @@ def _memory_lines(result: Record) -> list[str]:
         return []
     hbm = result.chip.hbm
     usable = f"{size_text(round(hbm.size * hbm.usable))} usable"
-    kinds = kinds_text(result._schedule.held)
-    return [f"peak memory: {size_text(result.peak_hbm_bytes)} of {usable}", f"  {kinds}"]
+    first, *others = kinds_text(result._schedule.held).split(", ")
+    lines = [f"peak memory: {size_text(result.peak_hbm_bytes)} of {usable}: {first}"]
+    for kind in others:
+        if len(lines[-1]) + len(kind) + 3 > _WIDEST_LINE:
+            lines[-1:] = f"{lines[-1]},", f"  {kind}"
+        else:
+            lines[-1] += f", {kind}"
+    return lines
 
 
-def _host_line(result: Record) -> str:
+def host_line(result: Record) -> str:
     op_us, ops = result.chip.host.op_us, result._schedule.ops
     if op_us:
         return f"host: {ops:,} ops at {op_us:g} us each take {ops * op_us:,.1f} us"

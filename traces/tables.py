@@ -185,14 +185,16 @@ def cores_text(kernel: KernelResult) -> str:
     if not kernel.cores:
         return f"the links of {kernel.tiling['ranks']:,} chips"
     counts = {unit: len(launched(kernel).code.cores_of(unit)) for unit in ("cube", "vector")}
-    return " and ".join(f"{count} {unit}" for unit, count in counts.items() if count) + " cores"
+    units = " and ".join(f"{count} {unit}" for unit, count in counts.items() if count)
+    return f"{units} core{'s' * (kernel.cores > 1)}"
 
 
 def facts(kernel: KernelResult, chip: Chip) -> list[str]:
     moved = ", ".join(f"{path} {size_text(nbytes)}" for path, nbytes in kernel.bytes.items())
     if not kernel.cores:
+        chunks = kernel.tiling["chunks"]
         return [
-            f"latency: {kernel.launch_cycles:,} cycles, in {kernel.tiling['chunks']} chunks",
+            f"latency: {kernel.launch_cycles:,} cycles, in {chunks} chunk{'s' * (chunks != 1)}",
             f"each chip sends: {moved or 'nothing'}",
             f"HBM: {size_text(kernel.hbm_bytes)}",
             energy_line(kernel.energy, kernel.time_us),

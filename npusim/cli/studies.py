@@ -2,15 +2,17 @@
 
 import json
 import re
+from contextlib import nullcontext
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from npusim.base.errors import ArgumentError, Error
 from npusim.base.files import as_path, files_read
+from npusim.base.folder import Folder
 from npusim.studies.advice import advice_table
 from npusim.studies.advice import advise as advise_on
-from npusim.studies.folder import Out
+from npusim.studies.folder import REPORT, Out
 from npusim.studies.planning.search import plan as plan_for
 from npusim.studies.sweeping import sweep as sweep_network
 
@@ -49,7 +51,10 @@ def sweep(
     ] = None,
     out: Annotated[
         str | None,
-        Option(metavar="DIR", help="Keep each point, the CSVs and the plots; run again to resume."),
+        Option(
+            metavar="DIR",
+            help="Keep each point, the CSVs, the plots and report.html; run again to resume.",
+        ),
     ] = None,
     trials: Annotated[
         int | None, Option(help="Search the grid with Optuna, and run at most so many points.")
@@ -159,6 +164,7 @@ def plan(
     global_batch: Annotated[int, Option(help="The sequences of a whole step.")],
     seq: Annotated[int, Option(help="The tokens in each sequence.")],
     dtype: Annotated[str, Option(help="bfloat16, float16 or float32.")] = "bfloat16",
+    out: Annotated[str | None, Option(metavar="DIR", help="Write report.html into it.")] = None,
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest ways to train a language model on so many chips.
@@ -166,8 +172,14 @@ def plan(
     npusim plan llama2_70b --chips 64 --global-batch 512 --seq 4096
     """
     sizes: dict[str, Any] = {"chips": chips, "global_batch": global_batch, "seq": seq}
-    with where.arguments() as arguments:
-        found = plan_for(model, chip=target.load(), dtype=dtype, **sizes, **arguments)
+    with files_read() as sources:
+        chip = target.load()
+    folder = Folder(as_path(out), [REPORT], [*sources, as_path(model)]) if out else None
+    with folder.claimed() if folder else nullcontext(), where.arguments() as arguments:
+        found = plan_for(model, chip=chip, dtype=dtype, **sizes, **arguments)
+        if folder:
+            found.save_report(folder.stage / REPORT)
+            folder.commit()
     say(
         json.dumps({"version": 1, "rows": found.rows, "left_out": found.left_out})
         if as_json

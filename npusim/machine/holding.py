@@ -3,16 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import chain
 from operator import itemgetter
 
+import numpy as np
+
 from npusim.isa.code import Listing, held_sizes
-from npusim.traces.schedule import Held
+from npusim.traces.schedule import KINDS, Held
 
 
 @dataclass(frozen=True, eq=False)
 class Change:
-    nbytes: int
+    nbytes: Sequence[int]  # by kind
     born: Sequence[str] = ()
     freed: Sequence[str] = ()
 
@@ -44,11 +46,19 @@ class Holdings:
                 self._born[places[0], once].append(name)
                 if name not in outputs:
                     self._freed[max(places, key=ends.__getitem__), once].append(name)
+        self._kinds = {name: KINDS.index(program.role(name).kind) for name in self._sizes}
+        self._nothing = Change([0] * len(KINDS))
         self.given = self._change([name for name in program.tensors if name in given], ())
 
     def _change(self, born: Sequence[str], freed: Sequence[str]) -> Change:
-        size = self._sizes.__getitem__
-        return Change(sum(map(size, born)) - sum(map(size, freed)), born, freed)
+        if not born and not freed:
+            return self._nothing
+        nbytes = [0] * len(KINDS)
+        for name in born:
+            nbytes[self._kinds[name]] += self._sizes[name]
+        for name in freed:
+            nbytes[self._kinds[name]] -= self._sizes[name]
+        return Change(nbytes, born, freed)
 
     def taken(self, place: int, is_first: bool) -> Change:
         once = self._born.get((place, True), []) if is_first else []
@@ -80,11 +90,12 @@ class Holdings:
 
 
 class Curve:
-    """The bytes that are held after each event."""
+    """The bytes of each kind that are held after each event."""
 
     def __init__(self, events: Iterable[Event]) -> None:
         ordered = sorted(events, key=itemgetter(0, 1))
         self.changes = [change for _, _, change, _ in ordered]
-        levels = list(accumulate(change.nbytes for change in self.changes))
-        self.levels = {cause: n for (*_, cause), n in zip(ordered, levels, strict=True) if cause}
-        self.to_peak = 1 + levels.index(max(levels))  # the number of changes
+        levels = np.cumsum([change.nbytes for change in self.changes], axis=0)
+        pairs = zip(ordered, levels.tolist(), strict=True)
+        self.levels: dict[object, list[int]] = {cause: n for (*_, cause), n in pairs if cause}
+        self.to_peak = 1 + int(levels.sum(axis=1).argmax())  # the number of changes

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from operator import sub
 from typing import NamedTuple
 
 from npusim.isa.chip import Chip
@@ -58,7 +59,6 @@ class Placement:
     def schedule(self) -> Schedule:
         stages = self._stages
         ends = (own[-1].end for stage in stages for own in stage.streams.tasks.values() if own)
-        compute, communication = map(sum, zip(*(stage.busy() for stage in stages), strict=True))
         return Schedule(
             self._chip.clock_mhz,
             cycles=round(max(ends, default=0)),
@@ -66,8 +66,7 @@ class Placement:
             passes=[own for stage in stages for own in stage.passes()],
             ranks=[stage.rank for stage in stages],
             width=self._pipeline.width,
-            compute=compute / len(stages),
-            communication=communication / len(stages),
+            busy=[stage.busy() for stage in stages],
             ops=max(stage.streams.ops for stage in stages),
             held=self.held(),
         )
@@ -194,7 +193,8 @@ class _Stage:
         for section, micro_batch, tasks in self._spans:
             yield Pass(self.rank, COMPUTE, section, micro_batch, tasks[0].start, tasks[-1].end)
         for body, section, micro_batch, host, task in self._repeats:
-            before = self._curve.levels[task] - body.changes(self._holdings)[0].nbytes
+            rise, _ = body.changes(self._holdings)
+            before = list(map(sub, self._curve.levels[task], rise.nbytes))
             yield Pass(
                 self.rank,
                 body.stream,
@@ -268,15 +268,14 @@ def in_sequence(
         for kernel in kernels
     ]
     run_streams({(0, COMPUTE): [task for _, task in launches]})
-    placed = [moved(k, chip.clock_mhz, t.start, t.launched, k._held) for k, t in launches]
+    placed = [moved(k, chip.clock_mhz, t.start, t.launched, k._holding) for k, t in launches]
     compute = sum(kernel.cycles for kernel in placed if kernel.stream == COMPUTE)
     return Schedule(
         chip.clock_mhz,
         cycles=round(launches[-1][1].end) if launches else 0,
         placed=placed,
         width=max((kernel.tiling["ranks"] for kernel in placed if not kernel.cores), default=1),
-        compute=compute,
-        communication=sum(kernel.cycles for kernel in placed) - compute,
+        busy=[(compute, sum(kernel.cycles for kernel in placed) - compute)],
         ops=len(launching),
         held=held,
     )

@@ -32,6 +32,8 @@ class _Timed(NamedTuple):
     traffic: list[Traffic]
     # By the misses and `exact`: with the kernel's code in L2, and without.
     results: dict[tuple[Misses, bool], tuple[KernelResult, KernelResult]]
+    # Launches that repeat each other share one, on any stage, so a view records them once.
+    replays: dict[Hashable, Callable[[Code], Events]]
 
 
 @cached(1)
@@ -108,7 +110,6 @@ class Timer:
     def __init__(self, chip: Chip, exact: bool = False) -> None:
         self.chip, self.exact = chip, exact
         self._work = lru_cache(maxsize=64)(partial(KernelWork, chip, whole=exact))
-        self._replays: dict[object, Callable[[Code], Events]] = {}
 
     def traffic(self, kernel: Kernel, specs: Mapping[str, TensorSpec]) -> dict[str, Traffic]:
         """By the program's names for the tensors."""
@@ -121,14 +122,14 @@ class Timer:
     def _known(self, code: Code, tensors: Tensors) -> _Timed:
         known = _timings(self.chip).setdefault(code, {})
         if tensors not in known:
-            known[tensors] = _Timed(self._work(code, tensors).traffic, {})
+            known[tensors] = _Timed(self._work(code, tensors).traffic, {}, {})
         return known[tensors]
 
     def time(self, kernel: Kernel, specs: Mapping[str, TensorSpec], l2: L2) -> KernelResult:
         if transfer := transfer_of(kernel):
             return self._transfer(kernel, transfer, l2)
         code, (names, tensors) = kernel.code, _tensors(kernel, specs)
-        traffic, results = self._known(code, tensors)
+        traffic, results, replays = self._known(code, tensors)
         cold = not l2.fetch(_binary(kernel, traffic))
         misses = l2.serve(dict(zip(names, traffic, strict=True)))
         if (misses, self.exact) not in results:
@@ -136,7 +137,7 @@ class Timer:
             results[misses, self.exact] = warm, started_cold(warm, self.chip, code)
         result = results[misses, self.exact][cold]
         replay = partial(_events, self.chip, tensors, misses, result.launch_cycles, result.cycles)
-        events = self._replays.setdefault((code, tensors, misses, cold, kernel.route), replay)
+        events = replays.setdefault((misses, self.exact, cold, kernel.route), replay)
         return launched_as(result, kernel, events)
 
     def _transfer(self, kernel: Kernel, transfer: Transfer, l2: L2) -> KernelResult:
@@ -145,8 +146,7 @@ class Timer:
             if local.startswith("dst"):
                 l2.drop(name)
         result = time_transfer(self.chip, transfer)
-        events = self._replays.setdefault(transfer, partial(transfer_events, result))
-        return launched_as(result, kernel, events)
+        return launched_as(result, kernel, _transfer_replay(self.chip, transfer))
 
     def _run(self, code: Code, tensors: Tensors, misses: Misses) -> KernelRun:
         work, kept = self._work(code, tensors), _KEPT.get()
@@ -156,6 +156,11 @@ class Timer:
         if kept is not None and run.work.whole:
             kept[self.chip, code, tensors, misses] = run
         return run
+
+
+@cached(1024)
+def _transfer_replay(chip: Chip, transfer: Transfer) -> Callable[[Code], Events]:
+    return partial(transfer_events, time_transfer(chip, transfer))
 
 
 @cached(2)

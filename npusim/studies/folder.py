@@ -14,6 +14,7 @@ _ROWS = "sweep.csv"
 _TOTALS = {"sweep_by_layer.csv": "layer", "sweep_by_kernel.csv": "kernel"}
 _TIMES, _FRONT = "sweep.png", "pareto.png"
 _WORKLOADS = "sweep_by_workload.csv"
+REPORT = "report.html"
 _FILES = (_ROWS, *_TOTALS, _WORKLOADS, _TIMES, _FRONT)
 
 
@@ -31,7 +32,7 @@ def folder_for(sweep: Sweep, out: Out, inputs: Collection[Path], workloads: int)
     if workloads > 1:
         names.append(_WORKLOADS)
     if out.plots:
-        names.append(_FRONT)
+        names += [_FRONT, REPORT]
     if out.plots and sweep.keys and len(sweep._varying_keys()) <= 2:
         names.append(_TIMES)
     return Folder(out.path, names, [*out.inputs, *inputs], _of_a_sweep)
@@ -43,11 +44,14 @@ def deliver(sweep: Sweep, folder: Folder) -> None:
         sweep._save_totals(folder.stage / name, key)
     if _WORKLOADS in folder.names:
         sweep._save_totals(folder.stage / _WORKLOADS, "workload")
-    for name, plot in ((_TIMES, sweep.plot), (_FRONT, sweep.plot_pareto)):
+    views = {_TIMES: sweep.plot, _FRONT: sweep.plot_pareto, REPORT: sweep.save_report}
+    for name, save in views.items():
         if name in folder.names:
-            plot(folder.stage / name)
-    # An earlier sweep's plots would pass for this one's.
-    earlier = (name for name in folder.ours(_FILES.__contains__) if name not in folder.names)
+            save(folder.stage / name)
+    # An earlier sweep's plots and page would pass for this one's.
+    earlier = [name for name in folder.ours(_FILES.__contains__) if name not in folder.names]
+    if _FRONT in earlier:
+        earlier += folder.ours(REPORT.__eq__)
     folder.commit([name for name in earlier if not is_among(folder.path / name, folder.inputs)])
 
 

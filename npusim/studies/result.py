@@ -1,7 +1,8 @@
 """Sweep: the rows of a sweep, as tables and plots."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ import numpy as np
 from npusim.base.errors import ArgumentError, unknown
 from npusim.base.files import PathLike, write_text
 from npusim.base.units import size_text
-from npusim.isa.chip import Chip, chip_keys
-from npusim.traces.chips import chip_label, value_text
+from npusim.isa.chip import Chip, chip_keys, parameters
+from npusim.traces.chips import chip_label, differing_keys, value_text
+from npusim.traces.study_page import PagePoint, StudyPage, save_study_page
 from npusim.traces.tables import csv_text, text_table
 
 from .points import key_name
@@ -31,6 +33,7 @@ TOTAL_COLUMNS = ("kernels", "time_us", "share", "energy_j")
 WORKLOAD_COLUMNS = (*FIGURES, "power_w")
 AIMS = ("time_us", "energy_j", "area_mm2")
 STAND_INS = "skipped_us is the part of the time that stand-in kernels take for ops that we lack"
+_MEANS = "times and energies are geometric means of the workloads'; power and memory the largest"
 Row = dict[str, Any]
 
 
@@ -42,14 +45,20 @@ def figures_of(outcome: Outcome) -> Row:
 
 
 def mark_pareto(rows: Sequence[Row]) -> None:
-    """In order of time, a row can only be beaten by one that is on the front already."""
-    front = np.empty((0, len(AIMS)))
     for row in rows:
         row["pareto"] = False
-    for row in sorted((row for row in rows if not row["error"]), key=_aims):
-        own = _aims(row)
+    for row in front_of([row for row in rows if not row["error"]], AIMS):
+        row["pareto"] = True
+
+
+def front_of(rows: Sequence[Row], aims: Sequence[str]) -> Iterator[Row]:
+    """In order of the aims, a row can only be beaten by one that is on the front already."""
+    front, aims_of = np.empty((0, len(aims))), itemgetter(*aims)
+    for row in sorted(rows, key=aims_of):
+        own = aims_of(row)
         if not ((front <= own).all(axis=1) & (front < own).any(axis=1)).any():
-            row["pareto"], front = True, np.vstack([front, own])
+            front = np.vstack([front, own])
+            yield row
 
 
 def point_text(point: Mapping[str, Any]) -> str:
@@ -73,10 +82,6 @@ def doubt_lines(doubts: Sequence[Row]) -> list[str]:
     return lines
 
 
-def _aims(row: Row) -> list[float]:
-    return [row[aim] for aim in AIMS]
-
-
 @dataclass(frozen=True)
 class Sweep:
     """`rows` are flat dicts of the swept keys and the figures; a grid's last key runs fastest.
@@ -91,6 +96,8 @@ class Sweep:
         default_factory=dict, repr=False, compare=False
     )
     rests_on: list[Row] | None = None
+    _title: str = field(default="a sweep", repr=False, compare=False)
+    _chips: Mapping[int, Chip] = field(default_factory=dict, repr=False, compare=False)  # by row
 
     def __str__(self) -> str:
         forms: dict[str, Any] = {
@@ -141,6 +148,49 @@ class Sweep:
 
     def save_csv(self, path: PathLike) -> None:
         self._save(path, (*self.keys, *COLUMNS), self.rows)
+
+    def save_report(self, path: PathLike) -> None:
+        """Write one HTML file that works offline: the front, the points, and any two compared."""
+        skips = any(row["skipped_us"] for row in self.rows)
+        figures = [*AIMS, "power_w", "peak_hbm_bytes", *["skipped_us"] * skips]
+        chips = list(dict.fromkeys(self._chips.values()))
+        swept = set(map(key_name, self.keys))
+        keys = [key for key in differing_keys(chips) if key not in swept] if chips else []
+        settings = {
+            chip: {key: value_text(key, parameters(chip).get(key, "")) for key in keys}
+            for chip in chips
+        }
+        points = [
+            PagePoint(
+                labels,
+                {name: row[name] for name in figures},
+                row["pareto"],
+                row["error"],
+                settings[self._chips[place]] if place in self._chips else {},
+                self._times(self._outcomes.get(place, {})),
+            )
+            for place, (labels, row) in enumerate(zip(self._labels(), self.rows, strict=True))
+        ]
+        notes = [STAND_INS] * skips + ([] if self.rests_on is None else doubt_lines(self.rests_on))
+        if self._has_several:
+            notes.insert(0, _MEANS)
+        save_study_page(StudyPage(self._title, self.keys, points, AIMS[:0:-1], notes), path)
+
+    @staticmethod
+    def _times(outcomes: Mapping[str, Outcome]) -> dict[str, dict[str, float]]:
+        """Of one point, by each of `TOTALS`."""
+        if not outcomes or any(outcome["error"] for outcome in outcomes.values()):
+            return {}
+        several = len(outcomes) > 1
+        whole = {"workload": {name: own["time_us"] for name, own in outcomes.items()}}
+        return (whole if several else {}) | {
+            key: {
+                f"{workload}: " * several + total[key]: total["time_us"]
+                for workload, outcome in outcomes.items()
+                for total in outcome[key]
+            }
+            for key in TOTALS
+        }
 
     def _save(self, path: PathLike, header: Sequence[str], rows: Iterable[Row]) -> None:
         label = self._labeller()

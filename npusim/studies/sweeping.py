@@ -17,6 +17,7 @@ from npusim.ops.operators.arguments import flag
 from npusim.program_runs import require_l2
 from npusim.progress import progress
 from npusim.running import DEFAULT_CHIP
+from npusim.traces.chips import chip_label
 
 from .executors import as_executor, local_processes
 from .folder import Out, deliver, folder_for
@@ -94,7 +95,14 @@ def sweep(
         rows = [own.row for own in planned]
         mark_pareto(rows)
         doubts = _doubts(study, planned, team) if sensitivity else None
-        result = Sweep(keys, rows, dict(enumerate(map(study.outcomes, planned))), doubts)
+        result = Sweep(
+            keys,
+            rows,
+            _outcomes=dict(enumerate(map(study.outcomes, planned))),
+            rests_on=doubts,
+            _title=f"{', '.join(workloads)}, from {chip_label(study.chip({}))}",
+            _chips={n: job.chip for n, own in enumerate(planned) for job in own.jobs.values()},
+        )
         if folder:
             deliver(result, folder)
     return result

@@ -33,3 +33,14 @@ def visit(browser):
     for page in pages:
         page.close()
     assert not complaints
+
+
+@pytest.fixture
+def show(visit, tmp_path):
+    """Opens the page of a result, a sweep or a plan."""
+
+    def open_report(result, width=1280, **options):
+        result.save_report(tmp_path / "report.html", **options)
+        return visit(tmp_path / "report.html", width)
+
+    return open_report

@@ -3,7 +3,7 @@ const MOST_LISTED = 8;
 const STEP_MS = 600;
 
 function goTo(index) {
-  state.at = Math.max(0, Math.min(index, instructions.length - 1));
+  state.at = clamp(index, 0, instructions.length - 1);
   draw();
 }
 
@@ -54,7 +54,7 @@ function drawInstruction(box, x) {
 function drawPipes(table) {
   for (const lane of lanes) {
     const row = add(table, "tr"), { kind, text } = doing(lane), name = add(row, "th");
-    add(name, "span", { class: "swatch", style: `background: ${data.pipes[lane.pipe]}` });
+    swatch(name, data.pipes[lane.pipe]);
     name.append(lane.label);
     add(row, "td", { class: kind }, text);
   }
@@ -121,10 +121,7 @@ byId("about").textContent = [
   `The kernel takes ${number(data.cycles)} cycles, of which the launch is ${number(data.launch)}.`,
   data.extent,
 ].join(" ");
-for (const term of ["GM", "L1", "L0A, L0B", "L0C", "UB", "fractal", "flag", ...Object.keys(data.pipes)]) {
-  add(byId("terms"), "dt", {}, term);
-  add(byId("terms"), "dd", {}, TERMS.get(term));
-}
+drawTerms(byId("terms"), ["GM", "L1", "L0A, L0B", "L0C", "UB", "fractal", "flag", ...Object.keys(data.pipes)]);
 unpacked(data.values).arrayBuffer().then(buffer => {
   values = new Float32Array(buffer);
   if (instructions.length) {

@@ -31,6 +31,13 @@ const TERMS = new Map(Object.entries({
   "l0c>l1": "moves of the cube's results back to L1 (fixpipe)",
   "ub>gm": "stores from the vector unit's buffer to global memory (mte3)",
   "ub>l1": "moves from the vector unit's buffer to L1 (mte3)",
+  latency: "a transfer's start and its steps take at least half of its time",
+  links: "the links between the chips are used up",
+  MFU: "the model's MACs, over what all cubes could do in that time",
+  checked: "the share of the time in kinds of kernel that were measured on silicon, and our error on those",
+  communication: "the time of transfers that no compute hides",
+  idle: "the time in which a chip waits, as in a pipeline's bubble or for its host",
+  route: "the way in which a convolution's gradient is computed",
   bound: "what limits a kernel: its launch, HBM, uneven cores, or its busiest pipe or path",
   "L2 hits": "the share of the bytes read that did not come from HBM",
   padding: "the share of the cube's work that went to padding and inserted zeros",
@@ -42,7 +49,12 @@ const TERMS = new Map(Object.entries({
 
 const formats = [0, 1, 2].map(digits => new Intl.NumberFormat("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits }));
 const number = (value, digits = 0) => formats[digits].format(value);
-const percent = share => `${number(100 * share, share && share < 0.1 ? 1 : 0)}%`;
+const hundredths = value => number(value, 2);
+const percent = (share, digits = share && share < 0.1 ? 1 : 0) => `${number(100 * share, digits)}%`;
+const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const rateText = rate => (rate < 100 ? `${+rate.toPrecision(3)}` : number(rate));
+const clamp = (value, least, most) => Math.max(least, Math.min(value, most));
+const append = (lists, key, item) => (lists.get(key) ?? lists.set(key, []).get(key)).push(item);
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const largest = (items, of) => items.reduce((best, item) => (of(item) > of(best) ? item : best), items[0]);
 
@@ -52,7 +64,13 @@ function scaled(value, step, units) {
 }
 const timeText = us => (us < 1000 ? `${number(us, 2)} µs` : scaled(us, 1000, ["µs", "ms", "s"]));
 const sizeText = bytes => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB"]);
-const energyText = joules => scaled(joules * 1e9, 1000, ["nJ", "µJ", "mJ", "J"]);
+const energyText = joules => scaled(joules * 1e9, 1000, ["nJ", "µJ", "mJ", "J", "kJ", "MJ"]);
+
+// 1, 2 or 5 times a power of ten, for at most so many ticks.
+function tickStep(range, ticks) {
+  const power = 10 ** Math.floor(Math.log10(range / ticks));
+  return [1, 2, 5, 10].map(n => n * power).find(step => range / step <= ticks) ?? 10 * power;
+}
 
 function add(parent, tag, attributes = {}, text = "") {
   const inSvg = tag === "svg" || parent instanceof SVGElement;
@@ -60,6 +78,34 @@ function add(parent, tag, attributes = {}, text = "") {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.textContent = text;
   return parent.appendChild(element);
+}
+
+// A long name is never cut. It breaks between its words.
+function addName(parent, tag, attributes, name) {
+  const element = add(parent, tag, attributes);
+  name.split(/(?<=[./_])|(?<=[a-z])(?=[A-Z])/).forEach((part, place) => element.append(...(place ? [document.createElement("wbr")] : []), part));
+  return element;
+}
+
+const swatch = (parent, colour) => add(parent, "span", { class: "swatch", style: `background:${colour}` });
+
+// Each entry is a name and its colour.
+function drawLegend(box, entries) {
+  const legend = add(box, "p", { class: "legend" });
+  for (const [name, colour] of entries) swatch(add(legend, "span"), colour).after(name);
+}
+
+// Each figure is a value and its label.
+function drawFigures(box, figures) {
+  const row = add(box, "div", { class: "figures" });
+  for (const [value, label] of figures) add(add(row, "div"), "b", {}, value).after(label);
+}
+
+function drawTerms(list, terms) {
+  for (const term of terms) {
+    add(list, "dt", {}, term);
+    add(list, "dd", {}, TERMS.get(term));
+  }
 }
 
 function unpacked(text) {

@@ -1,88 +1,87 @@
-// The cube kernels of all runs on one pair of axes. Kernels that would cover each other share a dot.
-const DOT = 8;
-const MIXED = "#fff";
+// Every kernel against what bounds it: those of the cube by their MACs, the others by their bytes.
 const MOST_INTENSITY = 1e5;
+const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 }).format;
 
-const intensity = ({ kind }) => kind.macs / Math.max(kind.hbm, kind.macs / MOST_INTENSITY);
-const rate = ({ kind, us }) => kind.macs / us / 1e6;
-const cubeKernels = allKernels.filter(kernel => kernel.kind.macs).sort((a, b) => b.us - a.us);
+const CHARTS = [
+  {
+    id: "cube-roofline",
+    heading: "Kernels on the cube",
+    holds: kind => kind.macs > 0,
+    across: { label: "MACs per byte of HBM (100K: all in L2)", format: compact, of: ({ kind }) => kind.macs / Math.max(kind.hbm, kind.macs / MOST_INTENSITY) },
+    up: { label: "TMAC/s", format: compact, of: ({ kind, us }) => kind.macs / us / 1e6 },
+    roofsOf: run => {
+      const types = new Map(run.kinds.filter(kind => kind.macs && kind.dtype).map(({ dtype }) => [run.peaks[dtype] / 1e12, dtype]));
+      const slope = run.bandwidth / 1e12;
+      return [...types].map(([peak, dtype]) => ({ peak, slope, text: `The ${dtype} peak is ${number(peak)} TMAC/s, and HBM gives ${hundredths(slope)} TB/s` }));
+    },
+  },
+  {
+    id: "bytes-roofline",
+    heading: "All other kernels",
+    holds: kind => !kind.macs,
+    across: { label: "bytes to and from global memory", format: bytes => scaled(bytes, 1000, ["B", "kB", "MB", "GB", "TB"]), of: ({ kind }) => Math.max(kind.moved, 1) },
+    up: { label: "GB/s", format: compact, of: ({ kind, us }) => Math.max(kind.moved, 1) / us / 1e3 },
+    roofsOf: run => {
+      const shortest = largest(run.kinds, kind => -kind.cycles).cycles / run.mhz;
+      const [peak, slope] = [run.bandwidth / 1e9, 1 / shortest / 1e3];
+      return [{ peak, slope, text: `HBM gives ${number(peak)} GB/s, which hits in L2 can pass, and no kernel is under ${timeText(shortest)}` }];
+    },
+  },
+];
 
-function decades(values) {
-  const logs = values.map(Math.log10);
-  return [Math.floor(largest(logs, log => -log)), Math.ceil(largest(logs, log => log))];
+function drawRooflines(box) {
+  const charts = CHARTS.filter(chart => allKernels.some(kernel => chart.holds(kernel.kind)));
+  const parts = charts.map(({ id }) => add(box, "div", { id })); // all first, so that each knows its width
+  charts.forEach((chart, place) => drawRoofline(parts[place], chart));
 }
 
-// One for each run and each peak that its kernels' types have, in TMAC/s and TB/s.
-function roofs() {
-  return runs.flatMap(run => {
-    const types = new Map(run.kinds.filter(kind => kind.macs && kind.dtype).map(({ dtype }) => [run.peaks[dtype], dtype]));
-    return [...types].map(([peak, dtype]) => ({ run, dtype, peak: peak / 1e12, slope: run.bandwidth / 1e12 }));
+function drawRoofline(box, { id, heading, holds, across, up, roofsOf }) {
+  const all = allKernels.filter(kernel => holds(kernel.kind));
+  const roofs = runs.filter(run => run.kinds.some(holds)).flatMap(run => roofsOf(run).map(roof => ({ run, ...roof })));
+  const points = pointsOf(all.filter(matcher()), across, up);
+  const listed = kernelNamed(get("dot"))?.kind;
+  add(box, "h3", {}, heading);
+  const near = drawScatter(box, {
+    id,
+    points,
+    across: { ...across, log: true, values: [...all.map(across.of), ...roofs.map(({ peak, slope }) => peak / slope)] },
+    up: { ...up, log: true, values: [...all.map(up.of), ...roofs.map(({ peak }) => peak)] },
+    lines: (x, y) => roofs.map(({ run, peak, slope }) => {
+      const start = Math.max(x.least, y.least / slope);
+      return { through: [[start, start * slope], [peak / slope, peak], [x.most, peak]], dashed: run !== runs[0] };
+    }),
+    current: points.find(point => point.kernels[0].kind === listed),
+    choose: ({ kernels: [kernel] }) => ({ ...goingTo(kernel.launch), dot: kernel.id, "near.page": null }),
+  });
+  for (const { run, text } of roofs) {
+    const whose = run.letter && `${run.letter}, ${run === runs[0] ? "solid" : "dashed, with dark rims"}: `;
+    add(box, "p", { class: "hint" }, `${whose}${text}.`);
+  }
+  if (near.length) drawNear(box, near.flatMap(point => point.kernels), up);
+}
+
+// Launches that repeat each other are one point.
+function pointsOf(kernels, across, up) {
+  const [byKind, chosen] = [new Map(), chosenKernel()];
+  for (const kernel of kernels) append(byKind, kernel.kind, kernel);
+  return [...byKind.values()].map(own => {
+    const [kernel] = own;
+    const more = own.length > 1 ? `, and ${plural(own.length - 1, "equal kernel")}` : "";
+    return {
+      kernels: own,
+      x: across.of(kernel),
+      y: up.of(kernel),
+      colour: colours.get(kernel.name),
+      rim: kernel.run === runs[0] ? undefined : "#111",
+      mark: kernel.kind === chosen?.kind,
+      about: `${title(kernel)}${more}\n${number(up.of(kernel), 1)} ${up.label}, bound by ${kernel.bound}`,
+    };
   });
 }
 
-function clusters(kernels, placeOf) {
-  const found = [];
-  for (const kernel of kernels) {
-    const [x, y] = placeOf(kernel);
-    const near = found.find(dot => Math.hypot(dot.x - x, dot.y - y) < 2 * DOT + 1);
-    if (near) near.kernels.push(kernel);
-    else found.push({ x, y, kernels: [kernel] });
-  }
-  return found;
-}
-
-function drawRoofline(box) {
-  if (!cubeKernels.length) return add(box, "p", { class: "hint" }, "No kernel uses the cube.");
-  const limits = roofs();
-  const ridges = limits.map(({ peak, slope }) => peak / slope);
-  const [x0, x1] = decades([...cubeKernels.map(intensity), ...ridges.flatMap(ridge => [ridge / 2, ridge * 2])]);
-  const [y0, y1] = decades([...cubeKernels.map(rate), ...limits.flatMap(({ peak, slope }) => [peak * 1.3, slope * 10 ** x0])]);
-  const width = Math.min(box.clientWidth, 900);
-  const [left, right, top, bottom] = [50, width - 14, 12, 330];
-  const x = value => left + (Math.log10(value) - x0) / (x1 - x0) * (right - left);
-  const y = value => bottom - (Math.log10(value) - y0) / (y1 - y0) * (bottom - top);
-  const svg = add(box, "svg", { width, height: bottom + 40 });
-  const text = (words, x, y, anchor, more) => add(svg, "text", { x, y, "text-anchor": anchor, ...more }, words);
-  const tick = n => (n < 3 ? String(+(10 ** n).toPrecision(1)) : `${10 ** (n - 3)}k`);
-  for (let n = x0; n <= x1; n++) {
-    add(svg, "path", { d: `M${x(10 ** n)} ${top}V${bottom}`, stroke: "#e4e4e4" });
-    text(tick(n), x(10 ** n), bottom + 16, "middle");
-  }
-  for (let n = y0; n <= y1; n++) {
-    add(svg, "path", { d: `M${left} ${y(10 ** n)}H${right}`, stroke: "#e4e4e4" });
-    text(tick(n), left - 9, y(10 ** n) + 4, "end");
-  }
-  text("useful MACs per byte of HBM (100k: it stays in L2)", width / 2, bottom + 34, "middle");
-  text("TMAC/s", -bottom / 2, 11, "middle", { transform: "rotate(-90)" });
-  for (const { run, dtype, peak, slope } of limits) {
-    const d = `M${left} ${y(slope * 10 ** x0)}L${x(peak / slope)} ${y(peak)}H${right}`;
-    const dashed = run !== runs[0];
-    add(svg, "path", { d, stroke: "#333", fill: "none", "stroke-dasharray": dashed ? "5 4" : "none" });
-    const key = run.letter && `${run.letter}, ${dashed ? "dashed, with dark rims" : "solid"}: `;
-    add(box, "p", { class: "hint" }, `${key}the ${dtype} peak is ${number(peak)} TMAC/s; HBM gives ${number(slope, 2)} TB/s.`);
-  }
-  const shown = cubeKernels.filter(kernel => matches(kernel));
-  clusters(shown, kernel => [x(intensity(kernel)), y(rate(kernel))]).forEach((dot, index) => drawDot(svg, dot, index));
-  const legend = add(box, "p", { class: "controls hint" });
-  const kinds = [...new Set(shown.map(kernel => kernel.work))].map(work => [work, colours.get(work)]);
-  for (const [name, colour] of [...kinds, ["several kinds or runs", MIXED]]) {
-    add(add(legend, "span"), "span", { class: "swatch", style: `background:${colour};outline:1px solid #999` }).after(name);
-  }
-}
-
-function drawDot(svg, { x, y, kernels }, index) {
-  const place = kernels.indexOf(state.selected);
-  const kernel = kernels[Math.max(place, 0)];
-  const more = kernels.length > 1 ? `\nand ${kernels.length - 1} more here` : "";
-  const about = `${title(kernel)}\n${number(rate(kernel), 1)} TMAC/s, bound by ${kernel.bound}${more}`;
-  const marks = { role: "button", tabindex: 0, "aria-label": about, "aria-pressed": place >= 0, "data-key": `dot${index}` };
-  const dot = add(svg, "g", { class: "dot", ...marks });
-  const alike = kernels.every(other => other.work === kernel.work && other.run === kernel.run);
-  const [stroke, rim] = place >= 0 ? ["#0b5cad", 4] : kernel.run === runs[0] || !alike ? ["#777", 1] : ["#111", 2];
-  add(dot, "circle", { cx: x, cy: y, r: DOT, fill: alike ? colours.get(kernel.name) : MIXED, stroke, "stroke-width": rim });
-  if (more) add(dot, "text", { x, y: y + 3, "text-anchor": "middle", "font-size": 9 }, kernels.length > 99 ? "99+" : kernels.length);
-  dot.onclick = () => select(kernels[(place + 1) % kernels.length], "roofline");
-  dot.addEventListener("keydown", event => event.key === "Enter" && dot.onclick());
-  dot.onpointermove = event => tip(event, about);
-  dot.onpointerleave = event => tip(event, "");
+function drawNear(box, rows, up) {
+  add(box, "h3", {}, `${plural(rows.length, "kernel")} at this place`);
+  const columns = kernelColumns().filter(({ name }) => ["run", "µs", "kernel", "layer", "bound"].includes(name));
+  columns.unshift({ name: up.label, value: up.of, format: rate => number(rate, 1) });
+  drawTable(box, { id: "near", label: "Kernels at this place", rows, columns, sort: "-µs", ...choosingKernels() });
 }

@@ -186,7 +186,9 @@ class Offload:
             start = len(self._ops)
         updating = self._updating and not torch.is_grad_enabled()  # else it is the step's closure
         phase = "backward" if node else "optimizer" if updating else "forward"
-        self._ops.insert(start, [replace(k, layer=layer, phase=phase, _held=0) for k in kernels])
+        self._ops.insert(
+            start, [replace(k, layer=layer, phase=phase, _holding=()) for k in kernels]
+        )
         self._last = node, start
 
 

@@ -25,13 +25,12 @@ from npusim.running import DEFAULT_CHIP, run
 from npusim.traces.chips import chip_label
 
 from ..executors import as_executor, local_processes, outcomes
-from ..store import require_same_simulator, simulator_version
+from ..store import TOTALS, require_same_simulator, simulator_version
 from .bounds import Bounds
-from .result import FASTEST, Plan, Row
+from .result import FASTEST, FIGURES, Plan, Row
 from .ways import Way, all_ways
 
 _SURELY = 0.98  # of the room: a bound on memory this low means that the way fits
-_FIGURES = ("time_us", "tokens_per_s", "mfu", "peak_hbm_bytes")
 
 
 @fewer_collections()
@@ -80,7 +79,8 @@ def plan(
                 ways = search.next_ways(min(at_once, FASTEST))
     title = f"{source.name} on {chips:,} x {chip_label(target)}"
     title += f": {global_batch:,} sequences of {seq:,} tokens a step, {dtype}, AdamW"
-    return Plan(title, sorted(search.rows, key=lambda row: row["time_us"]), search.finish())
+    rows = sorted(search.rows, key=lambda row: row["time_us"])
+    return Plan(title, rows, search.finish(), [row.pop("times") for row in rows])
 
 
 def _counted(results: Iterator[tuple[str, Any]], advance: Any) -> Iterator[tuple[str, Any]]:
@@ -192,4 +192,5 @@ def _simulate(source: Source, way: Way, chip: Chip, dtype: str, seq: int, versio
         return {"reason": "memory", "why": str(error), "peak": error.peak}
     except Error as error:
         return {"reason": "error", "why": str(error)}
-    return {name: getattr(result, name) for name in _FIGURES} | {"breakdown": result.breakdown}
+    times = {key: {total[key]: total["time_us"] for total in result.by(key)} for key in TOTALS}
+    return {name: getattr(result, name) for name in (*FIGURES, "breakdown")} | {"times": times}
