@@ -152,8 +152,8 @@ def _kind_data(kernel: KernelResult, chip: Chip) -> dict[str, Any]:
 
 
 def _in_symbols(line: str) -> str:
-    """The terminal's lines keep to ASCII."""
-    return re.sub(r"(?<=\d )u(?=[Js]\b)", "µ", line)
+    """A line of the terminal's, with the page's units."""
+    return re.sub(r"(?<=\d )Bytes?", "B", re.sub(r"(?<=\d )u(?=[Js]\b)", "µ", line))
 
 
 def _groups(kernel: KernelResult, own: Events, most: int, texts: dict[str, int]) -> list[Any]:

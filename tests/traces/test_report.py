@@ -126,6 +126,7 @@ def test_the_peak_names_its_tensors_and_the_curve_is_stacked_by_kind(show):
     listed = page.inner_text("#at-peak")
     assert all(f"{own['kind']}: {own['name']}" in listed for own in held[:10])
     assert page.inner_text(f"{MARKED} td:last-child") == figures(page)["peak memory"]
+    page.keyboard.press("Escape")  # as the kernel's outline covers some of the curve
     pixels = page.evaluate("""() => {
         const [{rows, pen, gutter, width}] = timelines, {y, height} = rows.at(-1);
         return [...pen.getImageData(gutter + width / 2, y, 1, height).data];

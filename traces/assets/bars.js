@@ -27,7 +27,7 @@ function drawPanel(box, key) {
   const kernels = allKernels.filter(matcher(key === "module" ? "layer" : key));
   const totals = key === "module" ? moduleTotals(kernels, chosen) : totalsBy(kernels, kernel => kernel[key]);
   const heading = add(box, "h3", {}, `By ${FILTERS[key]} `);
-  add(heading, "small", {}, [number(totals.length), runs.length > 1 && "A → B, µs"].filter(Boolean).join("; "));
+  add(heading, "small", {}, number(totals.length));
   const list = add(box, "div", { class: "bars", "data-list": key, "data-shows": totals.length });
   if (key === "module" && chosen !== null) {
     const parent = chosen.replace(/[./]?[^./]*$/, "") || null;

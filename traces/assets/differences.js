@@ -1,4 +1,5 @@
 // Two runs or two points side by side: what was set otherwise, and where the time moved.
+const LEAST_US = 0.005; // that two decimals show
 
 // Each row is a name, and its text for A and for B.
 function drawPairs(box, heading, rows) {
@@ -27,7 +28,7 @@ function drawDifferences(box, groupings, choosing = {}) {
     columns: [
       { name: by, value: row => row.name || "(none)", long: true },
       { name: gap, value: ({ a, b }) => b - a, format: signed },
-      { name: "B / A", value: ({ a, b }) => (a ? b / a : null), format: hundredths },
+      { name: "B / A", value: ({ a, b }) => (a >= LEAST_US ? b / a : null), format: hundredths },
       { name: "A, µs", value: row => row.a, format: hundredths },
       { name: "B, µs", value: row => row.b, format: hundredths },
     ],
@@ -35,4 +36,4 @@ function drawDifferences(box, groupings, choosing = {}) {
   });
 }
 
-const signed = us => (us > 0 ? "+" : "") + hundredths(us);
+const signed = us => (Math.abs(us) < LEAST_US ? "0.00" : (us > 0 ? "+" : "") + hundredths(us));

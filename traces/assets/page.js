@@ -83,7 +83,7 @@ function add(parent, tag, attributes = {}, text = "") {
 // A long name is never cut. It breaks between its words.
 function addName(parent, tag, attributes, name) {
   const element = add(parent, tag, attributes);
-  name.split(/(?<=[./_])|(?<=[a-z])(?=[A-Z])/).forEach((part, place) => element.append(...(place ? [document.createElement("wbr")] : []), part));
+  name.split(/(?<=[./_])|(?<=,)(?=\D)|(?<=[a-z])(?=[A-Z])/).forEach((part, place) => element.append(...(place ? [document.createElement("wbr")] : []), part));
   return element;
 }
 

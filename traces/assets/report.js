@@ -26,6 +26,7 @@ function addViews() {
   for (const run of runs) addTimeline(byId("timelines"), run);
   if (runs.length < 2) return;
   byId("comparison").hidden = false;
+  byId("bars-hint").append(" Times go from A to B, in µs.");
   byId("keys").open = report.keys.length <= 6;
   byId("keys").firstChild.textContent = `${plural(report.keys.length, "chip key")} ${report.keys.length === 1 ? "differs" : "differ"}`;
   if (report.keys.length) drawPairs(byId("keys"), "key", report.keys);
