@@ -23,6 +23,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         report(browser, Path(folder, "report.html"))
+        schedule(browser, Path(folder, "schedule.html"))
+        study(browser, Path(folder, "study.html"))
         player(browser, Path(folder, "core.html"))
 
 
@@ -35,10 +37,25 @@ def opened(browser: Browser, path: Path, height: int) -> Page:
 
 def report(browser: Browser, path: Path) -> None:
     npusim.run(npusim.load_network("resnet50", batch=32, step=True)).save_report(path)
-    page = opened(browser, path, 1130)
+    page = opened(browser, path, 1500)
     page.locator("#kernels tbody tr").first.click()
     page.click("#reset")
     page.screenshot(path=IMAGES / "report.png")
+
+
+def schedule(browser: Browser, path: Path) -> None:
+    parallel = {"tp": 8, "pp": 8, "dp": 16, "zero": 1, "sequence_parallel": True}
+    sizes = {"seq": 4096, "dtype": "bfloat16", "accumulate": 32, "parallel": parallel}
+    network = npusim.load_network("llama2_70b", step=True, optimizer="adamw", **sizes)
+    npusim.run(network).save_report(path)
+    opened(browser, path, 800).locator("#schedule").screenshot(path=IMAGES / "schedule.png")
+
+
+def study(browser: Browser, path: Path) -> None:
+    values = {"cube.cores": [8, 24, 48], "l2.size": ["16MiB", "192MiB"]}
+    values["hbm.bandwidth"] = ["400GB/s", "1.6TB/s"]
+    npusim.sweep(npusim.load_network("resnet18", 32), values).save_report(path)
+    opened(browser, path, 1150).screenshot(path=IMAGES / "study.png")
 
 
 def player(browser: Browser, path: Path) -> None:

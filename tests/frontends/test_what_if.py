@@ -1,10 +1,9 @@
 from functools import cache
-from itertools import pairwise
 
-import numpy as np
 import pytest
 
 import npusim
+from benchmarks import ladders
 from npusim import TensorSpec, ops
 
 CHIP = npusim.load_chip("ascend910b2")
@@ -66,45 +65,9 @@ def test_the_default_tiling_weighs_a_small_chips_bandwidth():
     assert default.cycles < 1.08 * tuned.cycles
 
 
-LADDERS = {
-    "cube.cores": [12, 24, 25, 40],
-    "vector.cores": [24, 48, 49, 80],
-    "l0a.size": ["32KiB", "64KiB", "96KiB", "128KiB"],
-    "l0b.size": ["32KiB", "64KiB", "96KiB", "128KiB"],
-    "l0c.size": ["64KiB", "128KiB", "192KiB", "256KiB"],
-    "l1.size": ["256KiB", "512KiB", "768KiB", "1MiB"],
-    "ub.size": ["128KiB", "192KiB", "256KiB", "512KiB"],
-    "l2.size": ["1MiB", "16MiB", "192MiB"],
-    "l2.read_bandwidth": ["1TB/s", "4TB/s", "8TB/s"],
-    "hbm.bandwidth": ["400GB/s", "1.4TB/s", "3TB/s"],
-    "clock_mhz": [1000, 1800, 2400],
-    "cube.macs_16bit": [2048, 4096, 8192],
-    "gm_to_ub.rate": [64, 128, 256],
-}
-
-
-def ladder_workload(kind, rng):
-    def size(*choices):
-        return int(rng.choice(choices))
-
-    if kind == "step":
-        network = npusim.load_network("alexnet", size(2, 4, 8), forward=True)
-        return (network,)
-    if kind == "attention":
-        shape = 1, size(8, 12), size(256, 512), size(64, 128)
-        return ops.Attention(), *halves(shape, shape, shape)
-    if kind == "vector":
-        rows, width = size(1024, 2048), size(768, 1024)
-        return ops.LayerNorm(), *halves((rows, width), (width,), (width,))
-    m, k, n = (size(512, 1024, 2048) for _ in range(3))
-    return ops.MatMul(), *halves((m, k), (k, n))
-
-
-@pytest.mark.parametrize("kind", ["cube", "vector", "attention", "step"])
-@pytest.mark.parametrize("key", LADDERS)
+@pytest.mark.parametrize("kind", ladders.KINDS)
+@pytest.mark.parametrize("key", ladders.LADDERS)
 def test_more_of_a_resource_is_never_much_slower_and_never_smaller(kind, key):
-    workload = ladder_workload(kind, np.random.default_rng(list(LADDERS).index(key)))
-    chips = [CHIP.replace({key: value}) for value in LADDERS[key]]
-    times = [npusim.run(*workload, chip=chip).time_us for chip in chips]
-    assert all(own <= 1.02 * min(times[: n + 1]) for n, own in enumerate(times)), times
-    assert all(a.area_mm2 <= b.area_mm2 for a, b in pairwise(chips))
+    assert ladders.worst_loss(kind, key, seed=list(ladders.LADDERS).index(key)) <= 0.02
+    areas = [chip.area_mm2 for chip in ladders.chips_of(key)]
+    assert areas == sorted(areas)
