@@ -11,6 +11,7 @@ _CUBE_PATHS = ("gm_to_l1", "nd2nz", "l1_to_l0a", "l1_to_l0b", "l0c_to_gm", "l0c_
 _VECTOR_PATHS = ("gm_to_ub", "ub_to_gm", "ub_to_l1")
 # The rates of the units that `area.cube_mm2` and `area.vector_mm2` describe.
 _CUBE = {"macs_16bit": 4096, "macs_8bit": 8192, "macs_hf32": 2048, "macs_fp32": 1024}
+_CUBE |= {"macs_4bit": 16384}
 _VECTOR = {"unary_rate": 256, "binary_rate": 128, "cast_elements": 128}
 # The keys that cost area or energy. Any other would make a chip faster for nothing.
 PRICED_KEYS = (
@@ -19,6 +20,7 @@ PRICED_KEYS = (
     "cube.shape",
     "cube.bias_size",
     "cube.bias_rate",
+    "cube.scale_rate",
     *(f"cube.{rate}" for rate in _CUBE),
     "vector.cores",
     *(f"vector.{rate}" for rate in _VECTOR),
@@ -56,6 +58,7 @@ def _cores_and_sram(chip: "Chip") -> dict[str, float]:
     vector = [getattr(chip.vector, rate) / usual for rate, usual in _VECTOR.items()]
     cube_bytes = chip.l0a.size + chip.l0b.size + chip.l0c.size + chip.l1.size + chip.cube.bias_size
     cube_width = sum(getattr(chip, path).rate for path in _CUBE_PATHS) + chip.cube.bias_rate
+    cube_width += chip.cube.scale_rate
     vector_width = sum(getattr(chip, path).rate for path in _VECTOR_PATHS)
     return {
         "cube": cubes * area.cube_mm2 * shape * _unit_size(cube, area.shared_logic),

@@ -24,6 +24,7 @@ from npusim.base.text import printable
 from npusim.base.units import bytes_in, size_text
 
 from .area import areas
+from .packing import BITS, BYTES_PER_SCALE, MX_EXPONENTS
 
 
 def _size(value: Any) -> Any:
@@ -77,6 +78,8 @@ Feature = Literal[
     "full_vector",  # the vector unit's shifts, broadcasts, 32-bit transposes and more
     "ragged_ub",  # copies between GM and UB need not be whole blocks
     "vector_integers",  # it computes, compares and selects in every integer type
+    "int4",  # the cube multiplies it
+    "mx",  # and MXFP8 and MXFP4, with buffers for their scales
     "free_l1_loads",  # copies from GM to L1 need not be whole blocks, and nd2nz takes any stride
 ]
 # These came with another in the same generation, so a chip that has that one has them too.
@@ -97,7 +100,9 @@ Route = Literal[
     "pre_dilation",
     "post_dilation",
 ]
-CubeType = Literal["float16", "bfloat16", "float32", "hf32", "float8_e4m3fn", "hifloat8"]
+CubeType = Literal[
+    "float16", "bfloat16", "float32", "hf32", "float8_e4m3fn", "float8_e5m2", "hifloat8"
+]
 
 
 class _Part(BaseModel):
@@ -111,10 +116,12 @@ class Cube(_Part):
     startup: Delay
     macs_16bit: Rate
     macs_8bit: Rate
+    macs_4bit: Rate = 16384
     macs_hf32: Rate
     macs_fp32: Rate
     bias_size: Annotated[Size, Field(ge=64, le=limits.BUFFER_BYTES)] = 1024
     bias_rate: Rate = 32
+    scale_rate: Rate = 32
     shape: Annotated[str, BeforeValidator(_shape)] = "16x16x16"
 
 
@@ -230,6 +237,7 @@ class Energy(_Part):
     mac_hf32_pj: Amount = 0.9
     mac_fp32_pj: Amount = 1.83
     mac_8bit_pj: Amount = 0.49
+    mac_4bit_pj: Amount = 0.25
     vector_16bit_pj: Amount = 1.8
     vector_32bit_pj: Amount = 3.6
     sram_pj: Amount = 0.875
@@ -445,8 +453,9 @@ def _check_features(features: tuple[Feature, ...]) -> None:
 
 
 def buffer_size(chip: Chip, memory: str) -> int:
-    size: int = chip.cube.bias_size if memory == "bias table" else getattr(chip, memory).size
-    return size
+    name, _, part = memory.partition(" ")
+    size: int = chip.cube.bias_size if name == "bias" else getattr(chip, name).size
+    return size // BYTES_PER_SCALE if part == "scales" else size
 
 
 def per_cycle(chip: Chip, bandwidth: float) -> float:
@@ -476,7 +485,12 @@ def _sides(shape: str) -> tuple[int, ...]:
 
 def cube_types(chip: Chip) -> tuple[str, ...]:
     """Every generation multiplies int8 too."""
-    return (*chip.cube.dtypes, "int8")
+    return (
+        *chip.cube.dtypes,
+        "int8",
+        *["int4"] * chip.has("int4"),
+        *[*MX_EXPONENTS] * chip.has("mx"),
+    )
 
 
 def cube_sides(chip: Chip) -> tuple[int, ...]:
@@ -489,6 +503,8 @@ def macs_per_cycle(chip: Chip, dtype: str) -> float:
     cube = chip.cube
     if dtype in ("float16", "bfloat16"):
         rate = cube.macs_16bit
+    elif BITS.get(dtype) == 4:
+        rate = cube.macs_4bit
     else:
         rate = {"hf32": cube.macs_hf32, "float32": cube.macs_fp32}.get(dtype, cube.macs_8bit)
     return rate * prod(cube_sides(chip)) / 16**3

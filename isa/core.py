@@ -9,7 +9,7 @@ from npusim.base.errors import ArgumentError, unknown, whole
 
 from .chip import Chip, buffer_size
 from .instructions import Instruction, SetFlag, Vdrain, WaitFlag
-from .memory import ALIGNMENT, BIAS_TABLE, Address
+from .memory import ALIGNMENT, Address
 from .spec import round_up
 from .stream import Item, Offsets, Repeat, iteration, roll, written
 
@@ -103,7 +103,7 @@ class Core:
     def alloc(self, memory: str, nbytes: int) -> Address:
         """Reserve `nbytes` of l1, l0a, l0b, l0c or ub for the rest of the kernel."""
         if memory not in ALIGNMENT:
-            raise unknown("buffer", memory, [name for name in ALIGNMENT if name != BIAS_TABLE])
+            raise unknown("buffer", memory, [name for name in ALIGNMENT if " " not in name])
         start, size = self._used[memory], buffer_size(self.chip, memory)
         if start + whole("nbytes", nbytes) > size:
             raise ArgumentError(

@@ -4,7 +4,7 @@ from typing import Any
 
 from .chip import Chip
 from .dtypes import FLOATS, SIZES
-from .instructions import Copy, Gather, Instruction, Mmad, Nd2Nz, Scatter
+from .instructions import Copy, Gather, Instruction, Mmad, Nd2Nz, Scatter, Vpack, Vunpack
 from .instructions.arithmetic import Arithmetic
 from .instructions.compare import Vcmp, Vselect
 from .instructions.reduce import Vbrcb, Vreduce, Vsum
@@ -109,6 +109,8 @@ def loops_of(x: Any) -> tuple[int, ...]:
     repeats = getattr(x, "repeats", 1)
     if isinstance(x, Vcast):
         return (ceil_div(x.count * max(SIZES[x.dtype], SIZES[x.src_dtype]), VECTOR),)
+    if isinstance(x, Vpack | Vunpack):
+        return (ceil_div(x.count * SIZES[x.dtype], VECTOR),)
     if isinstance(x, Vreduce):
         return repeats, ceil_div(x.count * SIZES[x.dtype], VECTOR)
     if isinstance(x, Vsum):

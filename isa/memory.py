@@ -7,11 +7,13 @@ import numpy as np
 
 from .chip import Chip, buffer_size
 from .dtypes import Array
+from .packing import BYTES_PER_SCALE
 from .spec import BLOCK, FRACTAL, round_up
 from .tiles import Tiles
 from .wide import WIDE_BUFFERS, WIDE_BYTE, wide_layout
 
 BIAS_TABLE = "bias table"  # no instruction names it, and no tensor can have this name
+SCALE_TABLES = {"l0a": "l0a scales", "l0b": "l0b scales"}  # likewise
 ALIGNMENT = {
     "l1": BLOCK,
     "ub": BLOCK,
@@ -19,6 +21,7 @@ ALIGNMENT = {
     "l0b": FRACTAL,
     "l0c": BLOCK,
     BIAS_TABLE: BLOCK,
+    **dict.fromkeys(SCALE_TABLES.values(), BLOCK),
 }
 BUFFERS = tuple(ALIGNMENT)
 NAN_BYTE = 0xFF  # repeated, a NaN in float16, bfloat16, float32 and e4m3fn
@@ -44,6 +47,11 @@ class Address:
 
     def __repr__(self) -> str:
         return f"{self.space}[{self.offset}]"
+
+
+def scales_of(tile: Address) -> Address:
+    """Where the MX scales of a tile in L0A or L0B lie."""
+    return Address(SCALE_TABLES[tile.space], tile.offset // BYTES_PER_SCALE)
 
 
 class Region(NamedTuple):

@@ -14,6 +14,7 @@ from npusim.base.errors import ArgumentError, shown, whole
 from . import dtypes
 from .instructions import MNEMONICS, Instruction
 from .memory import Address
+from .packing import BITS
 
 
 @cache
@@ -43,7 +44,11 @@ def convert(operand: Field[Any], value: Any) -> Any:
         return bool(value)
     if kind is float and isinstance(value, Real):
         return float(value)
-    if kind is str and (name.endswith("dtype") or name == "atomic") and value not in ("", "hf32"):
+    if (
+        kind is str
+        and (name.endswith("dtype") or name == "atomic")
+        and value not in ("", "hf32", *BITS)
+    ):
         return dtypes.canonical(value, name)
     if kind is str and isinstance(value, str):
         return value.lower()

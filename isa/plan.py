@@ -1,11 +1,13 @@
 """A kernel's plan: the data from which each core's instructions follow when they are asked for."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from npusim.base.frozen import Frozen
 
+from .dtypes import Array
 from .instructions import Instruction
 from .operands import values_of
 from .stream import Item, Offsets
@@ -46,6 +48,10 @@ class Plan(Frozen):
 
     def offsets(self, first: int, core: int) -> Offsets | None:
         """How far a core's addresses lie from an equivalent core's, if a tensor has one figure."""
+        return None
+
+    def for_values(self, gm: Mapping[str, Array]) -> tuple[Any, Mapping[str, int]] | None:
+        """If its cores work out their tiles from values: its Code for these, and its workspaces."""
         return None
 
     def origins(self, core: int) -> Sequence[str] | None:

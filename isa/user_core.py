@@ -24,6 +24,7 @@ from .instructions import (
     cube,
     indexed,
     load,
+    low_precision,
     random,
     reduce,
     shuffle,
@@ -158,6 +159,10 @@ class UserCore(Core):
     load2d = _method(load.Load2d)
     load3d = _method(load.Load3d)
     load_bias = _method(cube.LoadBias)
+    load_scales = _method(low_precision.LoadScales)
+    fixpipe_scaled = _method(low_precision.FixpipeScaled)
+    vpack = _method(low_precision.Vpack)
+    vunpack = _method(low_precision.Vunpack)
     loop = _method(control.Loop)
     mmad = _method(cube.Mmad)
     nd2nz = _method(transfer.Nd2Nz)
@@ -165,6 +170,7 @@ class UserCore(Core):
     scatter = _method(indexed.Scatter)
     scatter_tail = _method(indexed.ScatterTail)
     set_base = _method(control.SetBase)
+    read_groups = _method(control.ReadGroups)
     set_cross_flag = _method(sync.SetCrossFlag)
     set_flag = _method(sync.SetFlag)
     sync_all = _method(sync.SyncAll)

@@ -71,11 +71,13 @@ from .operators.losses import (
     NllLoss,
     Softmax,
 )
-from .operators.matmul import MatMul
+from .operators.matmul import IntMatMul, MatMul
 from .operators.norms import GroupNorm, LayerNorm, RmsNorm
 from .operators.op import Op
 from .operators.optimisers import ApplyAdam, ApplyAdamW, ApplyMomentum, ApplyRMSProp, ClipGradNorm
 from .operators.pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
+from .operators.products import GroupedMatMul, GroupedOuter, QuantMatMul
+from .operators.quantising import DynamicQuant, MxQuant
 from .operators.random import Dropout, Random
 from .operators.reductions import (
     ArgMax,
@@ -101,6 +103,7 @@ __all__ = [
     "Cast", "Clamp", "ClipGradNorm", "Compare", "Concat", "Contiguous", "Conv2DBackpropFilter",
     "Conv2DBackpropInput", "ConvTbcBackward", "Convolution", "ConvolutionBackward",
     "ConvolutionTranspose", "Cos", "CrossEntropy", "CumSum", "Dilation", "Div", "Dropout",
+    "DynamicQuant", "GroupedMatMul", "GroupedOuter", "IntMatMul", "MxQuant", "QuantMatMul",
     "Elementwise", "Embedding", "Erf", "Exp", "Expand", "Expm1", "Fill", "Flip", "FloorDiv",
     "Gather", "Gelu", "GroupNorm", "HardSigmoid", "HardSwish", "HardTanh", "IndexSelect",
     "LayerNorm", "LeakyRelu", "Log", "Log1p", "LogSoftmax", "MatMul", "MaxPool", "MaxPoolGrad",

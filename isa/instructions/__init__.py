@@ -3,10 +3,11 @@
 from .arithmetic import Vadd, Veq, Vgt, Vmax, Vmul, Vsel, Vsub
 from .base import MNEMONICS, PIPES, Cost, Instruction, Seat
 from .compare import Vcmp, Vselect
-from .control import AddBase, Control, EndLoop, Loop, ScalarRead, SetBase
+from .control import AddBase, Control, EndLoop, Loop, ReadGroups, ScalarRead, SetBase
 from .cube import Fixpipe, LoadBias, Mmad, Vdrain
 from .indexed import Gather, Scatter
 from .load import Load2d, Load3d
+from .low_precision import FixpipeScaled, LoadScales, Vpack, Vunpack
 from .random import RandomMask
 from .reduce import Vbrcb, Vreduce, Vsum
 from .shuffle import Vcast, Vtranspose
@@ -17,9 +18,10 @@ from .vector import Vcopy, Vdup
 
 __all__ = [
     "MNEMONICS", "PIPES", "AddBase", "Barrier", "Clear", "Control", "Copy", "Cost", "CrossFlag",
-    "Dn2Nz", "EndLoop", "Fixpipe", "Flag", "Gather", "Instruction", "Load2d", "Load3d", "LoadBias",
-    "Loop", "Mmad", "Nd2Nz", "RandomMask", "ScalarRead", "Scatter", "Seat", "SetBase",
-    "SetCrossFlag", "SetFlag", "SyncAll", "Vadd", "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain",
-    "Vdup", "Veq", "Vgt", "Vmax", "Vmerge", "Vmul", "Vreduce", "Vsel", "Vselect", "Vsort", "Vsub",
-    "Vsum", "Vtranspose", "WaitCrossFlag", "WaitFlag",
+    "Dn2Nz", "EndLoop", "Fixpipe", "FixpipeScaled", "Flag", "Gather", "Instruction", "Load2d",
+    "Load3d", "LoadBias", "LoadScales", "Loop", "Mmad", "Nd2Nz", "RandomMask", "ReadGroups",
+    "ScalarRead", "Scatter", "Seat", "SetBase", "SetCrossFlag", "SetFlag", "SyncAll", "Vadd",
+    "Vbrcb", "Vcast", "Vcmp", "Vcopy", "Vdrain", "Vdup", "Veq", "Vgt", "Vmax", "Vmerge", "Vmul",
+    "Vpack", "Vreduce", "Vsel", "Vselect", "Vsort", "Vsub", "Vsum", "Vtranspose", "Vunpack",
+    "WaitCrossFlag", "WaitFlag",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from npusim.base.errors import ArgumentError, shown, unknown
 
 from ..chip import Chip, buffer_size
 from ..dtypes import SIZES
-from ..memory import ALIGNMENT, BIAS_TABLE, Address, Memories, Region
+from ..memory import ALIGNMENT, BIAS_TABLE, SCALE_TABLES, Address, Memories, Region
 from ..spec import BLOCK, round_up
 
 PIPES = ("scalar", "cube", "vector", "mte1", "mte2", "mte3", "fixpipe")
@@ -151,7 +151,7 @@ def buffers_of(chip: Chip, seat: Seat) -> tuple[str, ...]:
         return tuple(ALIGNMENT)
     if seat.unit == "vector":
         return ("ub", "l1") if seat.vectors and "ub_to_l1" in features else ("ub",)
-    return ("l1", "l0a", "l0b", "l0c", BIAS_TABLE)
+    return ("l1", "l0a", "l0b", "l0c", BIAS_TABLE, *[*SCALE_TABLES.values()] * chip.has("mx"))
 
 
 def _check_region(region: Region, chip: Chip, seat: Seat, sizes: dict[str, int]) -> None:

@@ -3,14 +3,18 @@
 `isa/control_flow.py` gives a stream with these its fixed addresses and its iterations.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
+from zlib import crc32
 
-from npusim.base.errors import ArgumentError, whole
+import numpy as np
+
+from npusim.base.errors import ArgumentError, OutOfRangeError, shown, whole
 
 from ..chip import Chip
 from ..dtypes import SIZES
-from ..memory import Address, Region
+from ..memory import Address, Memories, Region
 from .arithmetic import require_type
 from .base import Cost, Instruction, require_memory
 from .indexed import INDEX_TYPES
@@ -100,6 +104,44 @@ class Loop(ScalarRead):
                 f"least, nominal and most are {self.least}, {self.nominal} and {self.most}, but "
                 "must be in that order, from 0 up"
             )
+
+
+@dataclass(slots=True, eq=False)
+class ReadGroups(Control):
+    """Read `count` ends of groups, from which the scalar unit works out the instructions after it.
+
+    So those hold only for the ends that have this `digest`; others are an error.
+    """
+
+    mnemonic: ClassVar[str] = "read_groups"
+    signed: ClassVar[tuple[str, ...]] = ("digest",)
+    reaches_gm = True
+    src: Address
+    dtype: str
+    count: int
+    digest: int
+
+    @staticmethod
+    def digest_of(ends: Sequence[int]) -> int:
+        return crc32(np.array(ends, "<i8").tobytes())
+
+    def reads(self) -> tuple[Region, ...]:
+        return (Region(self.src, self.count * SIZES[self.dtype]),)
+
+    def execute(self, memories: Memories) -> None:
+        ends = memories.view(self.src, self.dtype, (self.count,)).tolist()
+        if self.digest_of(ends) != self.digest:
+            raise OutOfRangeError(
+                f"the groups' ends are {shown(ends)}, but these instructions were written out for "
+                "others; run the op or the network itself"
+            )
+
+    def cost(self, chip: Chip) -> Cost:
+        return Cost(chip.gm_to_ub.startup + self.count * chip.scalar.issue_cycles)
+
+    def check_operands(self, chip: Chip) -> None:
+        require_memory("src", self.src, "gm")
+        require_type("dtype", self.dtype, INDEX_TYPES)
 
 
 @dataclass(slots=True, eq=False)

@@ -14,7 +14,8 @@ from npusim.base.errors import ArgumentError, shown, unknown
 
 from ..chip import Chip, cube_sides, cube_types, macs_per_cycle
 from ..dtypes import CUBE_SIZES, SIZES, Array, narrow, round_hf32, widen
-from ..memory import BIAS_TABLE, Address, Memories, Region, blocks
+from ..memory import BIAS_TABLE, Address, Memories, Region, blocks, scales_of
+from ..packing import BITS, MX_BLOCK, MX_EXPONENTS, mx_factors, unpacked
 from ..spec import BLOCK, N0, ceil_div, round_up
 from .base import (
     Cost,
@@ -43,7 +44,8 @@ class Mmad(Recurring):
     """dst[i][j] (+)= sum over p of a[i][p] * b[j][p], multiplied exactly and summed in float32.
 
     `a` is m x k in L0A and `b` is n x k in L0B. A new sum zeroes the rows of dst past m. With
-    `bias`, it starts each row from the bias table. int8 is summed in int32.
+    `bias`, it starts each row from the bias table. int8 and int4 are summed in int32. An MX
+    type's elements count times their scales, which `load_scales` has loaded.
     """
 
     mnemonic: ClassVar[str] = "mmad"
@@ -63,15 +65,25 @@ class Mmad(Recurring):
 
     @property
     def sum_type(self) -> str:
-        return "int32" if self.dtype == "int8" else "float32"
+        return "int32" if self.dtype in ("int8", "int4") else "float32"
+
+    @property
+    def _bits(self) -> int:
+        return BITS.get(self.dtype) or 8 * CUBE_SIZES[self.dtype]
 
     def _padded(self) -> tuple[int, int, int]:
-        k1 = ceil_div(self.k * CUBE_SIZES[self.dtype], BLOCK)
+        k1 = ceil_div(self.k * self._bits, 8 * BLOCK)
         return round_up(self.m, N0), round_up(self.n, N0), k1
 
     def reads(self) -> tuple[Region, ...]:
         m, n, k1 = self._padded()
+        operands: tuple[Region, ...]
         operands = Region(self.a, m * k1 * BLOCK), Region(self.b, n * k1 * BLOCK)
+        if self.dtype in MX_EXPONENTS:
+            sides = (self.a, m), (self.b, n)
+            operands += tuple(
+                blocks(scales_of(at), rows * self.k // MX_BLOCK) for at, rows in sides
+            )
         if self.bias:
             return (*operands, Region(Address(BIAS_TABLE), n * 4))
         return operands + self.writes() if self.accumulate else operands
@@ -80,7 +92,43 @@ class Mmad(Recurring):
         m, n, _ = self._padded()
         return (Region(self.dst, m * n * 4),)
 
+    def _operand(self, memories: Memories, at: Address, rows: int) -> Callable[[], Array]:
+        """Gets the values of a padded operand of integers or of an MX type, exactly."""
+        k, used = self.k, (rows, ceil_div(self.k * self._bits, 8))
+        element = memories.element(1)
+        read = memories.tiles[at.space].reader(at.offset, rows, self._padded()[2], element, used)
+
+        def values() -> Array:
+            raw = read()
+            own = raw.view(np.int8) if self.dtype == "int8" else unpacked(raw, self.dtype)[:, :k]
+            if self.dtype not in MX_EXPONENTS:
+                return own.astype(np.float64)
+            scales = memories.view(scales_of(at), np.uint8, (rows, k // MX_BLOCK))
+            scaled: Array = own * mx_factors(scales).repeat(MX_BLOCK, axis=1)
+            return scaled
+
+        return values
+
+    def _prepare_quantised(self, memories: Memories) -> Callable[[], object]:
+        m, n, _ = self._padded()
+        padded = memories.view(self.dst, self.sum_type, (m, n))
+        read_a, read_b = self._operand(memories, self.a, m), self._operand(memories, self.b, n)
+        whole = np.int64 if self.sum_type == "int32" else np.float32  # int32 sums wrap
+        result = padded[: self.m]
+
+        def multiply() -> None:
+            if not self.accumulate:
+                padded.fill(0)
+            if self.bias:
+                result[...] = memories.view(Address(BIAS_TABLE), np.float32, (n,))
+            sums = (read_a()[: self.m] @ read_b().T).astype(whole)
+            np.add(result, sums.astype(self.sum_type), result)
+
+        return multiply
+
     def prepare(self, memories: Memories) -> Callable[[], object]:
+        if self.dtype in ("int8", *BITS):
+            return self._prepare_quantised(memories)
         (m, n, k1), dtype, k = self._padded(), self.dtype, self.k
         padded = memories.view(self.dst, self.sum_type, (m, n))
         result, spare = padded[: self.m], padded[self.m :]
@@ -111,17 +159,11 @@ class Mmad(Recurring):
             if self.bias:
                 np.add(result, memories.view(Address(BIAS_TABLE), np.float32, (n,)), out=result)
 
-        def multiply_integers() -> None:
-            a, b = (read().view(np.int8).astype(np.float64) for read in (read_a, read_b))
-            if not self.accumulate:
-                padded.fill(0)
-            np.add(result, (a @ b.T).astype(np.int64).astype(np.int32), result)  # exact, and wraps
-
-        return multiply_integers if dtype == "int8" else multiply
+        return multiply
 
     def cost(self, chip: Chip) -> Cost:
-        (m, n, k), size = cube_sides(chip), CUBE_SIZES[self.dtype]
-        macs = round_up(self.m, m) * round_up(self.n, n) * round_up(self.k * size, 2 * k) // size
+        (m, n, k), bits = cube_sides(chip), self._bits
+        macs = round_up(self.m, m) * round_up(self.n, n) * round_up(self.k * bits, 16 * k) // bits
         cycles = chip.cube.startup + macs / macs_per_cycle(chip, self.dtype)
         return Cost(cycles, macs=macs, useful_macs=self.m * self.n * self.k)
 
@@ -131,10 +173,12 @@ class Mmad(Recurring):
     def check_operands(self, chip: Chip) -> None:
         if self.bias and self.accumulate:
             raise ArgumentError("a sum starts from the bias or from dst, not from both")
-        if self.bias and self.dtype == "int8":
+        if self.bias and self.sum_type == "int32":
             raise ArgumentError(
-                "the bias table holds floats, so a sum of int8 cannot start from it"
+                f"the bias table holds floats, so a sum of {self.dtype} cannot start from it"
             )
+        if self.dtype in MX_EXPONENTS and self.k % MX_BLOCK:
+            raise ArgumentError(f"k is {self.k}, but {self.dtype} needs a multiple of {MX_BLOCK}")
         require_memory("dst", self.dst, "l0c")
         require_memory("a", self.a, "l0a")
         require_memory("b", self.b, "l0b")
@@ -234,10 +278,20 @@ class Fixpipe(Instruction):
         c1 = (self.cols // self.c0, self.dst_pitch)
         return (blocks(self.dst, self.c0 * size, (repeats, rows, c1)),)
 
+    def _converted(self, sums: Array, memories: Memories) -> Array:
+        return narrow(sums, self.dtype, memories.saturate)
+
+    def _check_types(self, chip: Chip) -> None:
+        if self.src_dtype != "float32" and (self.src_dtype, self.dtype) != ("int32", "int32"):
+            raise ArgumentError(
+                f"src_dtype is {self.src_dtype} and dtype is {self.dtype}, but L0C holds float32, "
+                "or int32 that leaves as int32 unless fixpipe_scaled scales it"
+            )
+
     def execute(self, memories: Memories) -> None:
         shape, strides = (self.repeats, self.rows, self.cols), (self.src_step, self.src_stride, 4)
         values, (target,) = memories.view(self.src, self.src_dtype, shape, strides), self.writes()
-        bits = narrow(values, self.dtype, memories.saturate)
+        bits = self._converted(values, memories)
         if self.layout == "dn":
             bits = bits.swapaxes(1, 2)
         elif self.layout == "nz":
@@ -265,11 +319,7 @@ class Fixpipe(Instruction):
         require_memory("src", self.src, "l0c")
         require_memory("dst", self.dst, *(("gm",) if self.atomic else ("gm", "l1", "ub")))
         require_dtype(self.dtype)
-        if self.src_dtype != "float32" and (self.src_dtype, self.dtype) != ("int32", "int32"):
-            raise ArgumentError(
-                f"src_dtype is {self.src_dtype} and dtype is {self.dtype}, but L0C holds float32, "
-                "or int32 that leaves as int32"
-            )
+        self._check_types(chip)
         if self.pipe == "fixpipe":
             require_feature(chip, "fixpipe", "fixpipe; use vdrain and copy")
         if self.dst.memory == "ub":

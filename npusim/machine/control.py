@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+import numpy as np
+
 from npusim.base.errors import ArgumentError, OutOfRangeError
 from npusim.isa.chip import Chip
 from npusim.isa.code import Code, Kernel
@@ -10,6 +12,7 @@ from npusim.isa.control_flow import Reader, loop_ends, nominal
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.dtypes import SIZES, Array
 from npusim.isa.instructions import Flag, Instruction, Loop, ScalarRead, Seat, SetFlag
+from npusim.isa.memory import NAN_BYTE
 from npusim.isa.spec import ceil_div
 
 from .findings import Finding
@@ -55,6 +58,14 @@ def _faults_of(text: list[Instruction], stored: set[str]) -> Iterator[tuple[int,
                     "waits for it; pair them within the body, and for a queue call prime() before "
                     "the loop and drain() after it",
                 )
+
+
+def steered(code: Code, gm: dict[str, Array]) -> tuple[Code, dict[str, Array]]:
+    """What runs on these tensors. Other tiles than the nominal ones may need more workspace."""
+    if not (found := code.plan.for_values(gm)):
+        return code, gm
+    own, workspaces = found
+    return own, gm | {name: np.full(n, NAN_BYTE, np.uint8) for name, n in workspaces.items()}
 
 
 class Values:

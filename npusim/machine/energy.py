@@ -7,6 +7,7 @@ from npusim.isa.area import static_watts, voltage
 from npusim.isa.chip import Chip, buffer_size
 from npusim.isa.dtypes import SIZES
 from npusim.isa.memory import BIAS_TABLE
+from npusim.isa.packing import BITS
 
 # By ("bytes", memory), by ("link", path), and by (pipe, type) for MACs and elements.
 Activity = Mapping[tuple[str, str], int]
@@ -30,7 +31,7 @@ def energy_of(chip: Chip, activity: Activity, hbm_bytes: int, time_us: float) ->
         elif what == "gm":
             picojoules["l2"] += count * (energy.noc_pj + _sram_pj(chip, chip.l2.size))
         elif kind == "bytes":
-            component = "cube" if what == BIAS_TABLE else what
+            component = "cube" if what == BIAS_TABLE else what.removesuffix(" scales")
             picojoules[component] += count * _sram_pj(chip, buffer_size(chip, what))
     picojoules["hbm"] = hbm_bytes * energy.hbm_pj
     picojoules["static"] = static_watts(chip) * time_us * 1e6
@@ -47,7 +48,7 @@ def _mac_pj(chip: Chip, dtype: str) -> float:
         "bfloat16": energy.mac_bf16_pj,
         "hf32": energy.mac_hf32_pj,
         "float32": energy.mac_fp32_pj,
-    }.get(dtype, energy.mac_8bit_pj)
+    }.get(dtype, energy.mac_4bit_pj if BITS.get(dtype) == 4 else energy.mac_8bit_pj)
 
 
 def _sram_pj(chip: Chip, size: int) -> float:

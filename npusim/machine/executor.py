@@ -16,6 +16,7 @@ from npusim.isa.memory import BUFFERS, NAN_BYTE, Memories
 from npusim.isa.program import Program
 from npusim.isa.wide import widened
 
+from .control import steered
 from .effects import Effects
 from .findings import CheckError
 from .order import Interleaving, linked_cores
@@ -68,7 +69,8 @@ def run_kernels(
                 yield from links.carry(rank, transfer, tensors)
             else:
                 with in_layer(kernel.layer):
-                    _Launch(kernel.code, chip, program.lowered, tensors, spare).run(core_done)
+                    code, tensors = steered(kernel.code, tensors)
+                    _Launch(code, chip, program.lowered, tensors, spare).run(core_done)
             for name in dead:
                 heap.give(gm.pop(name))
 

@@ -16,7 +16,7 @@ from npusim.isa.program import Program
 from npusim.isa.spec import BLOCK
 from npusim.traces.kernel import CoreEvents, events
 
-from .control import Values
+from .control import Values, steered
 from .executor import join_group, run_kernels
 from .history import Moment
 from .order import Interleaving, legal_order
@@ -50,10 +50,13 @@ class Stepper:
         ranks = chips_of(program)  # each with the same inputs
         self.gm = run_kernels([program] * ranks, chip, [inputs] * ranks, lambda: None, number)[0]
         self._tensors = {local: self.gm[name] for local, name in self.kernel.tensors.items()}
-        self.code, kernels = self.kernel.code, list(program.kernels)
-        if self.code.reads_control:  # it is timed as it runs with these values
+        (self.code, self._tensors), kernels = (
+            steered(self.kernel.code, self._tensors),
+            [*program.kernels],
+        )
+        if self.code.reads_control:
             self.code = replace(self.code, plan=self._resolved(), reads_control=False)
-            kernels[number] = replace(self.kernel, code=self.code)
+        kernels[number] = replace(self.kernel, code=self.code)  # it is timed with these values
         timed = replace(program, kernels=tuple(kernels))
         self.result = time_program(timed, chip, warm, lambda: None, exact)[number]
         self._events = events(self.result, whole=True)

@@ -205,6 +205,12 @@ def dense(lowering: Lowering, src: Tensor) -> Tensor:
     return lowering.converted[src, src.spec]
 
 
+def in_rows(lowering: Lowering, tensor: Tensor) -> Tensor:
+    """With the elements of each row adjacent."""
+    adjacent = tensor.steps[-1] == 1 or tensor.shape[-1] == 1
+    return tensor if adjacent else dense(lowering, tensor)
+
+
 def add_bias(lowering: Lowering, src: Tensor, bias: Tensor, axis: int) -> Tensor:
     """For a bias that the cube kernel cannot take."""
     values = read(plain(lowering, src).logical())

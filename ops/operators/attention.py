@@ -5,9 +5,10 @@ The backward pass works the probabilities out again from those two.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from math import inf, prod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,13 +19,14 @@ from npusim.isa.spec import TensorSpec, ceil_div
 
 from ..kernels import library
 from ..kernels.compiler.expr import Expr, where
-from ..kernels.compiler.maths import exp, maximum
+from ..kernels.compiler.maths import exp, maximum, positions
+from ..kernels.compiler.partition import evaluate, read
 from ..kernels.loops import chunks
 from ..kernels.lowering import Lowering
-from ..kernels.strides import ordered_strides
+from ..kernels.strides import ordered_strides, reshaped_strides
 from ..kernels.tensor import Tensor
 from ..kernels.tiles.slices import Slice
-from ..kernels.tiles.tracing import TileCore
+from ..kernels.tiles.tracing import TileCore, tiles_of
 from .arguments import flag, number
 from .op import Call, Value
 from .precision import math_type, precision
@@ -34,6 +36,9 @@ from .tile_op import TileOp
 MOST_HEAD_SIZE = 256
 _LOWEST = float(np.finfo(np.float32).min)  # a row's first maximum: -inf would give inf - inf
 _L2_SHARE = 0.7
+_MOST_QUERIES, _MOST_ROWS = 8, 128  # of a head and of a KV head, in decoding
+_FEW_HEADS = 0.4  # for each cube core; with fewer, decoding splits the keys too
+_LEAST_KEYS = 256  # of such a part
 _NONE: Any = None  # an optional input that is left out
 _TYPES = ("float16", "bfloat16", "float32")
 
@@ -48,12 +53,14 @@ class _Attention(TileOp):
     dropout: float = 0.0
     cube_math_type: str | int = "keep_dtype"
     window: int | None = field(default=None, kw_only=True)
+    past: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.window is not None and not self.causal:
             raise ArgumentError(f"window is {shown(self.window)}, which needs causal=True")
         self._set(
             window=None if self.window is None else whole("window", self.window, 1),
+            past=whole("past", self.past, 0),
             causal=flag("causal", self.causal),
             scale=None if self.scale is None else float(number("scale", self.scale)),
             dropout=float(number("dropout", self.dropout, 0, 1)),
@@ -71,10 +78,14 @@ class _Attention(TileOp):
             first = (count - 1 - block) * rows
             yield item, group * together + head, slice(first, min(first + rows, length))
 
+    def _among_keys(self, rows: slice) -> slice:
+        return slice(rows.start + self.past, rows.stop + self.past) if self.past else rows
+
     def _keys(
         self, core: TileCore, k: Slice, rows: slice, cols: int
     ) -> Iterator[tuple[slice, bool]]:
         """The tiles of keys that these queries see, each with whether causality hides a part."""
+        rows = self._among_keys(rows)
         stop = min(rows.stop, k.shape[2]) if self.causal else k.shape[2]
         full = (min(rows.start + 1, stop) if self.causal else stop) // cols
         clear: Any = 0  # the first tile of which the window hides nothing
@@ -95,11 +106,12 @@ class _Attention(TileOp):
         """Not those of the scores that causality hides."""
         (batch, heads, length, size), (*_, keys, value_size) = tensors[0].shape, tensors[2].shape
         most = min(keys, self.window or keys)
-        rising = min(length, most) if self.causal else 0  # the queries that each see one key more
-        scores = rising * (rising + 1) // 2 + (length - rising) * most
+        # The queries that each see one key more.
+        rising = max(min(length, most - self.past), 0) if self.causal else 0
+        scores = rising * (rising + 1) // 2 + rising * self.past + (length - rising) * most
         return int(batch * heads * scores * (size + value_size))
 
-    def _factor(self, q: Slice) -> float:
+    def _factor(self, q: Slice | Tensor) -> float:
         return q.shape[-1] ** -0.5 if self.scale is None else self.scale
 
     def _product(self, core: TileCore, *tiles: Any, **transposed: Any) -> Expr:
@@ -111,7 +123,7 @@ class _Attention(TileOp):
         if mask is not None:
             tile = core.load(_broadcast(mask, place))
             scores = where(tile, scores, -inf) if mask.dtype == "bool" else scores + tile
-        rows, cols = place[2:]
+        rows, cols = self._among_keys(place[2]), place[3]
         if hides:  # in floats, which every chip can compare
             ahead = core.indices(slice(cols.start - rows.start, cols.stop - rows.start), 1)
             key, query = ahead.to("float32"), core.indices(range(scores.shape[0]), 0).to("float32")
@@ -152,8 +164,16 @@ class _Attention(TileOp):
             library.cast(lowering, library.plain(lowering, t), types.stored) for t in tensors
         )
         return [
-            _in_rows(lowering, t) for t in rounded
+            library.in_rows(lowering, t) for t in rounded
         ], "use_hf32" if types.cube == "hf32" else "keep_dtype"
+
+
+class _Running(NamedTuple):
+    """For each query, over the keys so far."""
+
+    top: Any = _LOWEST
+    total: Any = None
+    mixture: Any = None
 
 
 @dataclass(frozen=True)
@@ -162,7 +182,8 @@ class Attention(_Attention):
 
     k and v may have fewer heads, each shared by as many of q's. The mask broadcasts to the scores;
     one of bools keeps those where it is true. With `window`, a causal query sees only so many keys,
-    its own among them. `stats` and `seed` are for `AttentionGrad`.
+    its own among them. `past` keys come before the first causal query's own, as from a cache.
+    `stats` and `seed` are for `AttentionGrad`.
     """
 
     inputs = ("q", "k", "v")
@@ -180,7 +201,7 @@ class Attention(_Attention):
 
     def infer(self, q: Any, k: Any, v: Any, mask: Any = None) -> Sequence[TensorSpec | None]:
         _require_shapes(q, k, v, mask)
-        if self.window and k.shape[2] < q.shape[2]:
+        if self.window and k.shape[2] < self.past + q.shape[2]:
             raise ArgumentError(
                 f"window needs as many keys as queries, but k is {k.shape}, q {q.shape}"
             )
@@ -201,31 +222,38 @@ class Attention(_Attention):
             shared = item, head * k.shape[1] // q.shape[1]
             query = core.load(q[item, head, queries])
             row_keys = self._row_keys(core, firsts, seed, (item, head, queries))
-            top: Any = _LOWEST
-            total: Any = None
-            mixture: Any = None
+            sums = _Running()
             for keys, hides in self._keys(core, k, queries, cols):
                 scores = self._product(core, query, core.load(k[*shared, keys]), transpose_b=True)
                 scores = self._masked(
                     core, scores * self._factor(q), mask, (item, head, queries, keys), hides
                 )
-                before, top = top, maximum(scores.max(axis=1), top)
-                powers = exp(scores - top)
-                kept = (
-                    where(self._kept(core, row_keys, keys), powers, 0.0) if self.dropout else powers
-                )
-                weights = kept.to(q.dtype)
-                sums = powers.sum(axis=1)
-                values = self._product(core, weights, core.load(v[*shared, keys]))
-                if mixture is not None:
-                    decay = exp(before - top)
-                    total, mixture = total * decay + sums, mixture * decay + values
-                else:
-                    total, mixture = sums, values
-            inverse = where(total == 0, 0.0, 1.0 / total)  # a row with no key to see gives zeros
-            core.store(y[item, head, queries], mixture * (inverse * self._boost))
-            core.store(stats[0, item, head, queries], top)
-            core.store(stats[1, item, head, queries], inverse)
+                kept = partial(self._kept, core, row_keys, keys) if self.dropout else None
+                sums = self._added(core, sums, scores, v[*shared, keys], kept)
+            self._finish(core, sums, y, stats, (item, head, queries))
+
+    def _added(
+        self, core: TileCore, sums: "_Running", scores: Expr, values: Slice, kept: Any = None
+    ) -> "_Running":
+        top = maximum(scores.max(axis=1), sums.top)
+        powers = exp(scores - top)
+        weights = (where(kept(), powers, 0.0) if kept else powers).to(values.dtype)
+        total = powers.sum(axis=1)
+        mixture = self._product(core, weights, core.load(values))
+        if sums.mixture is None:
+            return _Running(top, total, mixture)
+        decay = exp(sums.top - top)
+        return _Running(top, sums.total * decay + total, sums.mixture * decay + mixture)
+
+    def _finish(
+        self, core: TileCore, sums: "_Running", y: Slice, stats: Slice, place: tuple[Any, ...]
+    ) -> None:
+        inverse = where(
+            sums.total == 0, 0.0, 1.0 / sums.total
+        )  # a row that sees no key gives zeros
+        core.store(y[place], sums.mixture * (inverse * self._boost))
+        core.store(stats[0, *place], sums.top)
+        core.store(stats[1, *place], inverse)
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         *given, mask = [*tensors, _NONE][:4]
@@ -235,6 +263,14 @@ class Attention(_Attention):
         if any(tensor.is_empty for tensor in given):
             return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
+        if self._decodes(q, k, mask):
+            op = Decoding(scale=self._factor(q), cube_math_type=math)
+            keys = self._seen(k.shape[2])
+            mask = _mask(lowering, mask)
+            mask = mask.sliced(3, keys) if mask and mask.shape[3] > 1 else mask
+            return *op._attend(
+                lowering, q, k.sliced(2, keys), v.sliced(2, keys), mask, y_spec
+            ), None
         y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
         inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
         inputs["firsts"] = self._row_numbers(lowering, q)
@@ -242,6 +278,87 @@ class Attention(_Attention):
         op = Attention(**self._arguments(cube_math_type=math))
         op._launch(lowering, inputs, {"y": y, "stats": stats})
         return y, stats, seed
+
+    def _decodes(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+        """Whether there are a few queries, which all see the same keys."""
+        rows = q.shape[1] // k.shape[1] * q.shape[2]
+        is_even = q.shape[2] == 1 or not (self.causal or mask and prod(mask.shape[-3:-1]) > 1)
+        return is_even and not self.dropout and q.shape[2] <= _MOST_QUERIES and rows <= _MOST_ROWS
+
+    def _seen(self, keys: int) -> range:
+        """By a single query."""
+        stop = min(self.past + 1, keys) if self.causal else keys
+        return range(max(stop - (self.window or stop), 0), stop)
+
+
+@dataclass(frozen=True)
+class Decoding(Attention):
+    """The query heads that share a KV head are the rows of one product.
+
+    With too few KV heads for the cores, the keys are split into `parts`, whose results a second
+    kernel joins (Dao et al., Flash-Decoding, 2023).
+    """
+
+    tunable: ClassVar = {"cols": (1024, 512, 256, 128, 64, 32, 16)}
+    parts: int = 1
+
+    @property
+    def label(self) -> str:
+        return "IncreFlashAttention"
+
+    def kernel(self, core: TileCore, *tensors: Any, cols: int) -> None:  # type: ignore[override]
+        q, k, v, mask, y, stats = tensors
+        (batch, heads, length, _), rows = k.shape, slice(0, q.shape[2])
+        each = ceil_div(length, self.parts)
+        for item, head, part in core.grid(batch, heads, self.parts):
+            query, sums = core.load(q[item, head]), _Running()
+            for keys in tiles_of(core, part * each, min(each, length - part * each), cols):
+                scores = self._product(
+                    core, query, core.load(k[item, head, keys]), transpose_b=True
+                )
+                place = item, head, rows, keys
+                scores = self._masked(core, scores * self._factor(q), mask, place, False)
+                sums = self._added(core, sums, scores, v[item, head, keys])
+            self._finish(core, sums, y, stats, (part * batch + item, head, rows))
+
+    def _attend(
+        self, lowering: Lowering, q: Tensor, k: Tensor, v: Tensor, mask: Any, spec: TensorSpec
+    ) -> tuple[Tensor, Tensor]:
+        (batch, heads, length, _), chip = k.shape, lowering.chip
+        rows = batch, heads, q.shape[1] // heads * q.shape[2]
+        parts = 1
+        if batch * heads < _FEW_HEADS * chip.cube.cores:
+            wanted = min(chip.cube.cores // (batch * heads), ceil_div(length, _LEAST_KEYS))
+            parts = ceil_div(length, ceil_div(length, wanted))
+        if reshaped_strides(q.shape, q.steps, (*rows, q.shape[3])) is None:
+            q = library.dense(lowering, q)
+        q = q.strided(shape := (*rows, q.shape[3]), reshaped_strides(q.shape, q.steps, shape) or ())
+        if mask and mask.shape[1] > 1:  # a row for each query head
+            item, head, _, key = mask.steps
+            shape = mask.shape[0], *rows[1:], mask.shape[3]
+            mask = mask.strided(shape, (item, head * rows[2], head, key))
+        own = parts * batch, *rows[1:]
+        y = lowering.new(TensorSpec((*own, v.shape[3]), spec.dtype if parts == 1 else "float32"))
+        stats = lowering.new(TensorSpec((2, *own), "float32"))
+        inputs = {"q": q, "k": k, "v": v, "mask": mask}
+        replace(self, parts=parts)._launch(lowering, inputs, {"y": y, "stats": stats})
+        if parts > 1:
+            y, stats = _joined(lowering, y, stats, parts, spec.dtype)
+        return y.view(spec.shape), stats.view((2, *spec.shape[:3]))
+
+
+def _joined(lowering: Lowering, y: Tensor, stats: Tensor, parts: int, dtype: str) -> list[Tensor]:
+    """Each part of the keys counts by its share of the sum of powers."""
+    rows = prod(y.shape[:3]) // parts
+    top, inverse = (
+        read(stats.view((2 * parts, rows, 1)).sliced(0, own)) for own in chunks(2 * parts, parts)
+    )
+    totals = where(inverse == 0, 0.0, exp(top - top.max(0)) / inverse)
+    joint = where(totals.sum(0) == 0, 0.0, 1.0 / totals.sum(0))
+    mixture = (read(y.view((parts, rows, y.shape[3]))) * (totals * joint)).sum(0)
+    both = where(positions((2, 1, 1), 0) == 0, top.max(0), joint)
+    found = evaluate(lowering, "IncreFlashAttention", [mixture.to(dtype), both])
+    return [library.dense(lowering, tensor) for tensor in found]
 
 
 @dataclass(frozen=True)
@@ -333,7 +450,9 @@ class AttentionGrad(_Attention):
             _like(lowering, spec, x) for spec, x in zip(specs[:3], operands, strict=False) if spec
         ]
         dmask = lowering.new(specs[3]) if specs[3] else None
-        y, stats = (_in_rows(lowering, library.plain(lowering, tensor)) for tensor in (y, stats))
+        y, stats = (
+            library.in_rows(lowering, library.plain(lowering, tensor)) for tensor in (y, stats)
+        )
         inputs = (*operands, y, stats, seed, _mask(lowering, mask), self._row_numbers(lowering, y))
         op = AttentionGrad(**self._arguments(cube_math_type=math), mask_grad=self.mask_grad)
         op._launch(
@@ -397,12 +516,7 @@ def _mask(lowering: Lowering, mask: Tensor | None) -> Tensor | None:
         return None
     mask = _with_four_axes(library.plain(lowering, mask))
     shape = [size if step else 1 for size, step in zip(mask.shape, mask.steps, strict=True)]
-    return _in_rows(lowering, mask.strided(shape, mask.steps))
-
-
-def _in_rows(lowering: Lowering, tensor: Tensor) -> Tensor:
-    adjacent = tensor.steps[-1] == 1 or tensor.shape[-1] == 1
-    return tensor if adjacent else library.dense(lowering, tensor)
+    return library.in_rows(lowering, mask.strided(shape, mask.steps))
 
 
 def _like(lowering: Lowering, spec: TensorSpec, model: Tensor) -> Tensor:

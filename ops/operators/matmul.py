@@ -1,4 +1,4 @@
-"""MatMul."""
+"""MatMul, of floats and of integers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,8 +23,9 @@ from ..kernels.tensor import Tensor
 from .arguments import flag
 from .basic import cast_like
 from .copies import summed_to
-from .op import Call, FloatOp, Value
+from .op import Call, FloatOp, Op, Value
 from .precision import math_type, precision
+from .products import QuantMatMul
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,30 @@ class MatMul(FloatOp):
         transposed = self.transpose_a, self.transpose_b
         c = multiply(lowering, a, b, transposed, types.cube, types.stored, bias)
         return [library.result(lowering, c, model)]
+
+
+@dataclass(frozen=True)
+class IntMatMul(Op):
+    """As torch._int_mm: the exact product of two int8 matrices, in int32."""
+
+    inputs = ("a", "b")
+    outputs = ("c",)
+    _takes = "views"
+    _types = ("int8",)
+
+    @property
+    def label(self) -> str:
+        return "QuantBatchMatmul"
+
+    def infer(self, a: TensorSpec, b: TensorSpec) -> Sequence[TensorSpec]:
+        return QuantMatMul(dtype="int32").infer(a, b)
+
+    def _lower(self, lowering: Lowering, a: Tensor, b: Tensor) -> Sequence[Tensor]:
+        if a.is_empty or b.is_empty or not (lowering.has("nd2nz") and lowering.has("fixpipe")):
+            return QuantMatMul(dtype="int32")._lower(lowering, a, b)
+        self.infer(a.spec, b.spec)
+        a, b = (library.plain(lowering, tensor) for tensor in (a, b))
+        return [multiply(lowering, a, b, (False, False), "int8", "int32")]
 
 
 def product_shape(a: TensorSpec, b: TensorSpec, transposed: tuple[bool, bool]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.chip import Chip
+from npusim.isa.code import Code
 from npusim.isa.memory import ALIGNMENT
 from npusim.isa.spec import TensorSpec
 
@@ -21,7 +22,7 @@ from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
 from ..kernels.tiles.compiling import Compiled, Compiler, team_sizes
 from ..kernels.tiles.estimate import Estimate
-from ..kernels.tiles.plan import Source
+from ..kernels.tiles.plan import Source, Teams
 from ..kernels.tiles.tracing import SUMS, TileCore
 from .checks import CheckInt32
 from .op import Check, Op, input_names, output_names
@@ -44,6 +45,8 @@ class TileOp(Op):
     outputs: ClassVar[tuple[str, ...]] = ("y",)
     tunable: ClassVar[Mapping[str, Sequence[int]]] = {}
     _checks_stores: ClassVar[bool] = True  # that they write each element once
+    # An input whose values decide the tiles. The op holds those that it is timed for.
+    _steered_by: ClassVar[str] = ""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -91,6 +94,30 @@ class TileOp(Op):
     def _useful(self, macs: int, *tensors: Any) -> int:
         """Of all the kernel's MACs."""
         return macs
+
+    def _suits(self, sizes: Sizes, *tensors: Any) -> bool:
+        """Whether these sizes are worth an estimate."""
+        return True
+
+    def _name(self, *tensors: Any) -> str:
+        """The kernel's."""
+        return self.label
+
+    def _steered(self, values: Sequence[int]) -> "TileOp":
+        raise NotImplementedError
+
+    def _compiled_for(
+        self, values: Sequence[int], timed: Source, teams: Teams
+    ) -> tuple[Code, Mapping[str, int]]:
+        """For other values of `_steered_by`: with the same sizes, if its tiles then still fit."""
+        op, lowering = self._steered(values), Lowering(teams.chip)
+        source, lowering.sizes = timed._replace(op=op), dict(timed.sizes) | {"cores": teams.count}
+        try:
+            found = op._best(lowering, source, {})
+        except DoesNotFit:
+            lowering.sizes = {"cores": teams.count}
+            found = op._best(lowering, source, {})
+        return found.code, found.workspaces
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor | None]:
         names = (
@@ -189,6 +216,8 @@ class TileOp(Op):
             before = min((estimate.cycles for estimate, _ in fitting), default=inf)
             first = len(fitting)
             for sizes in equally_large:
+                if not self._suits(sizes, *source.slices) and not lowering.sizes.keys() & sizes:
+                    continue
                 try:
                     sized = source._replace(sizes=tuple(sizes.items()))
                     compiler = Compiler(sized, lowering.chip, cores, vectors)
@@ -197,12 +226,12 @@ class TileOp(Op):
                     refusals.append(error)
             if min((estimate.cycles for estimate, _ in fitting[first:]), default=0) > before:
                 break
-        made: list[Compiled] = []
+        made, name = list[Compiled](), self._name(*source.slices)
         for estimate, compiler in sorted(fitting, key=lambda fit: fit[0]):
             if len(made) < (_TIMED if lowering.tuned else 1):
                 teams = compiler.teams.count if cores else estimate.teams
                 try:
-                    made.append(compiler.compile(self.label, teams, self._checks_stores))
+                    made.append(compiler.compile(name, teams, self._checks_stores))
                 except DoesNotFit as error:  # later tiles may need more than the first
                     refusals.append(error)
         if not made:

@@ -40,7 +40,7 @@ def test_each_core_brings_its_units_buffers_and_paths():
 
     core = grown({"cube.cores": 25})
     assert [core[part] for part in ("cube", "scalar", "buffers", "paths")] == pytest.approx(
-        [2.57, 0.04, (64 + 64 + 128 + 512 + 1) / 1024 * 1.41, (855 + 256 + 32) / 256 * 0.2]
+        [2.57, 0.04, (64 + 64 + 128 + 512 + 1) / 1024 * 1.41, (855 + 256 + 32 + 32) / 256 * 0.2]
     )
     assert grown({"cube.shape": "32x16x16"})["cube"] == pytest.approx(24 * 2.57)
 

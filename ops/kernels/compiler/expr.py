@@ -113,6 +113,10 @@ class Expr:
             source = source.to("float32")
         return Expr("cast", (source,), self.shape, dtype, "")
 
+    def narrowed(self, dtype: str) -> "Expr":
+        """One cast from float16 to an 8-bit integer, for whole numbers that it holds."""
+        return Expr("cast", (self.to("float16"),), self.shape, dtype, "")
+
     def __add__(self, other: Like) -> "Expr":
         return binary("add", self, other)
 

@@ -97,7 +97,12 @@ def _from_bits(word: Expr) -> Expr:
     return Expr("muls", (word,), word.shape, "float32", "1.0")
 
 
-def _power_of_two(exponent: Expr) -> Expr:
+def exponent_of(x: Expr) -> Expr:
+    """The floor of log2, as int32, for x of at least 0. Below the normal floats, it is -127."""
+    return (_bits(x) >> 23) - 127
+
+
+def power_of_two(exponent: Expr) -> Expr:
     """For an int32 from -126 to 127."""
     return _from_bits(exponent * _UNIT + 127 * _UNIT)
 
@@ -110,7 +115,7 @@ def signed(x: Expr) -> Expr:
 def _scaled(x: Expr, exponent: Expr) -> Expr:
     """Exactly x · 2 ** exponent, for a whole exponent within ±200."""
     half = floor(exponent * 0.5)
-    return x * _power_of_two(half.to("int32")) * _power_of_two((exponent - half).to("int32"))
+    return x * power_of_two(half.to("int32")) * power_of_two((exponent - half).to("int32"))
 
 
 def exp2(x: Expr) -> Expr:
@@ -442,7 +447,7 @@ def _left_of_bfloats(left: Expr, size: Expr) -> Expr:
     def reduced(x: Expr) -> Expr:
         return x - rounded(x * inverse, "nearest") * modulus
 
-    rest = reduced(_power_of_two(twelfth))
+    rest = reduced(power_of_two(twelfth))
     mantissa = reduced(left * _from_bits(down - twelfth * (12 * _UNIT)) * 64.0)
     rest = reduced(rest * rest * rest)
     rest = reduced(rest * rest)
@@ -481,11 +486,11 @@ def _left_by_squaring(left: Expr, size: Expr) -> Expr:
 
     apart = maximum(high - low, 0) >> 23
     eighth = minimum(apart >> 3, 30)
-    rest = reduced(_power_of_two(eighth))
+    rest = reduced(power_of_two(eighth))
     for squarings in range(3):
         rest = reduced(rest) if squarings == 2 else rest  # the estimates' errors have grown
         rest = reduced(rest, rest)
-    rest = reduced(rest, _power_of_two(apart - eighth * 8))
+    rest = reduced(rest, power_of_two(apart - eighth * 8))
     found = reduced(reduced(rest, mantissa)) * (1 / _UNIT) * _from_bits(low)
     return where(left < size, left, where(size > 0, found + left * 0.0, math.nan))
 

@@ -68,7 +68,7 @@ def matmul(
             if gemm.m <= (request.m or gemm.m) and gemm.n <= (request.n or gemm.n):
                 yield gemm
 
-    name = "BatchMatMul" if batch else "MatMul"
+    name = "QuantBatchMatmul" if dtype == "int8" else "BatchMatMul" if batch else "MatMul"
     plans = choose(name, beside(bias, chip), dtype, gemms, request, count)
     code = partial(cube_code, name, chip, dtype, macs=prod(c.shape) * left.k)
     return [code(plan, bias=bias if plan.split_k == 1 else None) for plan in plans]

@@ -102,6 +102,7 @@ class View(ByArguments):
                     dst_step=outer[1],
                     src_step=outer[2],
                     atomic=atomic,
+                    src_dtype="int32" if self.dtype == "int32" else "float32",
                 )
             )
 

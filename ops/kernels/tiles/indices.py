@@ -151,3 +151,17 @@ def first_of(number: Any) -> int:
 
 def ends_of(part: slice, size: int) -> tuple[Any, Any]:
     return 0 if part.start is None else part.start, size if part.stop is None else part.stop
+
+
+def looked_up(table: Any, index: Any) -> Any:
+    """An entry of an array of integers. For a grid's index, it is symbolic too."""
+    found = table[values_of(index)]
+    return Index(index.scope, found) if isinstance(index, Index) else int(found)
+
+
+def divided(number: Any, by: int) -> Any:
+    """For a number that is a multiple of `by` in every iteration."""
+    if not isinstance(number, Index):
+        return number // by
+    slopes = {loop: slope // by for loop, slope in number.slopes.items()}
+    return Index(number.scope, number.values // by, slopes)

@@ -1,12 +1,15 @@
 """The plan of a tile kernel: its op and sizes, from which each core's stream is traced."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from npusim.base.frozen import Frozen
 from npusim.isa.chip import Chip
+from npusim.isa.dtypes import Array
+from npusim.isa.instructions import ReadGroups
+from npusim.isa.memory import Address
 from npusim.isa.plan import Plan
 from npusim.isa.stream import Item, scaled, shifted
 
@@ -30,6 +33,12 @@ class Source(NamedTuple):
     @property
     def slices(self) -> list[Slice | None]:
         return [own and Slice.of(*own) for own in self.tensors]
+
+    @property
+    def steering(self) -> Tensor | None:
+        """The input from whose values the cores work out their tiles."""
+        tensors = (own[0] for own in self.tensors if own)
+        return next((tensor for tensor in tensors if tensor.name == self.op._steered_by), None)
 
     def run(self, core: TileCore) -> None:
         self.op.kernel(core, *self.slices, **dict(self.sizes))
@@ -132,7 +141,25 @@ class TilePlan(Plan):
     def _items(self, core: int, whole: bool) -> Sequence[Item]:
         team, member = divmod(core, self.size)
         offsets = scaled(dict(self.workspaces), team)
-        return shifted(self._streams(team, whole).items[member], offsets)
+        return [*self._preamble, *shifted(self._streams(team, whole).items[member], offsets)]
+
+    @cached_property
+    def _preamble(self) -> list[Item]:
+        source = self.teams.source
+        if not (ends := source.steering):
+            return []
+        at = Address(ends.name, ends.offset * ends.spec.itemsize)
+        return [
+            ReadGroups(at, ends.dtype, ends.shape[0], ReadGroups.digest_of(source.op._steering))
+        ]
+
+    def for_values(self, gm: Mapping[str, Array]) -> tuple[Any, Mapping[str, int]] | None:
+        source = self.teams.source
+        if not (ends := source.steering):
+            return None
+        values = gm[ends.name].view(ends.dtype)[ends.offset :][: ends.shape[0]].tolist()
+        found: tuple[Any, Mapping[str, int]] = source.op._compiled_for(values, source, self.teams)
+        return found
 
     def items(self, core: int) -> Sequence[Item]:
         return self._items(core, True)
@@ -159,7 +186,8 @@ class TilePlan(Plan):
         return () if member else self.teams.outline(team).transfers(team)
 
     def origins(self, core: int) -> Sequence[str]:
-        return self._streams(core // self.size, True).origins[core % self.size]
+        own = self._streams(core // self.size, True).origins[core % self.size]
+        return [*own[:1] * len(self._preamble), *own]
 
     def signatures(self) -> Sequence[Hashable]:
         members = [min(member, 1) if self.splits_evenly else member for member in range(self.size)]

@@ -13,14 +13,16 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from npusim.base import limits
-from npusim.base.errors import ArgumentError, shown, whole
+from npusim.base.errors import ArgumentError, shown, unknown, whole
 from npusim.isa.chip import Chip, cube_types
-from npusim.isa.dtypes import FLOATS
+from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.instructions.indexed import INDEX_TYPES
+from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
 from npusim.isa.spec import ceil_div
 from npusim.isa.user_core import line_of
 
 from ..compiler.expr import BIRTHS, Expr, Permuted, full, nodes_of, squeezed, where
+from ..compiler.maths import clamp
 from ..loops import chunk, unravel
 from .indices import ends_of, first_of
 from .misuse import misuse
@@ -268,8 +270,13 @@ class TileCore:
         transpose_a: bool = False,
         transpose_b: bool = False,
         hf32: bool = False,
+        packed: str = "",
+        scales: Iterable[Expr] = (),
     ) -> Expr:
-        """start + a @ b, in float32 or int32. If `start` is a matmul's, the sum stays in L0C."""
+        """start + a @ b, in float32 or int32. If `start` is a matmul's, the sum stays in L0C.
+
+        With `packed`, the tiles hold the bytes of such elements. An MX type has two `scales`.
+        """
         if not self._has_cube:
             raise NeedsCube
         a, b = _tile("a", a), _tile("b", b)
@@ -286,20 +293,46 @@ class TileCore:
             )
         if a.dtype != b.dtype:
             raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; make them alike with .to(...)")
-        dtype = "hf32" if hf32 and a.dtype == "float32" else a.dtype
+        dtype = packed or ("hf32" if hf32 and a.dtype == "float32" else a.dtype)
+        operands = a, b, *(_tile("a scale", own) for own in scales)
+        if packed or len(operands) > 2:
+            _require_packed(packed, operands, sums_along_rows=transpose_b and not transpose_a)
         if dtype not in cube_types(self.chip):
             raise ArgumentError(
                 f"the tiles are {dtype}, but the cube of {self.chip.name} takes "
                 f"{', '.join(cube_types(self.chip))}; convert them with .to(...)"
             )
         product = Product(bool(transpose_a), bool(transpose_b), dtype, self._origin())
-        summed = "int32" if dtype == "int8" else "float32"
+        summed = "int32" if dtype in ("int8", "int4") else "float32"
         if isinstance(start, Expr) and (start.op, start.dtype) == ("matmul", summed):
             if start.shape != (m, n):
                 raise ArgumentError(f"start has shape {start.shape}, but a @ b has {(m, n)}")
-            return Expr("matmul", (a, b, start), (m, n), summed, product)
-        result = Expr("matmul", (a, b), (m, n), summed, product)
+            return Expr("matmul", (*operands, start), (m, n), summed, product)
+        result = Expr("matmul", operands, (m, n), summed, product)
         return result if start is None or isinstance(start, Real) and not start else result + start
+
+    def unpack(self, tile: Expr, kind: str) -> Expr:
+        """In float16: the two "int4" or "mxfp4" elements of each byte, or an 8-bit tile's own."""
+        rows, cols = _tile("the tile", tile).shape
+        if kind == tile.dtype and SIZES[kind] == 1:
+            return Expr("cast", (tile,), tile.shape, "float16", "")
+        if BITS.get(kind) != 4 or tile.dtype != "uint8":
+            raise ArgumentError(
+                f"kind is {shown(kind)} and the tile is {tile.dtype}, but unpack takes uint8 with "
+                '"int4" or "mxfp4", or a tile of an 8-bit type with that type'
+            )
+        return Expr("unpack", (tile,), (rows, 2 * cols), "float16", kind)
+
+    def pack(self, tile: Expr, kind: str) -> Expr:
+        """The bytes of "int4", "mxfp4" or "mxfp8" elements, rounded to nearest and saturated."""
+        rows, cols = _tile("the tile", tile).shape
+        if kind not in BITS:
+            raise unknown("kind", kind, BITS)
+        if cols % 2:
+            raise ArgumentError(f"the tile has {cols} columns, but pack needs an even number")
+        tile = tile.to("float16" if kind == "int4" else "float32")
+        tile = clamp(tile, -448, 448) if kind == "mxfp8" else tile
+        return Expr("pack", (tile,), (rows, cols * BITS[kind] // 8), "uint8", kind)
 
     def _origin(self) -> str:
         self._traced += 1
@@ -318,6 +351,15 @@ class TileCore:
             )
 
 
+def tiles_of(core: TileCore, first: Any, count: Any, step: int) -> Iterator[slice]:
+    """Of `count` elements from `first`: a loop over the whole ones, and then the rest."""
+    for at in core.loop(count // step):
+        yield slice(first + at * step, first + (at + 1) * step)
+    if rest := int(count % step):
+        for _ in core.loop(1):
+            yield slice(first + count - rest, first + count)
+
+
 def _sampled(count: int, most: int | None, outer: int, total: int) -> list[tuple[int, int]]:
     """The iterations of a loop that are traced, each with its weight.
 
@@ -330,6 +372,20 @@ def _sampled(count: int, most: int | None, outer: int, total: int) -> list[tuple
     each, rest = divmod(total - (head + tail) * outer, most - head - tail)
     weights = [outer] * head + [each + (at < rest) for at in range(most - head - tail)]
     return [*enumerate(weights), *((number, outer) for number in range(count - tail, count))]
+
+
+def _require_packed(kind: str, tiles: Sequence[Expr], sums_along_rows: bool) -> None:
+    if kind not in BITS:
+        raise unknown("packed", kind, BITS)
+    if not sums_along_rows or any(tile.dtype != "uint8" for tile in tiles):
+        raise ArgumentError("packed takes uint8 tiles with the sum along their rows: transpose_b")
+    count, rest = divmod(tiles[0].shape[1] * 8 // BITS[kind], MX_BLOCK)
+    wanted = [(tile.shape[0], count) for tile in tiles[:2] if kind in MX_EXPONENTS]
+    if [tile.shape for tile in tiles[2:]] != wanted or wanted and rest:
+        raise ArgumentError(
+            f"the scales have shapes {[tile.shape for tile in tiles[2:]]}, but these tiles of "
+            f"{kind} need {wanted or 'none'}" + f": one for each {MX_BLOCK} elements" * bool(wanted)
+        )
 
 
 def _buffers(count: object) -> int | None:

@@ -10,9 +10,10 @@ from npusim.base.caches import cached
 from npusim.base.errors import ArgumentError
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import FLOATS, SIZES
-from npusim.isa.instructions import Fixpipe, Instruction, Load2d, Mmad, Nd2Nz, Vdrain
+from npusim.isa.instructions import Fixpipe, Instruction, Load2d, LoadScales, Mmad, Nd2Nz, Vdrain
 from npusim.isa.limits import MAX_SIDE
 from npusim.isa.memory import Address
+from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..compiler.expr import Expr
@@ -248,6 +249,9 @@ class Translation:
 
     def _multiply(self, node: Expr, product: Product) -> None:
         (m, n), origin, (left, right, *start) = node.shape, product.origin, node.args
+        count = 2 * (product.dtype in MX_EXPONENTS)
+        scales = [(self._in_l1(own, origin), own.shape[0]) for own in start[:count]]
+        start, each = start[count:], 8 // BITS.get(product.dtype, 8)  # elements in a stored one
         a = _Operand(
             self._in_l1(left, origin), left.shape[0], left.shape[1], left.dtype, product.transpose_a
         )
@@ -273,14 +277,15 @@ class Translation:
         k, c0 = a.rows if a.transposed else a.cols, BLOCK // SIZES[a.dtype]
         blocks = min(self.chip.l0a.size // sides[0], self.chip.l0b.size // sides[1]) // (2 * BLOCK)
         weight = self.trace.weights[self.work.iteration]
-        self.macs += m * n * k * weight
-        for part in chunks(k, balanced(k, min(max(blocks, 1) * c0, MAX_SIDE), c0)):
+        self.macs += m * n * k * each * weight
+        for part in chunks(k, balanced(k, min(max(blocks, 1) * c0, MAX_SIDE // each), c0)):
             nbytes = ceil_div(len(part), c0) * BLOCK
             l0 = Buffer("l0a", sides[0] * nbytes, origin), Buffer("l0b", sides[1] * nbytes, origin)
-            feed = partial(_feed, l0, (a, b), part)
-            self._on_cube("mte1", feed, [a.buffer, b.buffer], l0, origin, site="l0", late=True)
+            feed = partial(_feed, l0, (a, b), part, scales, each)
+            reads = [a.buffer, b.buffer, *(buffer for buffer, _ in scales)]
+            self._on_cube("mte1", feed, reads, l0, origin, site="l0", late=True)
             goes_on = bool(start or part.start)
-            mmad = partial(_sum, acc, l0, (product.dtype, m, n, len(part), goes_on))
+            mmad = partial(_sum, acc, l0, (product.dtype, m, n, len(part) * each, goes_on))
             self._on_cube("cube", mmad, [*l0, *[acc] * goes_on], [acc], origin, site="l0")
             self.mmads += weight
 
@@ -312,9 +317,19 @@ def _in_blocks(l1: Address, source: Window, may_overrun: bool) -> list[Instructi
     return found
 
 
-def _feed(l0: Sequence[Buffer], operands: Sequence[_Operand], part: range) -> list[Instruction]:
+def _feed(
+    l0: Sequence[Buffer],
+    operands: Sequence[_Operand],
+    part: range,
+    scales: Sequence[tuple[Buffer, int]],
+    each: int,
+) -> list[Instruction]:
     pairs = zip(l0, operands, strict=True)
-    return [_load2d(dst.memory, dst.offset, x.buffer.offset, *x[1:], part) for dst, x in pairs]
+    loads = [_load2d(dst.memory, dst.offset, x.buffer.offset, *x[1:], part) for dst, x in pairs]
+    first, count = (n * each // MX_BLOCK for n in (part.start, len(part)))
+    for dst, (l1, rows) in zip(l0, scales, strict=False):
+        loads.append(LoadScales(dst.address, l1.address, rows, count, rows * BLOCK, first))
+    return loads
 
 
 @cached(4096)

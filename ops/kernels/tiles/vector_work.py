@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 from npusim.isa.chip import Chip
 from npusim.isa.dtypes import SIZES
-from npusim.isa.instructions import Gather, Instruction, Scatter, Vtranspose
+from npusim.isa.instructions import Gather, Instruction, Scatter, Vcast, Vpack, Vtranspose, Vunpack
+from npusim.isa.instructions.vector import MAX_REPEATS, VECTOR
 from npusim.isa.memory import Address
+from npusim.isa.packing import BITS
 from npusim.isa.spec import BLOCK, ceil_div, round_up
 
 from ..compiler.emit import Emitter, VectorLoop
 from ..compiler.expr import Expr
 from ..compiler.forms import WORDS
 from ..legalise import needs_scratch
-from ..loops import chunk, copy_plan
+from ..loops import chunk, chunks, copy_plan
 from .slices import Picks, Window
 from .tasks import Buffer, Task
 
@@ -84,6 +87,24 @@ class VectorCode:
     def _cast(self, rounding: str, dst: Part, src: Part) -> list[Instruction]:
         count = dst.rows * dst.pitch // SIZES[dst.dtype]
         return self.emit.cast(dst.address, src.address, dst.dtype, src.dtype, count, rounding)
+
+    def _repack(self, kind: str, dst: Part, src: Part) -> list[Instruction]:
+        """Between a float type and bytes. Where the rows' gaps match, it is one run."""
+        wide, raw = (src, dst) if dst.dtype == "uint8" else (dst, src)
+        size, each = SIZES[wide.dtype], 8 // BITS[kind]
+        is_run = wide.pitch == raw.pitch * each * size
+        rows, count = (1, wide.rows * wide.pitch // size) if is_run else (wide.rows, wide.cols)
+        found: list[Instruction] = []
+        for row, part in product(range(rows), chunks(count, (MAX_REPEATS - 1) * VECTOR // size)):
+            floats = wide.address + row * wide.pitch + part.start * size
+            codes = raw.address + row * raw.pitch + part.start // each
+            if kind == "mxfp8":
+                found.append(Vcast(codes, floats, "float8_e4m3fn", wide.dtype, len(part)))
+            elif wide is src:
+                found.append(Vpack(codes, floats, wide.dtype, kind, len(part)))
+            else:
+                found.append(Vunpack(floats, codes, wide.dtype, kind, len(part)))
+        return found
 
     def _spread(self, _: None, dst: Part, src: Part) -> list[Instruction]:
         if src.form == "packed":
@@ -213,6 +234,7 @@ class VectorWork:
 
     def compute(self, node: Expr) -> None:
         make = {"cast": self._cast, "reduce": self._reduce, "expand": self._expand}
+        make |= dict.fromkeys(("pack", "unpack"), self._repacked)
         self._held[node] = make.get(node.op, self._elementwise)(node)
 
     def _elementwise(self, node: Expr) -> UbTile:
@@ -242,6 +264,12 @@ class VectorWork:
 
     def _cast(self, node: Expr) -> UbTile:
         return self._as(self.held(node.args[0]), node.dtype, node.detail or "")
+
+    def _repacked(self, node: Expr) -> UbTile:
+        source = self.in_rows(node.args[0])
+        result = self.new(node.shape, node.dtype, "lanes", source.buffer.origin)
+        self._run("repack", node.detail, [result], source)
+        return result
 
     def _as(self, source: UbTile, dtype: str, rounding: str = "") -> UbTile:
         if source.form == "blocks" and SIZES[dtype] != 4:
