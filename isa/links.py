@@ -29,7 +29,7 @@ NAMES = {
     "send": "Send",
     "receive": "Receive",
 }
-STREAMS = ("communication", "tp", "dp", "pp")
+STREAMS = ("communication", "tp", "dp", "pp", "ep")
 COLLECTIVES = tuple(NAMES)[:4]
 _MOST_CHUNKS = 8
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from math import ceil
+from math import ceil, lcm
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError
@@ -133,6 +133,7 @@ class _Advice:
     def ways(self) -> list[_Way]:
         recompute, batches = self._recompute(), list(self._batches())
         options = [recompute, batches, self._narrower(), self._sharded(), self._split()]
+        options += [self._quantised(), self._experts_spread()]
         ways = [way for trials in options if (way := self._first(trials))]
         least = {key: value for own in (*recompute, *batches[-1:]) for key, value in own.items()}
         if not ways and least:
@@ -182,6 +183,23 @@ class _Advice:
         return (
             [{"dtype": narrow}] if is_wide and self._static + self._passing < 4 * self._room else []
         )
+
+    def _quantised(self) -> list[Changes]:
+        can = self._network._anatomy.caches and not self._settings.get("quant", True)
+        shares = {"w8a8": 0.5, "w4a16": 0.25} if can else {}
+        return [
+            {"quant": quant}
+            for quant, share in shares.items()
+            if share * self._static + self._passing <= self._room
+        ]
+
+    def _experts_spread(self) -> list[Changes]:
+        count, recipe = self._settings.get("experts", 1), self._recipe
+        sizes = (ep for ep in range(2 * recipe.ep, count + 1) if count % ep == 0)
+        fitting = (
+            ep for ep in sizes if self._static * recipe.ep / ep + self._passing <= self._room
+        )
+        return [{"dp": lcm(recipe.dp, ep), "ep": ep} for ep in fitting]
 
     def _sharded(self, is_least: bool = False) -> list[Changes]:
         """The lowest level of ZeRO, on the fewest replicas."""

@@ -22,10 +22,12 @@ from npusim.ops.graph.choices import Choices
 from npusim.ops.graph.host import RANDOM_STEP, Step
 from npusim.ops.graph.lower import Lowered, lower_stage
 from npusim.ops.graph.network import Network
+from npusim.ops.graph.parallel.room import with_room
 from npusim.ops.graph.parallel.stages import unrolled
 from npusim.ops.kernels.tensor import Tensor
 from npusim.ops.operators.host import Choose
 from npusim.ops.operators.op import Check
+from npusim.ops.operators.quantised_linear import require_quant
 from npusim.program_runs import (
     Options,
     described,
@@ -95,6 +97,8 @@ def _run_graph(
 ) -> Result:
     """It is timed without the checks, and an optimiser's first step as those that follow."""
     _require_model_type(network, chip)
+    for quant in {weight.quant for weight in network._anatomy.quantised.values()}:
+        require_quant(quant, chip)
     ranks = None if values is None else with_values(network, values, chip, choices)
     recipe, anatomy = network._recipe, network._anatomy
     if ranks and ranks.is_as_timed:
@@ -136,7 +140,7 @@ def with_values(
     @cache
     def lowered_for(stage: int, rank: int) -> Lowered:
         """Each micro-batch of each rank draws its own random numbers."""
-        draft = stages[stage]
+        draft = with_room(stages[stage])
         if recipe.accumulate > 1:
             draft = unrolled(draft, stage, wholes.per_sample)
         step = Step(counters, given, (number * recipe.chips + rank) * recipe.accumulate)

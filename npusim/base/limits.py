@@ -28,5 +28,7 @@ CHIPS_WITH_NUMBERS = 256
 MICRO_BATCHES = 16_384
 PASSES = 2**20  # forward and backward, of every micro-batch through every chunk of a pipeline
 BLOCKS = 1024  # of a language model
+EXPERTS = 4096  # in a block
+ROUTED_ROWS = 2**22  # of a micro-batch, whose numbers float32 must hold with a half
 MODEL_WIDTH = 2**22  # its vocabulary, or a layer's width
 TOKENS = 2**24  # in one micro-batch

@@ -12,6 +12,7 @@ from npusim.frontends.loading import load_network
 from npusim.isa.chip import Chip
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network
+from npusim.ops.operators.quantised_linear import QUANTS
 from npusim.running import DEFAULT_CHIP
 from npusim.studies.executors import dask_cluster
 
@@ -121,6 +122,11 @@ class NetworkOptions:
         str | None,
         Option(metavar="[N]", help="Recompute a language model's blocks: all, or N on each stage."),
     ] = None
+    context: Annotated[int, Option(help="For --inference, the tokens in the cache already.")] = 0
+    quant: Annotated[str | None, Option(help=f"For --inference, one of {', '.join(QUANTS)}.")] = (
+        None
+    )
+    imbalance: Annotated[float, Option(help="The busiest expert's load over the mean.")] = 1.0
 
     def given(self) -> dict[str, object]:
         """Whether each flag was given, but for --dtype, which an op takes too."""
@@ -149,6 +155,9 @@ class NetworkOptions:
             master_weights=self.master_weights or ...,
             parallel=parallel_from(self.parallel),
             seq=self.seq,
+            context=self.context,
+            quant=self.quant,
+            imbalance=self.imbalance,
             recompute=literal(self.recompute) if self.recompute else False,
         )
 

@@ -128,7 +128,11 @@ def _values(
 def _value(key: str, word: str) -> Any:
     if key.lower() == "layers":
         return workloads.blocks_from(word)
-    if key.lower() == "clip_grad_norm":
+    if (
+        key.lower() in ("clip_grad_norm", "imbalance")
+        or word.lower() == "none"
+        and key.lower() == "quant"
+    ):
         return workloads.literal(word.title())
     if word.lower() in ("true", "false"):
         return word.lower() == "true"

@@ -33,6 +33,7 @@ from .onnx.reading import read_onnx
 from .table import read_table
 
 NAMES = (*BUILT_IN, *CONFIGS)
+LANGUAGE_KEYS = {"seq": None, "recompute": False, "context": 0, "quant": None, "imbalance": 1}
 
 
 def load_network(
@@ -55,6 +56,9 @@ def load_network(
     parallel: Mapping[str, Any] | None = None,
     seq: int | None = None,
     recompute: bool | int = False,
+    context: int = 0,
+    quant: str | None = None,
+    imbalance: float = 1.0,
 ) -> Network:
     """A built-in network, a Hugging Face config, an ONNX file, a layer table or a saved network.
 
@@ -69,8 +73,12 @@ def load_network(
     keeps its own.
 
     `batch` is one of the `accumulate` micro-batches of one replica. `parallel` splits the step over
-    chips. `seq` and `recompute` are a language model's. What is left out of the recipe is as a
-    saved network has it; or else one micro-batch on one chip, with no clipping.
+    chips. What is left out of the recipe is as a saved network has it; or else one micro-batch on
+    one chip, with no clipping.
+
+    The keywords from `seq` on are a language model's. For inference, `context` tokens are in its
+    cache already, and `quant` says how its blocks' Linears are quantised. Experts are timed with
+    even loads, or with `imbalance` times the mean for the busiest.
     """
     optimiser_named(optimizer)
     options = _Options(
@@ -83,8 +91,8 @@ def load_network(
         inference=flag("inference", inference),
         sizes=_checked_sizes(sizes),
         cube_math_type=math_type(cube_math_type),
-        seq=seq,
-        recompute=recompute,
+        language={"seq": seq, "recompute": recompute, "context": context, "quant": quant}
+        | {"imbalance": imbalance},
     )
     keywords = {
         "accumulate": accumulate,
@@ -134,8 +142,7 @@ class _Options(NamedTuple):
     inference: bool
     sizes: GivenSizes
     cube_math_type: str
-    seq: int | None
-    recompute: bool | int
+    language: Mapping[str, Any]
 
     @property
     def mode(self) -> Mode:
@@ -144,7 +151,7 @@ class _Options(NamedTuple):
     @property
     def for_language(self) -> list[str]:
         """Those that were given, of the keywords that only a language model takes."""
-        return ["seq"] * (self.seq is not None) + ["recompute"] * bool(self.recompute)
+        return [key for key, value in self.language.items() if value != LANGUAGE_KEYS[key]]
 
 
 def _checked_sizes(sizes: object) -> GivenSizes:
@@ -186,7 +193,7 @@ def _language(
     if options.sizes:
         raise ArgumentError("sizes sets the named axes of an ONNX file; give seq and batch")
     source = Source(name, shape, options.step, options.optimizer, options.cube_math_type)
-    settings = {"batch": batch, "dtype": dtype, "seq": options.seq, "recompute": options.recompute}
+    settings = {"batch": batch, "dtype": dtype, **options.language}
     return with_options(language_network(source, recipe, **settings), options.fractal, options.fuse)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, unknown
-from npusim.frontends.loading import varied
+from npusim.frontends.loading import LANGUAGE_KEYS, varied
 from npusim.isa.chip import Chip, chip_keys, is_dropped
 from npusim.isa.chipfile import load_chip
 from npusim.ops.graph.network import Network, with_options
@@ -21,7 +21,7 @@ from .store import network_digest
 
 Point = dict[str, Any]
 Axes = dict[str, list[Any]]  # of a grid
-_RELOADING = ("batch", "dtype", "seq", "recompute", *Recipe._fields)
+_RELOADING = ("batch", "dtype", *LANGUAGE_KEYS, *Recipe._fields)
 _NETWORK_KEYS = (*_RELOADING, "fuse", "fractal")
 _KEYS = ("chip", *_NETWORK_KEYS, "type")
 
@@ -138,7 +138,7 @@ class Variants:
         """
         own = {"chip": self._chip, "fuse": self._network.fuse, "fractal": self._network.fractal}
         own |= self._network._recipe._asdict()
-        own |= {key: self._network._settings.get(key) for key in ("seq", "recompute")}
+        own |= {key: self._network._settings.get(key) for key in LANGUAGE_KEYS}
 
         def default(key: str) -> object:
             name = key_name(key)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 RANK = "rank.tp"  # an input that the host gives: the chip's place in its tensor-parallel group
+SCALES = ".scales"  # after a quantised weight's name: its scales, which the host gives too
 EVERY_STAGE = -1  # the chunk of a node that each stage computes for itself
 
 
@@ -24,6 +25,15 @@ class Sharding(NamedTuple):
     parts: tuple[Part, ...] = ()
     axis: int = 0
     is_partial: bool = False  # whether each of those ranks finds only a term of its gradient
+    halves: int = 1  # equal pieces of a part along the axis, such as gate and up; each is cut
+
+
+class Quantised(NamedTuple):
+    """A rank's weight as the floats that the host quantises."""
+
+    quant: str
+    shape: tuple[int, ...]
+    dtype: str
 
 
 class Anatomy(NamedTuple):
@@ -37,6 +47,17 @@ class Anatomy(NamedTuple):
     shardings: Mapping[str, Sharding] = {}  # by parameter
     chunks: Mapping[str, int] = {}  # of a pipeline, by module
     wide_gradients: bool = False  # whether they are kept in float32, whatever the weights' type
+    experts: tuple[str, ...] = ()  # the modules whose parameters `ep` splits along their first axis
+    quantised: Mapping[str, Quantised] = {}  # by parameter
+    caches: tuple[str, ...] = ()  # state of [batch, heads, tokens, size], which each call extends
+    context: int = 0  # the tokens that those have already
+
+    def is_expert(self, name: str) -> bool:
+        """For such a module or parameter, its gradient or its optimiser's state."""
+        name = name.removeprefix("optimizer.").removeprefix("grad.")
+        while self.experts and name and name not in self.experts:
+            name = name.rpartition(".")[0]
+        return bool(self.experts and name)
 
     def chunk_of(self, layer: str) -> int:
         while self.chunks and layer not in self.chunks:

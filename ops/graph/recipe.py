@@ -12,7 +12,7 @@ from npusim.isa.sections import Pipeline
 from ..operators.arguments import flag
 
 # Those that only the front end of language models can lay out.
-MODEL_KEYS = ("tp", "pp", "sequence_parallel", "tp_overlap", "virtual_stages", "layers")
+MODEL_KEYS = ("tp", "pp", "ep", "sequence_parallel", "tp_overlap", "virtual_stages", "layers")
 PARALLEL_KEYS = ("dp", "zero", "overlap", *MODEL_KEYS)
 
 
@@ -31,6 +31,7 @@ class Recipe(NamedTuple):
     tp_overlap: bool = False
     virtual_stages: int = 1
     layers: tuple[int, ...] | None = None
+    ep: int = 1  # neighbouring replicas that each hold other experts
 
     @property
     def chips(self) -> int:
@@ -89,7 +90,7 @@ def read_recipe(given: Mapping[str, Any]) -> Recipe:
             raise unknown("key of a recipe", key, Recipe._fields)
     raw = Recipe(**given)
     flags = ("master_weights", "overlap", "sequence_parallel", "tp_overlap")
-    counts = dict.fromkeys(("dp", "tp", "pp"), limits.CHIPS)
+    counts = dict.fromkeys(("dp", "tp", "pp", "ep"), limits.CHIPS)
     counts |= {"accumulate": limits.MICRO_BATCHES, "virtual_stages": limits.BLOCKS}
     checked: dict[str, Any] = {key: flag(key, getattr(raw, key)) for key in flags}
     checked |= {key: whole(key, getattr(raw, key), 1, most) for key, most in counts.items()}
@@ -99,6 +100,10 @@ def read_recipe(given: Mapping[str, Any]) -> Recipe:
         zero=whole("zero", raw.zero, 0, 3),
         layers=_layers(raw.layers),
     )
+    if recipe.dp % recipe.ep:
+        raise ArgumentError(
+            f"ep is {recipe.ep}, but must divide dp, {recipe.dp}; give dp={recipe.ep} or a multiple"
+        )
     if recipe.chips > limits.CHIPS:
         raise ArgumentError(
             f"dp x tp x pp is {recipe.chips:,} chips; the limit is {limits.CHIPS:,}"

@@ -6,7 +6,7 @@ from npusim.isa.code import Kernel, Role
 from npusim.isa.dtypes import FLOATS
 
 from ..kernels.tensor import Tensor
-from .anatomy import module_of
+from .anatomy import SCALES, module_of
 from .draft import Draft
 
 
@@ -42,6 +42,10 @@ def roles_of(
 
 
 def _kind(draft: Draft, name: str) -> str:
+    if name in draft.anatomy.caches:
+        return "cache"
+    if name.removesuffix(SCALES) in draft.anatomy.quantised:
+        return "weight"
     if name in draft.state or name.startswith("optimizer."):
         return "optimizer"
     is_data = name in draft.anatomy.data or name.startswith("grad.")
@@ -54,7 +58,7 @@ def _layer(name: str, kind: str) -> str:
     if kind == "optimizer":
         return module_of(module_of(name.removeprefix("optimizer.")))
     is_named = kind in ("weight", "gradient") and " " not in name
-    return module_of(name.removeprefix("grad.")) if is_named else ""
+    return module_of(name.removeprefix("grad.").removesuffix(SCALES)) if is_named else ""
 
 
 def _within(layer: str, label: str) -> str:

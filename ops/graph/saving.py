@@ -20,6 +20,7 @@ from npusim.isa.spec import BLOCK, TensorSpec
 
 from ..operators.arguments import permutation
 from ..operators.op import OPS, Op, input_specs, saved_name
+from ..operators.quantised_linear import quant_named
 from .anatomy import Anatomy
 from .draft import Draft, Node
 from .recipe import read_recipe
@@ -245,11 +246,15 @@ def _anatomy(draft: Draft, saved: Mapping[str, Any] | None) -> Anatomy:
             tuple(data), gradients=gradients, carried={n: draft.outputs[n] for n in changed}
         )
     anatomy = TypeAdapter(Anatomy).validate_python(saved)
+    for weight in anatomy.quantised.values():
+        quant_named(weight.quant)
     for name in (
         *anatomy.data,
         *anatomy.gradients,
         *anatomy.carried,
         *anatomy.shardings,
+        *anatomy.quantised,
+        *anatomy.caches,
         *anatomy.tensors,
     ):
         if name not in draft.specs:

@@ -97,34 +97,35 @@ class Subgraph(Op):
 
 def traced(
     name: str,
-    function: Callable[..., Value],
+    function: Callable[..., Sequence[Value]],
     specs: Sequence[TensorSpec],
     trained: Sequence[int],
     recompute: bool = False,
 ) -> Subgraph:
     """A function of values, with the gradients of its inputs at the places `trained`.
 
-    It gives its result, and then what its backward pass reads. With `recompute`, that pass works
-    those out again.
+    It gives its results, of which the first has a gradient, and then what its backward pass reads.
+    With `recompute`, that pass works those out again.
     """
     draft = Draft()
     inputs = [draft.tensor(spec) for spec in specs]
     names = tuple(value.name for value in inputs)
-    result = function(*inputs)
-    draft.outputs = {"y": result.name}
+    result, *others = function(*inputs)
+    draft.outputs = {"y": result.name} | {f"y{n}": own.name for n, own in enumerate(others)}
     dy = draft.tensor(result.spec)
     if trained:
         found = add_backward(draft, {"y": dy}, [names[place] for place in trained])
         draft.outputs |= {str(place): found[names[place]].name for place in trained}
     draft.expand()
-    y, *gradients = draft.outputs.values()
+    y, *further = draft.outputs.values()
+    further, gradients = further[: len(others)], further[len(others) :]
     before = [node for node in draft.nodes if node.phase == "forward"]
     later = _body(
         draft, "", (), draft.nodes if recompute else draft.nodes[len(before) :], gradients
     )
     made = {own for node in before for own in node.writes} - {y}
     read = (own for node in later.nodes for own in node.reads if own in made and not recompute)
-    outputs = (y, *dict.fromkeys(read))
+    outputs = (y, *further, *dict.fromkeys(read))
     forward = _body(draft, name, names, before, outputs)
     if not trained:
         return Subgraph(forward)

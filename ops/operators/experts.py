@@ -2,38 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from npusim.isa.spec import TensorSpec
 
+from ..kernels import library
 from ..kernels.compiler import maths
 from ..kernels.compiler.expr import Expr, where
-from .basic import Cast, Fill
-from .copies import Reshape
-from .indexing import Arange, Scatter
+from ..kernels.compiler.partition import evaluate, read
+from ..kernels.lowering import Lowering
+from ..kernels.tensor import Tensor
 from .op import Call, Op, Value
 from .sorting import Sort
 from .vector_op import VectorOp
+
+
+def _floats(numbers: Expr) -> Expr:
+    """Of rows or experts, which float32 holds exactly, and which every chip can then compare."""
+    return numbers.to("int32").to("float32")
 
 
 def _rows(table: Expr, index: Expr) -> Expr:
     """Those at a column of indices, or along one more axis for a matrix of them."""
     spread = table.reshape((table.shape[0], *[1] * (index.rank - 2), table.shape[1]))
     return spread.take(0, index, from_end=False)
-
-
-@dataclass(frozen=True)
-class GroupEnds(VectorOp):
-    """How many of the numbers are at most 0, at most 1 ..."""
-
-    inputs = ("numbers",)
-    outputs = ("ends",)
-    groups: int
-
-    def compute(self, numbers: Expr) -> Expr:
-        own = maths.positions((self.groups, 1), 0).to("float32")
-        is_before = numbers.reshape((1, numbers.size)).to("float32") <= own
-        return where(is_before, 1.0, 0.0).sum(1).to("int32").reshape((self.groups,))
 
 
 @dataclass(frozen=True)
@@ -45,22 +38,29 @@ class Route(Op):
 
     inputs = ("chosen",)
     outputs = ("order", "places", "ends")
+    _takes = "views"
     groups: int
 
-    def infer(self, chosen: TensorSpec) -> Sequence[TensorSpec]:
-        count = chosen.shape[0] * chosen.shape[1]
-        return [TensorSpec(shape, "int32") for shape in ((count,), chosen.shape, (self.groups,))]
+    @property
+    def label(self) -> str:
+        return "MoeInitRouting"
 
-    def expand(self, chosen: Value) -> Any:
-        count, draft = chosen.shape[0] * chosen.shape[1], chosen.draft
-        numbers = Cast("float32")(Reshape(-1)(chosen))
-        order = Cast("int32")(Sort(False, count)(numbers)[1])
-        (rows,), (zeros,) = (
-            draft.apply(Arange(0, count, dtype="int32")),
-            draft.apply(Fill((count,), 0, "int32")),
-        )
-        places = Reshape(chosen.shape)(Scatter(0)(zeros, order, rows))
-        return order, places, GroupEnds(self.groups)(numbers)
+    def infer(self, chosen: TensorSpec) -> Sequence[TensorSpec]:
+        order = TensorSpec((prod(chosen.shape),), "int64")
+        return order, TensorSpec(chosen.shape, "int64"), TensorSpec((self.groups,), "int32")
+
+    def _lower(self, lowering: Lowering, chosen: Tensor) -> Sequence[Any]:
+        count = prod(chosen.shape)
+        numbers = _floats(read(chosen)).reshape((count,))
+        (keys,) = evaluate(lowering, self.label, [numbers])
+        _, order = Sort(False, count)._lower(lowering, keys)
+        # The order's own order is its inverse. Scattering single numbers would be slower.
+        (numbered,) = evaluate(lowering, self.label, [_floats(read(order))])
+        _, places = Sort(False, count)._lower(lowering, numbered)
+        groups = maths.positions((self.groups, 1), 0).to("float32")
+        ends = where(read(keys).reshape((1, count)) <= groups, 1.0, 0.0).sum(1).to("int32")
+        (ends_tensor,) = evaluate(lowering, self.label, [ends.reshape((self.groups,))])
+        return order, library.dense(lowering, places).view(chosen.shape), ends_tensor
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Dispatch(VectorOp):
 
     def compute(self, x: Expr, order: Expr, places: Expr, weights: Expr | None = None) -> Expr:
         order = order.reshape((order.size, 1))
-        tokens = maths.floor((order.to("float32") + 0.5) / places.shape[1]).to("int32")
+        tokens = maths.floor((_floats(order) + 0.5) / places.shape[1]).to("int32")
         rows = _rows(x, order if places.shape[1] == 1 else tokens)
         if weights is None:
             return rows
@@ -144,22 +144,24 @@ class Slots(VectorOp):
     capacity: int  # as it is timed
     most: int  # that a rank can be sent, which is what a run with numbers has room for
 
+    @property
+    def label(self) -> str:
+        return "MoeInitRouting"
+
     def with_room(self) -> "Slots":
         return replace(self, capacity=self.most)
 
     def compute(self, chosen: Expr, order: Expr, places: Expr, ends: Expr) -> Any:
         each, shape = ends.size // self.ranks, (self.ranks, self.capacity)
         stops = ends.reshape((self.ranks, each)).slice(1, each - 1, each).to("float32")
-        numbers = chosen.reshape((1, chosen.size)).to("float32")
+        numbers = _floats(chosen.reshape((1, chosen.size)))
         firsts = maths.positions((self.ranks, 1), 0).to("float32") * each
         starts = where(numbers < firsts, 1.0, 0.0).sum(1)
         rows = starts + maths.positions(shape, 1).to("float32")
-        slot_order = _taken(order, where(rows < stops, rows, 0.0))
-        experts = where(
-            rows < stops, _taken(chosen, slot_order).to("float32") - firsts, float(each)
-        )
-        rank = maths.floor((chosen.to("float32") + 0.5) / each)
-        slots = places.to("float32") - _taken(starts, rank) + rank * self.capacity
+        slot_order = _taken(order, where(rows < stops, rows, 0.0)).to("int32")
+        experts = where(rows < stops, _floats(_taken(chosen, slot_order)) - firsts, float(each))
+        rank = maths.floor((_floats(chosen) + 0.5) / each)
+        slots = _floats(places) - _taken(starts, rank) + rank * self.capacity
         count = self.ranks * self.capacity
         return (
             slot_order.reshape((count,)),

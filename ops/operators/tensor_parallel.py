@@ -12,7 +12,7 @@ from typing import Any
 
 from .basic import cast_like
 from .collectives import AllGather, AllReduce, ReduceScatter
-from .copies import summed_to
+from .copies import Reshape, summed_to
 from .matmul import MatMul
 from .op import Call, Op, Value
 
@@ -70,3 +70,29 @@ class RowLinear(SplitOp):
     def gradient(self, call: Call) -> Sequence[Value | None]:
         (x, weight), dy = call.x, self.gathered(call.dy[0], call.x[1])
         return [self._product(dy, weight), self._product(dy, x, transpose_a=True)]
+
+
+@dataclass(frozen=True)
+class Spread(SplitOp):
+    """Into a part of a block in which each rank works on all the tokens, and finds one term."""
+
+    inputs = ("x",)
+
+    def expand(self, x: Value) -> Any:
+        return self.gathered(x) if self.sequence else Reshape(x.shape)(x)
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [self.summed(call.dy[0])]
+
+
+@dataclass(frozen=True)
+class Joined(SplitOp):
+    """And out of it."""
+
+    inputs = ("x",)
+
+    def expand(self, x: Value) -> Any:
+        return self.summed(x) if self.ranks > 1 else Reshape(x.shape)(x)
+
+    def gradient(self, call: Call) -> Sequence[Value | None]:
+        return [self.gathered(call.dy[0])]

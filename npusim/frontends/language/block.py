@@ -1,118 +1,43 @@
 """One Transformer block, as a rank of its tensor-parallel group has it."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from npusim import ops
-from npusim.isa.spec import TensorSpec
-from npusim.ops.graph.anatomy import Part, Sharding
+from npusim.ops.graph.anatomy import SCALES
 from npusim.ops.graph.draft import Draft
-from npusim.ops.graph.recipe import Recipe
 from npusim.ops.operators.language import Rotary, SwiGlu
 from npusim.ops.operators.op import Value
-from npusim.ops.operators.tensor_parallel import ColumnLinear, RowLinear
+from npusim.ops.operators.quantised_linear import QuantLinear
+from npusim.ops.operators.tensor_parallel import ColumnLinear, Joined, RowLinear, Spread
 
-from .config import Shape
+from .experts import Router, nominal_load
+from .layout import EXPERTS, Layout
 
 _HEADS_FIRST = ops.Permute((0, 2, 1, 3))
 
 
-class Parameter(NamedTuple):
-    name: str
-    spec: TensorSpec
-    sharding: Sharding
-
-    def within(self, module: str) -> "Parameter":
-        parts = (part._replace(name=f"{module}.{part.name}") for part in self.sharding.parts)
-        return Parameter(
-            f"{module}.{self.name}", self.spec, self.sharding._replace(parts=tuple(parts))
-        )
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A model at one size and split. q, k and v are one matmul, as are gate and up."""
-
-    shape: Shape
-    recipe: Recipe
-    batch: int
-    seq: int
-    dtype: str
-    math: str
-    trains: bool
-
-    @property
-    def splits_tokens(self) -> bool:
-        return self.recipe.sequence_parallel and self.recipe.tp > 1
-
-    def split(self, kind: Any, **others: Any) -> Any:
-        """An op of the tensor-parallel group."""
-        recipe = self.recipe
-        options = {"sequence": self.splits_tokens, "pipelined": recipe.tp_overlap} | others
-        return kind(recipe.tp, cube_math_type=self.math, **options)
-
-    def norm(self, name: str) -> Parameter:
-        return self._whole(name, self.shape.hidden, self.splits_tokens)
-
-    def _whole(self, name: str, size: int, is_partial: bool) -> Parameter:
-        return Parameter(name, TensorSpec((size,), self.dtype), Sharding(is_partial=is_partial))
-
-    def _columns(self, name: str, sizes: dict[str, int], has_bias: bool) -> Iterator[Parameter]:
-        module, rows = name.rpartition(".")[0], sum(sizes.values()) // self.recipe.tp
-        shapes = {"weight": (rows, self.shape.hidden)} | ({"bias": (rows,)} if has_bias else {})
-        for kind, shape in shapes.items():
-            parts = (
-                Part(f"{module}.{own}.{kind}", n, n // self.recipe.tp) for own, n in sizes.items()
-            )
-            yield Parameter(f"{name}.{kind}", TensorSpec(shape, self.dtype), Sharding(tuple(parts)))
-
-    def _rows(self, name: str, size: int, has_bias: bool) -> Iterator[Parameter]:
-        part = Part(f"{name}.weight", size, size // self.recipe.tp)
-        spec = TensorSpec((self.shape.hidden, part.each), self.dtype)
-        yield Parameter(part.name, spec, Sharding((part,), axis=1))
-        yield from [self.norm(f"{name}.bias")] * has_bias
-
-    @cached_property
-    def parameters(self) -> list[Parameter]:
-        """Of a block."""
-        shape, biased = self.shape, self.shape.biased
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        gate_up = dict.fromkeys(("gate_proj", "up_proj"), shape.ffn)
-        head_norms = (f"self_attn.{kind}_norm.weight" for kind in "qk" if shape.has_head_norms)
-        return [
-            *self._columns("self_attn.qkv_proj", qkv, "qkv" in biased),
-            *self._rows("self_attn.o_proj", queries, "o" in biased),
-            *(self._whole(name, shape.head_size, self.recipe.tp > 1) for name in head_norms),
-            *self._columns("mlp.gate_up_proj", gate_up, "mlp" in biased),
-            *self._rows("mlp.down_proj", shape.ffn, "mlp" in biased),
-            self.norm("input_layernorm.weight"),
-            self.norm("post_attention_layernorm.weight"),
-        ]
-
-
 class Block:
-    """On a row for each token."""
+    """On a row for each token. For inference, it also takes its cache and gives the new one."""
 
-    def __init__(self, layout: Layout, window: int | None) -> None:
+    def __init__(self, layout: Layout, window: int | None, has_experts: bool) -> None:
         self._layout, self._shape, self._window = layout, layout.shape, window
+        self._has_experts = has_experts
         self._weights: dict[str, Value] = {}
 
-    def __call__(self, x: Value, cos: Value, sin: Value, *weights: Value) -> Any:
-        self._weights = {p.name: w for p, w in zip(self._layout.parameters, weights, strict=True)}
-        attended = self._attention(self._normed("input_layernorm", x), cos, sin)
+    def __call__(self, x: Value, cos: Value, sin: Value, *given: Value) -> Any:
+        names = [own.name for own in self._layout.parameters(self._has_experts)]
+        self._weights, cache = dict(zip(names, given, strict=False)), given[len(names) :]
+        attended, *cache = self._attention(self._normed("input_layernorm", x), cos, sin, cache)
         x = self._added(x, self._row("self_attn.o_proj", attended))
-        wide = self._column("mlp.gate_up_proj", self._normed("post_attention_layernorm", x))
-        self._enter("mlp", x)
-        return self._added(x, self._row("mlp.down_proj", SwiGlu()(wide)))
+        normed = self._normed("post_attention_layernorm", x)
+        return self._added(x, (self._experts if self._has_experts else self._dense)(normed)), *cache
 
     def _enter(self, layer: str, x: Value) -> list[Value]:
-        """Gives that layer's weight and bias, as far as it has them."""
+        """Gives that layer's weight, its scales and its bias, as far as it has them."""
         assert isinstance(x.draft, Draft)
         x.draft.layer = layer
-        return [w for kind in ("weight", "bias") if (w := self._weights.get(f"{layer}.{kind}"))]
+        names = (f"{layer}.{kind}" for kind in ("weight", f"weight{SCALES}", "bias"))
+        return [self._weights[name] for name in names if name in self._weights]
 
     def _added(self, x: Value, branch: Value) -> Any:
         self._enter("", x)
@@ -122,14 +47,47 @@ class Block:
         return ops.RmsNorm(eps=self._shape.eps)(x, *self._enter(layer, x))[0]
 
     def _column(self, layer: str, x: Value) -> Any:
-        return self._layout.split(ColumnLinear)(x, *self._enter(layer, x))
+        layout, weights = self._layout, self._enter(layer, x)
+        if layout.quant:
+            return QuantLinear(layout.quant, layout.math)(layout.split(Spread)(x), *weights)
+        return layout.split(ColumnLinear)(x, *weights)
 
     def _row(self, layer: str, x: Value) -> Any:
-        weight, *bias = self._enter(layer, x)
-        y = self._layout.split(RowLinear)(x, weight)
+        layout, (weight, *bias) = self._layout, self._enter(layer, x)
+        if layout.quant:
+            y = layout.split(Joined)(QuantLinear(layout.quant, layout.math)(x, weight, bias.pop(0)))
+        else:
+            y = layout.split(RowLinear)(x, weight)
         return ops.Add()(y, *bias) if bias else y
 
-    def _attention(self, x: Value, cos: Value, sin: Value) -> Any:
+    def _dense(self, x: Value) -> Any:
+        wide = self._column("mlp.gate_up_proj", x)
+        self._enter("mlp", x)
+        return self._row("mlp.down_proj", SwiGlu()(wide))
+
+    def _experts(self, x: Value) -> Any:
+        layout, (gate,) = self._layout, self._enter("mlp.gate", x)
+        x = layout.split(Spread)(x)
+        router = Router(layout, x, gate)
+        self._enter("mlp", x)
+        rows = router.dispatched(x)
+        self._enter(EXPERTS, x)
+        rows = SwiGlu()(self._grouped("gate_up_proj", rows, router.ends))
+        rows = self._grouped("down_proj", rows, router.ends)
+        self._enter("mlp", x)
+        return layout.split(Joined)(router.combined(rows))
+
+    def _grouped(self, name: str, rows: Value, ends: Value) -> Any:
+        layout, load = self._layout, nominal_load(self._layout)
+        weight, scales = (self._weights.get(f"{EXPERTS}.{name}{own}") for own in ("", SCALES))
+        options: dict[str, Any] = {"nominal": load.ends, "useful": load.useful}
+        if layout.quant:
+            return QuantLinear(layout.quant, layout.math, **options)(
+                rows, weight, scales, None, ends
+            )
+        return ops.GroupedMatMul(True, cube_math_type=layout.math, **options)(rows, weight, ends)
+
+    def _attention(self, x: Value, cos: Value, sin: Value, cache: Any) -> list[Any]:
         layout, shape = self._layout, self._shape
         qkv = self._column("self_attn.qkv_proj", x)
         self._enter("self_attn", x)
@@ -144,6 +102,9 @@ class Block:
             dropout=shape.dropout * layout.trains,
             cube_math_type=layout.math,
             window=self._window,
+            past=layout.context,
         )
-        y = attention(*map(_HEADS_FIRST, (Rotary()(q, cos, sin), Rotary()(k, cos, sin), v)))[0]
-        return ops.Reshape((layout.batch * layout.seq, -1))(_HEADS_FIRST(y))
+        q, *new = map(_HEADS_FIRST, (Rotary()(q, cos, sin), Rotary()(k, cos, sin), v))
+        cache = list(map(ops.SliceScatter(2, layout.context), cache, new))
+        y = attention(q, *(cache or new))[0]
+        return [ops.Reshape((layout.batch * layout.seq, -1))(_HEADS_FIRST(y)), *cache]

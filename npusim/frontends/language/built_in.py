@@ -27,4 +27,18 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "rope_theta": 500_000,
         "dtype": "bfloat16",
     },
+    "mixtral_8x7b": {
+        "model_type": "mixtral",
+        "max_position_embeddings": 32_768,
+        "dtype": "bfloat16",
+    },
+    "qwen3_30b_a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 40_960,
+        "rope_theta": 1_000_000,
+        "dtype": "bfloat16",
+    },
 }

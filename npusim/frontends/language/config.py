@@ -22,16 +22,27 @@ _QWEN = {
     "max_position_embeddings": 32_768,
     "sliding_window": 4096,
 }
+_MISTRAL = {
+    "intermediate_size": 14_336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131_072,
+    "sliding_window": 4096,
+}
+_MIXTRAL_THETA = 1e6
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {},
-    "mistral": {
-        "intermediate_size": 14_336,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "sliding_window": 4096,
-    },
+    "mistral": _MISTRAL,
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
+    "mixtral": _MISTRAL | {"sliding_window": None, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2},
+    "qwen3_moe": _QWEN
+    | {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_local_experts": 128,
+    },
 }
 # Keys that change the model in a way that we lack, with the values at which they do not.
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -40,10 +51,20 @@ _LACKING: dict[str, tuple[Any, ...]] = {
     "partial_rotary_factor": (None, 1),
     "per_layer_config": (None, {}),
     "is_causal": (None, True),
+    "output_router_logits": (None, False),  # which adds a loss that balances the experts
+    "router_jitter_noise": (None, 0),
     "mrope_section": (None,),
     "full_attention": (None,),  # within rope_parameters: a rotary for each type of layer
     "sliding_attention": (None,),
 }
+
+
+class Experts(NamedTuple):
+    count: int  # type: ignore[assignment]
+    chosen: int  # by each token
+    ffn: int
+    normalises: bool  # whether the weights of a token's choices add up to 1
+    dense_blocks: frozenset[int]
 
 
 class Shape(NamedTuple):
@@ -62,6 +83,18 @@ class Shape(NamedTuple):
     dropout: float
     padding_token: int | None
     dtype: str | None
+    experts: Experts | None = None
+
+    @property
+    def expert_blocks(self) -> frozenset[int]:
+        dense = self.experts.dense_blocks if self.experts else range(self.blocks)
+        return frozenset(range(self.blocks)).difference(dense)
+
+    @property
+    def widths(self) -> list[int]:
+        """Within its dense blocks and its experts."""
+        dense = [self.ffn] * (len(self.expert_blocks) < self.blocks)
+        return dense + ([self.experts.ffn] if self.experts else [])
 
     @property
     def blocks(self) -> int:
@@ -101,6 +134,15 @@ class _Keys(BaseModel):
     rope_parameters: dict[str, Any] | None = None
 
 
+class _ExpertKeys(BaseModel):
+    num_local_experts: Annotated[Size, Field(le=limits.EXPERTS)] = 8
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 768
+    norm_topk_prob: bool | None = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+
 def is_config(tree: object) -> bool:
     return (
         isinstance(tree, dict)
@@ -129,7 +171,7 @@ def read_config(tree: Mapping[str, Any]) -> Shape:
     padding = keys.pad_token_id
     if padding is not None and not -keys.vocab_size <= padding < keys.vocab_size:
         raise ArgumentError(f"pad_token_id is {padding}, but vocab_size is {keys.vocab_size}")
-    rope = _rope(tree, keys)
+    rope = _rope(({"rope_theta": _MIXTRAL_THETA} if kind == "mixtral" else {}) | {**tree}, keys)
     frequencies(rope, head_size, 1)  # so that a refusal names the file
     return Shape(
         vocabulary=keys.vocab_size,
@@ -143,17 +185,38 @@ def read_config(tree: Mapping[str, Any]) -> Shape:
         eps=keys.rms_norm_eps,
         is_tied=bool(keys.tie_word_embeddings),
         biased=_biased(kind, keys),
-        has_head_norms=kind == "qwen3",
+        has_head_norms=kind.startswith("qwen3"),
         dropout=keys.attention_dropout or 0.0,
         padding_token=None if padding is None else padding % keys.vocab_size,
         dtype=_dtype(tree),
+        experts=_experts(kind, tree, keys) if kind in ("mixtral", "qwen3_moe") else None,
     )
+
+
+def _experts(kind: str, tree: Mapping[str, Any], keys: _Keys) -> Experts | None:
+    """`num_experts` is the other spelling of `num_local_experts`."""
+    spelt = {"num_local_experts": tree["num_experts"]} if "num_experts" in tree else {}
+    if spelt and tree.get("num_local_experts", tree["num_experts"]) != tree["num_experts"]:
+        raise ArgumentError(
+            f"num_experts is {shown(tree['num_experts'])} and num_local_experts is "
+            f"{shown(tree['num_local_experts'])}, but they are one key; give one of them"
+        )
+    own = _validated(_ExpertKeys, {**_DEFAULTS[kind], **tree, **spelt})
+    count, chosen = own.num_local_experts, own.num_experts_per_tok
+    if chosen > count:
+        raise ArgumentError(f"num_experts_per_tok is {chosen}, but there are {count} experts")
+    if kind == "mixtral":
+        return Experts(count, chosen, keys.intermediate_size, True, frozenset())
+    blocks, listed = range(keys.num_hidden_layers), own.mlp_only_layers or ()
+    dense = frozenset(n for n in blocks if n in listed or (n + 1) % own.decoder_sparse_step)
+    experts = Experts(count, chosen, own.moe_intermediate_size, bool(own.norm_topk_prob), dense)
+    return experts if len(dense) < len(blocks) else None
 
 
 def _kind(tree: Mapping[str, Any]) -> str:
     listed = tree.get("architectures") or []
     classes = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-    named = (name.lower().removesuffix("forcausallm") for name in classes)
+    named = (name.lower().removesuffix("forcausallm").replace("moe", "_moe") for name in classes)
     kind = tree.get("model_type") or next(named, None)
     if kind is None:
         raise ArgumentError(f"model_type is missing; add it, as one of {', '.join(_DEFAULTS)}")
@@ -183,7 +246,11 @@ def _dtype(tree: Mapping[str, Any]) -> str | None:
 
 
 def _has_windows(kind: str, tree: Mapping[str, Any]) -> bool:
-    return kind == "mistral" or kind.startswith("qwen") and bool(tree.get("use_sliding_window"))
+    return (
+        kind in ("mistral", "mixtral")
+        or kind.startswith("qwen")
+        and bool(tree.get("use_sliding_window"))
+    )
 
 
 def _require_supported(tree: Mapping[str, Any]) -> None:
@@ -225,6 +292,8 @@ def _windows(kind: str, keys: _Keys) -> tuple[int | None, ...]:
     if kind == "llama":
         return (None,) * blocks
     window = None if is_qwen and not keys.use_sliding_window else keys.sliding_window
+    if kind in ("mixtral", "qwen3_moe"):
+        return (window,) * blocks
     if keys.layer_types is None:
         return tuple(
             None if is_qwen and n < keys.max_window_layers else window for n in range(blocks)
@@ -243,7 +312,7 @@ def _windows(kind: str, keys: _Keys) -> tuple[int | None, ...]:
 
 
 def _biased(kind: str, keys: _Keys) -> frozenset[str]:
-    attention = bool(keys.attention_bias) and kind in ("llama", "qwen3")
+    attention = bool(keys.attention_bias) and kind in ("llama", "qwen3", "qwen3_moe")
     has = {
         "qkv": attention or kind == "qwen2",
         "o": attention,

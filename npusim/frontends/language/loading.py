@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,10 +14,12 @@ from npusim.ops.graph.network import Network, network_of
 from npusim.ops.graph.recipe import Recipe
 from npusim.ops.graph.saving import read_json
 from npusim.ops.graph.training import optimiser_named
+from npusim.ops.operators.arguments import number
+from npusim.ops.operators.quantised_linear import quant_named
 
-from .block import Layout
 from .built_in import CONFIGS
 from .config import TYPES, Shape, is_config, read_config
+from .layout import Layout
 from .model import inference_pass, training_step
 from .splitting import tensor_splits
 
@@ -65,7 +68,7 @@ def model_dtype(dtype: object) -> str:
 def language_network(
     source: Source, recipe: Recipe, *, chose_masters: bool = False, **given: Any
 ) -> Network:
-    """`given` are its batch, dtype, seq and recompute.
+    """`given` are its batch, dtype, seq and recompute, and may be its context, quant and imbalance.
 
     A step has master weights wherever it can. With `chose_masters`, the recipe may turn them off.
     """
@@ -76,9 +79,8 @@ def language_network(
     )
     usual = {"batch": 1, "dtype": shape.dtype or "float16", "recompute": False}
     usual["seq"] = min(int(shape.rope.max_position_embeddings), _USUAL_SEQ)
-    settings: dict[str, Any] = {
-        key: usual[key] if value is None else value for key, value in given.items()
-    }
+    usual |= {"context": 0, "quant": None, "imbalance": 1.0}
+    settings: dict[str, Any] = usual | {key: x for key, x in given.items() if x is not None}
     dtype = settings["dtype"] = model_dtype(settings["dtype"])
     batch, seq = (whole(key, settings[key], 1, limits.TOKENS) for key in ("batch", "seq"))
     if batch * seq > limits.TOKENS:
@@ -94,7 +96,16 @@ def language_network(
         wanted = recipe.master_weights or not chose_masters
         recipe = recipe._replace(master_weights=can_master and wanted)
     layout = Layout(shape, recipe, batch, seq, dtype, source.math, source.trains)
-    words = [f"batch {batch}", f"seq {seq:,}", dtype]
+    layout = _with_options(
+        layout, **{key: settings[key] for key in ("context", "quant", "imbalance")}
+    )
+    words = [
+        f"batch {batch}",
+        f"seq {seq:,}",
+        *[f"context {layout.context:,}"] * bool(layout.context),
+    ]
+    words += [dtype, *filter(None, [layout.quant])]
+    words += [f"imbalance {layout.imbalance:g}"] * (layout.imbalance != 1)
     if source.trains:
         draft = training_step(layout, settings["recompute"], optimiser)
         words.append(f"training step with {optimiser.label if optimiser else 'no optimiser'}")
@@ -108,6 +119,32 @@ def language_network(
     network = network_of(draft, source.name)
     vars(network).update(
         _reload=partial(language_network, source, chose_masters=can_master, **settings),
-        _settings=settings | {"blocks": shape.blocks, "widest": tensor_splits(shape)[-1]},
+        _settings=settings
+        | {"blocks": shape.blocks, "widest": tensor_splits(shape)[-1]}
+        | {"experts": shape.experts.count if shape.experts else 1},
     )
     return network
+
+
+def _with_options(layout: Layout, context: object, quant: object, imbalance: object) -> Layout:
+    for name, value in (("context", context), ("quant", quant)):
+        if value and layout.trains:
+            raise ArgumentError(
+                f"{name} is {shown(value)}, but needs inference: inference=True, or --inference"
+            )
+    experts = layout.shape.experts
+    if not experts and imbalance != 1:
+        raise ArgumentError(f"imbalance is {shown(imbalance)}, but the model has no experts")
+    if experts and (rows := layout.batch * layout.seq * experts.chosen) > limits.ROUTED_ROWS:
+        raise ArgumentError(
+            f"batch x seq x num_experts_per_tok is {rows:,}; the limit is {limits.ROUTED_ROWS:,}. "
+            "Use a smaller batch or seq"
+        )
+    # A token takes an expert at most once.
+    most = experts.count / experts.chosen if experts else 1
+    return replace(
+        layout,
+        context=whole("context", context, 0, limits.TOKENS),
+        quant=None if quant is None else quant_named(quant),
+        imbalance=float(number("imbalance", imbalance, 1, most)),
+    )

@@ -5,7 +5,7 @@ from typing import Any
 
 from npusim import ops
 from npusim.isa.spec import TensorSpec
-from npusim.ops.graph.anatomy import RANK, Anatomy, Part, Sharding
+from npusim.ops.graph.anatomy import RANK, Anatomy, Part, Quantised, Sharding
 from npusim.ops.graph.backward import add_backward
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.subgraph import Subgraph, traced
@@ -16,7 +16,8 @@ from npusim.ops.operators.op import Value
 from npusim.ops.operators.optimisers import Optimiser
 from npusim.ops.operators.tensor_parallel import ColumnLinear
 
-from .block import Block, Layout, Parameter
+from .block import Block
+from .layout import EXPERTS, Layout, Parameter
 from .rotary import frequencies
 from .splitting import blocks_of_chunks, own_vocabulary, recomputed, require_splits
 
@@ -54,6 +55,7 @@ class _Model:
         self._recomputed = recomputed(recompute, self._chunks, recipe.pp)
         self.draft, self._layout = Draft(), layout
         self.shardings: dict[str, Sharding] = {}
+        self._quantised: dict[str, Quantised] = {}
         self.tokens = self.draft.input("input_ids", TensorSpec((layout.batch, layout.seq), "int64"))
         self._rank = [self.draft.input(RANK, TensorSpec((), "int32"))] if recipe.tp > 1 else []
 
@@ -66,10 +68,16 @@ class _Model:
             tokens=self._layout.batch * self._layout.seq,
             shardings=self.shardings,
             chunks={_EMBEDDING: 0} | chunks | ends,
+            experts=tuple(f"model.layers.{n}.{EXPERTS}" for n in sorted(self._shape.expert_blocks)),
+            quantised=self._quantised,
+            caches=() if self._layout.trains else tuple(self.draft.state),
+            context=self._layout.context,
         )
 
     def _parameter(self, own: Parameter) -> Value:
         self.shardings[own.name] = own.sharding
+        if own.quantised:
+            self._quantised[own.name] = own.quantised
         return self.draft.input(own.name, own.spec)
 
     def _table(self, layer: str, whole: str) -> Value:
@@ -82,8 +90,9 @@ class _Model:
     def _angles(self) -> list[Value]:
         """cos and sin, for each position and each pair of a head."""
         seq, self.draft.layer = self._layout.seq, "model.rotary_emb"
-        speeds, scale = frequencies(self._shape.rope, self._shape.head_size, seq)
-        (positions,) = self.draft.apply(ops.Arange(0, seq, dtype="float32"))
+        first = self._layout.context
+        speeds, scale = frequencies(self._shape.rope, self._shape.head_size, first + seq)
+        (positions,) = self.draft.apply(ops.Arange(first, first + seq, dtype="float32"))
         angles = ops.Mul()(ops.Reshape((seq, 1, 1))(positions), self.draft.constant(speeds))
         return [
             x if scale == 1 else ops.Mul()(x, scale) for x in (ops.Cos()(angles), ops.Sin()(angles))
@@ -100,20 +109,26 @@ class _Model:
     def blocks(self) -> Any:
         layout, angles = self._layout, self._angles()
         x = self._embedded()
-        specs = [value.spec for value in (x, *angles)] + [own.spec for own in layout.parameters]
-        trained = [0, *range(3, len(specs))] if layout.trains else []
+        given, parameters = [value.spec for value in (x, *angles)], cache(layout.parameters)
+        cached = () if layout.trains else ("key", "value")
 
         @cache
-        def subgraph(window: int | None, recompute: bool) -> Subgraph:
-            return traced("block", Block(layout, window), specs, trained, recompute)
+        def subgraph(window: int | None, has_experts: bool, recompute: bool) -> Subgraph:
+            specs = given + [own.spec for own in parameters(has_experts)]
+            trained = [0, *range(3, len(specs))] if layout.trains else []
+            specs += [layout.cache] * len(cached)
+            return traced("block", Block(layout, window, has_experts), specs, trained, recompute)
 
         for number, window in enumerate(self._shape.windows):
             self.draft.layer = module = f"model.layers.{number}"
-            weights = [self._parameter(own.within(module)) for own in layout.parameters]
-            block = subgraph(
-                window if window and window < layout.seq else None, self._recomputed[number]
-            )
-            x = block.numbered(number * bool(self._shape.dropout))(x, *angles, *weights)[0]
+            has_experts = number in self._shape.expert_blocks
+            weights = [self._parameter(own.within(module)) for own in parameters(has_experts)]
+            names = [f"past_key_values.{number}.{kind}" for kind in cached]
+            old = [self.draft.tensor(layout.cache, name) for name in names]
+            window = window if window and window < layout.context + layout.seq else None
+            block = subgraph(window, has_experts, self._recomputed[number])
+            x, *new = block.numbered(number * bool(self._shape.dropout))(x, *angles, *weights, *old)
+            self.draft.state |= {name: own.name for name, own in zip(names, new, strict=False)}
         return x
 
     def logits(self, x: Value, **options: bool) -> Any:

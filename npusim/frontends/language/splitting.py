@@ -18,7 +18,7 @@ def divisors(number: int) -> list[int]:
 
 
 def tensor_splits(shape: Shape) -> list[int]:
-    return divisors(gcd(shape.kv_heads, shape.ffn))
+    return divisors(gcd(shape.kv_heads, *shape.widths))
 
 
 def own_vocabulary(shape: Shape, tp: int) -> int:
@@ -26,10 +26,16 @@ def own_vocabulary(shape: Shape, tp: int) -> int:
 
 
 def require_splits(shape: Shape, recipe: Recipe, tokens: int) -> None:
+    count = shape.experts.count if shape.experts else 1
+    if count % recipe.ep:
+        has = f"{count} experts" if shape.experts else "no experts"
+        allowed = ", ".join(map(str, divisors(count)))
+        raise ArgumentError(f"ep is {recipe.ep}, but the model has {has}; allowed: {allowed}")
     if recipe.tp not in tensor_splits(shape):
+        widths = " and ".join(f"{width:,}" for width in shape.widths)
         raise ArgumentError(
             f"tp is {recipe.tp}, but must divide the {shape.heads} heads, the {shape.kv_heads} KV "
-            f"heads and the {shape.ffn:,} of intermediate_size; allowed: "
+            f"heads and the {widths} of intermediate_size; allowed: "
             f"{', '.join(map(str, tensor_splits(shape)))}"
         )
     if recipe.sequence_parallel and tokens % recipe.tp:

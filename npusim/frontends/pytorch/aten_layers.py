@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
 
 from npusim import ops
-from npusim.isa.dtypes import FLOATS
+from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.ops.graph.backward import gradients_through
 from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators import batch_norm, norms
@@ -45,6 +46,42 @@ def _add_matmul(site: Site, start: Value, a: Value, b: Value, beta: float, alpha
     if not beta:
         return product if alpha == 1 else ops.Mul()(product, alpha)
     return ops.Add(alpha)(start if beta == 1 else ops.Mul()(start, beta), product)
+
+
+def _weight_only_matmul(site: Site, x: Value, w: Value, scales: Value) -> Any:
+    return ops.QuantMatMul(True, x.dtype, cube_math_type=site.math)(x, w, scales)
+
+
+def _scaled_matmul(
+    site: Site, a: Value, b: Value, a_scale: Value, b_scale: Value, *rest: Any
+) -> Any:
+    """With one scale for each operand, or one for each row and column."""
+    bias, result_scale = (*rest, None, None)[:2]
+    sides = (a_scale, a.shape[0]), (b_scale, b.shape[1])
+    if any(own.dtype != "float32" or prod(own.shape) not in (1, n) for own, n in sides):
+        return NotImplemented
+    if a.dtype != b.dtype:  # the cube takes one type, and float16 holds both
+        a = ops.Cast("float16")(a)
+    if result_scale is None or SIZES[site.dtype] > 1:  # PyTorch scales only an 8-bit result
+        return ops.QuantMatMul(dtype=site.dtype)(a, b, b_scale, a_scale, bias)
+    product = ops.QuantMatMul()(a, b, b_scale, a_scale, bias)
+    return ops.Cast(site.dtype)(ops.Div()(product, reshape(result_scale, ())))
+
+
+def _grouped_matmul(
+    site: Site, a: Value, b: Value, ends: Any = None, bias: Any = None, *_: Any
+) -> Any:
+    """The ends cut the axis that only one operand has, or else the summed one."""
+    if bias is not None or site.dtype != a.dtype or SIZES[a.dtype] == 1:
+        return NotImplemented
+    flip, ranks = ops.Permute((1, 0)), (len(a.shape), len(b.shape))
+    if ranks == (3, 3):
+        return _matmul(site, a, b)
+    if ranks == (2, 2):
+        return ops.GroupedOuter(cube_math_type=site.math)(flip(a), b, ends)
+    if ranks == (2, 3):
+        return ops.GroupedMatMul(cube_math_type=site.math)(a, b, ends)
+    return flip(ops.GroupedMatMul(True, cube_math_type=site.math)(flip(b), a, ends))
 
 
 def _convolution(site: Site, x: Value, w: Value, bias: Any, *given: Any) -> Any:
@@ -223,6 +260,10 @@ def _resampling_rules(rank: int) -> dict[str, Rule]:
 _RULES: dict[str, Rule] = {
     "mm bmm mv dot vdot": lambda s, a, b, *_: _matmul(s, a, b),
     "addmm baddbmm addmv": _add_matmul,
+    "_int_mm": lambda s, a, b: ops.IntMatMul()(a, b) if a.dtype == "int8" else NotImplemented,
+    "_weight_int8pack_mm": _weight_only_matmul,
+    "_scaled_mm": _scaled_matmul,
+    "_grouped_mm": _grouped_matmul,
     "convolution _convolution": _convolution,
     "convolution_backward": lambda s, dy, x, w, _, *given: backward_op(s.math, *given)(dy, x, w),
     "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from math import gcd
 from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError
@@ -50,10 +51,12 @@ def _with_split(shape: Shape, split: dict[str, int], global_batch: int, seq: int
     if global_batch % dp:
         raise ArgumentError(f"dp is {dp}, but must divide global_batch, {global_batch}")
     virtuals = [n for n in divisors(blocks) if n == 1 or pp > 1 and n <= _MOST_VIRTUAL]
+    levels = range(4 if dp > 1 else 1)
+    spreads = divisors(gcd(dp, shape.experts.count if shape.experts else 1))
     for batch in reversed(_batches(global_batch // dp, seq)):
         sequence = [False, True] if tp > 1 and batch * seq % tp == 0 else [False]
-        for virtual, zero, splits in product(virtuals, range(4 if dp > 1 else 1), sequence):
-            own = {"virtual_stages": virtual, "zero": zero, "sequence_parallel": splits}
+        for virtual, zero, splits, ep in product(virtuals, levels, sequence, spreads):
+            own = {"virtual_stages": virtual, "zero": zero, "sequence_parallel": splits, "ep": ep}
             micro_batches = {"accumulate": global_batch // dp // batch, "tp_overlap": tp > 1}
             yield Way(batch, read_recipe(split | own | micro_batches))
 

@@ -43,7 +43,7 @@ def _copies(step: Rewrite) -> dict[str, str]:
 def clip(step: Rewrite, gradients: dict[str, Value], max_norm: float) -> None:
     """As torch.nn.utils.clip_grad_norm_. What several chips hold counts once."""
     recipe, copies = step.recipe, _copies(step)
-    is_split = recipe.tp * recipe.pp > 1 or bool(recipe.shards)
+    is_split = recipe.tp * recipe.pp * recipe.ep > 1 or bool(recipe.shards)
     for stage in range(recipe.pp):
         names = [name for name in gradients if step.chunk_of(name) % recipe.pp == stage]
         squares: dict[int, Value] = {}  # by the number of chips that hold the same
@@ -67,4 +67,4 @@ def clip(step: Rewrite, gradients: dict[str, Value], max_norm: float) -> None:
 
 def _holders(step: Rewrite, name: str) -> int:
     is_cut = step.anatomy.shardings.get(name, _WHOLE).parts
-    return (1 if is_cut else step.recipe.tp) * (1 if step.is_sharded(name) else step.recipe.dp)
+    return (1 if is_cut else step.recipe.tp) * (1 if step.is_sharded(name) else step.replicas(name))

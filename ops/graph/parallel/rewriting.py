@@ -47,13 +47,20 @@ class Rewrite:
         section = Section("after", self.chunk_of(parameter))
         return self.into(self.after, section, module_of(parameter), phase)
 
-    def is_sharded(self, parameter: str) -> bool:
-        return bool(self.recipe.shards and self.draft.specs[parameter].shape)
+    def replicas(self, name: str) -> int:
+        """Of a parameter, its module or its state. Those of experts lie `ep` apart."""
+        return self.recipe.dp // (self.recipe.ep if self.anatomy.is_expert(name) else 1)
 
-    def among_replicas(self, kind: Any, **others: Any) -> Any:
-        recipe = self.recipe
+    def shard_count(self, name: str) -> int:
+        return self.replicas(name) if self.recipe.shards else 1
+
+    def is_sharded(self, parameter: str) -> bool:
+        return self.shard_count(parameter) > 1 and bool(self.draft.specs[parameter].shape)
+
+    def among_replicas(self, kind: Any, parameter: str = "", **others: Any) -> Any:
+        recipe, count = self.recipe, self.replicas(parameter)
         options = {"stream": "dp", "blocking": not recipe.overlap} | others
-        return kind(recipe.dp, stride=recipe.tp, **options)
+        return kind(count, stride=recipe.tp * recipe.dp // count, **options)
 
     def bucket_bytes(self, values: Iterable[Value]) -> float:
         total = sum(value.spec.nbytes for value in values) / self.recipe.pp
@@ -64,7 +71,7 @@ class Rewrite:
         bucket: list[str] = []
         nbytes, kind = 0, None
         for name, value in values.items():
-            own = value.dtype, self.chunk_of(name), self.is_sharded(name)
+            own = value.dtype, self.chunk_of(name), self.is_sharded(name), self.replicas(name)
             if bucket and (own != kind or nbytes >= most):
                 yield bucket
                 bucket, nbytes = [], 0

@@ -136,7 +136,8 @@ class _Sums:
         self, terms: dict[str, Value], places: dict[str, int], each_time: bool
     ) -> None:
         step, recipe = self._step, self._step.recipe
-        buckets = list(step.buckets(terms, step.bucket_bytes(terms.values())))
+        shared = {name: term for name, term in terms.items() if step.replicas(name) > 1}
+        buckets = list(step.buckets(shared, step.bucket_bytes(shared.values())))
         for bucket, following in zip(buckets, [*buckets[1:], None], strict=False):
             last, is_sharded = bucket[-1], step.is_sharded(bucket[-1])
             repeats = each_time and is_sharded
@@ -146,7 +147,7 @@ class _Sums:
                 where = step.at_end(last, "backward")
             with where:
                 op = step.among_replicas(
-                    ScatterBucket if is_sharded else SumBucket, paced=recipe.shards > 1
+                    ScatterBucket if is_sharded else SumBucket, last, paced=recipe.shards > 1
                 )
                 sums = op(*map(terms.__getitem__, bucket))
             # A shard is added once the next bucket is ready, by when it should have come.

@@ -54,7 +54,7 @@ def _working_weights(step: Rewrite, names: list[str]) -> dict[str, Value]:
         weight, whole = draft.value(read), step.shards.get(name, draft.specs[name])
         with step.at_end(name):
             if step.is_sharded(name) and name not in step.shards:
-                (weight,) = step.among_replicas(OwnShards)(weight)
+                (weight,) = step.among_replicas(OwnShards, name)(weight)
             if _has_master(step, name):
                 kept = draft.tensor(TensorSpec(weight.shape, "float32"), _master(name))
                 (is_given,) = draft.apply(HasState((kept.name,)))
@@ -81,7 +81,8 @@ def _new_weights(step: Rewrite, wholes: dict[str, TensorSpec]) -> None:
         if step.is_sharded(name) and name not in step.shards:
             shards[name] = new
     for bucket in step.buckets(shards, step.bucket_bytes(shards.values())):
-        op = step.among_replicas(GatherBucket, shapes=tuple(wholes[name].shape for name in bucket))
+        shapes = tuple(wholes[name].shape for name in bucket)
+        op = step.among_replicas(GatherBucket, bucket[0], shapes=shapes)
         with step.at_end(bucket[-1]):
             gathered = op(*map(shards.__getitem__, bucket))
         draft.outputs |= {name: new.name for name, new in zip(bucket, gathered, strict=True)}
@@ -94,18 +95,18 @@ class _Replay:
         self._gradients = set(gradients)
         self._old = step.draft.specs | step.shards
 
-    def _spec(self, old: TensorSpec) -> TensorSpec:
-        recipe = self._recipe
-        shape = shard_shape(old.shape, recipe.dp) if recipe.shards and old.shape else old.shape
+    def _spec(self, old: TensorSpec, owner: str) -> TensorSpec:
+        recipe, shards = self._recipe, self._step.shard_count(owner)
+        shape = shard_shape(old.shape, shards) if shards > 1 and old.shape else old.shape
         is_wider = recipe.master_weights and old.dtype in _NARROW
         return TensorSpec(shape, "float32" if is_wider else old.dtype)
 
     def retype_state(self) -> None:
         draft = self._draft
         for name in draft.state:
-            old, new = draft.specs[name], self._spec(draft.specs[name])
+            old, new = draft.specs[name], self._spec(draft.specs[name], name)
             draft.specs[name] = new
-            if self._recipe.shards and old.shape:
+            if self._step.shard_count(name) > 1 and old.shape:
                 self._step.shards[name] = old
                 draft.orders.pop(name, None)
 
@@ -113,18 +114,18 @@ class _Replay:
         step = self._step
         with step.into(step.after, node.section, node.layer, node.phase):
             op = self._adapted(node)
-            inputs = [self._input(op, name) for name in node.inputs]
+            inputs = [self._input(op, name, node.layer) for name in node.inputs]
             is_idle = isinstance(op, Cast) and inputs[0].dtype == op.dtype
             results = inputs if is_idle else self._draft.apply(op, *inputs)
         self.new |= {
             old: new for old, new in zip(node.outputs, results, strict=True) if old and new
         }
 
-    def _input(self, op: Op, name: Any) -> Any:
+    def _input(self, op: Op, name: Any, layer: str) -> Any:
         value = self.new.get(name) or self._draft.value(name)
         if not isinstance(value, Value):
             return value
-        wanted = self._spec(self._old[name])
+        wanted = self._spec(self._old[name], layer)
         if value.shape != wanted.shape:
             raise _not_by_element(f"a tensor of shape {value.shape} that is no parameter's")
         takes_any = isinstance(op, Optimiser) or name not in self._gradients
@@ -135,12 +136,12 @@ class _Replay:
         if self._recipe.master_weights and isinstance(op, Cast | Fill) and op.dtype in _NARROW:
             op = replace(op, dtype="float32")
         shapes = {self._old[name].shape for name in (*node.reads, *node.writes)} - {()}
-        if not self._recipe.shards or not shapes:
+        if (shards := self._step.shard_count(node.layer)) == 1 or not shapes:
             return op  # type: ignore[no-any-return]
         if not isinstance(op, _BY_ELEMENT) or len(shapes) > 1:
             raise _not_by_element(shown(op.label))
         if isinstance(op, Fill | Expand | Reshape):
-            return replace(op, shape=shard_shape(shapes.pop(), self._recipe.dp))
+            return replace(op, shape=shard_shape(shapes.pop(), shards))
         return Contiguous() if isinstance(op, Contiguous) else op
 
 

@@ -45,7 +45,7 @@ def gather_in_each_pass(step: Rewrite) -> None:
     most, forms = step.bucket_bytes(map(draft.value, names)), _forms(step.loop, names)
     for name in names:
         step.shards[name] = whole = draft.specs[name]
-        draft.specs[name] = TensorSpec(shard_shape(whole.shape, step.recipe.dp), whole.dtype)
+        draft.specs[name] = TensorSpec(shard_shape(whole.shape, step.replicas(name)), whole.dtype)
         draft.orders.pop(name, None)
     passes = groupby(step.loop, lambda node: (node.phase, node.section.whole))
     step.loop = [
@@ -80,7 +80,8 @@ class _Pass:
 
     def _gather(self, names: list[str], place: int, like: Node) -> None:
         step = self._step
-        op = step.among_replicas(GatherBucket, shapes=tuple(step.shards[n].shape for n in names))
+        shapes = tuple(step.shards[name].shape for name in names)
+        op = step.among_replicas(GatherBucket, names[0], shapes=shapes)
         with step.into(self._added[place], like.section.whole, module_of(names[0]), like.phase):
             for name, whole in zip(names, op(*map(step.draft.value, names)), strict=True):
                 self._new[name] = whole.name
