@@ -24,8 +24,19 @@ def _margin_results(x: Any, target: Any, reduction: int) -> Any:
     return x.new_empty(() if reduction else x.shape[:-1]), x.new_empty(target.shape)
 
 
-# The results of ops that fake tensors would need values for, or give in another shape.
+def _grouped_result(
+    a: Any, b: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    if {a.ndim, b.ndim} - {2, 3} or (offs is None) != (a.ndim == b.ndim == 3) or a.dtype != b.dtype:
+        raise RuntimeError("_grouped_mm takes one type, and 2 or 3 axes; with 2, it needs offs")
+    groups = () if a.ndim != b.ndim else a.shape[:1] if offs is None else offs.shape
+    return a.new_empty((*groups, a.shape[-2], b.shape[-1]), dtype=out_dtype)
+
+
+# The results of ops that fake tensors would need values for, give in another shape, or refuse in
+# types that the CPU takes.
 _SHAPES: dict[Any, Callable[..., Any]] = {
+    _A._grouped_mm: _grouped_result,
     _A.multilabel_margin_loss_forward: _margin_results,
     _A._ctc_loss: _ctc_results,
     _A._ctc_loss_backward: lambda dy, log_chances, *_: torch.empty_like(log_chances),
