@@ -73,8 +73,10 @@ def _attention(shapes: Shapes, dtype: torch.dtype, causal: int = 0) -> Call:
     return attend, [_empty(shape, dtype) for shape in (*shapes, shapes[1])]
 
 
-def _experts(shapes: Shapes, dtype: torch.dtype, top_k: int) -> Call:
+def _experts(shapes: Shapes, dtype: torch.dtype, top_k: int, ep: int = 1) -> Call:
+    """A chip that has one of `ep` parts of the experts gets that share of the rows."""
     (tokens, hidden), (count, _, wide) = shapes
+    tokens //= ep
 
     def experts(rows: Any, up: Any, down: Any, ends: Any, weights: Any) -> torch.Tensor:
         gate, values = torch._grouped_mm(rows, up, ends).chunk(2, -1)
@@ -86,7 +88,7 @@ def _experts(shapes: Shapes, dtype: torch.dtype, top_k: int) -> Call:
     return experts, [*map(_empty, sizes, types), _empty((tokens, top_k, 1), dtype)]
 
 
-def _experts_w8a8(shapes: Shapes, dtype: str, top_k: int) -> npusim.Network:
+def _experts_w8a8(shapes: Shapes, dtype: str, top_k: int, ep: int = 1) -> npusim.Network:
     """As a language model has them; PyTorch has no grouped matmul of integers."""
     from npusim.ops.graph.draft import Draft
     from npusim.ops.graph.network import network_of
@@ -94,6 +96,7 @@ def _experts_w8a8(shapes: Shapes, dtype: str, top_k: int) -> npusim.Network:
     from npusim.ops.operators.quantised_linear import QuantLinear
 
     (tokens, hidden), (count, _, wide), draft = *shapes, Draft()
+    tokens //= ep
 
     def given(shape: Sequence[int], own: str) -> Any:
         return draft.input(f"input{len(draft.inputs)}", TensorSpec(shape, own))

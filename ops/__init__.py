@@ -62,6 +62,7 @@ from .operators.copies import (
     SliceScatter,
     Split,
 )
+from .operators.grouped import GroupedMatMul, GroupedOuter
 from .operators.indexing import Arange, Embedding, Gather, IndexSelect, Scatter
 from .operators.losses import (
     BinaryCrossEntropy,
@@ -76,7 +77,7 @@ from .operators.norms import GroupNorm, LayerNorm, RmsNorm
 from .operators.op import Op
 from .operators.optimisers import ApplyAdam, ApplyAdamW, ApplyMomentum, ApplyRMSProp, ClipGradNorm
 from .operators.pooling import MaxPool, MaxPoolGrad, MaxPoolGradWithMask
-from .operators.products import GroupedMatMul, GroupedOuter, QuantMatMul
+from .operators.quant_matmul import QuantMatMul
 from .operators.quantising import DynamicQuant, MxQuant
 from .operators.random import Dropout, Random
 from .operators.reductions import (

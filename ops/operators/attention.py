@@ -4,10 +4,11 @@ The forward pass keeps a running maximum and sum for each row (Dao et al., Flash
 The backward pass works the probabilities out again from those two.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import partial, reduce
 from math import inf, prod
+from operator import add
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -19,8 +20,7 @@ from npusim.isa.spec import TensorSpec, ceil_div
 
 from ..kernels import library
 from ..kernels.compiler.expr import Expr, where
-from ..kernels.compiler.maths import exp, maximum, positions
-from ..kernels.compiler.partition import evaluate, read
+from ..kernels.compiler.maths import exp, maximum
 from ..kernels.loops import chunks
 from ..kernels.lowering import Lowering
 from ..kernels.strides import ordered_strides, reshaped_strides
@@ -229,17 +229,25 @@ class Attention(_Attention):
                     core, scores * self._factor(q), mask, (item, head, queries, keys), hides
                 )
                 kept = partial(self._kept, core, row_keys, keys) if self.dropout else None
-                sums = self._added(core, sums, scores, v[*shared, keys], kept)
+                sums = self._added(
+                    core, sums, scores, partial(core.load, v[*shared, keys]), v.dtype, kept
+                )
             self._finish(core, sums, y, stats, (item, head, queries))
 
     def _added(
-        self, core: TileCore, sums: "_Running", scores: Expr, values: Slice, kept: Any = None
+        self,
+        core: TileCore,
+        sums: "_Running",
+        scores: Expr,
+        values: Callable[[], Expr],
+        dtype: str,
+        kept: Any = None,
     ) -> "_Running":
         top = maximum(scores.max(axis=1), sums.top)
         powers = exp(scores - top)
-        weights = (where(kept(), powers, 0.0) if kept else powers).to(values.dtype)
+        weights = (where(kept(), powers, 0.0) if kept else powers).to(dtype)
         total = powers.sum(axis=1)
-        mixture = self._product(core, weights, core.load(values))
+        mixture = self._product(core, weights, values())
         if sums.mixture is None:
             return _Running(top, total, mixture)
         decay = exp(sums.top - top)
@@ -263,7 +271,7 @@ class Attention(_Attention):
         if any(tensor.is_empty for tensor in given):
             return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
-        if self._decodes(q, k, mask):
+        if self._decodes(q, k):
             op = Decoding(scale=self._factor(q), cube_math_type=math)
             keys = self._seen(k.shape[2])
             mask = _mask(lowering, mask)
@@ -279,10 +287,10 @@ class Attention(_Attention):
         op._launch(lowering, inputs, {"y": y, "stats": stats})
         return y, stats, seed
 
-    def _decodes(self, q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
-        """Whether there are a few queries, which all see the same keys."""
+    def _decodes(self, q: Tensor, k: Tensor) -> bool:
+        """Whether there are a few queries, from which causality hides the same keys."""
         rows = q.shape[1] // k.shape[1] * q.shape[2]
-        is_even = q.shape[2] == 1 or not (self.causal or mask and prod(mask.shape[-3:-1]) > 1)
+        is_even = q.shape[2] == 1 or not self.causal
         return is_even and not self.dropout and q.shape[2] <= _MOST_QUERIES and rows <= _MOST_ROWS
 
     def _seen(self, keys: int) -> range:
@@ -314,11 +322,12 @@ class Decoding(Attention):
             query, sums = core.load(q[item, head]), _Running()
             for keys in tiles_of(core, part * each, min(each, length - part * each), cols):
                 scores = self._product(
-                    core, query, core.load(k[item, head, keys]), transpose_b=True
+                    core, query, core.load(k[item, head, keys], buffers=2), transpose_b=True
                 )
                 place = item, head, rows, keys
                 scores = self._masked(core, scores * self._factor(q), mask, place, False)
-                sums = self._added(core, sums, scores, v[item, head, keys])
+                values = partial(core.load, v[item, head, keys], buffers=2)
+                sums = self._added(core, sums, scores, values, v.dtype)
             self._finish(core, sums, y, stats, (part * batch + item, head, rows))
 
     def _attend(
@@ -333,32 +342,64 @@ class Decoding(Attention):
         if reshaped_strides(q.shape, q.steps, (*rows, q.shape[3])) is None:
             q = library.dense(lowering, q)
         q = q.strided(shape := (*rows, q.shape[3]), reshaped_strides(q.shape, q.steps, shape) or ())
-        if mask and mask.shape[1] > 1:  # a row for each query head
-            item, head, _, key = mask.steps
-            shape = mask.shape[0], *rows[1:], mask.shape[3]
-            mask = mask.strided(shape, (item, head * rows[2], head, key))
+        mask = mask and _by_rows(lowering, mask, heads, spec.shape)
         own = parts * batch, *rows[1:]
         y = lowering.new(TensorSpec((*own, v.shape[3]), spec.dtype if parts == 1 else "float32"))
         stats = lowering.new(TensorSpec((2, *own), "float32"))
         inputs = {"q": q, "k": k, "v": v, "mask": mask}
         replace(self, parts=parts)._launch(lowering, inputs, {"y": y, "stats": stats})
         if parts > 1:
-            y, stats = _joined(lowering, y, stats, parts, spec.dtype)
+            y, stats = JoinParts().joined(lowering, y, stats, parts, spec.dtype)
         return y.view(spec.shape), stats.view((2, *spec.shape[:3]))
 
 
-def _joined(lowering: Lowering, y: Tensor, stats: Tensor, parts: int, dtype: str) -> list[Tensor]:
+def _by_rows(lowering: Lowering, mask: Tensor, kv_heads: int, shape: Sequence[int]) -> Tensor:
+    """With a row for each query of each head that shares a KV head, unless one serves all."""
+    (items, own_heads, own_queries, keys), (_, heads, queries, _) = mask.shape, shape
+    if own_heads == own_queries == 1:
+        return mask
+    groups, each = kv_heads if own_heads > 1 else 1, heads // kv_heads
+    steps = [step * (size > 1) for size, step in zip(mask.shape, mask.steps, strict=True)]
+    rows = library.dense(lowering, mask.strided((items, groups * each, queries, keys), steps))
+    return rows.view((items, groups, each * queries, keys))
+
+
+@dataclass(frozen=True)
+class JoinParts(TileOp):
     """Each part of the keys counts by its share of the sum of powers."""
-    rows = prod(y.shape[:3]) // parts
-    top, inverse = (
-        read(stats.view((2 * parts, rows, 1)).sliced(0, own)) for own in chunks(2 * parts, parts)
-    )
-    totals = where(inverse == 0, 0.0, exp(top - top.max(0)) / inverse)
-    joint = where(totals.sum(0) == 0, 0.0, 1.0 / totals.sum(0))
-    mixture = (read(y.view((parts, rows, y.shape[3]))) * (totals * joint)).sum(0)
-    both = where(positions((2, 1, 1), 0) == 0, top.max(0), joint)
-    found = evaluate(lowering, "IncreFlashAttention", [mixture.to(dtype), both])
-    return [library.dense(lowering, tensor) for tensor in found]
+
+    tunable: ClassVar = {"step": (64, 32, 16, 8)}
+    _checks_stores = False  # the tests do
+
+    @property
+    def label(self) -> str:
+        return "IncreFlashAttention"
+
+    def kernel(self, core: TileCore, *tensors: Any, step: int) -> None:
+        parts, part_stats, y, stats = tensors
+        for rows in core.share(y.shape[0], step):
+            tops, inverses = (core.load(part_stats[n, :, rows]).T for n in (0, 1))
+            top = tops.max(axis=1)
+            totals = where(inverses == 0, 0.0, exp(tops - top) / inverses)
+            inverse = where(totals.sum(axis=1) == 0, 0.0, 1.0 / totals.sum(axis=1))
+            shares = totals * inverse
+            terms = (
+                core.load(parts[n, rows]) * shares[:, n : n + 1] for n in range(parts.shape[0])
+            )
+            core.store(y[rows], reduce(add, terms))
+            core.store(stats[0, rows], top)
+            core.store(stats[1, rows], inverse)
+
+    def joined(
+        self, lowering: Lowering, y: Tensor, stats: Tensor, count: int, dtype: str
+    ) -> tuple[Tensor, Tensor]:
+        rows, size = prod(y.shape[:3]) // count, y.shape[3]
+        inputs = {"parts": y.view((count, rows, size)), "sums": stats.view((2, count, rows))}
+        y, stats = map(
+            lowering.new, (TensorSpec((rows, size), dtype), TensorSpec((2, rows), "float32"))
+        )
+        self._launch(lowering, inputs, {"y": y, "stats": stats})
+        return y, stats
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from .basic import cast_like
 from .copies import summed_to
 from .op import Call, FloatOp, Op, Value
 from .precision import math_type, precision
-from .products import QuantMatMul
+from .quant_matmul import QuantMatMul
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from npusim.isa.spec import TensorSpec, round_up
 
 from .copies import Pad
 from .op import Op, Value
-from .products import QuantMatMul
+from .quant_matmul import QuantMatMul
 from .quantising import LARGEST, DynamicQuant, MxQuant
 
 

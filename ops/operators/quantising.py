@@ -87,3 +87,19 @@ class MxQuant(TileOp):
             scaled = values * maths.power_of_two((-scale).to("int32"))
             core.store(y[blocks], core.pack(scaled, self.packed))
             core.store(scales[blocks], (scale + MX_BIAS).narrowed("uint8"))
+
+
+@dataclass(frozen=True)
+class PackInt4(TileOp):
+    """Two whole numbers from -8 to 7 in each byte."""
+
+    tunable: ClassVar = {"step": (8192, 2048, 512)}
+    _checks_stores = False  # the tests do
+
+    def infer(self, x: TensorSpec) -> Sequence[TensorSpec]:
+        return [TensorSpec((*x.shape[:-1], x.shape[-1] // 2), "uint8")]
+
+    def kernel(self, core: TileCore, x: Any, y: Any, step: int) -> None:
+        x, y = x.reshape(-1), y.reshape(-1)
+        for part in core.share(y.size, step):
+            core.store(y[part], core.pack(core.load(x[2 * part.start : 2 * part.stop]), "int4"))

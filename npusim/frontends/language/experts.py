@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from npusim import ops
 from npusim.isa.spec import ceil_div
 from npusim.ops.operators.experts import Combine, Dispatch, Route, Slots
+from npusim.ops.operators.grouped import even_ends
 from npusim.ops.operators.op import Value
-from npusim.ops.operators.products import even_ends
 from npusim.ops.operators.sorting import Sort
 
 from .layout import Layout

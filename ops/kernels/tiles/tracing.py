@@ -18,10 +18,10 @@ from npusim.isa.chip import Chip, cube_types
 from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.instructions.indexed import INDEX_TYPES
 from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
-from npusim.isa.spec import ceil_div
+from npusim.isa.spec import BLOCK, ceil_div
 from npusim.isa.user_core import line_of
 
-from ..compiler.expr import BIRTHS, Expr, Permuted, full, nodes_of, squeezed, where
+from ..compiler.expr import BIRTHS, Expr, Permuted, Sliced, full, nodes_of, squeezed, where
 from ..compiler.maths import clamp
 from ..loops import chunk, unravel
 from .indices import ends_of, first_of
@@ -54,6 +54,8 @@ class Product(NamedTuple):
     transpose_b: bool
     dtype: str  # that the cube computes in
     origin: str
+    part: range  # of a's tile that is summed
+    first_scales: tuple[int, ...] = ()  # the columns of MX scales at which it starts
 
 
 class NeedsCube(Exception):
@@ -302,7 +304,13 @@ class TileCore:
                 f"the tiles are {dtype}, but the cube of {self.chip.name} takes "
                 f"{', '.join(cube_types(self.chip))}; convert them with .to(...)"
             )
-        product = Product(bool(transpose_a), bool(transpose_b), dtype, self._origin())
+        wholes = [_whole_and_column(scale) for scale in operands[2:]]
+        operands, firsts = (a, b, *(tile for tile, _ in wholes)), tuple(at for _, at in wholes)
+        whole_a, first = _whole_and_column(a)
+        if transpose_a or whole_a.op != "load" or first * SIZES[a.dtype] % BLOCK:
+            whole_a, first = a, 0
+        operands, transposed = (whole_a, *operands[1:]), (bool(transpose_a), bool(transpose_b))
+        product = Product(*transposed, dtype, self._origin(), range(first, first + k), firsts)
         summed = "int32" if dtype in ("int8", "int4") else "float32"
         if isinstance(start, Expr) and (start.op, start.dtype) == ("matmul", summed):
             if start.shape != (m, n):
@@ -372,6 +380,13 @@ def _sampled(count: int, most: int | None, outer: int, total: int) -> list[tuple
     each, rest = divmod(total - (head + tail) * outer, most - head - tail)
     weights = [outer] * head + [each + (at < rest) for at in range(most - head - tail)]
     return [*enumerate(weights), *((number, outer) for number in range(count - tail, count))]
+
+
+def _whole_and_column(tile: Expr) -> tuple[Expr, int]:
+    """The load into L0 picks columns of a tile for nothing."""
+    view = tile.detail
+    is_cut = isinstance(view, Sliced) and view.axis == 1 and view.part.step == 1
+    return (tile.args[0], view.part.start) if is_cut else (tile, 0)
 
 
 def _require_packed(kind: str, tiles: Sequence[Expr], sums_along_rows: bool) -> None:

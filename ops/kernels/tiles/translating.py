@@ -13,7 +13,7 @@ from npusim.isa.dtypes import FLOATS, SIZES
 from npusim.isa.instructions import Fixpipe, Instruction, Load2d, LoadScales, Mmad, Nd2Nz, Vdrain
 from npusim.isa.limits import MAX_SIDE
 from npusim.isa.memory import Address
-from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
+from npusim.isa.packing import BITS, MX_BLOCK
 from npusim.isa.spec import BLOCK, N0, ceil_div, round_up
 
 from ..compiler.expr import Expr
@@ -249,9 +249,12 @@ class Translation:
 
     def _multiply(self, node: Expr, product: Product) -> None:
         (m, n), origin, (left, right, *start) = node.shape, product.origin, node.args
-        count = 2 * (product.dtype in MX_EXPONENTS)
-        scales = [(self._in_l1(own, origin), own.shape[0]) for own in start[:count]]
-        start, each = start[count:], 8 // BITS.get(product.dtype, 8)  # elements in a stored one
+        pairs = zip(start, product.first_scales, strict=False)
+        scales = [(self._in_l1(own, origin), own.shape[0], first) for own, first in pairs]
+        start, each = (
+            start[len(scales) :],
+            8 // BITS.get(product.dtype, 8),
+        )  # elements in a stored one
         a = _Operand(
             self._in_l1(left, origin), left.shape[0], left.shape[1], left.dtype, product.transpose_a
         )
@@ -274,15 +277,17 @@ class Translation:
         sides = round_up(m, N0), round_up(n, N0)
         acc = self._l0c[start[0]] if start else Buffer("l0c", sides[0] * sides[1] * 4, origin)
         self._l0c[node] = acc
-        k, c0 = a.rows if a.transposed else a.cols, BLOCK // SIZES[a.dtype]
+        k, c0 = len(product.part), BLOCK // SIZES[a.dtype]
         blocks = min(self.chip.l0a.size // sides[0], self.chip.l0b.size // sides[1]) // (2 * BLOCK)
         weight = self.trace.weights[self.work.iteration]
         self.macs += m * n * k * each * weight
         for part in chunks(k, balanced(k, min(max(blocks, 1) * c0, MAX_SIDE // each), c0)):
             nbytes = ceil_div(len(part), c0) * BLOCK
             l0 = Buffer("l0a", sides[0] * nbytes, origin), Buffer("l0b", sides[1] * nbytes, origin)
-            feed = partial(_feed, l0, (a, b), part, scales, each)
-            reads = [a.buffer, b.buffer, *(buffer for buffer, _ in scales)]
+            feed = partial(
+                _feed, l0, (a, b), (product.part[part.start : part.stop], part), scales, each
+            )
+            reads = [a.buffer, b.buffer, *(buffer for buffer, *_ in scales)]
             self._on_cube("mte1", feed, reads, l0, origin, site="l0", late=True)
             goes_on = bool(start or part.start)
             mmad = partial(_sum, acc, l0, (product.dtype, m, n, len(part) * each, goes_on))
@@ -320,15 +325,17 @@ def _in_blocks(l1: Address, source: Window, may_overrun: bool) -> list[Instructi
 def _feed(
     l0: Sequence[Buffer],
     operands: Sequence[_Operand],
-    part: range,
-    scales: Sequence[tuple[Buffer, int]],
+    parts: Sequence[range],
+    scales: Sequence[tuple[Buffer, int, int]],
     each: int,
 ) -> list[Instruction]:
-    pairs = zip(l0, operands, strict=True)
-    loads = [_load2d(dst.memory, dst.offset, x.buffer.offset, *x[1:], part) for dst, x in pairs]
-    first, count = (n * each // MX_BLOCK for n in (part.start, len(part)))
-    for dst, (l1, rows) in zip(l0, scales, strict=False):
-        loads.append(LoadScales(dst.address, l1.address, rows, count, rows * BLOCK, first))
+    triples = zip(l0, operands, parts, strict=True)
+    loads = [
+        _load2d(dst.memory, dst.offset, x.buffer.offset, *x[1:], own) for dst, x, own in triples
+    ]
+    first, count = (n * each // MX_BLOCK for n in (parts[1].start, len(parts[1])))
+    for dst, (l1, rows, start) in zip(l0, scales, strict=False):
+        loads.append(LoadScales(dst.address, l1.address, rows, count, rows * BLOCK, start + first))
     return loads
 
 

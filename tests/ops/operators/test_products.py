@@ -193,3 +193,22 @@ def test_bad_operands_are_refused(op, specs, message):
         npusim.run(
             op, *(TensorSpec([*map(int, shape.split("x"))], dtype) for shape, dtype in pairs)
         )
+
+
+@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("packed", ["", "int4"])
+def test_a_few_rows_meet_raw_weights_as_integer_terms_within_one_rounding(chip, packed):
+    rng, most = np.random.default_rng(0), 8 if packed else 128
+    x = (rng.standard_normal((5, 330)) * 10.0 ** np.arange(-6, 4, 2)[:, None]).astype("float16")
+    x[1], w = 0, whole(1, (70, 330), "int8", most)
+    scales, bias = rng.random((2, 70), "float32") / most
+    op, given = ops.QuantMatMul(True, "float16", packed), nibbles(w) if packed else w
+    (y,) = run(op, x, given, scales, None, bias, chip=chip)
+    expected = x.astype(float) @ w.T * scales + bias
+    room = 2**-11 * np.abs(expected) + 2**-19 * np.abs(x).max(1, keepdims=True) * 330**0.5 + 1e-7
+    assert (np.abs(y - expected) <= room).all()
+    x[2, 7] = np.inf
+    (y,) = run(op, x, given, scales, chip=chip)
+    assert np.isfinite(y[[0, 1, 3, 4]]).all() and (
+        chip == "ascend910a" or not np.isfinite(y[2]).any()
+    )

@@ -1,4 +1,4 @@
-"""Matmuls that the cube skeleton does not make: by groups of rows, and on quantised operands.
+"""Matmuls by groups of rows, as experts need them.
 
 A group's size is known only as the kernel runs. Its cores read the groups' ends, and work out their
 tiles from them. Timing sees no value, so it takes the `nominal` ends: by default, even groups.
@@ -12,11 +12,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from npusim.base.errors import ArgumentError, shown, unknown, whole
-from npusim.isa.chip import Chip, cube_types
-from npusim.isa.dtypes import FLOATS, SIZES, canonical
+from npusim.base.errors import ArgumentError, shown, whole
+from npusim.isa.chip import Chip
+from npusim.isa.dtypes import SIZES
 from npusim.isa.instructions.indexed import INDEX_TYPES
-from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
 from npusim.isa.spec import TensorSpec, ceil_div
 
 from ..kernels import library
@@ -24,7 +23,7 @@ from ..kernels.compiler.expr import Expr
 from ..kernels.loops import chunks
 from ..kernels.lowering import Lowering
 from ..kernels.tensor import Tensor
-from ..kernels.tiles.indices import divided, looked_up
+from ..kernels.tiles.indices import looked_up
 from ..kernels.tiles.slices import Slice
 from ..kernels.tiles.tracing import TileCore, tiles_of
 from .arguments import flag
@@ -33,9 +32,10 @@ from .op import Call, Value
 from .precision import math_type, precision
 from .tile_op import Sizes, TileOp
 
-_WIDE = ("float16", "bfloat16", "float32")
+WIDE = ("float16", "bfloat16", "float32")
 _STRIP = 8192  # elements of a product that the vector cores scale at a time
 _L2_SHARE = 0.3  # for the rows of x that pass by each tile of w
+_SMALL_LOAD, _MOST_PARTS = 65536, 8  # bytes of x that one load takes, for so many parts of a sum
 _NO_GROUP = -1  # of the rows past the last group's end, which give zeros
 
 
@@ -116,7 +116,7 @@ def _is_smallest(side: int, needed: int, sides: Sequence[int], free: int) -> boo
 
 
 @dataclass(frozen=True)
-class _ByRows(_Grouped):
+class ByRows(_Grouped):
     """x [rows, k] by a matrix of w for each group of rows."""
 
     transpose_b: bool = False
@@ -162,9 +162,6 @@ class _ByRows(_Grouped):
             for strip in core.steps(int(count), _STRIP // n):
                 core.store(y[rows, cols][strip], 0.0)
 
-    def _weights(self, w: Slice, group: Any, cols: slice, part: slice) -> Slice:
-        return w[group, cols, part] if self.transpose_b else w[group, part, cols]
-
     def _columns(self, x: TensorSpec, w: TensorSpec, ends: TensorSpec | None, depth: int) -> int:
         """`depth` is the length that w's summed axis must have."""
         rank = 3 if ends else 2
@@ -191,7 +188,7 @@ class _ByRows(_Grouped):
 
 
 @dataclass(frozen=True)
-class GroupedMatMul(_ByRows):
+class GroupedMatMul(ByRows):
     """As torch._grouped_mm: the rows of x before ends[0] by w[0], those up to ends[1] by w[1] ...
 
     A group may be empty, and rows past the last end give zeros.
@@ -222,10 +219,10 @@ class GroupedMatMul(_ByRows):
         options = {"transpose_b": self.transpose_b, "hf32": self.cube_math_type == "use_hf32"}
         for group, rows, cols in self._each_tile(core, x, y, m, n):
             total: Any = None
-            for part in tiles_of(core, 0, x.shape[1], k):
-                a, b = core.load(x[rows, part]), core.load(self._weights(w, group, cols, part))
-                total = core.matmul(a, b, total, **options)
-            _store(core, y[rows, cols], total)
+            for a, part, _ in parts_of(core, x[rows], k):
+                own = w[group, cols, part] if self.transpose_b else w[group, part, cols]
+                total = core.matmul(a, core.load(own, buffers=2), total, **options)
+            store_product(core, y[rows, cols], total)
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor]:
         x, w, ends = (library.plain(lowering, tensor) for tensor in tensors)
@@ -281,10 +278,10 @@ class GroupedOuter(_Grouped):
             cols = slice(across * n, min(across * n + n, width))
             total: Any = None
             for part in tiles_of(core, looked_up(starts, group), looked_up(counts, group), k):
-                tiles = core.load(a[part, rows]), core.load(b[part, cols])
+                tiles = core.load(a[part, rows], buffers=2), core.load(b[part, cols], buffers=2)
                 hf32 = self.cube_math_type == "use_hf32"
                 total = core.matmul(*tiles, total, transpose_a=True, hf32=hf32)
-            _store(core, y[group, rows, cols], total)
+            store_product(core, y[group, rows, cols], total)
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor]:
         a, b, ends = (library.plain(lowering, tensor) for tensor in tensors)
@@ -300,198 +297,35 @@ class GroupedOuter(_Grouped):
         return [y]
 
 
-@dataclass(frozen=True)
-class QuantMatMul(_ByRows):
-    """(x w) x_scale w_scale + bias, for quantised weights. With `ends`, it goes by groups.
+def parts_of(
+    core: TileCore, x: Slice, step: int, least: int = 1
+) -> Iterator[tuple[Expr, slice, slice]]:
+    """Each part of a sum: x's tile, its columns, and those of the run of parts that it is in.
 
-    x is of w's type, or else of a float type to which w is widened. The scales have one number,
-    or one for each row of x and each column of the result.
-
-    With `packed`, w holds the bytes of "int4", "mxfp4" or "mxfp8" elements, with the sum along its
-    rows. So does x, if it is uint8. The scales of MX types are bytes, one for each 32 elements.
+    A run has at `least` so many. Of a few rows, one load serves it, as each load takes a start-up.
     """
-
-    inputs = ("x", "w")
-    optional = ("w_scale", "x_scale", "bias", "ends")
-    dtype: Any = "float32"
-    packed: str = ""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._set(dtype=canonical(self.dtype, allowed=(*FLOATS, "int32")))
-        if self.packed not in ("", *BITS):
-            raise unknown("packed", self.packed, BITS)
-        if self.packed and not self.transpose_b:
-            raise ArgumentError("packed needs transpose_b=True: w is [columns, the sum's bytes]")
-
-    @property
-    def label(self) -> str:
-        return "QuantBatchMatmul"
-
-    def _name(
-        self, x: Any, w: Any, w_scale: Any, x_scale: Any, bias: Any, ends: Any, y: Any
-    ) -> str:
-        return "GroupedMatmul" if ends else "Weight" * (x.dtype in _WIDE) + self.label
-
-    def _depth(self, x: Any) -> int:
-        return int(x.shape[1]) * (8 // BITS[self.packed] if x.dtype == "uint8" else 1)
-
-    def infer(self, *specs: Any) -> Sequence[TensorSpec]:
-        x, w, w_scale, x_scale, bias, ends = (*specs, *[None] * 4)[:6]
-        self._require_types(x, w, is_scaled=bool(w_scale or x_scale or bias))
-        depth = self._depth(x) if len(x.shape) == 2 else 0
-        multiple = MX_BLOCK if self.packed in MX_EXPONENTS else 2 if self.packed else 1
-        if depth % multiple:
-            raise ArgumentError(
-                f"the sum has {depth} elements, but must be a multiple of {multiple}"
-            )
-        n = self._columns(x, w, ends, depth * BITS.get(self.packed, 8) // 8)
-        rows, each = x.shape[0], (*w.shape[:-2], n)
-        if self.packed in MX_EXPONENTS:
-            _require_scales("w_scale", w_scale, (*each, depth // MX_BLOCK))
-            _require_scales("x_scale", x_scale, (rows, depth // MX_BLOCK))
-        else:
-            _require_numbers("w_scale", w_scale, each)
-            _require_numbers("x_scale", x_scale, (rows,))
-        _require_numbers("bias", bias, each)
-        return [TensorSpec((rows, n), self.dtype)]
-
-    def _require_types(self, x: TensorSpec, w: TensorSpec, is_scaled: bool) -> None:
-        narrow = ("int8", *(name for name, size in FLOATS.items() if size == 1))
-        wanted = ("uint8",) if self.packed else narrow
-        if w.dtype not in wanted:
-            raise ArgumentError(f"w is {w.dtype}, but must be {' or '.join(wanted)}")
-        widens = self.packed not in MX_EXPONENTS
-        if x.dtype not in (allowed := (w.dtype, *_WIDE * widens)):
-            raise ArgumentError(f"x is {x.dtype}, but must be one of {', '.join(allowed)}")
-        is_whole = x.dtype == w.dtype and (w.dtype == "int8" or self.packed == "int4")
-        if self.dtype == "int32" and (is_scaled or not is_whole):
-            raise ArgumentError(
-                "dtype is int32, which needs integer operands, and no scale or bias"
-            )
-
-    def gradient(self, call: Call) -> Sequence[Value | None]:
-        raise ArgumentError("a quantised matmul has no gradient; capture with backward=False")
-
-    def kernel(self, core: TileCore, *tensors: Any, m: int, n: int, k: int) -> None:
-        x, w, w_scale, x_scale, bias, _, y = tensors
-        is_mx = self.packed in MX_EXPONENTS
-        for group, rows, cols in self._each_tile(core, x, y, m, n):
-            total: Any = None
-            for part in tiles_of(core, 0, self._depth(x), k):
-                options: dict[str, Any] = {"transpose_b": self.transpose_b}
-                a = core.load(x[rows, _divided(part, self._depth(x) // x.shape[1])])
-                stored = _divided(part, 8 // BITS.get(self.packed, 8))
-                b = core.load(self._weights(w, group, cols, stored))
-                if x.dtype in _WIDE:
-                    b = core.unpack(b, self.packed or w.dtype).to(x.dtype)
-                    options["hf32"] = self.cube_math_type == "use_hf32"
-                elif self.packed:
-                    options["packed"] = self.packed
-                if is_mx:
-                    own = _divided(part, MX_BLOCK)
-                    options["scales"] = map(
-                        core.load, (x_scale[rows, own], w_scale[group, cols, own])
-                    )
-                total = core.matmul(a, b, total, **options)
-            by_column = [
-                None if own is None else core.load(own[group, cols] if own.size > 1 else own)
-                for own in (None if is_mx else w_scale, bias)
-            ]
-            by_row = None if is_mx else x_scale
-            _scale(
-                core,
-                y[rows, cols],
-                total,
-                by_row and by_row[rows if by_row.size > 1 else 0],
-                *by_column,
-            )
-
-    def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor]:
-        given = [
-            tensor and library.plain(lowering, tensor) for tensor in (*tensors, *[None] * 4)[:6]
-        ]
-        (spec,) = self.infer(*(tensor and tensor.spec for tensor in given))
-        x, w, *numbers, ends = given
-        if x.is_empty or w.is_empty:
-            zeros = library.fill(lowering, spec)
-            return [library.add_bias(lowering, zeros, numbers[2], -1) if numbers[2] else zeros]
-        math = "keep_dtype"
-        if x.dtype in _WIDE:
-            (x,), math = self._in_cube_type(lowering, x)
-        elif (kind := self.packed or x.dtype) not in cube_types(lowering.chip):
-            have = ", ".join(cube_types(lowering.chip))
-            raise ArgumentError(f"the cube of {lowering.chip.name} takes {have}, not {kind}")
-        w = library.in_rows(lowering, w) if self.packed else w
-        (w, transposed), y = self._stored(lowering, w), lowering.new(spec)
-        shapes = [(w.shape[0], spec.shape[1], -1), (spec.shape[0], -1), (w.shape[0], spec.shape[1])]
-        if self.packed not in MX_EXPONENTS:
-            shapes[0] = shapes[2]
-        inputs = {"x": library.in_rows(lowering, x), "w": w}
-        for name, tensor, shape in zip(self.optional, numbers, shapes, strict=False):
-            inputs[name] = tensor and _shaped(library.dense(lowering, tensor), shape)
-        inputs["ends"] = ends and library.dense(lowering, ends)
-        op = self._with_nominal(x.shape[0], ends, transpose_b=transposed, cube_math_type=math)
-        op._launch(lowering, inputs, {"y": y})
-        return [y]
+    together = min(max(_SMALL_LOAD // (x.shape[0] * step * SIZES[x.dtype]), 1), _MOST_PARTS)
+    for run in tiles_of(core, 0, x.shape[1], max(together, least) * step):
+        whole = core.load(x[:, run], buffers=2) if together >= least else None
+        for part in chunks(int(run.stop - run.start), step):
+            own = slice(run.start + part.start, run.start + part.stop)
+            yield core.load(x[:, own], buffers=2) if whole is None else whole[:, part], own, run
 
 
-def _divided(part: slice, by: int) -> slice:
-    first = divided(part.start, by)
-    return slice(first, first + int(part.stop - part.start) // by)
-
-
-def _shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    size = prod(tensor.shape)
-    sizes = [size // prod(shape[:-1]) if n == -1 else n for n in shape]
-    return tensor.view(sizes if size > 1 else [1] * len(shape))
-
-
-def _strips(core: TileCore, target: Slice) -> Iterator[range]:
+def strips_of(core: TileCore, target: Slice) -> Iterator[range]:
     return core.steps(target.shape[0], max(_STRIP // max(target.shape[1], 64), 1) * 2)
 
 
-def _store(core: TileCore, target: Slice, total: Expr | None) -> None:
+def store_product(core: TileCore, target: Slice, total: Expr | None) -> None:
     """Zeros for a sum of nothing. What passes through UB goes in strips."""
     if total is not None and core.chip.has("fixpipe"):
         core.store(target, total)
         return
-    for strip in _strips(core, target):
+    for strip in strips_of(core, target):
         core.store(target[strip], 0.0 if total is None else total[strip])
-
-
-def _scale(core: TileCore, target: Slice, total: Expr, by_row: Any, *by_column: Any) -> None:
-    scale, bias = by_column
-    if (
-        by_row is None
-        and scale is None
-        and bias is None
-        and total.is_float == (target.dtype != "int32")
-    ):
-        _store(core, target, total)
-        return
-    for strip in _strips(core, target):
-        values = total[strip].to("float32")
-        values = values if scale is None else values * scale
-        if by_row is not None:
-            values = values * core.load(by_row[strip] if by_row.size > 1 else by_row)
-        core.store(target[strip], values if bias is None else values + bias)
 
 
 def _require_wide(**specs: TensorSpec) -> None:
     for name, spec in specs.items():
-        if spec.dtype not in _WIDE:
-            raise ArgumentError(f"{name} is {spec.dtype}, but must be one of {', '.join(_WIDE)}")
-
-
-def _require_numbers(name: str, spec: TensorSpec | None, shape: Sequence[int]) -> None:
-    if spec and (spec.dtype not in _WIDE or prod(spec.shape) not in (1, prod(shape))):
-        raise ArgumentError(
-            f"{name} is {spec.dtype} {spec.shape}, but must be one float, or {tuple(shape)} of them"
-        )
-
-
-def _require_scales(name: str, spec: TensorSpec | None, shape: Sequence[int]) -> None:
-    if not spec or (spec.dtype, spec.shape) != ("uint8", tuple(shape)):
-        found = f"{spec.dtype} {spec.shape}" if spec else "missing"
-        raise ArgumentError(f"{name} is {found}, but an MX type needs uint8 {tuple(shape)}")
+        if spec.dtype not in WIDE:
+            raise ArgumentError(f"{name} is {spec.dtype}, but must be one of {', '.join(WIDE)}")
