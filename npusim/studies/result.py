@@ -74,11 +74,14 @@ def doubt_lines(doubts: Sequence[Row]) -> list[str]:
         return ["the order of the fastest holds as each fitted or assumed value moves in its range"]
     lines = ["the answer rests on values that are fitted or assumed:"]
     for doubt in doubts:
-        effect = f"the best point gains {doubt['gain']:z.1%}, not {doubt['gain_before']:z.1%}"
-        if doubt["reorders"]:
+        subject = "the best point"
+        if doubt["overtaken"]:
             first = point_text(doubt["fastest"]) or "the chip as it is"
-            effect = f"the order changes, with {first} first; {effect}"
-        lines.append(f"  with {doubt['factor']:g} times {doubt['key']}, {effect}")
+            subject = f"the order changes, with {first} first; the former best"
+        elif doubt["reorders"]:
+            subject = "the order changes behind the best point, which"
+        gain = f"gains {doubt['gain']:z.1%}, not {doubt['gain_before']:z.1%}"
+        lines.append(f"  with {doubt['factor']:g} times {doubt['key']}, {subject} {gain}")
     return lines
 
 

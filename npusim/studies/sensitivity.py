@@ -43,8 +43,13 @@ def rests_on(study: Study, points: Sequence[Planned], workers: Workers) -> list[
     times = [planned.row["time_us"] for planned in points]
     keys = loose_keys(study.chip(points[-1].point))
     probes = [(key, _range(key)[0]) for key in keys]
-    probed = _timed(study, points[-1:], probes, workers)
-    felt = [key for (key, _), (us,) in probed.items() if abs(us / times[-1] - 1) > _MATTERS]
+    # Both ends, as the slowest may be bound by something that hides what the fastest feels.
+    probed = _timed(study, [points[0], points[-1]], probes, workers)
+    felt = [
+        key
+        for (key, _), (first, last) in probed.items()
+        if max(abs(first / times[0] - 1), abs(last / times[-1] - 1)) > _MATTERS
+    ]
     moves = [(key, factor) for key in felt for factor in _range(key)]
     rows = []
     for (key, factor), moved in _timed(study, points, moves, workers).items():
@@ -56,6 +61,7 @@ def rests_on(study: Study, points: Sequence[Planned], workers: Workers) -> list[
                     "key": key,
                     "factor": factor,
                     "reorders": reorders,
+                    "overtaken": min(moved) * (1 + _MATTERS) < moved[0],
                     "fastest": points[moved.index(min(moved))].point,
                     "gain": _gain(moved),
                     "gain_before": _gain(times),

@@ -154,13 +154,13 @@ def _workloads(given: Workloads) -> dict[str, Network]:
     return {name: loaded(own) for name, own in given.items()}
 
 
-def _doubts(study: Study, planned: Sequence[Planned], workers: Workers) -> list[Row]:
+def _doubts(study: Study, planned: Sequence[Planned], workers: Workers) -> list[Row] | None:
     """Of the best few points, against the unchanged chip if that is one, or else the slowest."""
     ranked = sorted(
         (own for own in planned if not own.row["error"] and own.row["time_us"]), key=_time
     )
     if len(ranked) < 2:
-        return []
+        return None  # an empty list would say that their order holds
     last = next((own for own in ranked[1:] if not own.point), ranked[-1])
     best = [own for own in ranked[:BEST] if _time(own) <= _time(last) and own is not last]
     return rests_on(study, [*best, last], workers)

@@ -11,6 +11,7 @@ from distributed import Client
 import npusim
 from npusim import TensorSpec, ops
 from npusim.studies.advice import advice_table, advise
+from npusim.studies.result import doubt_lines
 from tests.cli.test_files import command
 
 CHIP = npusim.load_chip("ascend910b2")
@@ -145,3 +146,25 @@ def test_the_command_searches_for_several_workloads(tmp_path, monkeypatch, capsy
     command(f"sweep {tables} --vary cube.cores=1,2,4,8 --trials 2 --out {tmp_path / 'o'} --json")
     assert len(json.loads(capsys.readouterr().out)["rows"]) == 2
     assert len(pd.read_csv(tmp_path / "o" / "sweep_by_workload.csv")) == 4
+
+
+def test_a_slowest_point_that_feels_no_loose_value_does_not_hide_what_the_best_rest_on(executor):
+    points = [{"clock_mhz": 950}, {"l1.size": "128KiB"}, {"hbm.bandwidth": "1GB/s"}]
+    result = npusim.sweep(matmul(512, 2048, 512), points, sensitivity=True, executor=executor)
+    doubt = next(own for own in result.rests_on if own["key"] == "nd2nz.startup")
+    assert result.rows[0]["time_us"] < result.rows[1]["time_us"]
+    assert doubt["overtaken"] and doubt["fastest"] == points[1]
+    assert "with l1.size=128KiB first; the former best gains" in str(result)
+
+
+def test_a_best_point_that_stays_first_is_not_named_as_a_new_one():
+    doubt = {"key": "k", "factor": 0.5, "fastest": {"cube.cores": 48}, "gain": 0.3}
+    _, line = doubt_lines([doubt | {"gain_before": 0.2, "reorders": True, "overtaken": False}])
+    assert line.endswith("the order changes behind the best point, which gains 30.0%, not 20.0%")
+
+
+@pytest.mark.parametrize("cores, limits", [([4], {}), ([4, 8], {"time_us": 0.001})])
+def test_no_order_is_said_to_hold_among_fewer_than_two_points(executor, cores, limits):
+    options = {"limits": limits, "sensitivity": True, "executor": executor}
+    result = npusim.sweep(matmul(64, 64, 64), {"cube.cores": cores}, **options)
+    assert result.rests_on is None and "holds" not in str(result)
