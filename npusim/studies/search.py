@@ -1,7 +1,7 @@
 """`trials`: Optuna chooses which points of a grid to run."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import log, prod
+from math import inf, log, prod
 from random import Random
 from typing import Any
 
@@ -42,8 +42,19 @@ def search(study: Study, axes: Axes, trials: int, seed: int, workers: Workers) -
                 chooser.tell(place, planned.row)
                 advance()
             done |= batch
-    found = done or dict(list(chooser.refused.items())[:trials])
+    refused = _faults(study, chooser.refused) if done else chooser.refused
+    found = done | dict(list(refused.items())[:trials])
     return [found[place] for place in sorted(found)]
+
+
+def _faults(study: Study, refused: Mapping[Place, Planned]) -> dict[Place, Planned]:
+    """One point for each error but that of the area, so that a mistyped value is seen."""
+    most = study.limits.get("area_mm2", inf)
+    places: dict[str, Place] = {}
+    for place, planned in refused.items():
+        if (planned.row["area_mm2"] or 0) <= most:
+            places.setdefault(planned.row["error"], place)
+    return {place: refused[place] for place in places.values()}
 
 
 class _Chooser:

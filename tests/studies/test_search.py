@@ -168,3 +168,11 @@ def test_no_order_is_said_to_hold_among_fewer_than_two_points(executor, cores, l
     options = {"limits": limits, "sensitivity": True, "executor": executor}
     result = npusim.sweep(matmul(64, 64, 64), {"cube.cores": cores}, **options)
     assert result.rests_on is None and "holds" not in str(result)
+
+
+def test_a_search_shows_a_mistyped_value_once_and_spends_no_trial_on_it(executor):
+    grid = {"cube.cores": [4, 8, 1024], "l2.size": ["32MiB", "64MiBB"]}
+    options = {"trials": 6, "limits": {"area_mm2": 700}, "executor": executor}
+    rows = npusim.sweep(matmul(64, 64, 64), grid, **options).rows
+    (error,) = (row["error"] for row in rows if row["error"])
+    assert "64MiBB" in error and len(rows) == 3 and executor.calls == 2
