@@ -70,6 +70,8 @@ def sweep(
 
     npusim sweep resnet50 --batch 32 --vary l1.size=256KiB,512KiB,1MiB --out l1
     """
+    if point and trials is not None:
+        raise ArgumentError("--trials searches a grid; give --vary KEY=A,B,... in place of --point")
     values, fixed = _values(vary, point, target.settings)
     limits = {key: workloads.literal(n) for key, n in workloads.pairs("--limit", limit).items()}
     with files_read() as sources:

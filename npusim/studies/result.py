@@ -114,8 +114,7 @@ class Sweep:
             "pareto": "*".__mul__,
             "error": str,
         }
-        skips = any(row["skipped_us"] for row in self.rows)
-        if not skips:
+        if not any(row["skipped_us"] for row in self.rows):
             del forms["skipped_us"]
         cells = [
             [
@@ -125,8 +124,12 @@ class Sweep:
             for labels, row in zip(self._labels(), self.rows, strict=True)
         ]
         table = text_table([*self.keys, *forms], cells, (*self.keys, "error"))
-        notes = [STAND_INS] * skips + ([] if self.rests_on is None else doubt_lines(self.rests_on))
-        return "\n".join([table, *notes])
+        return "\n".join([table, *self._notes()])
+
+    def _notes(self) -> list[str]:
+        skips = any(row["skipped_us"] for row in self.rows)
+        doubts = [] if self.rests_on is None else doubt_lines(self.rests_on)
+        return [_MEANS] * self._has_several + [STAND_INS] * skips + doubts
 
     def by(self, key: str) -> list[Row]:
         """Each point's totals by "workload", "layer", "kernel", "phase" or "bound".
@@ -174,10 +177,7 @@ class Sweep:
             )
             for place, (labels, row) in enumerate(zip(self._labels(), self.rows, strict=True))
         ]
-        notes = [STAND_INS] * skips + ([] if self.rests_on is None else doubt_lines(self.rests_on))
-        if self._has_several:
-            notes.insert(0, _MEANS)
-        save_study_page(StudyPage(self._title, self.keys, points, AIMS[:0:-1], notes), path)
+        save_study_page(StudyPage(self._title, self.keys, points, AIMS[:0:-1], self._notes()), path)
 
     @staticmethod
     def _times(outcomes: Mapping[str, Outcome]) -> dict[str, dict[str, float]]:

@@ -135,8 +135,13 @@ class Study:
     def _excess(self, row: Row) -> str | None:
         for name, limit in self.limits.items():
             if (row[name] or 0) > limit:
-                return f"{name} is {row[name]:,.6g}, over the limit of {limit:,.6g}"
+                return f"{name} is {_figure(row[name])}, over the limit of {_figure(limit)}"
         return None
+
+
+def _figure(value: float) -> str:
+    """Six digits, or all of a large number's, which reads better than an exponent."""
+    return f"{value:,.6g}" if value < 1e5 else f"{value:,.0f}"
 
 
 def _together(rows: Sequence[Row]) -> Row:

@@ -55,6 +55,7 @@ def test_several_workloads_give_geometric_means_and_the_largest(executor, tmp_pa
     assert row["peak_hbm_bytes"] == max(wide.peak_hbm_bytes, square.peak_hbm_bytes)
     each = [(r["workload"], r["time_us"], r["power_w"]) for r in result.by("workload")[2:]]
     assert each == [("wide", wide.time_us, powers[0]), ("square", square.time_us, powers[1])]
+    assert "geometric means" in str(result)
     for name in ("workload", "kernel"):
         table = pd.read_csv(tmp_path / f"sweep_by_{name}.csv")
         assert list(table["workload"]) == ["wide", "square"] * 2
@@ -176,3 +177,14 @@ def test_a_search_shows_a_mistyped_value_once_and_spends_no_trial_on_it(executor
     rows = npusim.sweep(matmul(64, 64, 64), grid, **options).rows
     (error,) = (row["error"] for row in rows if row["error"])
     assert "64MiBB" in error and len(rows) == 3 and executor.calls == 2
+
+
+def test_the_command_refuses_to_search_a_list_of_points_in_its_own_words():
+    with pytest.raises(npusim.Error, match="--trials searches a grid; give --vary"):
+        command("sweep resnet18 --point cube.cores=4 --trials 2")
+
+
+def test_bytes_past_a_limit_are_written_in_full(executor):
+    limits = {"peak_hbm_bytes": "1MiB"}
+    (row,) = npusim.sweep(matmul(512, 512, 512), [{}], limits=limits, executor=executor).rows
+    assert row["error"] == "peak_hbm_bytes is 1,572,864, over the limit of 1,048,576"
