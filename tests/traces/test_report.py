@@ -295,3 +295,14 @@ def test_a_result_without_kernels_draws(show):
     page.click("#peak")
     page.locator("canvas").press("ArrowRight")
     assert figures(page)["time"] == "0.00 µs"
+
+
+def test_ops_without_stand_ins_are_said_to_be_left_out_of_the_time(show):
+    text = show(replace(matmul(), skipped={"ReLU": 2})).inner_text("#summaries")
+    assert "left out of the time: ReLU ×2" in text and "Stand-ins" not in text
+
+
+def test_the_focus_ring_leaves_the_timelines_labels_whole(show):
+    page = show(matmul())
+    page.keyboard.press("t")
+    assert page.evaluate("parseFloat(getComputedStyle(document.activeElement).outlineOffset)") >= 0

@@ -11,7 +11,8 @@ function drawSummary(box, run) {
   const kinds = MEMORIES.map(kind => [kind, sum(run.tensors, ([, own, bytes]) => (own === kind) * bytes)]);
   drawStack(add(stacks, "div", { class: "memory" }), kinds.filter(([, bytes]) => bytes), report.memories, sizeText);
   const skipped = run.skipped.map(([name, count]) => `${name} ×${count}`).join(", ");
-  if (skipped) add(box, "p", { class: "hint" }, `Stand-ins take ${timeText(run.skippedUs)} for ops that are not simulated: ${skipped}`);
+  const lead = run.skippedUs ? `Stand-ins take ${timeText(run.skippedUs)} for ops that are not simulated` : "Not simulated, and left out of the time";
+  if (skipped) add(box, "p", { class: "hint" }, `${lead}: ${skipped}`);
   add(box, "p", { class: "hint" }, run.host);
 }
 
