@@ -103,3 +103,16 @@ def test_the_commands_write_their_pages_and_keep_a_users_own(visit, tmp_path, mo
         with pytest.raises(npusim.Error, match="report.html would be replaced"):
             command(f"{name} {words} --out {page.parent}")
         assert page.read_text() == "mine"
+
+
+def test_two_points_are_compared_even_if_all_are_past_a_limit(show):
+    page = show(sweep({"cube.cores": [4, 8]}, limits={"time_us": 0.001}))
+    assert sorted(column(page, "is", "#points")) == ["A", "B"]
+
+
+def test_the_energy_axis_has_the_tables_unit(show):
+    page = show(sweep({"cube.cores": [4, 8]}))
+    energies = column(page, "energy", "#points")
+    *ticks, label, _ = page.locator("#against-energy_j text:not(.mark)").all_text_contents()
+    assert label == "energy, mJ" and all(text.endswith(" mJ") for text in energies)
+    assert float(ticks[0]) <= min(map(amount, energies)) * 1e3 < 2 * float(ticks[0])

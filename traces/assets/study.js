@@ -4,7 +4,7 @@ const ON_FRONT = "#d55e00";
 const BEHIND = "#b9c4d1";
 const FIGURES = {
   time_us: { name: "time", format: timeText, units: [1000, "µs", "ms", "s"] },
-  energy_j: { name: "energy", format: energyText, units: [1000, "J", "kJ"] },
+  energy_j: { name: "energy", format: energyText, units: [1000, "nJ", "µJ", "mJ", "J", "kJ", "MJ"], least: 1e-9 },
   area_mm2: { name: "area", format: mm2 => `${number(mm2)} mm²`, units: [Infinity, "mm²"] },
   power_w: { name: "power", format: watts => `${number(watts)} W` },
   tokens_per_s: { name: "tokens/s", format: rateText },
@@ -18,12 +18,13 @@ let study, ranked;
 const pointName = point => study.keys.map((key, place) => `${key}=${point.labels[place]}`).join(" ") || "the chip as it is";
 const choosingPoint = point => ({ [getOneOf("sets", ["b", "a"])]: point.number, "differences.page": null });
 
-// At first, B is the fastest point, and A the first of the others.
+// At first, B is the fastest point, or the last if all fail, and A the first of the others.
 function pair() {
-  const b = study.points[getNumber("b", 0) - 1] ?? ranked[0];
-  const others = study.points.filter(point => point !== ranked[0]);
+  const best = ranked[0] ?? study.points.at(-1);
+  const b = study.points[getNumber("b", 0) - 1] ?? best;
+  const others = study.points.filter(point => point !== best);
   const a = study.points[getNumber("a", 0) - 1] ?? others.find(point => point.figures.time_us !== null) ?? others[0] ?? b;
-  return { a, b: b ?? a };
+  return { a, b };
 }
 
 function drawTotals(box) {
@@ -39,10 +40,10 @@ function drawTotals(box) {
 }
 
 function axisOf(key, points) {
-  const { name, units: [step, ...units] } = FIGURES[key];
-  const values = points.map(point => point.figures[key]);
+  const { name, units: [step, ...units], least = 1 } = FIGURES[key]; // `least` is the size of the first unit
+  const values = points.map(point => point.figures[key] / least);
   const power = clamp(Math.floor(Math.log(largest(values, Number)) / Math.log(step)) || 0, 0, units.length - 1);
-  const of = point => point.figures[key] / step ** power;
+  const of = point => point.figures[key] / least / step ** power;
   return { label: `${name}, ${units[power]}`, of, values: points.map(of), format: value => value.toLocaleString("en-US", { maximumSignificantDigits: 5 }) };
 }
 
@@ -116,7 +117,7 @@ function drawSettings(box) {
   const figures = Object.keys(a.figures).map(key => {
     const [x, y] = [a, b].map(point => point.figures[key]);
     const text = value => (value === null ? "" : FIGURES[key].format(value));
-    return [FIGURES[key].name, text(x), text(y) + (x && y ? ` (${hundredths(y / x)} ×)` : "")];
+    return [FIGURES[key].name, text(x), text(y) + (x && y ? ` (${hundredths(y / x)}\u00a0×)` : "")];
   });
   const errors = a.error || b.error ? [["error", a.error ?? "", b.error ?? ""]] : [];
   drawPairs(box, "", [["point", a.number, b.number], ...figures, ...errors]);
