@@ -11,6 +11,7 @@ from distributed import Client
 import npusim
 from npusim import TensorSpec, ops
 from npusim.studies.advice import advice_table, advise
+from npusim.studies.result import doubt_lines
 from tests.cli.test_files import command
 
 CHIP = npusim.load_chip("ascend910b2")
@@ -54,6 +55,7 @@ def test_several_workloads_give_geometric_means_and_the_largest(executor, tmp_pa
     assert row["peak_hbm_bytes"] == max(wide.peak_hbm_bytes, square.peak_hbm_bytes)
     each = [(r["workload"], r["time_us"], r["power_w"]) for r in result.by("workload")[2:]]
     assert each == [("wide", wide.time_us, powers[0]), ("square", square.time_us, powers[1])]
+    assert "geometric means" in str(result)
     for name in ("workload", "kernel"):
         table = pd.read_csv(tmp_path / f"sweep_by_{name}.csv")
         assert list(table["workload"]) == ["wide", "square"] * 2
@@ -145,3 +147,44 @@ def test_the_command_searches_for_several_workloads(tmp_path, monkeypatch, capsy
     command(f"sweep {tables} --vary cube.cores=1,2,4,8 --trials 2 --out {tmp_path / 'o'} --json")
     assert len(json.loads(capsys.readouterr().out)["rows"]) == 2
     assert len(pd.read_csv(tmp_path / "o" / "sweep_by_workload.csv")) == 4
+
+
+def test_a_slowest_point_that_feels_no_loose_value_does_not_hide_what_the_best_rest_on(executor):
+    points = [{"clock_mhz": 950}, {"l1.size": "128KiB"}, {"hbm.bandwidth": "1GB/s"}]
+    result = npusim.sweep(matmul(512, 2048, 512), points, sensitivity=True, executor=executor)
+    doubt = next(own for own in result.rests_on if own["key"] == "nd2nz.startup")
+    assert result.rows[0]["time_us"] < result.rows[1]["time_us"]
+    assert doubt["overtaken"] and doubt["fastest"] == points[1]
+    assert "with l1.size=128KiB first; the former best gains" in str(result)
+
+
+def test_a_best_point_that_stays_first_is_not_named_as_a_new_one():
+    doubt = {"key": "k", "factor": 0.5, "fastest": {"cube.cores": 48}, "gain": 0.3}
+    _, line = doubt_lines([doubt | {"gain_before": 0.2, "reorders": True, "overtaken": False}])
+    assert line.endswith("the order changes behind the best point, which gains 30.0%, not 20.0%")
+
+
+@pytest.mark.parametrize("cores, limits", [([4], {}), ([4, 8], {"time_us": 0.001})])
+def test_no_order_is_said_to_hold_among_fewer_than_two_points(executor, cores, limits):
+    options = {"limits": limits, "sensitivity": True, "executor": executor}
+    result = npusim.sweep(matmul(64, 64, 64), {"cube.cores": cores}, **options)
+    assert result.rests_on is None and "holds" not in str(result)
+
+
+def test_a_search_shows_a_mistyped_value_once_and_spends_no_trial_on_it(executor):
+    grid = {"cube.cores": [4, 8, 1024], "l2.size": ["32MiB", "64MiBB"]}
+    options = {"trials": 6, "limits": {"area_mm2": 700}, "executor": executor}
+    rows = npusim.sweep(matmul(64, 64, 64), grid, **options).rows
+    (error,) = (row["error"] for row in rows if row["error"])
+    assert "64MiBB" in error and len(rows) == 3 and executor.calls == 2
+
+
+def test_the_command_refuses_to_search_a_list_of_points_in_its_own_words():
+    with pytest.raises(npusim.Error, match="--trials searches a grid; give --vary"):
+        command("sweep resnet18 --point cube.cores=4 --trials 2")
+
+
+def test_bytes_past_a_limit_are_written_in_full(executor):
+    limits = {"peak_hbm_bytes": "1MiB"}
+    (row,) = npusim.sweep(matmul(512, 512, 512), [{}], limits=limits, executor=executor).rows
+    assert row["error"] == "peak_hbm_bytes is 1,572,864, over the limit of 1,048,576"
