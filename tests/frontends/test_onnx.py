@@ -175,7 +175,10 @@ def test_a_shape_in_external_data(tmp_path):
     "body, words",
     [
         ("p = other.FusedConv(x, w)\n y = Conv(p, w)", "FusedConv.* domain 'other'"),
-        ("y = QLinearConv(x, x, x, w, x, x, x, x)", "QLinearConv.*before quantising"),
+        (
+            "y = QLinearConv(x, x, x, w, x, x, x, x)",
+            "QLinearConv.*float32, but must be int8 or uint8",
+        ),
         ("y = Conv(x, nothing)", "Conv_0.*no earlier node gives 'nothing'"),
         ("y = Conv<strides=[1]>(x, w)", "Conv_0.*malformed"),
     ],

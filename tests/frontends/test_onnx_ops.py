@@ -198,11 +198,11 @@ def test_a_branch_on_the_data_is_right_or_an_error(tmp_path):
 
 
 def test_a_stand_in_does_the_macs_of_its_op(tmp_path):
-    feeds = {"x": np.ones((1, 8, 6, 6), np.uint8), "w": np.ones((4, 8, 3, 3), np.uint8)}
+    feeds = {"x": normal(1, 8, 6, 6), "w": normal(4, 8, 3, 3), "o": normal(1, 18, 4, 4)}
     result = npusim.run(
-        npusim.load_network(graph(tmp_path, "y = ConvInteger(x, w)", feeds), inference=True)
+        npusim.load_network(graph(tmp_path, "y = DeformConv(x, w, o)", feeds, 19), inference=True)
     )
-    assert result.skipped == {"ConvInteger": 1}
+    assert result.skipped == {"DeformConv": 1}
     assert sum(kernel.macs for kernel in result.kernels) == 4 * 16 * 8 * 9
 
 

@@ -37,6 +37,8 @@ class Context:
         self.made: dict[Any, Any] = {}  # a weight in a type, and a constant by its id
         self.emulated: dict[str, int] = {}  # by ONNX's names, the types that the chips lack
         self.unrounded: dict[str, Value] = {}  # for a quantised value, the same as floats
+        # For a matrix that was dequantised without a zero point: its 8 bits, and their scales.
+        self.quantised: dict[str, tuple[Value, Value]] = {}
 
     def walk(self, graph: Any, inputs: Sequence[Any] = ()) -> Sequence[Any]:
         """A subgraph's outputs."""

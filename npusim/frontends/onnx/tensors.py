@@ -58,6 +58,8 @@ def type_name(kind: int) -> str:
     name = numpy_name(kind)
     if name in SIZES:
         return name
+    if name in ("int2", "int4", "uint2", "uint4"):
+        return name[:-1] + "8"
     return "float32" if "float" in name else "int64" if name in ("uint32", "uint64") else "int32"
 
 

@@ -21,7 +21,7 @@ from . import folding, stand_ins
 from .axes import Axes
 from .functions import definition
 from .rebatching import Rebatch
-from .rules import RULES, casts, control
+from .rules import RULES, casts, control, integers
 from .site import Context, Invalid, Site
 from .source import Source
 from .tensors import Unknown, Weight, constant_of, initializers, is_native
@@ -69,6 +69,12 @@ class Walk(Context):
                 raise ArgumentError(f"no node gives the output {shown(value.name)}")
         if self._left_out and not heavy and self.mode == "alone":
             raise ArgumentError(f"{self._left_out}, and nothing else is left to simulate")
+        integer = next((kind for kind in integers.RULES if kind in self.model.light), None)
+        if integer and not heavy and self.mode == "alone":
+            raise ArgumentError(
+                f"its layers are integer ones, such as {integer}, which are not timed alone; "
+                "load it with inference=True (--inference)"
+            )
         tensors = [x for result in results for x in (result if type(result) is list else [result])]
         if self.mode == "inference":
             self.model.results = list(map(self.value, tensors))
@@ -155,8 +161,6 @@ class Walk(Context):
                 if self._is_invalid(node):
                     return self._unknown(node, f"{site.where}: {why}")
                 site.note(f"{site.where} has a stand-in kernel, and no values: {why}")
-        elif kind.startswith("QLinear") or kind.endswith("Integer"):
-            why = "the cube takes floats; export before quantising"
         else:
             why = "we lack it"
         if self._defining:

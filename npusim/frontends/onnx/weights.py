@@ -43,7 +43,13 @@ _PREPARING = {
     **dict.fromkeys(("Slice", "Split", "QuantizeLinear", "DequantizeLinear"), (0,)),
     "Concat": range(64),
 }
-_NOT_LEARNT = ("Clip", "QuantizeLinear", "DequantizeLinear", "RotaryEmbedding")  # after input 0
+_INTEGER_PLACES = {
+    **dict.fromkeys(("MatMulInteger", "ConvInteger"), (0, 1)),
+    "QLinearMatMul": (0, 3),
+    "QLinearConv": (3, 8),
+}
+# After input 0.
+_NOT_LEARNT = ("Clip", "QuantizeLinear", "DequantizeLinear", "RotaryEmbedding", *_INTEGER_PLACES)
 _NAMED_WEIGHT = re.compile(r".*\b(weight|bias|running_mean|running_var)|onnx::(Conv|MatMul)_\d+")
 _FOLDED_BY_EXPORTER = re.compile(r"[a-z_]+_\d+|onnx::(Where|Add|Expand)_\d+|/.*_output_\d+")
 _MADE_UP = re.compile(r"\d+|/.*|onnx::.*|[a-z_]+_\d+")
@@ -129,6 +135,9 @@ class Weights:
     def _role(self, tensor: Stored) -> type[Weight] | None:
         name, size = tensor.name, prod(tensor.shape)
         uses = self._flow.uses(name, _PREPARING)
+        is_operand = any(at in _INTEGER_PLACES.get(node.op_type, ()) for node, at in uses)
+        if is_operand and size > 1 and not is_float(tensor.kind):
+            return Frozen
         if not size or (uses and all(node.op_type in _NOT_LEARNT and at for node, at in uses)):
             return None
         if not is_float(tensor.kind):

@@ -24,6 +24,7 @@ OVERFLOWING = {
     *("CumSum", "CumProd", "ReduceSum", "ReduceProd", "ReduceSumSquare", "ScatterElements"),
     "ScatterND",
 }
+_WIDENED = ("int8", "float8_e4m3fn", "float8_e5m2")  # by a matmul's own kernel
 _INTEGER = re.compile(r"(u?)int(\d+)")
 # Subnormals that are 1 apart: it rounds as Round does, but lets the gradient through.
 _TO_WHOLE = RoundToFormat(mantissa_bits=20, least_exponent=20, largest=2.0**20, overflow=2.0**20)
@@ -112,11 +113,16 @@ def _quantise(n: Site) -> Any:
 
 def _dequantise(n: Site) -> Any:
     """In a step, the gradient passes straight through to what was quantised."""
-    x = n.x(0, "float32")
-    y = cast_to(n.context.unrounded.get(x.name, x), "float32")
-    y = y if n.raw(2) is None else ops.Sub()(y, _beside(n, 2, x))
+    infers = n.context.mode == "inference"
+    x = n.x(0, None if infers else "float32")  # a weight of 8-bit floats stays so
+    y, scale = cast_to(n.context.unrounded.get(x.name, x), "float32"), _beside(n, 1, x)
+    is_symmetric = n.raw(2) is None or n.is_constant(2) and not n.raw(2).astype(float).any()
+    y = y if is_symmetric else ops.Sub()(y, _beside(n, 2, x))
     kind = n.get("output_dtype") or n.file_type(1)
-    return cast_to(ops.Mul()(y, _beside(n, 1, x)), n.context.work_type(kind))
+    result = cast_to(ops.Mul()(y, scale), n.context.work_type(kind))
+    if infers and is_symmetric and len(x.shape) == 2 and x.dtype in _WIDENED:
+        n.context.quantised[result.name] = x, scale
+    return result
 
 
 RULES: dict[str, Rule] = {

@@ -17,7 +17,10 @@ from ..tensors import Unknown, Weight
 from .sequences import stacked, unstacked
 
 _MOST_ITERATIONS = 4096
-_HEAVY = ("Conv", "ConvTranspose", "MaxPool", "Gemm", "MatMul", "Einsum", "Attention", *RECURRENT)
+_HEAVY = (
+    *("Conv", "ConvTranspose", "MaxPool", "Gemm", "MatMul", "Einsum", "Attention", *RECURRENT),
+    *("MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"),
+)
 
 
 def branch(n: Site) -> Sequence[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from npusim import ops
 from npusim.base.errors import ArgumentError, shown
+from npusim.isa.dtypes import SIZES
 
 from ...shaping import reshape, swap
 from ..site import Rule, Site
@@ -31,11 +32,18 @@ def _convolution(n: Site) -> Any:
     return ops.Add()(y, reshape(bias, (*bias.shape, *[1] * len(stride)))) if bias else y
 
 
-def _product(a: Any, b: Any, transposed: tuple[bool, bool], bias: Any = None) -> Any:
+def _product(n: Site, a: Any, b: Any, transposed: tuple[bool, bool], bias: Any = None) -> Any:
     """Against one matrix, all the rows of a batch are one product."""
     if len(b.shape) > 2 or transposed[0]:
         return ops.MatMul(*transposed)(a, b, bias)
-    y = ops.MatMul(*transposed)(reshape(a, (prod(a.shape[:-1]), a.shape[-1])), b, bias)
+    rows = reshape(a, (prod(a.shape[:-1]), a.shape[-1]))
+    w, scale = n.context.quantised.get(b.name, (None, None))
+    by_column = (b.shape[0], 1) if transposed[1] else (1, b.shape[1])
+    if scale and scale.shape in ((), by_column) and SIZES[a.dtype] > 1:
+        # The scales can follow the sum, so nothing needs the dequantised matrix.
+        y = ops.QuantMatMul(transposed[1], a.dtype)(rows, w, scale, None, bias)
+    else:
+        y = ops.MatMul(*transposed)(rows, b, bias)
     return reshape(y, (*a.shape[:-1], y.shape[-1]))
 
 
@@ -59,14 +67,15 @@ def _matmul(n: Site) -> Any:
     a, weight = n.for_cube(), n.raw(1)
     if type(weight) in (Weight, Frozen) and len(weight.shape) == 2 and is_float(weight.kind):
         if table := _tied_table(n, weight):
-            return _product(a, n.context.value(table, a.dtype), (False, True))
+            return _product(n, a, n.context.value(table, a.dtype), (False, True))
         # Exporters transpose a Linear's weight; in training it is stored [n, k].
         if weight.name not in n.draft.specs:
             n.draft.orders[weight.name] = (1, 0)
-        return _product(a, swap(n.x(1, a.dtype), 0, 1), (False, True))
+        return _product(n, a, swap(n.x(1, a.dtype), 0, 1), (False, True))
     b = n.like(1, a)
     rows, columns = len(a.shape) > 1, len(b.shape) > 1
     y = _product(
+        n,
         reshape(a, (1,) * (not rows) + a.shape),
         reshape(b, b.shape + (1,) * (not columns)),
         (False, False),
@@ -79,10 +88,10 @@ def _gemm(n: Site) -> Any:
     alpha, beta = n.get("alpha", 1.0), n.get("beta", 1.0)
     b, start = n.like(1, a), n.like(2, a) if beta else None
     if start and (alpha, beta) == (1, 1) and start.shape == (b.shape[-2 if transposed[1] else -1],):
-        return _product(a, b, transposed, start)
+        return _product(n, a, b, transposed, start)
     if a.dtype == "float16" and abs(alpha) < 1:  # the product alone might overflow
         a, alpha = ops.Mul()(a, alpha), 1
-    y = _product(a, b, transposed)
+    y = _product(n, a, b, transposed)
     y = y if alpha == 1 else ops.Mul()(y, alpha)
     return ops.Add(beta)(y, start) if start else y
 
