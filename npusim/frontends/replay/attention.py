@@ -24,7 +24,7 @@ def attention(site: Site, backward: bool) -> None:
     masks = [t for t in site.inputs[3:] if t.dtype.endswith(("BOOL", "UINT8")) and t.size > 1]
     drops = any(t.dtype.endswith("UINT8") and len(t.shape) == 1 for t in masks)
     mask = next((t for t in masks if len(t.shape) > 1), None)
-    causal = mask is not None and _is_causal(mask)
+    causal = mask is not None and is_causal(mask)
     kind = ", causal" if causal else ", a mask of padding" if mask else ""
     site.notes.append(f"{q.shape[1]} heads of {q.shape[3]}{kind}" + ", dropout" * drops)
     options = causal, None, 0.1 * drops, site.math_type
@@ -38,7 +38,7 @@ def attention(site: Site, backward: bool) -> None:
     )
 
 
-def _is_causal(mask: Stored) -> bool:
+def is_causal(mask: Stored) -> bool:
     """One square for all samples. A mask for each sample is padding, and spares no work."""
     rows, columns = mask.shape[-2:]
     return rows == columns and mask.size == rows * columns

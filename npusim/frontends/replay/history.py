@@ -8,8 +8,10 @@ from typing import NamedTuple
 from npusim.isa.chip import Chip
 from npusim.machine.l2 import L2, Lines, Traffic
 
+from .footprints import touched
 from .launch import Launch, Stored
 from .rebuilding import uses_cube
+from .routing import with_routing
 
 _RECENT = 8  # kernels, within which a tensor that was read may be read again, or be reused
 _ALIKE = 16  # tensors of one size that are kept in mind
@@ -118,14 +120,16 @@ def _rounded(share: float) -> float:
 
 
 def with_warmth(launches: Sequence[Launch], chip: Chip) -> list[tuple[Launch, Warmth]]:
-    read = sum(tensor.nbytes for launch in launches for tensor in launch.inputs)
-    written = sum(tensor.nbytes for launch in launches for tensor in launch.outputs)
+    launches = list(with_routing(launches))
+    used = list(map(touched, launches))
+    read = sum(tensor.nbytes for launch in used for tensor in launch.inputs)
+    written = sum(tensor.nbytes for launch in used for tensor in launch.outputs)
     history = History(chip.l2.size, dirty=written / max(read + written, 1))
     completed = (
         _completed(launch, launches[place + 1 : place + 200])
         for place, launch in enumerate(launches)
     )
-    return [(launch, history.next(launch)) for launch in completed]
+    return [(launch, history.next(touched(launch))) for launch in completed]
 
 
 def _completed(launch: Launch, later: Sequence[Launch]) -> Launch:

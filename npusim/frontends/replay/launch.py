@@ -27,7 +27,6 @@ _DTYPES = {name.upper(): name for name in SIZES} | {
     "FLOAT": "float32",
     "BF16": "bfloat16",
     "HALF": "float16",
-    "FLOAT8_E5M2": "float8_e4m3fn",
     "FLOAT8_E4M3": "float8_e4m3fn",
     "FLOAT8_E8M0": "uint8",
     "UINT16": "int16",
@@ -38,6 +37,8 @@ _DTYPES = {name.upper(): name for name in SIZES} | {
 
 @lru_cache(maxsize=4096)  # following L2 asks some twenty times for each row
 def _nbytes(shape: tuple[int, ...], dtype: str) -> int:
+    if "INT4" in dtype or "FLOAT4" in dtype:
+        return prod(shape) // 2
     return prod(shape) * SIZES.get(_DTYPES.get(dtype.removeprefix("DT_"), ""), 0)
 
 
@@ -75,6 +76,11 @@ class Stored(NamedTuple):
         return self.dtype.removeprefix("DT_") not in ("", "UNDEFINED")
 
     @property
+    def is_recorded(self) -> bool:
+        """Some kernels list a tensor that was left out with a type, but with no shape."""
+        return self.is_given and bool(self.shape) and self.size > 0
+
+    @property
     def is_fractal(self) -> bool:
         return self.format.startswith("FRACTAL") or "C0" in self.format
 
@@ -82,6 +88,13 @@ class Stored(NamedTuple):
     def spec(self) -> TensorSpec:
         """Its storage, as a plain tensor."""
         return TensorSpec(self.shape, self.type, "ND")
+
+
+class Routing(NamedTuple):
+    """What a router's shapes tell."""
+
+    rows: int  # tokens times the experts that each chooses
+    experts: int  # on all ranks
 
 
 class Launch(NamedTuple):
@@ -94,6 +107,7 @@ class Launch(NamedTuple):
     inputs: tuple[Stored, ...]
     outputs: tuple[Stored, ...]
     core: str = ""  # its Accelerator Core, such as MIX_AIV or DSA_SQE, if the profile tells
+    routing: Routing | None = None  # of a grouped matmul, from the router before it
 
     @property
     def engine(self) -> str:

@@ -41,10 +41,12 @@ def _rms_norm(site: Site) -> None:
 
 
 def _add_rms_norm(site: Site) -> None:
-    """The outputs are y, rstd and the sum."""
+    """A fourth input is a bias of y. The outputs are y, rstd and the sum."""
     width = site.inputs[2].size
     total = site.rows(0, width) + site.rows(1, width)
     y, rstd = ops.RmsNorm().compute(total, site.x(2, (width,)))
+    if len(site.inputs) > 3 and site.inputs[3].is_recorded:
+        y = y + site.x(3, (width,))
     _give_recorded(site, y, rstd, total)
 
 
@@ -121,7 +123,7 @@ RULES: dict[str, Rule] = by_name(
         "layernormbetagammabackprop": _norm_gradients(True, False, True),
         "layernormgrad": _norm_gradients(True, True, True),
         "rmsnorm": _rms_norm,
-        "addrmsnorm inplaceaddrmsnorm": _add_rms_norm,
+        "addrmsnorm inplaceaddrmsnorm addrmsnormbias": _add_rms_norm,
         "rmsnormgrad": _norm_gradients(False, True, True),
         "softmax": _on_rows(ops.Softmax().compute, 1),
         "logsoftmax": _on_rows(ops.LogSoftmax().compute, 1),

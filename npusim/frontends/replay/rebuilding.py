@@ -13,13 +13,17 @@ from npusim.ops.kernels.tensor import Tensor
 
 from . import (
     copies,
+    experts,
     halves,
     indexing,
+    inference_attention,
     masks,
     normalising,
     optimisers,
+    paging,
     pools,
     products,
+    quantised,
     reductions,
     windows,
 )
@@ -45,17 +49,22 @@ _CUBE: dict[str, CubeRule] = {
 }
 _RULES: dict[str, Rule] = {
     **copies.RULES,
+    **experts.RULES,
     **halves.RULES,
     **indexing.RULES,
+    **inference_attention.RULES,
     **masks.RULES,
     **normalising.RULES,
     **optimisers.RULES,
+    **paging.RULES,
     **pools.RULES,
+    **quantised.RULES,
     **reductions.RULES,
     **windows.RULES,
     "flashattentionscore": partial(attention, backward=False),
     "flashattentionscoregrad": partial(attention, backward=True),
 }
+_ON_CUBE = {**_CUBE, **inference_attention.RULES, **quantised.ON_CUBE}
 
 
 def _find(table: Mapping[str, Entry], name: str) -> Entry | None:
@@ -71,7 +80,7 @@ def _parts(kind: str) -> list[str]:
 
 def uses_cube(kind: str) -> bool:
     name = _parts(kind)[0].lower()
-    return name.startswith(("flashattention", "fuseddbndw")) or _find(_CUBE, name) is not None
+    return name.startswith(("flashattention", "fuseddbndw")) or bool(_find(_ON_CUBE, name))
 
 
 def unit_of(kind: str) -> str:

@@ -12,6 +12,7 @@ from npusim.isa.chip import Chip
 from npusim.machine.timing import Timer
 from npusim.progress import progress
 
+from .footprints import touched
 from .history import Warmth, with_warmth
 from .launch import AI_CORE, DSA, Launch
 from .profile import Part, read_profiles
@@ -117,5 +118,5 @@ def _with_warmth(tasks: Sequence[Task], chip: Chip) -> list[tuple[Launch, Warmth
 
 def _state(launch: Launch, warmth: Warmth) -> str:
     """Warm if most of the inputs' bytes are in L2."""
-    pairs = zip(launch.inputs, warmth.held, strict=True)
+    pairs = zip(touched(launch).inputs, warmth.held, strict=True)
     return "warm" if sum(tensor.nbytes * (share - 0.5) for tensor, share in pairs) >= 0 else "cold"

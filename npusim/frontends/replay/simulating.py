@@ -13,6 +13,7 @@ from npusim.machine.timing import Timer, cycles_alone, require_steps
 from npusim.ops.kernels.lowering import Lowering
 from npusim.traces import KernelResult
 
+from .footprints import touched
 from .history import Warmth
 from .profile import Launch
 from .rebuilding import rebuild, unit_of
@@ -78,7 +79,8 @@ def timed(launch: Launch, rebuilt: Rebuilt, warmth: Warmth, timer: Timer) -> lis
     for kernel in reversed(program.kernels):
         uses |= timer.traffic(kernel, program.tensors)
     capacity = timer.chip.l2.size
-    recorded = [(t.nbytes, share) for t, share in zip(launch.inputs, warmth.held, strict=True)]
+    pairs = zip(touched(launch).inputs, warmth.held, strict=True)
+    recorded = [(tensor.nbytes, share) for tensor, share in pairs]
     own = _lines(uses, recorded)
     total = sum(lines.nbytes for lines in own.values())
     l2, kept = L2(capacity), min(1.0, capacity / max(total, 1))
