@@ -5,7 +5,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ _WIDE_ENCODINGS = {  # UTF-32's mark starts with UTF-16's
 }
 _MOST_AHEAD = 1000  # lines that are held while the sample is taken
 _SAMPLE = 50  # the lines that decide the separator
+_MOST_TITLES = 5
+_WIDE_HEADER = 5  # separators
 # A blank line, a code fence, Excel's hint of the separator, or the rule below a Markdown header.
 _NO_CONTENT = re.compile(r'\s*($|"?(```|sep=.\W*$)|(?=.*---)[-|:+ ]*$)')
 _COMMENT = re.compile(r"\s*#+ *")
@@ -135,6 +137,12 @@ def _separator(lines: Iterable[str]) -> str:
     rows = (line for line in lines if not (_NO_CONTENT.match(line) or _COMMENT.match(line)))
     # Quoted cells may hold any separator, and a short row says little.
     sample = [re.sub(r'"[^"]*"', "x", line) for line in islice(rows, _SAMPLE)]
+    for header, row in pairwise(
+        sample[:_MOST_TITLES]
+    ):  # cells may hold lists, with more of another
+        found = [s for s in _SEPARATORS if s in header]
+        if len(found) == 1 and _WIDE_HEADER <= header.count(found[0]) == row.count(found[0]):
+            return found[0]
     scores = {
         s: sum(len(re.findall(rf"[^{s}\s]\s*?[{s}]", line)) for line in sample) for s in _SEPARATORS
     }

@@ -272,13 +272,12 @@ class Attention(_Attention):
             return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
         if self._decodes(q, k):
-            op = Decoding(scale=self._factor(q), cube_math_type=math)
+            decoding = Decoding(scale=self._factor(q), cube_math_type=math)
             keys = self._seen(k.shape[2])
             mask = _mask(lowering, mask)
             mask = mask.sliced(3, keys) if mask and mask.shape[3] > 1 else mask
-            return *op._attend(
-                lowering, q, k.sliced(2, keys), v.sliced(2, keys), mask, y_spec
-            ), None
+            k, v = k.sliced(2, keys), v.sliced(2, keys)
+            return *decoding._attend(lowering, q, k, v, mask, y_spec), None
         y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
         inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
         inputs["firsts"] = self._row_numbers(lowering, q)

@@ -216,12 +216,13 @@ class GroupedMatMul(ByRows):
 
     def kernel(self, core: TileCore, *tensors: Any, m: int, n: int, k: int) -> None:
         x, w, _, y = tensors
-        options = {"transpose_b": self.transpose_b, "hf32": self.cube_math_type == "use_hf32"}
+        hf32 = self.cube_math_type == "use_hf32"
         for group, rows, cols in self._each_tile(core, x, y, m, n):
             total: Any = None
             for a, part, _ in parts_of(core, x[rows], k):
                 own = w[group, cols, part] if self.transpose_b else w[group, part, cols]
-                total = core.matmul(a, core.load(own, buffers=2), total, **options)
+                b = core.load(own, buffers=2)
+                total = core.matmul(a, b, total, transpose_b=self.transpose_b, hf32=hf32)
             store_product(core, y[rows, cols], total)
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor]:

@@ -34,10 +34,9 @@ class Terms(NamedTuple):
     def _of(self, scaled: Expr) -> Expr:
         powers = self._powers().reshape(-1, 1, 1)
         coarser = np.concatenate([0 * powers[:1], powers[:-1]])
-        return (
-            round(scaled * maths.table(powers))
-            - round(scaled * maths.table(coarser)) * 2**self.bits
-        )
+        fine, coarse = (round(scaled * maths.table(own)) for own in (powers, coarser))
+        terms: Expr = fine - coarse * 2**self.bits
+        return terms
 
     def joined(self, sums: Expr, unit: Expr) -> Expr:
         """From the terms' products, as [terms, rows, columns]."""

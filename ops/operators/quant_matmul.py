@@ -72,7 +72,7 @@ class QuantMatMul(ByRows):
         return int(x.shape[1]) * (self._in_byte if x.dtype == "uint8" else 1)
 
     def infer(self, *specs: Any) -> Sequence[TensorSpec]:
-        x, w, w_scale, x_scale, bias, ends = (*specs, *[None] * 4)[:6]
+        x, w, w_scale, x_scale, bias, ends = _all_six(specs)
         self._require_types(x, w, is_scaled=bool(w_scale or x_scale or bias))
         depth = self._depth(x) if len(x.shape) == 2 else 0
         if depth % (multiple := MX_BLOCK if self._is_mx else self._in_byte):
@@ -138,7 +138,7 @@ class QuantMatMul(ByRows):
         return total
 
     def _lower(self, lowering: Lowering, *tensors: Any) -> Sequence[Tensor]:
-        given = [x and library.plain(lowering, x) for x in (*tensors, *[None] * 4)[:6]]
+        given = [x and library.plain(lowering, x) for x in _all_six(tensors)]
         (spec,) = self.infer(*(tensor and tensor.spec for tensor in given))
         x, w, *numbers, ends = given
         numbers = [tensor and library.dense(lowering, tensor) for tensor in numbers]
@@ -179,7 +179,8 @@ class QuantMatMul(ByRows):
         split, unit = evaluate(lowering, name, terms.split(read(x)))
         split = library.dense(lowering, split)
         if self.packed:
-            (split,) = PackInt4()._lower(lowering, split)
+            (packed,) = PackInt4()._lower(lowering, split)
+            split = packed or split
         stacked = TensorSpec((terms.count * rows, split.shape[-1]), w.dtype)
         op = replace(self, dtype="int32", useful=1 / terms.count)
         (sums,) = op._lower(lowering, Tensor(split.name, stacked), w)
@@ -194,6 +195,10 @@ class QuantMatMul(ByRows):
         for scale in (own for own in (w_scale, x_scale) if own is not None):
             y = y * scale
         return evaluate(lowering, name, [(y if bias is None else y + bias).to(self.dtype)])
+
+
+def _all_six(inputs: Sequence[Any]) -> list[Any]:
+    return [*inputs, *[None] * 4][:6]
 
 
 def _divided(part: slice, by: int) -> slice:

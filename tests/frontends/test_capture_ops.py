@@ -199,11 +199,18 @@ def test_a_model_that_rebuilds_its_sparse_buffer_is_trained_and_left_as_it_was(o
 @pytest.mark.parametrize("chip", h.GENERATIONS)
 def test_a_stand_in_does_its_macs(chip):
     def result(depth):
-        a = torch.empty(4096, depth, dtype=torch.int8, device="meta")
-        return npusim.run(capture(torch._int_mm, (a, a.T), backward=False), chip=chip)
+        x = torch.empty(4096, depth, dtype=torch.float16, device="meta")
+        w = torch.empty(4096, depth // 2, dtype=torch.uint8, device="meta")
+        scales = torch.empty(depth // 256, 4096, 2, dtype=torch.float16, device="meta")
+
+        def product(x, w, scales):
+            return torch._weight_int4pack_mm_for_cpu(x, w, 256, scales)
+
+        return npusim.run(capture(product, (x, w, scales), backward=False), chip=chip)
 
     shallow, deep = result(256), result(4096)
-    assert deep.skipped == {"aten._int_mm": 1} and deep.skipped_us == deep.time_us
+    assert deep.skipped == {"aten._weight_int4pack_mm_for_cpu": 1}
+    assert deep.skipped_us == deep.time_us
     assert [kernel.macs for kernel in deep.kernels] == [4096**3]
     # Its bytes grow by half, so it is the MACs that take the time.
     assert deep.time_us > 3 * shallow.time_us

@@ -101,7 +101,7 @@ def grouped(rows, w="8,256,512", x="", rest=":f;:UINT64;:f;;;8:l"):
 
 def replayed(folder, *rows):
     with open(folder / "kernel_details.csv", "w", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+        writer = csv.writer(file)
         sides = [
             f"{s} {c}" for s in ("Input", "Output") for c in ("Shapes", "Data Types", "Formats")
         ]

@@ -26,8 +26,8 @@ class Block:
 
     def __call__(self, x: Value, cos: Value, sin: Value, *given: Value) -> Any:
         names = [own.name for own in self._layout.parameters(self._has_experts)]
-        self._weights, cache = dict(zip(names, given, strict=False)), given[len(names) :]
-        attended, *cache = self._attention(self._normed("input_layernorm", x), cos, sin, cache)
+        self._weights, past = dict(zip(names, given, strict=False)), given[len(names) :]
+        attended, *cache = self._attention(self._normed("input_layernorm", x), cos, sin, past)
         x = self._added(x, self._row("self_attn.o_proj", attended))
         normed = self._normed("post_attention_layernorm", x)
         return self._added(x, (self._experts if self._has_experts else self._dense)(normed)), *cache
