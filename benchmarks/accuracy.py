@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import llm_calls
 from benchmarks.fit import GENERATIONS, LEFT_OUT, SLOW
 from benchmarks.many_chips import collective_kinds
 from benchmarks.measured import WORKLOADS, Case, Workload, cases, profile_us
@@ -189,6 +190,8 @@ def main(words: Sequence[str]) -> None:
     )
     kinds = checked_kinds(sum(left_out, []))
     kinds["910B"] |= collective_kinds()
+    for generation, own in llm_calls.checked_kinds().items():
+        kinds[generation] = own | kinds[generation]
     trust.TABLE.write_text(json.dumps(kinds, indent=0) + "\n")
     for generation in GENERATIONS:
         own = [run for run in left_out if run[0].workload.generation == generation]

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 
 import npusim
 from npusim import TensorSpec, ops
+from npusim.traces import trust
 from npusim.traces.tables import text_table
 
 from .many_chips import rows_of
@@ -21,6 +22,7 @@ from .many_chips import rows_of
 Row = Mapping[str, str]
 Shapes = Sequence[tuple[int, ...]]
 Call = tuple[Callable[..., Any], Sequence[torch.Tensor]]
+_GENERATIONS = {"ascend910b2": "910B", "ascend950": "950"}
 _MX_CHIP = {"cube.cores": 32, "vector.cores": 64, "clock_mhz": 1650}  # on which it was measured
 
 
@@ -156,6 +158,21 @@ class Point(NamedTuple):
 
 def points(call: str = "") -> list[Point]:
     return [Point(row, simulated(row)) for row in rows_of("llm_calls") if call in row["call"]]
+
+
+def checked_kinds() -> dict[str, dict[str, float]]:
+    """For each generation, the weighted error of the calls in which each kind takes longest."""
+    groups: dict[tuple[str, str], list[Point]] = defaultdict(list)
+    for point in points():
+        longest = max(point.result.kernels, key=lambda kernel: kernel.cycles)
+        if not trust.is_fused(longest.name):
+            groups[_GENERATIONS[point.row["chip"]], longest.name].append(point)
+    kinds: dict[str, dict[str, float]] = defaultdict(dict)
+    for (generation, kind), own in sorted(groups.items()):
+        measured = [float(point.row["time_us"]) for point in own]
+        off = sum(abs(point.ratio - 1) * us for point, us in zip(own, measured, strict=True))
+        kinds[generation][kind] = round(off / sum(measured), 2)
+    return kinds
 
 
 def main(words: Sequence[str]) -> None:

@@ -1,12 +1,14 @@
 """The model against times measured on silicon."""
 
 import json
+from collections import defaultdict
 
 import numpy as np
 import pytest
 
 import npusim
-from benchmarks import accuracy, fit, steps
+from benchmarks import accuracy, fit, llm_calls, steps
+from benchmarks.many_chips import rows_of
 from benchmarks.measured import WORKLOADS
 from npusim.isa.chip import KEYS
 from npusim.isa.chipfile import sources
@@ -60,3 +62,13 @@ def test_what_is_marked_as_fitted_is_what_the_script_fits(name):
     fitted = {key for p in own for key in p.changes(1)}
     assert marked == fitted == set(json.loads(fit.LEFT_OUT.read_text())[name])
     assert len(parameters) <= 12 and all(p.least <= chip[p.key] <= p.most for p in own)
+
+
+def test_decoding_8_bit_and_expert_calls():
+    """The shortest three of each kind on each chip. The benchmark has them all."""
+    kinds = defaultdict(list)
+    for row in sorted(rows_of("llm_calls"), key=lambda row: float(row["time_us"])):
+        kinds[row["call"], row["chip"]].append(row)
+    rows = [row for own in kinds.values() for row in own[:3]]
+    ratios = np.array([llm_calls.Point(row, llm_calls.simulated(row)).ratio for row in rows])
+    assert np.median(np.abs(ratios - 1)) <= 0.20 and ratios.max() < 2
