@@ -11,9 +11,8 @@ for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
 # With PyTorch loaded, the default spends much of the time looking for cycles.
 gc.set_threshold(100_000, 20, 100)
 
-MOST_STEPS = (
-    4000  # tiles and mmads in all; checking every full-size network would take many minutes
-)
+# Tiles and mmads in all. Checking every full-size network is left to benchmarks.strict.
+MOST_STEPS = 1500
 _checked = weakref.WeakSet()
 
 
