@@ -1,6 +1,7 @@
 """`plan`: the ways are ranked by a bound, and those that could be among the fastest simulated."""
 
 import heapq
+from bisect import bisect_left
 import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -131,7 +132,14 @@ class _Search:
             return
         counts = range(most if way.recompute is True else way.recompute, most + 1)
         room = self._room - missed
-        count = next((n for n in counts if bounds.memory(way._replace(recompute=n)) <= room), most)
+
+        def fits(count: int) -> bool:
+            return bounds.memory(way._replace(recompute=count)) <= room
+
+        # The first block that is recomputed may cost memory, but each further one saves some.
+        count = counts[
+            0 if fits(counts[0]) else bisect_left(counts, True, hi=len(counts) - 1, key=fits)
+        ]
         way = way._replace(recompute=count == most or count or False)
         entry = bounds.time(way), next(self._numbers), bounds.is_probed(way), way
         heapq.heappush(self._heap, entry)
