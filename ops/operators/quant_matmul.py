@@ -19,6 +19,7 @@ from ..kernels.tensor import Tensor
 from ..kernels.tiles.indices import divided
 from ..kernels.tiles.slices import Slice
 from ..kernels.tiles.tracing import TileCore
+from .basic import Cast
 from .grouped import WIDE, ByRows, parts_of, store_product, strips_of
 from .integer_terms import MOST_DEPTH, MOST_ROWS, TERMS
 from .op import Call, Value
@@ -77,7 +78,7 @@ class QuantMatMul(ByRows):
         depth = self._depth(x) if len(x.shape) == 2 else 0
         if depth % (multiple := MX_BLOCK if self._is_mx else self._in_byte):
             raise ArgumentError(
-                f"the sum has {depth} elements, but must be a multiple of {multiple}"
+                f"the sum has {depth} elements, but {self.packed} needs a multiple of {multiple}"
             )
         n = self._columns(x, w, ends, depth // self._in_byte)
         rows, each = x.shape[0], (*w.shape[:-2], n)
@@ -95,7 +96,8 @@ class QuantMatMul(ByRows):
         if w.dtype not in (wanted := ("uint8",) if self.packed else narrow):
             raise ArgumentError(f"w is {w.dtype}, but must be {' or '.join(wanted)}")
         if x.dtype not in (allowed := (w.dtype,) if self._is_mx else (w.dtype, *WIDE)):
-            raise ArgumentError(f"x is {x.dtype}, but must be one of {', '.join(allowed)}")
+            wants = "uint8, as MxQuant gives" if self._is_mx else f"one of {', '.join(allowed)}"
+            raise ArgumentError(f"x is {x.dtype}, but must be {wants}")
         is_whole = x.dtype == w.dtype and (self.packed or w.dtype) in ("int8", "int4")
         if self.dtype == "int32" and (is_scaled or not is_whole):
             raise ArgumentError(
@@ -194,7 +196,7 @@ class QuantMatMul(ByRows):
         )
         for scale in (own for own in (w_scale, x_scale) if own is not None):
             y = y * scale
-        return evaluate(lowering, name, [(y if bias is None else y + bias).to(self.dtype)])
+        return evaluate(lowering, name, [Cast(self.dtype).compute(y if bias is None else y + bias)])
 
 
 def _all_six(inputs: Sequence[Any]) -> list[Any]:
@@ -233,7 +235,8 @@ def _store_scaled(
             if by_row is None
             else values * core.load(by_row[strip] if by_row.size > 1 else by_row)
         )
-        core.store(target[strip], values if start is None else values + start)
+        values = values if start is None else values + start
+        core.store(target[strip], Cast(target.dtype).compute(values))
 
 
 def _require_numbers(name: str, spec: TensorSpec | None, shape: Sequence[int]) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import npusim
 from tests.frontends.language import small
@@ -49,6 +50,28 @@ def test_scaled_mm(b_type, by_row):
         return torch._scaled_mm(a, b.T, a_scale, b_scale, bias, out_dtype=torch.bfloat16)
 
     assert_as_pytorch(product, a, b, *scales, whole(48).bfloat16(), rtol=2**-8)
+
+
+@pytest.mark.parametrize("by_row", [False, True])
+def test_the_functional_scaled_mm(by_row):
+    a, b = whole(16, 32, dtype=torch.float8_e4m3fn), whole(32, 32, dtype=torch.float8_e4m3fn)
+    scales = (whole(16, 1), whole(1, 32)) if by_row else (torch.tensor(0.5), torch.tensor(3.0))
+    recipe = F.ScalingType.RowWise if by_row else F.ScalingType.TensorWise
+
+    def product(a, b, a_scale, b_scale, bias):
+        return F.scaled_mm(a, b.T, a_scale, recipe, b_scale, recipe, bias=bias)
+
+    assert_as_pytorch(product, a, b, *scales, whole(32).bfloat16(), rtol=2**-8)
+
+
+def test_a_scaled_8_bit_result_stops_at_its_largest():
+    a = whole(16, 32, dtype=torch.float8_e4m3fn)
+    assert_as_pytorch(lambda a, scale: torch._scaled_mm(a, a.T, scale, scale), a, torch.tensor(4.0))
+
+
+def test_int_mm_of_unsigned_rows():
+    x = whole(3, 40, most=128).add(128).to(torch.uint8)
+    assert_as_pytorch(torch._int_mm, x, whole(40, 5, dtype=torch.int8, most=128))
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ from .aten import pad_pairs
 from .site import Rule, Site, backward_of, by_name
 
 _REDUCTIONS = ("none", "mean", "sum")  # by ATen's number
+_PLAIN_RECIPES = {0, 1}  # a scale for the tensor, or for each row
 
 
 def _matmul(site: Site, a: Value, b: Value, bias: Value | None = None) -> Any:
@@ -48,6 +49,14 @@ def _add_matmul(site: Site, start: Value, a: Value, b: Value, beta: float, alpha
     return ops.Add(alpha)(start if beta == 1 else ops.Mul()(start, beta), product)
 
 
+def _integer_matmul(site: Site, a: Value, b: Value) -> Any:
+    if a.dtype == "int8":
+        return ops.IntMatMul()(a, b)
+    # The cube takes no uint8, so 128 is taken off, and given back through b's column sums.
+    shifted = ops.Cast("int8")(ops.Sub()(ops.Cast("int32")(a), 128))
+    return ops.Add(128)(ops.IntMatMul()(shifted, b), ops.ReduceSum(0, dtype="int32")(b))
+
+
 def _weight_only_matmul(site: Site, x: Value, w: Value, scales: Value) -> Any:
     return ops.QuantMatMul(True, x.dtype, cube_math_type=site.math)(x, w, scales)
 
@@ -66,6 +75,15 @@ def _scaled_matmul(
         return ops.QuantMatMul(dtype=site.dtype)(a, b, b_scale, a_scale, bias)
     product = ops.QuantMatMul()(a, b, b_scale, a_scale, bias)
     return ops.Cast(site.dtype)(ops.Div()(product, reshape(result_scale, ())))
+
+
+def _scaled_by_recipes(site: Site, a: Value, b: Value, *given: Any) -> Any:
+    """`F.scaled_mm`, which has a list of scales, one of recipes and one of swizzles a side."""
+    a_scales, a_recipes, _, b_scales, b_recipes, _, bias, _, summed = given[:9]
+    is_plain = len(a_scales) == len(b_scales) == 1 and {*a_recipes, *b_recipes} <= _PLAIN_RECIPES
+    if not is_plain or list(summed) not in ([], [1, 0]):
+        return NotImplemented
+    return _scaled_matmul(site, a, b, a_scales[0], b_scales[0], bias)
 
 
 def _grouped_matmul(
@@ -260,9 +278,10 @@ def _resampling_rules(rank: int) -> dict[str, Rule]:
 _RULES: dict[str, Rule] = {
     "mm bmm mv dot vdot": lambda s, a, b, *_: _matmul(s, a, b),
     "addmm baddbmm addmv": _add_matmul,
-    "_int_mm": lambda s, a, b: ops.IntMatMul()(a, b) if a.dtype == "int8" else NotImplemented,
+    "_int_mm": _integer_matmul,
     "_weight_int8pack_mm": _weight_only_matmul,
     "_scaled_mm": _scaled_matmul,
+    "_scaled_mm_v2": _scaled_by_recipes,
     "_grouped_mm": _grouped_matmul,
     "convolution _convolution": _convolution,
     "convolution_backward": lambda s, dy, x, w, _, *given: backward_op(s.math, *given)(dy, x, w),

@@ -44,7 +44,7 @@ _SHAPES: dict[Any, Callable[..., Any]] = {
 # For each product, the argument that is its left operand.
 _LEFT = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm", "_grouped_mm"), 0),
-    **dict.fromkeys(("_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu"), 0),
+    **dict.fromkeys(("_scaled_mm_v2", "_weight_int8pack_mm", "_weight_int4pack_mm_for_cpu"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "_sparse_addmm", "sparse_addmm"), 1),
     **dict.fromkeys(("matmul", "linear", "sparse_mm", "spmm", "smm", "hspmm"), 0),
 }
