@@ -202,8 +202,9 @@ class Attention(_Attention):
     def infer(self, q: Any, k: Any, v: Any, mask: Any = None) -> Sequence[TensorSpec | None]:
         _require_shapes(q, k, v, mask)
         if self.window and k.shape[2] < self.past + q.shape[2]:
+            past = f" plus past={self.past}" * bool(self.past)
             raise ArgumentError(
-                f"window needs as many keys as queries, but k is {k.shape}, q {q.shape}"
+                f"window needs as many keys as queries{past}, but k is {k.shape}, q {q.shape}"
             )
         return [
             TensorSpec((*q.shape[:3], v.shape[3]), q.dtype),
@@ -271,7 +272,7 @@ class Attention(_Attention):
         if any(tensor.is_empty for tensor in given):
             return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
-        if self._decodes(q, k):
+        if self._decodes(lowering.chip, q, k, v):
             decoding = Decoding(scale=self._factor(q), cube_math_type=math)
             keys = self._seen(k.shape[2])
             mask = _mask(lowering, mask)
@@ -286,11 +287,14 @@ class Attention(_Attention):
         op._launch(lowering, inputs, {"y": y, "stats": stats})
         return y, stats, seed
 
-    def _decodes(self, q: Tensor, k: Tensor) -> bool:
+    def _decodes(self, chip: Chip, q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Whether there are a few queries, from which causality hides the same keys."""
         rows = q.shape[1] // k.shape[1] * q.shape[2]
         is_even = q.shape[2] == 1 or not self.causal
-        return is_even and not self.dropout and q.shape[2] <= _MOST_QUERIES and rows <= _MOST_ROWS
+        # The rows are one tile: UB must hold two float32 sums of them, and their rounded result.
+        room = chip.ub.size * max(chip.vector.cores // chip.cube.cores, 1)
+        is_few = q.shape[2] <= _MOST_QUERIES and rows <= min(_MOST_ROWS, room // (10 * v.shape[3]))
+        return is_even and is_few and not self.dropout
 
     def _seen(self, keys: int) -> range:
         """By a single query."""

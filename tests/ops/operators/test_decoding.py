@@ -63,3 +63,18 @@ def test_decoding_reads_the_cache_once_on_many_cores(batch, heads, kv_heads):
     shapes = (batch, heads, 1, 128), *[(batch, kv_heads, 2**19 // batch // kv_heads, 128)] * 2
     result = npusim.run(ops.Attention(), *(TensorSpec(shape, "float16") for shape in shapes))
     assert result.time_us < 1.3 * 2**28 / result.chip.hbm.bandwidth * 1e6
+
+
+def test_rows_that_ub_cannot_hold_take_the_general_kernel():
+    q, k = (npusim.TensorSpec(shape, "float16") for shape in ((1, 128, 1, 256), (1, 1, 64, 256)))
+    names = [
+        npusim.run(ops.Attention(), q, k, k, chip=chip).kernels[-1].name
+        for chip in ("ascend910a", "ascend910b2")
+    ]
+    assert names == ["FlashAttentionScore", "IncreFlashAttention"]
+
+
+def test_a_window_that_lacks_keys_names_the_past():
+    q, k = (npusim.TensorSpec((1, 1, length, 16), "float16") for length in (1, 30))
+    with pytest.raises(npusim.Error, match="as queries plus past=100"):
+        npusim.run(ops.Attention(causal=True, window=5, past=100), q, k, k)
