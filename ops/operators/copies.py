@@ -345,24 +345,29 @@ class SliceScatter(Op):
         return [TensorSpec(logical_shape(base), base.dtype)]
 
     def _lower(self, lowering: Lowering, base: Tensor, part: Tensor) -> Sequence[Tensor]:
-        (spec,), old, new = self.infer(base.spec, part.spec), read(base), read(part).to(base.dtype)
-        axis = self.axis % len(spec.shape)
-        size, places = spec.shape[axis], range(spec.shape[axis])[self.start : self.stop : self.step]
-        is_dense = self.step == 1 or len(places) < 2
-        row = prod(spec.shape[axis + 1 :]) * spec.itemsize * (len(places) if is_dense else 1)
-        # Short bursts repay themselves only if they are a small part of the base.
-        is_cheap = max(row, lowering.chip.l2.line) * new.size * spec.itemsize <= row * spec.nbytes
-        if is_cheap and (reused := lowering.overwritten(base)):
+        self.infer(base.spec, part.spec)
+        axis, places = self._places(base)
+        if reused := _overwritten(lowering, base, part, axis, places):
+            new = read(part).to(base.dtype)
             write(lowering, self.label, new, Target(reused.sliced(axis, places)))
             return [reused]
-        result = lowering.new(spec)
-        if is_dense:
+        return [self._copied(lowering, base, part)]
+
+    def _places(self, base: Tensor) -> tuple[int, range]:
+        axis = self.axis % len(base.shape)
+        return axis, range(base.shape[axis])[self.start : self.stop : self.step]
+
+    def _copied(self, lowering: Lowering, base: Tensor, part: Tensor) -> Tensor:
+        (spec,), old, new = self.infer(base.spec, part.spec), read(base), read(part).to(base.dtype)
+        axis, places = self._places(base)
+        size, result = spec.shape[axis], lowering.new(spec)
+        if self.step == 1 or len(places) < 2:
             start = min(places.start, size)
             parts = old.slice(axis, 0, start), new, old.slice(axis, start + len(places), size)
             concatenate(lowering, self.label, parts, axis, result)
         else:
             self._weave(lowering, old, new, axis, places, result)
-        return [result]
+        return result
 
     def _weave(
         self, lowering: Lowering, old: Expr, new: Expr, axis: int, places: range, result: Tensor
@@ -398,3 +403,53 @@ class SliceScatter(Op):
     def gradient(self, call: Call) -> Sequence[Value | None]:
         taken = Slice(self.axis, self.start, self.stop, self.step)(call.dy[0])
         return [self(call.dy[0], zeros_like(taken)), cast_like(taken, call.x[1])]
+
+
+def _overwritten(
+    lowering: Lowering, base: Tensor, part: Tensor, axis: int, places: range
+) -> Tensor | None:
+    """The base, if the part should be written into it. `axis` is the last that is sliced."""
+    itemsize, is_dense = base.spec.itemsize, places.step == 1 or len(places) < 2
+    row = prod(base.shape[axis + 1 :]) * itemsize * (len(places) if is_dense else 1)
+    # Short bursts repay themselves only if they are a small part of the base.
+    is_cheap = max(row, lowering.chip.l2.line) * prod(part.shape) <= row * prod(base.shape)
+    return lowering.overwritten(base) if is_cheap else None
+
+
+@dataclass(frozen=True)
+class BoxScatter(Op):
+    """A SliceScatter along several axes. `box` has a start, a stop and a step for every axis."""
+
+    inputs = ("base", "part")
+    _takes = "views"
+    _updates = True
+    box: Sequence[Sequence[int]]
+
+    def __post_init__(self) -> None:
+        rows = self.box if isinstance(self.box, list | tuple) else [self.box]
+        box = tuple(as_tuple(ints("box", row, 0)) for row in rows)
+        if any(len(row) != 3 or not row[2] for row in box):
+            raise ArgumentError(f"box is {shown(self.box)}, but must have a slice for each axis")
+        self._set(box=box)
+
+    @property
+    def label(self) -> str:
+        return "SliceScatter"
+
+    def infer(self, base: TensorSpec, part: TensorSpec) -> Sequence[TensorSpec]:
+        shape = logical_shape(base)
+        kept = tuple(len(range(n)[slice(*row)]) for n, row in zip(shape, self.box, strict=False))
+        if len(shape) != len(self.box) or logical_shape(part) != kept:
+            raise ArgumentError(f"box is {self.box}, but base is {shape} and part {part.shape}")
+        return [TensorSpec(shape, base.dtype)]
+
+    def _lower(self, lowering: Lowering, base: Tensor, part: Tensor) -> Sequence[Tensor]:
+        box = [range(n)[slice(*row)] for n, row in zip(base.shape, self.box, strict=True)]
+        axes = [axis for axis, places in enumerate(box) if len(places) < base.shape[axis]] or [0]
+        views = list(accumulate(axes, lambda x, axis: x.sliced(axis, box[axis]), initial=base))
+        if _overwritten(lowering, base, part, axes[-1], box[axes[-1]]):
+            write(lowering, self.label, read(part).to(base.dtype), Target(views[-1]))
+            return [base]
+        for axis, view in zip(axes[::-1], views[-2::-1], strict=True):
+            part = SliceScatter(axis, *self.box[axis])._copied(lowering, view, part)
+        return [part]

@@ -101,6 +101,40 @@ def test_a_cache_is_updated_in_place(update):
     assert torch.equal(found["input0"], wanted) and torch.equal(cache, before)
 
 
+PLACES = [np.s_[1, :, 5], np.s_[:, 1:3, 5:6], np.s_[-1, None, ::2, 3:9:2, :64]]
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("keeps_old", [False, True])
+def test_a_write_along_several_axes_moves_only_its_part(place, adds, keeps_old):
+    def update(cache, x):
+        cache = cache.clone() if keeps_old else cache
+        if adds:
+            cache[place] += x
+        else:
+            cache[place] = x
+        return cache.sum(2)
+
+    if not keeps_old:
+        cache = empty(2, 4, 32768, 128)
+        result = timed(update, cache, empty(*cache[place].shape))
+        assert sum(k.time_us for k in result.kernels if k.name != "ReduceSum") < 5
+    cache = randn(2, 4, 10, 128)
+    x, wanted = randn(*cache[place].shape), cache.clone()
+    found = simulated(update, cache, x)
+    torch.testing.assert_close(found["output0"], update(wanted, x))
+    assert torch.equal(found.get("input0", cache), wanted)
+
+
+def test_a_write_into_a_slice_of_a_broadcast_leaves_the_other_slices():
+    def function(x, part):
+        rows = (x + 1).expand(3, 512)
+        return rows.select_scatter(rows[1].slice_scatter(part, 0, 0, 256), 0, 1)
+
+    assert_as_eager(function, randn(512), randn(256), exact=True)
+
+
 def test_what_is_read_later_or_is_the_callers_is_not_overwritten():
     def function(x, part):
         rows, y = torch.tensor([1]), x + 1

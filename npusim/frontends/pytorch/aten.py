@@ -26,6 +26,7 @@ from npusim.ops.operators.vector_op import result_type
 from .. import shaping
 from ..shaping import expand, reshape, source
 from .site import Rule, Site, backward_of, by_name, on
+from .slice_writes import slice_written
 
 
 def memory_order(tensor: Any) -> Sizes | None:
@@ -152,7 +153,7 @@ def _select(site: Site, x: Value, axis: int, index: int) -> Any:
 def _select_scatter(site: Site, base: Value, part: Value, axis: int, index: int) -> Any:
     axis, start = axis % len(base.shape), index % base.shape[axis]
     row = reshape(part, (*part.shape[:axis], 1, *part.shape[axis:]))
-    return ops.SliceScatter(axis, start, start + 1)(base, row)
+    return slice_written(site.draft, ops.SliceScatter(axis, start, start + 1), base, row)
 
 
 def _split(site: Site, x: Value, _: Any, axis: int) -> Any:
@@ -451,7 +452,9 @@ _RULES: dict[str, Rule] = {
     "copy": lambda s, _, x, *rest: expand(cast_to(x, s.dtype), s.shape),
     "cat": _cat,
     "stack": _stack,
-    "slice_scatter": lambda s, base, part, *where: ops.SliceScatter(*where)(base, part),
+    "slice_scatter": lambda s, base, part, *where: slice_written(
+        s.draft, ops.SliceScatter(*where), base, part
+    ),
     "select_scatter": _select_scatter,
     "slice_backward": lambda s, dy, _, *where: ops.SliceScatter(*where)(
         zeros(s.draft, s.specs[0]), dy
