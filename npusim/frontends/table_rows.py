@@ -10,6 +10,7 @@ from npusim.base import limits
 from npusim.base.csvfile import Row, read_rows, whole_number
 from npusim.base.errors import ArgumentError, shown
 from npusim.base.files import PathLike
+from npusim.isa.disassembler import VERSION
 
 from .table_columns import CONV, GEMM, Columns, columns_of, known_names, starts_like_a_header
 
@@ -17,6 +18,11 @@ OPS = ("conv", "conv_transpose", "maxpool", "linear")
 # What people and programs write in a cell that has no value.
 PLACEHOLDER = re.compile(r"(?i)[-–—?]+|#?n/?a|nan|none|null|tbd")
 _NUMBER = re.compile(r"['(\[]?[-+]?\d[-+\d.,'xe\s]*[)\]]?", re.IGNORECASE)
+# By one of its first rows. A file with an unknown suffix is taken for a table.
+_SAVED = {
+    ("{",): "network or a config, whose name must end in .json",
+    ("npusim", str(VERSION)): "program, whose name must end in .npu",
+}
 
 
 class LayerRow(NamedTuple):
@@ -72,6 +78,8 @@ def _counted_rows(path: PathLike) -> list[Row]:
     layers = 0
     for row in read_rows(path, limits.TABLE_FILE_BYTES):
         rows.append(row)
+        if len(rows) <= 2 and (saved := _SAVED.get(tuple(filter(None, row.cells)))):
+            raise ArgumentError(f"{path} is a saved {saved}; rename it")
         layers += not row.is_comment and any(whole_number(cell) is not None for cell in row.cells)
         if layers > limits.LAYERS:
             raise ArgumentError(

@@ -235,7 +235,10 @@ def changed(network: Network, changes: Mapping[str, Any]) -> Network:
     settings = {key: value for key, value in changes.items() if key not in own}
     laid_out = [key for key in MODEL_KEYS if getattr(recipe, key) != getattr(network._recipe, key)]
     for key in settings.keys() - {"batch", "dtype", *network._settings}:
-        raise ArgumentError(f"{key} is for a language model, as its config.json gives it")
+        raise ArgumentError(
+            f"{key} is for a language model, as its config.json gives it; it cannot change any "
+            "other network, nor one that was saved or captured"
+        )
     if network._reload and (settings or laid_out):
         return with_options(
             network._reload(recipe=recipe, **settings), network.fractal, network.fuse

@@ -153,3 +153,12 @@ def test_what_may_mean_nothing_gets_one_warning(tmp_path, text, words):
     with pytest.warns(match=words) as caught:
         assert len({layer.name for layer in table(tmp_path, text).layers}) == 2
     assert len(caught) == 1
+
+
+def test_a_saved_file_with_another_suffix_is_not_taken_for_a_table(tmp_path):
+    op, x = npusim.ops.Relu(), npusim.TensorSpec((8,), "float16")
+    saved = {".json": npusim.Network([("relu", op, [x])]), ".npu": npusim.lower(op, x)}
+    for suffix, own in saved.items():
+        own.save(tmp_path / "saved.txt")
+        with pytest.raises(npusim.Error, match=f"must end in {suffix}; rename it"):
+            npusim.load_network(tmp_path / "saved.txt")

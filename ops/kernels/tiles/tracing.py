@@ -296,6 +296,8 @@ class TileCore:
         if a.dtype != b.dtype:
             raise ArgumentError(f"a is {a.dtype} and b is {b.dtype}; make them alike with .to(...)")
         dtype = packed or ("hf32" if hf32 and a.dtype == "float32" else a.dtype)
+        if isinstance(scales, Expr):
+            raise ArgumentError("scales is one tile, but must be two: that of a, and that of b")
         operands = a, b, *(_tile("a scale", own) for own in scales)
         if packed or len(operands) > 2:
             _require_packed(packed, operands, sums_along_rows=transpose_b and not transpose_a)
@@ -324,7 +326,7 @@ class TileCore:
         rows, cols = _tile("the tile", tile).shape
         if kind == tile.dtype and SIZES[kind] == 1:
             return Expr("cast", (tile,), tile.shape, "float16", "")
-        if BITS.get(kind) != 4 or tile.dtype != "uint8":
+        if kind not in ("int4", "mxfp4") or tile.dtype != "uint8":
             raise ArgumentError(
                 f"kind is {shown(kind)} and the tile is {tile.dtype}, but unpack takes uint8 with "
                 '"int4" or "mxfp4", or a tile of an 8-bit type with that type'
@@ -334,7 +336,7 @@ class TileCore:
     def pack(self, tile: Expr, kind: str) -> Expr:
         """The bytes of "int4", "mxfp4" or "mxfp8" elements, rounded to nearest and saturated."""
         rows, cols = _tile("the tile", tile).shape
-        if kind not in BITS:
+        if kind not in list(BITS):
             raise unknown("kind", kind, BITS)
         if cols % 2:
             raise ArgumentError(f"the tile has {cols} columns, but pack needs an even number")
@@ -390,13 +392,19 @@ def _whole_and_column(tile: Expr) -> tuple[Expr, int]:
 
 
 def _require_packed(kind: str, tiles: Sequence[Expr], sums_along_rows: bool) -> None:
-    if kind not in BITS:
+    if not kind:
+        raise ArgumentError('scales are given, which need packed="mxfp4" or "mxfp8"')
+    if kind not in list(BITS):
         raise unknown("packed", kind, BITS)
     if not sums_along_rows or any(tile.dtype != "uint8" for tile in tiles):
         raise ArgumentError("packed takes uint8 tiles with the sum along their rows: transpose_b")
-    count, rest = divmod(tiles[0].shape[1] * 8 // BITS[kind], MX_BLOCK)
-    wanted = [(tile.shape[0], count) for tile in tiles[:2] if kind in MX_EXPONENTS]
-    if [tile.shape for tile in tiles[2:]] != wanted or wanted and rest:
+    depth = tiles[0].shape[1] * 8 // BITS[kind]
+    wanted = [(tile.shape[0], depth // MX_BLOCK) for tile in tiles[:2] if kind in MX_EXPONENTS]
+    if wanted and depth % MX_BLOCK:
+        raise ArgumentError(
+            f"the sum has {depth} elements, but {kind} needs a multiple of {MX_BLOCK}"
+        )
+    if [tile.shape for tile in tiles[2:]] != wanted:
         raise ArgumentError(
             f"the scales have shapes {[tile.shape for tile in tiles[2:]]}, but these tiles of "
             f"{kind} need {wanted or 'none'}" + f": one for each {MX_BLOCK} elements" * bool(wanted)

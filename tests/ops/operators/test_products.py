@@ -212,3 +212,23 @@ def test_a_few_rows_meet_raw_weights_as_integer_terms_within_one_rounding(chip, 
     assert np.isfinite(y[[0, 1, 3, 4]]).all() and (
         chip == "ascend910a" or not np.isfinite(y[2]).any()
     )
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda core, x: core.unpack(x, ["int4"]), "unpack takes uint8"),
+        (lambda core, x: core.pack(x, ["int4"]), "unknown kind"),
+        (lambda core, x: core.matmul(x, x.T, packed=["int4"]), "unknown packed"),
+        (lambda core, x: core.matmul(x, x.T, packed="mxfp4"), "8 elements, but mxfp4 needs a"),
+        (lambda core, x: core.matmul(x, x.T, packed="mxfp4", scales=x), "scales is one tile"),
+        (lambda core, x: core.matmul(x, x.T, scales=(x, x)), "which need packed"),
+    ],
+)
+def test_packed_tiles_are_refused_plainly(call, message):
+    class Kernel(ops.TileOp):
+        def kernel(self, core, x, y):
+            core.store(y, call(core, core.load(x)))
+
+    with pytest.raises(npusim.Error, match=message):
+        npusim.run(Kernel(), npusim.TensorSpec((4, 4), "uint8"), chip="ascend950")
