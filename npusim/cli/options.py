@@ -123,7 +123,7 @@ class NetworkOptions:
         Option(metavar="[N]", help="Recompute a language model's blocks: all, or N on each stage."),
     ] = None
     context: Annotated[int, Option(help="For --inference, the tokens in the cache already.")] = 0
-    quant: Annotated[str | None, Option(help=f"For --inference, one of {', '.join(QUANTS)}.")] = (
+    quant: Annotated[str | None, Option(help=f"For --inference, {', '.join(QUANTS)} or none.")] = (
         None
     )
     imbalance: Annotated[float, Option(help="The busiest expert's load over the mean.")] = 1.0
@@ -156,7 +156,7 @@ class NetworkOptions:
             parallel=parallel_from(self.parallel),
             seq=self.seq,
             context=self.context,
-            quant=self.quant,
+            quant=None if str(self.quant).lower() == "none" else self.quant,
             imbalance=self.imbalance,
             recompute=literal(self.recompute) if self.recompute else False,
         )

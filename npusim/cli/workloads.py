@@ -22,13 +22,14 @@ from npusim.machine.executor import require_host_bytes, require_host_memory
 from npusim.ops.graph.choices import GRADIENTS
 from npusim.ops.graph.network import Network
 from npusim.ops.kernels.cube.tiling import is_tuned
+from npusim.ops.operators.grouped import even_ends
 from npusim.ops.operators.op import Op
 
 OPS: dict[str, Any] = {
     name.lower(): kind for name in ops.__all__ if is_dataclass(kind := getattr(ops, name))
 }
 _SHAPE = r"\d{1,18}([x,]\d{1,18})*"
-_WITH_NUMBER = ("dp", "tp", "pp", "zero", "virtual_stages")
+_WITH_NUMBER = ("dp", "tp", "pp", "ep", "zero", "virtual_stages")
 
 
 def pairs(option: str, words: Sequence[str] | None) -> dict[str, str]:
@@ -163,7 +164,10 @@ def input_arrays(program: Program, given: Sequence[Array | None], numbers: bool)
         )
     require_host_memory(program)
     rng, arrays = np.random.default_rng(0), []
-    for spec, array in zip(program.inputs, given, strict=True):
+    for name, spec, array in zip(program.input_names, program.inputs, given, strict=True):
+        if array is None and name == "ends" and len(spec.shape) == 1 and program.inputs[0].shape:
+            # Those of groups must rise, and even ones are what the timing takes.
+            array = np.array(even_ends(program.inputs[0].shape[0], spec.shape[0]))
         values = _random(rng, spec) if array is None else array
         with np.errstate(over="ignore"):
             arrays.append(

@@ -44,3 +44,16 @@ def test_the_cubes_math_type_has_a_flag(tmp_path):
     words = "run", tmp_path / "fc.csv", "--dtype", "float32", "--chip", "ascend910a"
     assert "total on" in cli(*words).stdout
     assert "not float32" in cli(*words, "--cube-math-type", "keep_dtype", code=1).stderr
+
+
+def test_random_ends_of_groups_are_even(capsys):
+    command("run GroupedMatMul 40x64 4x64x32 4:int32 --numbers")
+    assert "y: float16 (40, 32)" in capsys.readouterr().out
+
+
+def test_quant_may_be_none_as_in_a_sweep(tmp_path, capsys):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 32}
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}))
+    command(f"run {config} --inference --seq 1 --quant none")
+    assert "Quant" not in capsys.readouterr().out

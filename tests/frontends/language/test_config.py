@@ -226,6 +226,7 @@ def test_a_saved_recipe_changes_to_a_usual_value_too(tmp_path, capsys, words, ch
         (". --step --dtype int8", "dtype is 'int8', but a language model's must be one of"),
         (". --step --dtype bfloat16 --chip ascend910a", "takes float16; give .*--dtype float16"),
         (". --step --parallel dp=2,zero", "gives zero no value"),
+        (". --step --parallel dp=2,ep", "gives ep no value"),
         (". --step --clip-grad-norm big", "clip_grad_norm is 'big', but must be a number"),
     ],
 )
