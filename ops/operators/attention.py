@@ -20,7 +20,8 @@ from npusim.isa.spec import TensorSpec, ceil_div
 
 from ..kernels import library
 from ..kernels.compiler.expr import Expr, where
-from ..kernels.compiler.maths import exp, maximum
+from ..kernels.compiler.maths import exp, iota, maximum
+from ..kernels.compiler.partition import evaluate, read
 from ..kernels.loops import chunks
 from ..kernels.lowering import Lowering
 from ..kernels.strides import ordered_strides, reshaped_strides
@@ -58,6 +59,8 @@ class _Attention(TileOp):
     def __post_init__(self) -> None:
         if self.window is not None and not self.causal:
             raise ArgumentError(f"window is {shown(self.window)}, which needs causal=True")
+        if self.past and not self.causal:
+            raise ArgumentError(f"past is {shown(self.past)}, which needs causal=True")
         self._set(
             window=None if self.window is None else whole("window", self.window, 1),
             past=whole("past", self.past, 0),
@@ -273,12 +276,7 @@ class Attention(_Attention):
             return library.fill(lowering, y_spec), library.fill(lowering, stats_spec), seed
         (q, k, v), math = self._operands(lowering, given)
         if self._decodes(lowering.chip, q, k, v):
-            decoding = Decoding(scale=self._factor(q), cube_math_type=math)
-            keys = self._seen(k.shape[2])
-            mask = _mask(lowering, mask)
-            mask = mask.sliced(3, keys) if mask and mask.shape[3] > 1 else mask
-            k, v = k.sliced(2, keys), v.sliced(2, keys)
-            return *decoding._attend(lowering, q, k, v, mask, y_spec), None
+            return *self._decoded(lowering, (q, k, v), _mask(lowering, mask), math, y_spec), None
         y, stats = _like(lowering, y_spec, q), lowering.new(stats_spec)
         inputs = {"q": q, "k": k, "v": v, "mask": _mask(lowering, mask), "seed": seed}
         inputs["firsts"] = self._row_numbers(lowering, q)
@@ -288,18 +286,42 @@ class Attention(_Attention):
         return y, stats, seed
 
     def _decodes(self, chip: Chip, q: Tensor, k: Tensor, v: Tensor) -> bool:
-        """Whether there are a few queries, from which causality hides the same keys."""
+        """Whether there are a few queries, which are not the start of a causal sequence."""
         rows = q.shape[1] // k.shape[1] * q.shape[2]
-        is_even = q.shape[2] == 1 or not self.causal
+        is_start = self.causal and not self.past and q.shape[2] > 1
         # The rows are one tile: UB must hold two float32 sums of them, and their rounded result.
         room = chip.ub.size * max(chip.vector.cores // chip.cube.cores, 1)
-        is_few = q.shape[2] <= _MOST_QUERIES and rows <= min(_MOST_ROWS, room // (10 * v.shape[3]))
-        return is_even and is_few and not self.dropout
+        fits = rows <= min(_MOST_ROWS, room // (10 * v.shape[3]))
+        is_few = q.shape[2] <= max(_MOST_QUERIES, self.past // _LEAST_KEYS)
+        return fits and is_few and not is_start and not self.dropout
 
-    def _seen(self, keys: int) -> range:
-        """By a single query."""
-        stop = min(self.past + 1, keys) if self.causal else keys
-        return range(max(stop - (self.window or stop), 0), stop)
+    def _decoded(
+        self,
+        lowering: Lowering,
+        tensors: Sequence[Tensor],
+        mask: Tensor | None,
+        math: str,
+        spec: TensorSpec,
+    ) -> tuple[Tensor, Tensor]:
+        (q, k, v), queries = tensors, tensors[0].shape[2]
+        stop = min(self.past + queries, k.shape[2]) if self.causal else k.shape[2]
+        keys = range(max(self.past + 1 - self.window, 0) if self.window else 0, stop)
+        mask = mask.sliced(3, keys) if mask and mask.shape[3] > 1 else mask
+        if self.causal and queries > 1:
+            mask = self._causal_mask(lowering, queries, keys, mask)
+        op = Decoding(scale=self._factor(q), cube_math_type=math, macs=self._useful(0, q, k, v))
+        return op._attend(lowering, q, k.sliced(2, keys), v.sliced(2, keys), mask, spec)
+
+    def _causal_mask(
+        self, lowering: Lowering, queries: int, keys: range, mask: Tensor | None
+    ) -> Tensor:
+        own = iota(queries).reshape((1, 1, queries, 1)) + (self.past - keys.start)
+        behind = (own - iota(len(keys)).reshape((1, 1, 1, len(keys)))).to("float32")
+        seen = (behind >= 0) & (behind < self.window) if self.window else behind >= 0
+        if mask:
+            given = read(mask)
+            seen = seen & given if mask.dtype == "bool" else where(seen, given, -inf).to(mask.dtype)
+        return library.in_rows(lowering, evaluate(lowering, "CausalMask", [seen])[0])
 
 
 @dataclass(frozen=True)
@@ -312,10 +334,14 @@ class Decoding(Attention):
 
     tunable: ClassVar = {"cols": (1024, 512, 256, 128, 64, 32, 16)}
     parts: int = 1
+    macs: int = 0  # without those that causality hides
 
     @property
     def label(self) -> str:
         return "IncreFlashAttention"
+
+    def _useful(self, macs: int, *tensors: Any) -> int:
+        return self.macs
 
     def kernel(self, core: TileCore, *tensors: Any, cols: int) -> None:  # type: ignore[override]
         q, k, v, mask, y, stats = tensors

@@ -1,8 +1,8 @@
 """`plan`: the ways are ranked by a bound, and those that could be among the fastest simulated."""
 
 import heapq
-from bisect import bisect_left
 import os
+from bisect import bisect_left
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import nullcontext

@@ -78,3 +78,22 @@ def test_a_window_that_lacks_keys_names_the_past():
     q, k = (npusim.TensorSpec((1, 1, length, 16), "float16") for length in (1, 30))
     with pytest.raises(npusim.Error, match="as queries plus past=100"):
         npusim.run(ops.Attention(causal=True, window=5, past=100), q, k, k)
+
+
+@pytest.mark.parametrize("chip", GENERATIONS)
+@pytest.mark.parametrize("is_bool", [False, True])
+def test_a_few_causal_queries_with_a_mask(chip, is_bool):
+    q, k, v = operands(5, 305)
+    kept, seen = torch.rand(305) < 0.7, torch.arange(300, 305)[:, None] >= torch.arange(305)
+    mask = kept if is_bool else torch.where(kept, 0.0, -torch.inf)
+    _, result = attend(ops.Attention(True, past=300), chip, q, k, v, mask)
+    expected = F.scaled_dot_product_attention(q, k, v, seen & kept, enable_gqa=True)
+    np.testing.assert_allclose(result.outputs[0], expected.detach(), atol=2e-3)
+
+
+def test_a_few_causal_queries_read_the_cache_once():
+    q, k = (TensorSpec(shape, "float16") for shape in ((1, 32, 4, 128), (1, 8, 32768, 128)))
+    result = npusim.run(ops.Attention(True, past=32764), q, k, k)
+    assert result.time_us < 1.8 * 2 * k.nbytes / result.chip.hbm.bandwidth * 1e6
+    with pytest.raises(npusim.Error, match="past is 3, which needs causal=True"):
+        ops.Attention(past=3)
