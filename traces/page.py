@@ -12,10 +12,11 @@ VERSION = 3
 
 
 def save_page(path: PathLike, name: str, scripts: Sequence[str], data: object) -> None:
-    """From `name`.html and `name`.css, after the style and the helpers that all pages share."""
+    """From `name`.html and `name`.css, within the frame, style and helpers that pages share."""
     style = _asset("page.css") + _asset(f"{name}.css")
     script = "".join(_asset(f"{own}.js") for own in ("page", *scripts))
-    page = _asset(f"{name}.html").replace("/*STYLE*/", style).replace("/*SCRIPT*/", script)
+    page = _asset("page.html").replace("/*NAME*/", name).replace("/*BODY*/", _asset(f"{name}.html"))
+    page = page.replace("/*STYLE*/", style).replace("/*SCRIPT*/", script)
     # No "<" is left in the data, so no name can close its script element.
     write_text(path, page.replace("/*DATA*/", to_json(data).replace("<", "\\u003c")))
 
