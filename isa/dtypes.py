@@ -14,6 +14,7 @@ Array = NDArray[Any]
 
 FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float8_e4m3fn": 1, "hifloat8": 1}
 FLOATS |= {"float8_e5m2": 1}
+WIDE_FLOATS = ("float16", "bfloat16", "float32")
 SIZES = FLOATS | {"int8": 1, "uint8": 1, "int16": 2, "int32": 4, "int64": 8, "bool": 1}
 # HF32 is no storage type: it is float32 that the cube rounds on the way in.
 CUBE_SIZES = FLOATS | {"hf32": 4, "int8": 1}

@@ -1,7 +1,7 @@
 """`load_network`, and the same network at another batch or type."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from npusim.ops.graph.alone import heavy_ops_alone
 from npusim.ops.graph.draft import Draft
 from npusim.ops.graph.network import Layer, Network, changed, network_of, with_options
 from npusim.ops.graph.recipe import MODEL_KEYS, Recipe, read_parallel, read_recipe
-from npusim.ops.graph.saving import load
+from npusim.ops.graph.saving import load, read_json
 from npusim.ops.graph.training import optimiser_named
 from npusim.ops.operators import branches, formats, interpolation  # noqa: F401  # for saved files
 from npusim.ops.operators.arguments import flag
@@ -111,11 +111,13 @@ def load_network(
             "put ops in a Network([(name, op, specs)])"
         )
     built = source.lower() if isinstance(source, str) else ""
-    if built not in BUILT_IN and (model := read_model(source)):
+    read = cache(read_json)  # only its content tells a config from a saved network
+    if built not in BUILT_IN and (model := read_model(source, read)):
         return _language(*model, options, recipe, batch, dtype)
     path = as_path(source)
     if path.suffix.lower() == ".json":
-        return _saved(path, options, {key: getattr(recipe, key) for key in given}, batch, dtype)
+        changes = {key: getattr(recipe, key) for key in given}
+        return _saved(path, read(path), options, changes, batch, dtype)
     is_path = path.suffix or path.parent != Path() or (len(path.name) < 256 and path.exists())
     if built not in BUILT_IN and not is_path:
         raise unknown("network", source, [*NAMES, "or the path of a .csv, .onnx or .json file"])
@@ -234,10 +236,15 @@ def _load(
 
 
 def _saved(
-    path: Path, options: _Options, recipe: Mapping[str, Any], batch: object, dtype: object
+    path: Path,
+    tree: Any,
+    options: _Options,
+    recipe: Mapping[str, Any],
+    batch: object,
+    dtype: object,
 ) -> Network:
     """`recipe` has the keys that were given, as a usual value such as dp=1 is a change too."""
-    draft, name, was_fractal, was_fused = load(path)
+    draft, name, was_fractal, was_fused = load(path, tree)
     trains = any(node.phase == "backward" for node in draft.nodes)
     changes = {
         "batch": batch is not None,

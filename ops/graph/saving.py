@@ -155,9 +155,8 @@ def read_json(path: PathLike) -> Any:
             raise ArgumentError(f"line {error.lineno}: this is not JSON: {error.msg}") from None
 
 
-def load(path: PathLike) -> tuple[Draft, str, bool, bool]:
-    """The network, its name, and whether it is fractal and fused."""
-    tree = read_json(path)
+def load(path: PathLike, tree: Any) -> tuple[Draft, str, bool, bool]:
+    """From a file's JSON: the network, its name, and whether it is fractal and fused."""
     with _at(str(path)):
         if not isinstance(tree, dict) or tree.get("format") != _FORMAT:
             raise ArgumentError(

@@ -7,13 +7,12 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown
-from npusim.isa.dtypes import canonical
+from npusim.isa.dtypes import WIDE_FLOATS, canonical
 from npusim.ops.operators.attention import MOST_HEAD_SIZE
 
 from .rotary import Rope, frequencies
 
 M = TypeVar("M", bound=BaseModel)
-TYPES = ("float16", "bfloat16", "float32")
 _CAPTURE = "build the model in transformers, and use npusim.pytorch.capture"
 _QWEN = {
     "vocab_size": 151_936,
@@ -238,10 +237,10 @@ def _dtype(tree: Mapping[str, Any]) -> str | None:
     if not (given := tree.get(key)) or given == "auto":
         return None
     try:
-        return canonical(given, key, TYPES)
+        return canonical(given, key, WIDE_FLOATS)
     except ArgumentError:
         raise ArgumentError(
-            f"{key} is {shown(given)}, but must be one of {', '.join(TYPES)}"
+            f"{key} is {shown(given)}, but must be one of {', '.join(WIDE_FLOATS)}"
         ) from None
 
 

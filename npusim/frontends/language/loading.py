@@ -2,14 +2,16 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from npusim.base import limits
 from npusim.base.errors import ArgumentError, shown, whole
 from npusim.base.files import PathLike, as_path
-from npusim.isa.dtypes import canonical
+from npusim.isa.dtypes import WIDE_FLOATS, canonical
 from npusim.ops.graph.network import Network, network_of
 from npusim.ops.graph.recipe import Recipe
 from npusim.ops.graph.saving import read_json
@@ -18,7 +20,7 @@ from npusim.ops.operators.arguments import number
 from npusim.ops.operators.quantised_linear import quant_named
 
 from .built_in import CONFIGS
-from .config import TYPES, Shape, is_config, read_config
+from .config import Shape, is_config, read_config
 from .layout import Layout
 from .model import inference_pass, training_step
 from .splitting import tensor_splits
@@ -36,7 +38,9 @@ class Source(NamedTuple):
     math: str
 
 
-def read_model(source: PathLike) -> tuple[str, Shape] | None:
+def read_model(
+    source: PathLike, read: Callable[[Path], Any] = read_json
+) -> tuple[str, Shape] | None:
     """The name and shape of a built-in, of a config or of the one in a folder, if it is one."""
     if isinstance(source, str) and source.lower() in CONFIGS:
         return source.lower(), read_config(CONFIGS[source.lower()])
@@ -48,7 +52,7 @@ def read_model(source: PathLike) -> tuple[str, Shape] | None:
             "download its config.json and give that path; npusim downloads nothing"
         )
     path = path / _CONFIG if os.path.isdir(path) else path
-    if path.suffix.lower() != ".json" or not is_config(tree := read_json(path)):
+    if path.suffix.lower() != ".json" or not is_config(tree := read(path)):
         return None
     try:
         return path.absolute().parent.name if path.name == _CONFIG else path.stem, read_config(tree)
@@ -58,10 +62,11 @@ def read_model(source: PathLike) -> tuple[str, Shape] | None:
 
 def model_dtype(dtype: object) -> str:
     try:
-        return canonical(dtype, "dtype", TYPES)
+        return canonical(dtype, "dtype", WIDE_FLOATS)
     except ArgumentError:
         raise ArgumentError(
-            f"dtype is {shown(dtype)}, but a language model's must be one of {', '.join(TYPES)}"
+            f"dtype is {shown(dtype)}, but a language model's must be one of "
+            + ", ".join(WIDE_FLOATS)
         ) from None
 
 
