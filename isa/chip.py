@@ -473,6 +473,11 @@ def launch_cycles(chip: Chip, unit: str, cores: Any, cold: bool = True) -> Any:
     return (chip.launch.base_ns + each * (cores - 1) + fetching) * chip.clock_mhz / 1000
 
 
+def usable_bytes(chip: Chip) -> int:
+    """Of the HBM, by a step."""
+    return round(chip.hbm.size * chip.hbm.usable)
+
+
 def vectors_per_cube(chip: Chip) -> int:
     """The vector cores in a group of a mix kernel."""
     return max(1, chip.vector.cores // chip.cube.cores)

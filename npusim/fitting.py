@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from npusim.base.errors import ArgumentError
 from npusim.base.units import size_text
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, usable_bytes
 from npusim.isa.code import gm_bytes
 from npusim.isa.program import Program
 from npusim.machine.placing import Placement, Timed
@@ -48,10 +48,6 @@ def without_advice() -> Iterator[None]:
         yield
     finally:
         _ADVISES.reset(token)
-
-
-def usable_bytes(chip: Chip) -> int:
-    return round(chip.hbm.size * chip.hbm.usable)
 
 
 def programs_of(network: Network, chip: Chip, choices: Choices | None = None) -> list[Program]:

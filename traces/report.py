@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npusim.base.files import PathLike
-from npusim.isa.chip import Chip, macs_per_cycle
+from npusim.isa.chip import Chip, macs_per_cycle, usable_bytes
 from npusim.isa.disassembler import instruction_text
 from npusim.isa.instructions import Instruction
 
@@ -65,7 +65,7 @@ def _totals(result: Record, chips: Sequence[Chip]) -> dict[str, Any]:
             for dtype in chip.cube.dtypes
         },
         "bandwidth": chip.hbm.bandwidth,
-        "usable": round(chip.hbm.size * chip.hbm.usable),
+        "usable": usable_bytes(chip),
         "cycles": result.cycles,
         "chips": result.chips,
         "ranks": [

@@ -2,6 +2,7 @@
 
 from npusim.base.text import printable
 from npusim.base.units import size_text
+from npusim.isa.chip import usable_bytes
 
 from .record import Record
 from .schedule import kinds_text
@@ -59,8 +60,7 @@ def _breakdown_line(result: Record) -> str:
 def _memory_lines(result: Record) -> list[str]:
     if not result.peak_hbm_bytes:
         return []
-    hbm = result.chip.hbm
-    usable = f"{size_text(round(hbm.size * hbm.usable))} usable"
+    usable = f"{size_text(usable_bytes(result.chip))} usable"
     first, *others = kinds_text(result._schedule.held).split(", ")
     lines = [f"peak memory: {size_text(result.peak_hbm_bytes)} of {usable}: {first}"]
     for kind in others:

@@ -8,7 +8,7 @@ import numpy as np
 from npusim.base.errors import ArgumentError, unknown
 
 from ..chip import Chip
-from ..dtypes import FLOATS, SIZES, Array, narrow, round_hf32, widen
+from ..dtypes import FLOATS, SIZES, WIDE_FLOATS, Array, narrow, round_hf32, widen
 from ..memory import Address, Memories, Region, blocks, scales_of
 from ..packing import MX_BIAS, packed, unpacked
 from ..spec import BLOCK, N0, ceil_div, round_up
@@ -126,7 +126,7 @@ class _Nibbles(VectorInstruction):
             raise ArgumentError(f"count is {self.count}, but must be even: a byte holds two")
         if self.kind == "mxfp4":
             require_feature(chip, "mx", "MX types")
-        floats = ("float16",) if self.kind == "int4" else ("float16", "bfloat16", "float32")
+        floats = ("float16",) if self.kind == "int4" else WIDE_FLOATS
         require_type(f"the dtype beside {self.kind}", self.dtype, floats)
         VectorInstruction.check_operands(self, chip)
 

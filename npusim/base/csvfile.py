@@ -137,9 +137,8 @@ def _separator(lines: Iterable[str]) -> str:
     rows = (line for line in lines if not (_NO_CONTENT.match(line) or _COMMENT.match(line)))
     # Quoted cells may hold any separator, and a short row says little.
     sample = [re.sub(r'"[^"]*"', "x", line) for line in islice(rows, _SAMPLE)]
-    for header, row in pairwise(
-        sample[:_MOST_TITLES]
-    ):  # cells may hold lists, with more of another
+    # A wide header decides, as cells may hold lists that have more of another separator.
+    for header, row in pairwise(sample[:_MOST_TITLES]):
         found = [s for s in _SEPARATORS if s in header]
         if len(found) == 1 and _WIDE_HEADER <= header.count(found[0]) == row.count(found[0]):
             return found[0]

@@ -50,10 +50,8 @@ class Stepper:
         ranks = chips_of(program)  # each with the same inputs
         self.gm = run_kernels([program] * ranks, chip, [inputs] * ranks, lambda: None, number)[0]
         self._tensors = {local: self.gm[name] for local, name in self.kernel.tensors.items()}
-        (self.code, self._tensors), kernels = (
-            steered(self.kernel.code, self._tensors),
-            [*program.kernels],
-        )
+        self.code, self._tensors = steered(self.kernel.code, self._tensors)
+        kernels = list(program.kernels)
         if self.code.reads_control:
             self.code = replace(self.code, plan=self._resolved(), reads_control=False)
         kernels[number] = replace(self.kernel, code=self.code)  # it is timed with these values

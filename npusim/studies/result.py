@@ -114,7 +114,7 @@ class Sweep:
             "pareto": "*".__mul__,
             "error": str,
         }
-        if not any(row["skipped_us"] for row in self.rows):
+        if not self._has_stand_ins:
             del forms["skipped_us"]
         cells = [
             [
@@ -127,9 +127,8 @@ class Sweep:
         return "\n".join([table, *self._notes()])
 
     def _notes(self) -> list[str]:
-        skips = any(row["skipped_us"] for row in self.rows)
         doubts = [] if self.rests_on is None else doubt_lines(self.rests_on)
-        return [_MEANS] * self._has_several + [STAND_INS] * skips + doubts
+        return [_MEANS] * self._has_several + [STAND_INS] * self._has_stand_ins + doubts
 
     def by(self, key: str) -> list[Row]:
         """Each point's totals by "workload", "layer", "kernel", "phase" or "bound".
@@ -149,6 +148,10 @@ class Sweep:
         ]
 
     @property
+    def _has_stand_ins(self) -> bool:
+        return any(row["skipped_us"] for row in self.rows)
+
+    @property
     def _has_several(self) -> bool:
         return any(len(outcomes) > 1 for outcomes in self._outcomes.values())
 
@@ -157,8 +160,7 @@ class Sweep:
 
     def save_report(self, path: PathLike) -> None:
         """Write one HTML file that works offline: the front, the points, and any two compared."""
-        skips = any(row["skipped_us"] for row in self.rows)
-        figures = [*AIMS, "power_w", "peak_hbm_bytes", *["skipped_us"] * skips]
+        figures = [*AIMS, "power_w", "peak_hbm_bytes", *["skipped_us"] * self._has_stand_ins]
         chips = list(dict.fromkeys(self._chips.values()))
         swept = set(map(key_name, self.keys))
         keys = [key for key in differing_keys(chips) if key not in swept] if chips else []

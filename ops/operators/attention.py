@@ -14,8 +14,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, whole
-from npusim.isa.chip import Chip
-from npusim.isa.dtypes import FLOATS, SIZES
+from npusim.isa.chip import Chip, vectors_per_cube
+from npusim.isa.dtypes import FLOATS, SIZES, WIDE_FLOATS
 from npusim.isa.spec import TensorSpec, ceil_div
 
 from ..kernels import library
@@ -41,7 +41,6 @@ _MOST_QUERIES, _MOST_ROWS = 8, 128  # of a head and of a KV head, in decoding
 _FEW_HEADS = 0.4  # for each cube core; with fewer, decoding splits the keys too
 _LEAST_KEYS = 256  # of such a part
 _NONE: Any = None  # an optional input that is left out
-_TYPES = ("float16", "bfloat16", "float32")
 
 
 @dataclass(frozen=True)
@@ -166,9 +165,7 @@ class _Attention(TileOp):
         rounded = (
             library.cast(lowering, library.plain(lowering, t), types.stored) for t in tensors
         )
-        return [
-            library.in_rows(lowering, t) for t in rounded
-        ], "use_hf32" if types.cube == "hf32" else "keep_dtype"
+        return [library.in_rows(lowering, t) for t in rounded], types.math
 
 
 class _Running(NamedTuple):
@@ -260,9 +257,8 @@ class Attention(_Attention):
     def _finish(
         self, core: TileCore, sums: "_Running", y: Slice, stats: Slice, place: tuple[Any, ...]
     ) -> None:
-        inverse = where(
-            sums.total == 0, 0.0, 1.0 / sums.total
-        )  # a row that sees no key gives zeros
+        # A row that sees no key gives zeros.
+        inverse = where(sums.total == 0, 0.0, 1.0 / sums.total)
         core.store(y[place], sums.mixture * (inverse * self._boost))
         core.store(stats[0, *place], sums.top)
         core.store(stats[1, *place], inverse)
@@ -290,7 +286,7 @@ class Attention(_Attention):
         rows = q.shape[1] // k.shape[1] * q.shape[2]
         is_start = self.causal and not self.past and q.shape[2] > 1
         # The rows are one tile: UB must hold two float32 sums of them, and their rounded result.
-        room = chip.ub.size * max(chip.vector.cores // chip.cube.cores, 1)
+        room = chip.ub.size * vectors_per_cube(chip)
         fits = rows <= min(_MOST_ROWS, room // (10 * v.shape[3]))
         is_few = q.shape[2] <= max(_MOST_QUERIES, self.past // _LEAST_KEYS)
         return fits and is_few and not is_start and not self.dropout
@@ -554,18 +550,20 @@ def _require_shapes(q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpe
         raise ArgumentError(f"{shapes}, but the heads of q must be a multiple of those of k")
     if max(q.shape[3], v.shape[3]) > MOST_HEAD_SIZE:
         raise ArgumentError(f"{shapes}, but a head's size is at most {MOST_HEAD_SIZE}")
-    if len({x.dtype for x in (q, k, v)}) > 1 or q.dtype not in _TYPES:
+    if len({x.dtype for x in (q, k, v)}) > 1 or q.dtype not in WIDE_FLOATS:
         raise ArgumentError(
             f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}, but must all be one of "
-            f"{', '.join(_TYPES)}"
+            f"{', '.join(WIDE_FLOATS)}"
         )
     scores = (*q.shape[:3], k.shape[2])
     if mask is not None:
         sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
         if len(mask.shape) > 4 or any(own not in (1, size) for own, size in sizes):
             raise ArgumentError(f"mask has shape {mask.shape}, but must broadcast to {scores}")
-        if mask.dtype not in ("bool", *_TYPES):
-            raise ArgumentError(f"mask is {mask.dtype}, but must be bool or {', '.join(_TYPES)}")
+        if mask.dtype not in ("bool", *WIDE_FLOATS):
+            raise ArgumentError(
+                f"mask is {mask.dtype}, but must be bool or {', '.join(WIDE_FLOATS)}"
+            )
 
 
 def _broadcast(tensor: Slice, place: Sequence[Any]) -> Slice:

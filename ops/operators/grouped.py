@@ -4,7 +4,7 @@ A group's size is known only as the kernel runs. Its cores read the groups' ends
 tiles from them. Timing sees no value, so it takes the `nominal` ends: by default, even groups.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from math import prod
@@ -14,7 +14,7 @@ import numpy as np
 
 from npusim.base.errors import ArgumentError, shown, whole
 from npusim.isa.chip import Chip
-from npusim.isa.dtypes import SIZES
+from npusim.isa.dtypes import SIZES, WIDE_FLOATS
 from npusim.isa.instructions.indexed import INDEX_TYPES
 from npusim.isa.spec import TensorSpec, ceil_div
 
@@ -32,7 +32,6 @@ from .op import Call, Value
 from .precision import math_type, precision
 from .tile_op import Sizes, TileOp
 
-WIDE = ("float16", "bfloat16", "float32")
 _STRIP = 8192  # elements of a product that the vector cores scale at a time
 _L2_SHARE = 0.3  # for the rows of x that pass by each tile of w
 _SMALL_LOAD, _MOST_PARTS = 65536, 8  # bytes of x that one load takes, for so many parts of a sum
@@ -106,13 +105,19 @@ class _Grouped(TileOp):
         """With the math type for that."""
         types = precision(lowering.chip, [x.dtype for x in tensors], str(self.cube_math_type))
         rounded = [library.cast(lowering, x, types.stored) for x in tensors]
-        return rounded, "use_hf32" if types.cube == "hf32" else "keep_dtype"
+        return rounded, types.math
 
+    def _are_near(self, sizes: Sizes, needs: Mapping[str, tuple[int, int]]) -> bool:
+        """Whether to try a tile: no side past the first that holds all, and none much too small.
 
-def _is_smallest(side: int, needed: int, sides: Sequence[int], free: int) -> bool:
-    """Whether to try a tile's side: none past the first that holds all, and none much too small."""
-    enough = min((own for own in sides if own >= needed), default=sides[0])
-    return min(enough, free) <= side <= enough
+        `needs` has each side's whole length, and the least that is worth a try.
+        """
+        for side, (needed, free) in needs.items():
+            choices = self.tunable[side]
+            enough = min((own for own in choices if own >= needed), default=choices[0])
+            if not min(enough, free) <= sizes[side] <= enough:
+                return False
+        return True
 
 
 @dataclass(frozen=True)
@@ -129,9 +134,7 @@ class ByRows(_Grouped):
         x, y = tensors[0], tensors[-1]
         rows = max(map(len, self._groups(x.shape[0])))
         needs = {"m": (rows, 128), "n": (y.shape[1], 32), "k": (self._depth(x), 64)}
-        return all(
-            _is_smallest(sizes[s], n, self.tunable[s], free) for s, (n, free) in needs.items()
-        )
+        return self._are_near(sizes, needs)
 
     def _depth(self, x: Any) -> int:
         """The elements of the sum."""
@@ -266,9 +269,7 @@ class GroupedOuter(_Grouped):
         a, b, *_ = tensors
         rows = max(map(len, self._groups(a.shape[0])))
         needs = {"m": (a.shape[1], 128), "n": (b.shape[1], 64), "k": (rows, 64)}
-        return all(
-            _is_smallest(sizes[s], n, self.tunable[s], free) for s, (n, free) in needs.items()
-        )
+        return self._are_near(sizes, needs)
 
     def kernel(self, core: TileCore, *tensors: Any, m: int, n: int, k: int) -> None:
         a, b, _, y = tensors
@@ -328,5 +329,7 @@ def store_product(core: TileCore, target: Slice, total: Expr | None) -> None:
 
 def _require_wide(**specs: TensorSpec) -> None:
     for name, spec in specs.items():
-        if spec.dtype not in WIDE:
-            raise ArgumentError(f"{name} is {spec.dtype}, but must be one of {', '.join(WIDE)}")
+        if spec.dtype not in WIDE_FLOATS:
+            raise ArgumentError(
+                f"{name} is {spec.dtype}, but must be one of {', '.join(WIDE_FLOATS)}"
+            )

@@ -24,6 +24,11 @@ class Precision(NamedTuple):
     stored: str  # what they are cast to
     cube: str  # `stored`, or hf32
 
+    @property
+    def math(self) -> str:
+        """The math type for a kernel whose inputs are `stored` already."""
+        return "use_hf32" if self.cube == "hf32" else "keep_dtype"
+
 
 def math_type(value: object) -> str:
     """The name of a cube math type, given by name or by the vendor's number."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from npusim.base.errors import ArgumentError, unknown
 from npusim.isa.chip import Chip, cube_types
-from npusim.isa.dtypes import FLOATS, canonical
+from npusim.isa.dtypes import FLOATS, WIDE_FLOATS, canonical
 from npusim.isa.packing import BITS, MX_BLOCK, MX_EXPONENTS
 from npusim.isa.spec import TensorSpec
 
@@ -20,7 +20,7 @@ from ..kernels.tiles.indices import divided
 from ..kernels.tiles.slices import Slice
 from ..kernels.tiles.tracing import TileCore
 from .basic import Cast
-from .grouped import WIDE, ByRows, parts_of, store_product, strips_of
+from .grouped import ByRows, parts_of, store_product, strips_of
 from .integer_terms import MOST_DEPTH, MOST_ROWS, TERMS
 from .op import Call, Value
 from .quantising import PackInt4
@@ -58,7 +58,7 @@ class QuantMatMul(ByRows):
 
     def _name(self, *tensors: Any) -> str:
         x, *_, ends, _ = tensors
-        return "GroupedMatmul" if ends else "Weight" * (x.dtype in WIDE) + self.label
+        return "GroupedMatmul" if ends else "Weight" * (x.dtype in WIDE_FLOATS) + self.label
 
     @property
     def _is_mx(self) -> bool:
@@ -95,7 +95,7 @@ class QuantMatMul(ByRows):
         narrow = ("int8", *(name for name, size in FLOATS.items() if size == 1))
         if w.dtype not in (wanted := ("uint8",) if self.packed else narrow):
             raise ArgumentError(f"w is {w.dtype}, but must be {' or '.join(wanted)}")
-        if x.dtype not in (allowed := (w.dtype,) if self._is_mx else (w.dtype, *WIDE)):
+        if x.dtype not in (allowed := (w.dtype,) if self._is_mx else (w.dtype, *WIDE_FLOATS)):
             wants = "uint8, as MxQuant gives" if self._is_mx else f"one of {', '.join(allowed)}"
             raise ArgumentError(f"x is {x.dtype}, but must be {wants}")
         is_whole = x.dtype == w.dtype and (self.packed or w.dtype) in ("int8", "int4")
@@ -128,7 +128,7 @@ class QuantMatMul(ByRows):
         for a, part, run in parts_of(core, x, k // in_x, _PARTS_PER_SCALES if scales else 1):
             stored = _divided(part, self._in_byte // in_x)
             b = core.load(w[:, stored] if self.transpose_b else w[stored], buffers=2)
-            if x.dtype in WIDE:
+            if x.dtype in WIDE_FLOATS:
                 b = core.unpack(b, self.packed or w.dtype).to(x.dtype)
                 options["hf32"] = self.cube_math_type == "use_hf32"
             else:
@@ -150,7 +150,7 @@ class QuantMatMul(ByRows):
         if not ends and self._splits_rows(lowering.chip, x, w):
             return self._by_terms(lowering, x, w, numbers)
         math = "keep_dtype"
-        if x.dtype in WIDE:
+        if x.dtype in WIDE_FLOATS:
             (x,), math = self._in_cube_type(lowering, x)
         elif (kind := self.packed or x.dtype) not in (have := cube_types(lowering.chip)):
             name = lowering.chip.name
@@ -240,7 +240,7 @@ def _store_scaled(
 
 
 def _require_numbers(name: str, spec: TensorSpec | None, shape: Sequence[int]) -> None:
-    if spec and (spec.dtype not in WIDE or prod(spec.shape) not in (1, prod(shape))):
+    if spec and (spec.dtype not in WIDE_FLOATS or prod(spec.shape) not in (1, prod(shape))):
         raise ArgumentError(
             f"{name} is {spec.dtype} {spec.shape}, but must be one float, or {tuple(shape)} of them"
         )

@@ -6,7 +6,7 @@ from math import prod
 from typing import Any, ClassVar
 
 from npusim.base.errors import ArgumentError, unknown
-from npusim.isa.dtypes import canonical
+from npusim.isa.dtypes import WIDE_FLOATS, canonical
 from npusim.isa.packing import BITS, MX_BIAS, MX_BLOCK, MX_EXPONENTS
 from npusim.isa.spec import TensorSpec, ceil_div
 
@@ -66,7 +66,7 @@ class MxQuant(TileOp):
 
     def infer(self, x: TensorSpec) -> Sequence[TensorSpec]:
         *rows, width = x.shape or (1,)
-        if width % MX_BLOCK or x.dtype not in ("float16", "bfloat16", "float32"):
+        if width % MX_BLOCK or x.dtype not in WIDE_FLOATS:
             raise ArgumentError(
                 f"x is {x.dtype} {x.shape}, but must have rows of a multiple of {MX_BLOCK} floats"
             )

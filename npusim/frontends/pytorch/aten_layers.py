@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from npusim import ops
-from npusim.isa.dtypes import FLOATS, SIZES
+from npusim.isa.dtypes import FLOATS, SIZES, WIDE_FLOATS
 from npusim.ops.graph.backward import gradients_through
 from npusim.ops.kernels.strides import Sizes
 from npusim.ops.operators import batch_norm, norms
@@ -175,7 +175,7 @@ def _max_pool(rank: int) -> Rule:
         kernel = per_axis("kernel_size", given[0], rank)
         stride, before, dilation = (per_axis("window", v or kernel, rank) for v in given[1:4])
         y, places = WindowMax(site.shape[-rank:], kernel, stride, before, dilation)(x)
-        if max(dilation) == 1 and x.dtype in ("float16", "bfloat16", "float32"):
+        if max(dilation) == 1 and x.dtype in WIDE_FLOATS:
             # The chip's kernels keep a mask instead, and the places go unless the model uses them.
             pads, first = tuple(pad for pad in before for _ in "be"), len(site.draft.nodes)
             pads = ceil_padding(x.shape[-rank:], kernel, stride, pads) if given[4] else pads

@@ -15,10 +15,10 @@ from npusim.base.collector import fewer_collections
 from npusim.base.errors import ArgumentError, Error, shown, whole
 from npusim.base.files import PathLike
 from npusim.base.units import size_text
-from npusim.fitting import NoRoom, usable_bytes, without_advice
+from npusim.fitting import NoRoom, without_advice
 from npusim.frontends.language.built_in import CONFIGS
 from npusim.frontends.language.loading import Source, language_network, model_dtype, read_model
-from npusim.isa.chip import Chip
+from npusim.isa.chip import Chip, usable_bytes
 from npusim.isa.chipfile import load_chip
 from npusim.network_runs import lacks_bfloat16
 from npusim.progress import progress

@@ -251,10 +251,8 @@ class Translation:
         (m, n), origin, (left, right, *start) = node.shape, product.origin, node.args
         pairs = zip(start, product.first_scales, strict=False)
         scales = [(self._in_l1(own, origin), own.shape[0], first) for own, first in pairs]
-        start, each = (
-            start[len(scales) :],
-            8 // BITS.get(product.dtype, 8),
-        )  # elements in a stored one
+        start = start[len(scales) :]
+        each = 8 // BITS.get(product.dtype, 8)  # elements in a stored one
         a = _Operand(
             self._in_l1(left, origin), left.shape[0], left.shape[1], left.dtype, product.transpose_a
         )

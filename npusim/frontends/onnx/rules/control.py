@@ -14,12 +14,13 @@ from ...shaping import reshape
 from ..flow import RECURRENT, nodes_within
 from ..site import Rule, Site
 from ..tensors import Unknown, Weight
+from . import integers
 from .sequences import stacked, unstacked
 
 _MOST_ITERATIONS = 4096
 _HEAVY = (
     *("Conv", "ConvTranspose", "MaxPool", "Gemm", "MatMul", "Einsum", "Attention", *RECURRENT),
-    *("MatMulInteger", "QLinearMatMul", "ConvInteger", "QLinearConv"),
+    *integers.RULES,
 )
 
 
